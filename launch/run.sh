@@ -1,0 +1,19 @@
+#!/usr/bin/env bash
+# Usage: launch/run.sh [--config NAME] [ARGS]
+# Runs `accelerate launch trainer/main.py ARGS` with accelerate_configs/NAME.yaml, or with the file NAME.
+# The default is cpu, single_gpu or multi_gpu, by the number of GPUs.
+set -euo pipefail
+source "$(dirname "$0")/setup.sh" ""
+
+case "${1:-}" in
+    --config) config=${2:?--config needs a name}; shift 2 ;;
+    --config=*) config=${1#*=}; shift ;;
+    *) config=$(python -c 'import torch; print(["cpu", "single_gpu", "multi_gpu"][min(torch.cuda.device_count(), 2)])') ;;
+esac
+file=$config
+[ -f "$file" ] || file="$root/accelerate_configs/${config%.yaml}.yaml"
+if [ ! -f "$file" ]; then
+    echo "error: no config named $config; choose from:" $(basename -s .yaml "$root"/accelerate_configs/*.yaml) >&2
+    exit 2
+fi
+exec accelerate launch --quiet --config_file "$file" "$root/trainer/main.py" "$@"

@@ -1,0 +1,6 @@
+"""What `accelerate launch` runs."""
+
+from stillhouse.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,88 @@
+"""Terminal output. Rank 0 speaks for the job, on stdout: `accelerate launch` hides the terminal behind stderr."""
+
+import logging
+import os
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress, TextColumn
+from rich.table import Table
+from rich.text import Text
+
+PLAIN_LINE_SECONDS = 15
+
+terminal = Console(highlight=False, markup=False, emoji=False, width=None if sys.stdout.isatty() else 200)
+
+
+def _is_main() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def say(message: str | Text = "", style: str | None = None) -> None:
+    if _is_main():
+        terminal.print(message, style=style, soft_wrap=True)
+
+
+def warn(message: str) -> None:
+    say(f"warning: {message}", "yellow")
+
+
+def number(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 1e4 else f"{value:.4g}"
+    return "-" if value is None else str(value)
+
+
+def size(n_bytes: float) -> str:
+    return f"{n_bytes / 2**30:.2f} GiB" if n_bytes >= 2**28 else f"{n_bytes / 2**20:.1f} MiB"
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    grid = Table(box=None, header_style="bold", pad_edge=False)
+    for name in header:
+        grid.add_column(name, overflow="fold")
+    for row in rows:
+        grid.add_row(*map(number, row))
+    if _is_main():
+        terminal.print(grid)
+
+
+@contextmanager
+def progress(label: str, total: int | None, done: int = 0) -> Iterator[Callable[..., None]]:
+    """Yields `update(done, note="")`, which draws a bar on a terminal and prints a line now and then elsewhere."""
+    if _is_main() and terminal.is_terminal:
+        columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TextColumn("{task.fields[note]}"))
+        with Progress(*columns, console=terminal, speed_estimate_period=600) as bar:
+            task = bar.add_task(label, total=total, completed=done, note="")
+            yield lambda now, note="": bar.update(task, completed=now, note=note)
+        return
+
+    started = printed = time.monotonic()
+
+    def update(now: int, note: str = "") -> None:
+        nonlocal printed
+        if now > done and (now == total or time.monotonic() - printed > PLAIN_LINE_SECONDS):
+            printed = time.monotonic()
+            count = f"{now:,}"
+            if total:
+                left = (printed - started) / (now - done) * max(total - now, 0)
+                count += f"/{total:,}, {timedelta(seconds=round(left))} left"
+            say(f"{label}: {count}  {note}".rstrip())
+
+    yield update
+
+
+def quiet_libraries() -> None:
+    """Silences warnings that the user can do nothing about. Call it before importing the libraries."""
+    if os.environ.get("STILLHOUSE_DEBUG"):
+        return
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)

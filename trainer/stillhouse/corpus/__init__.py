@@ -1,0 +1,1 @@
+"""From users' files to examples: readers, chat rendering, token stores and the sampler."""

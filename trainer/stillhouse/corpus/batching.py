@@ -1,0 +1,57 @@
+"""Dealing examples to ranks and cutting them into batches."""
+
+from collections.abc import Sequence
+
+from stillhouse.corpus.sampler import Draw
+
+# Padding is allowed to take this share of a batch, or this many positions if that is more.
+PADDING_SHARE = 0.05
+PADDING_TOKENS = 64
+
+
+def group_by_length(sizes: Sequence[int], budget: int, most: int | None = None, tight: bool = True) -> list[list[int]]:
+    """Indices in batches, longest first, each within `budget` once padded. `tight` also bounds the padding."""
+    groups: list[list[int]] = []
+    tokens = 0
+    for i in sorted(range(len(sizes)), key=lambda i: -sizes[i]):
+        if groups:
+            padded = sizes[groups[-1][0]] * (len(groups[-1]) + 1)
+            wasteful = tight and padded - tokens - sizes[i] > max(PADDING_SHARE * padded, PADDING_TOKENS)
+            if padded <= budget and len(groups[-1]) != most and not wasteful:
+                groups[-1].append(i)
+                tokens += sizes[i]
+                continue
+        groups.append([i])
+        tokens = sizes[i]
+    return groups
+
+
+def deal(draws: Sequence[Draw], ranks: int, budget: int, padded: bool) -> list[list[list[Draw]]]:
+    """Each rank's micro-batches. Ranks get nearly equal tokens and the same number of micro-batches, some empty."""
+    hands: list[list[Draw]] = [[] for _ in range(ranks)]
+    loads = [0] * ranks
+    for draw in sorted(draws, key=lambda draw: -draw.size):
+        lightest = loads.index(min(loads))
+        hands[lightest].append(draw)
+        loads[lightest] += draw.size
+    cuts = [(_pad if padded else _pack)(hand, budget) for hand in hands]
+    count = max(map(len, cuts))
+    return [[[] for _ in range(count - len(cut))] + cut for cut in cuts]
+
+
+def _pad(hand: list[Draw], budget: int) -> list[list[Draw]]:
+    return [[hand[i] for i in group] for group in group_by_length([draw.size for draw in hand], budget)]
+
+
+def _pack(hand: list[Draw], budget: int) -> list[list[Draw]]:
+    """First fit, longest first. An example larger than the budget gets a micro-batch to itself."""
+    packs: list[list[Draw]] = []
+    rooms: list[int] = []
+    for draw in hand:
+        slot = next((i for i, room in enumerate(rooms) if room >= draw.size), len(packs))
+        if slot == len(packs):
+            packs.append([])
+            rooms.append(budget)
+        packs[slot].append(draw)
+        rooms[slot] -= draw.size
+    return packs

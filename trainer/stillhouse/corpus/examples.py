@@ -1,0 +1,84 @@
+"""What every kind of corpus hands to the sampler and the tasks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from torch import Tensor
+
+SPLITS = ("train", "val", "special", "probe")
+
+
+@dataclass
+class Example:
+    ids: Tensor  # [L]
+    source: str  # file:line
+    weights: Tensor | None = None  # [L], for language models: weights[i] weighs predicting ids[i]
+    text: str = ""
+    kind: str = "pool"  # val, empty, neg, or a probe's name
+    masked: int = 0  # how many of the last positions are padding that attention may not read
+    y: Tensor | None = None  # the teacher's hidden states: [L, D], or one row per trained token
+    features: Tensor | None = None  # [L, F], the frozen student's
+
+    @property
+    def trained(self) -> Tensor:
+        """The positions whose next token has weight."""
+        assert self.weights is not None
+        return self.weights[1:].nonzero()[:, 0]
+
+
+class Examples(Protocol):
+    """A split. Sizes and weights are known without reading the example, so every rank can lay out a whole step."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int) -> Example: ...
+
+    def size(self, index: int) -> int:
+        """The example's tokens, as `train.batch_tokens` counts them."""
+
+    def weight(self, index: int) -> float:
+        """The sum of its tokens' loss weights."""
+
+
+@dataclass
+class Subset:
+    """Some rows of an index that has `size` and `weight` fields."""
+
+    index: np.ndarray
+    rows: np.ndarray | range
+    read: Callable[[int], Example]
+
+    def __post_init__(self) -> None:
+        self._sizes, self._weights = np.asarray(self.index["size"]), np.asarray(self.index["weight"])
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> Example:
+        return self.read(int(self.rows[index]))
+
+    def size(self, index: int) -> int:
+        return int(self._sizes[self.rows[index]])
+
+    def weight(self, index: int) -> float:
+        return float(self._weights[self.rows[index]])
+
+
+@dataclass
+class Corpus:
+    splits: dict[str, Examples]  # train and val; prompts also have special and probe
+    sources: list[list[int]]  # [examples, tokens] of each source; the train split holds them in this order
+    fingerprint: str
+    longest: int
+    largest_id: int
+
+    @property
+    def train_tokens(self) -> int:
+        return sum(tokens for _, tokens in self.sources)
+
+
+def read_all(examples: Examples) -> list[Example]:
+    """Reads a small split whole."""
+    return [examples[i] for i in range(len(examples))]

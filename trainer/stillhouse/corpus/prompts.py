@@ -1,0 +1,38 @@
+"""Prompts for an encoder, from the sources and from the recipe."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import TypeVar
+
+from stillhouse.corpus.records import Reader, only_text
+from stillhouse.corpus.store import Entry
+from stillhouse.recipe import Data
+
+T = TypeVar("T")
+COLUMNS = ("prompt", "text", "caption")
+
+
+def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    iterator = iter(items)
+    return iter(lambda: list(islice(iterator, size)), [])
+
+
+def prompt_entries(reader: Reader, data: Data, encode: Callable[[list[str]], list[tuple[list[int], int, bool]]]) -> Iterator[Entry]:
+    """`encode` gives each text's ids, its masked positions and whether its tail was cut."""
+    for batch in batched(_texts(reader, data), 1024):
+        for entry, (ids, masked, was_cut) in zip(batch, encode([entry.text for entry in batch]), strict=True):
+            entry.ids, entry.masked = ids, masked
+            reader.counts["prompts cut at max_len"] += was_cut
+            yield entry
+
+
+def _texts(reader: Reader, data: Data) -> Iterator[Entry]:
+    yield Entry([], role="empty")
+    yield from (Entry([], text=text, role="neg") for text in dict.fromkeys(data.negatives) if text)
+    yield from (Entry([], text=text, role="probe", line=i) for i, text in enumerate(data.probes.values()))
+    for index in range(len(reader.sources)):
+        for record, text in reader.read(index, lambda record, source: only_text(record, source, COLUMNS).strip()):
+            if text:
+                yield Entry([], text=text, source=index, file=record.file, line=record.line)
+            else:
+                reader.counts["empty prompts skipped"] += 1

@@ -1,0 +1,136 @@
+"""The token store: tokenised prompts or chats in memory-mapped files, with their split."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from stillhouse import console, storage
+from stillhouse.corpus.examples import SPLITS, Corpus, Example, Examples, Subset
+from stillhouse.corpus.records import Reader
+from stillhouse.corpus.splits import ROLES, split_rows
+from stillhouse.recipe import Data
+
+VERSION = 1
+ROW = np.dtype(
+    [
+        ("start", "<u8"),
+        ("size", "<u4"),
+        ("masked", "<u4"),
+        ("weight", "<f8"),
+        ("text_start", "<u8"),
+        ("text_size", "<u4"),
+        ("key", "<u8"),  # a hash of the ids, by which duplicates are found
+        ("role", "u1"),
+        ("source", "<u4"),
+        ("file", "<u4"),
+        ("line", "<u8"),
+    ]
+)
+
+
+@dataclass
+class Entry:
+    """An example on its way into the store."""
+
+    ids: list[int] | np.ndarray
+    weights: np.ndarray | None = None
+    text: str = ""
+    masked: int = 0
+    role: str = "pool"
+    source: int = 0
+    file: int = 0
+    line: int = 0
+
+
+def map_file(path: Path, dtype: Any) -> np.ndarray:
+    return np.memmap(path, dtype, "r") if path.stat().st_size else np.empty(0, dtype)
+
+
+class TokenStore:
+    def __init__(self, folder: Path, file_names: list[str] | None = None) -> None:
+        """`file_names` are the sources' present names, for when they have moved since the store was made."""
+        self.folder = folder
+        self.meta = storage.read_json(folder / "meta.json")
+        storage.check_version(self.meta, VERSION, folder)
+        self.file_names = file_names or self.meta["files"]
+        self.index = map_file(folder / "index.bin", ROW)
+        self._ids = map_file(folder / "ids.bin", "<u4")
+        self._weights = map_file(folder / "weights.bin", "<f4")
+        self._texts = map_file(folder / "texts.bin", "u1")
+        self.rows = {split: np.load(folder / f"{split}.npy", mmap_mode="r") for split in SPLITS}
+
+    def example(self, row: int) -> Example:
+        entry = self.index[row]
+        tokens = slice(int(entry["start"]), int(entry["start"] + entry["size"]))
+        text = self._texts[int(entry["text_start"]) :][: entry["text_size"]].tobytes().decode()
+        kind = ROLES[entry["role"]]
+        if kind == "pool":
+            source = f"{self.file_names[entry['file']]}:{entry['line']}"
+        else:
+            kind = self.meta["probes"][entry["line"]] if kind == "probe" else kind
+            source = f"recipe ({kind})"
+        ids = torch.from_numpy(self._ids[tokens].astype(np.int64))
+        weights = torch.tensor(self._weights[tokens]) if len(self._weights) else None
+        return Example(ids, source, weights, text, kind, int(entry["masked"]))
+
+    def corpus(self) -> Corpus:
+        splits: dict[str, Examples] = {name: Subset(self.index, rows, self.example) for name, rows in self.rows.items()}
+        return Corpus(splits, self.meta["sources"], self.meta["fingerprint"], self.meta["longest"], self.meta["largest_id"])
+
+
+def open_store(cache_dir: Path, identity: dict[str, Any], reader: Reader, data: Data, entries: Callable[[], Iterable[Entry]]) -> TokenStore:
+    """The store with this identity, which is made from `entries` if it is not there yet."""
+    mark = storage.fingerprint([VERSION, identity])
+    folder = cache_dir / f"tokens-{mark}"
+    with storage.build_once(folder) as missing:
+        if missing:
+            with storage.atomic(folder, folder=True) as draft:
+                largest_id = _write_entries(draft, entries())
+                meta = _write_splits(draft, data, reader.counts, unique=identity["reading"] == "prompts")
+                meta |= {"largest_id": largest_id, "files": reader.names, "probes": list(data.probes)}
+                storage.write_json(draft / "meta.json", {"version": VERSION, "fingerprint": mark, **meta, "identity": identity})
+                storage.seal(draft)
+    return TokenStore(folder, reader.names)
+
+
+def _write_entries(folder: Path, entries: Iterable[Entry]) -> int:
+    start = text_start = largest_id = 0
+    with ExitStack() as stack:
+        names = ("index", "ids", "weights", "texts")
+        index, id_file, weight_file, text_file = (stack.enter_context((folder / f"{name}.bin").open("wb")) for name in names)
+        update = stack.enter_context(console.progress("tokenising", None))
+        for count, entry in enumerate(entries, 1):
+            ids, text = np.asarray(entry.ids, "<u4"), entry.text.encode()
+            key = int.from_bytes(hashlib.blake2b(ids.tobytes(), digest_size=8).digest())
+            weight = float(len(ids))
+            if entry.weights is not None:
+                weights = entry.weights.astype("<f4")
+                weight = float(weights.sum(dtype=np.float64))
+                weight_file.write(weights.tobytes())
+            place = (ROLES.index(entry.role), entry.source, entry.file, entry.line)
+            index.write(np.array((start, len(ids), entry.masked, weight, text_start, len(text), key, *place), ROW).tobytes())
+            id_file.write(ids.tobytes())
+            text_file.write(text)
+            start, text_start, largest_id = start + len(ids), text_start + len(text), max(largest_id, int(ids.max()))
+            update(count, "examples")
+    return largest_id
+
+
+def _write_splits(folder: Path, data: Data, counts: Counter[str], unique: bool) -> dict[str, Any]:
+    index = map_file(folder / "index.bin", ROW)
+    rows = split_rows(index, data, counts, unique)
+    for split in SPLITS:
+        np.save(folder / f"{split}.npy", rows[split])
+    sources, sizes = index["source"][rows["train"]], index["size"][rows["train"]]
+    return {
+        "sources": [[int((sources == i).sum()), int(sizes[sources == i].sum())] for i in range(len(data.sources))],
+        "longest": int(index["size"][np.concatenate(list(rows.values()))].max()),
+        "counts": dict(+counts),
+    }

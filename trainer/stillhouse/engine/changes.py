@@ -1,0 +1,84 @@
+"""Which changes to a recipe, its inputs or the hardware a resume may go through with."""
+
+from typing import Any
+
+import torch
+
+from stillhouse.engine.checkpoints import Checkpoint, Checkpoints
+from stillhouse.engine.launch_config import offloads_optimizer
+from stillhouse.engine.ranks import Ranks
+from stillhouse.engine.schedule import Schedule
+from stillhouse.errors import UserError
+from stillhouse.recipe import Recipe, flatten
+
+# These never touch the weights, or they name inputs whose fingerprints are compared instead.
+FREE = (
+    "out", "cache_dir", "log", "checkpoint", "guard.max_skips", "train.eval_every", "train.stop_at", "data.probes",
+    "model.name", "model.subfolder", "model.revision", "model.tokenizer", "model.vocab_map", "model.trust_remote_code",
+    "teacher", "data.sources.path",
+)  # fmt: skip
+# These keep each step's examples and change only the rounding. `auto` takes the checkpoint's value on the same hardware.
+ROUNDING = (
+    "train.precision", "train.micro_batch_tokens", "train.gradient_checkpointing", "train.threads", "train.packing",
+    "train.deterministic", "adapter.cache_features",
+)  # fmt: skip
+# These may change as long as the steps already taken would have had the same learning rates.
+LENGTH = ("train.steps", "train.epochs", "optim.decay_steps")
+
+
+def hardware(ranks: Ranks) -> dict[str, Any]:
+    cuda = ranks.device.type == "cuda"
+    device = torch.cuda.get_device_name(ranks.device) if cuda else f"CPU ({torch.backends.cpu.get_cpu_capability()})"
+    backend = "ZeRO-2" + " with offload" * offloads_optimizer() if ranks.deepspeed else "DDP" if ranks.size > 1 else "one process"
+    return {"device": ", ".join(sorted(set(ranks.gather(device)))), "ranks": ranks.size, "back end": backend}
+
+
+def reuse_choices(recipe: Recipe, checkpoint: Checkpoint, now: dict[str, Any]) -> None:
+    old, new = flatten(checkpoint.info["recipe"]), recipe.flat()
+    for key in ROUNDING:
+        if new[key] == "auto" and now == checkpoint.info["hardware"]:
+            recipe.set(key, old[key])
+
+
+def _changed(old: dict[str, Any], new: dict[str, Any]) -> dict[str, str]:
+    return {key: f"{key}: {old.get(key)} -> {new.get(key)}" for key in old | new if old.get(key) != new.get(key)}
+
+
+def _is_among(key: str, names: tuple[str, ...]) -> bool:
+    plain = ".".join(part for part in key.split(".") if not part.isdigit())
+    return any(f"{plain}.".startswith(f"{name}.") for name in names)
+
+
+def _recipe_changes(recipe: Recipe, checkpoint: Checkpoint) -> dict[str, str]:
+    # Through the schema, so that a key added since the checkpoint was written counts as its default.
+    return _changed(Recipe.model_validate(checkpoint.info["recipe"]).flat(), recipe.flat())
+
+
+def conflicts(recipe: Recipe, fingerprints: dict[str, str], schedule: Schedule, checkpoint: Checkpoint) -> list[str]:
+    """The changes that would alter the run's trajectory."""
+    changes, old = _recipe_changes(recipe, checkpoint), Schedule(**checkpoint.info["schedule"])
+    found = [line for key, line in changes.items() if not _is_among(key, FREE + ROUNDING + LENGTH)]
+    if inputs := _changed(checkpoint.info["fingerprints"], fingerprints):
+        found += [line for key, line in changes.items() if _is_among(key, ("teacher", "model.name", "data.probes", "data.sources.path"))]
+        found += [f"the fingerprint of the {line}" for line in inputs.values()]
+    if lengths := [line for key, line in changes.items() if key in LENGTH]:
+        # An epoch's last step is cut short, so it belongs to no longer run.
+        last_shared = min(old.decay_after, schedule.decay_after, old.steps - bool(checkpoint.info["recipe"]["train"]["epochs"]), schedule.steps - bool(recipe.train.epochs))
+        if checkpoint.step > last_shared:
+            earlier = [other for other in Checkpoints(checkpoint.folder.parents[1]).all() if int(other.folder.name[5:]) <= last_shared]
+            way_out = f"; set checkpoint.resume_from={earlier[-1].folder}" if earlier else ", and no checkpoint of those is left"
+            found += [*lengths, f"(the two schedules agree only up to step {last_shared}{way_out})"]
+    return found
+
+
+def refuse(found: list[str], checkpoint: Checkpoint) -> UserError:
+    listing = "".join(f"\n  {line}" for line in found)
+    return UserError(
+        f"resuming from {checkpoint.folder} would change the run:{listing}\n"
+        "Undo that, or set `out` to a new folder to start afresh, or set checkpoint.allow_changes=true to go on regardless."
+    )
+
+
+def rounding_changes(recipe: Recipe, now: dict[str, Any], checkpoint: Checkpoint) -> list[str]:
+    settings = [line for key, line in _recipe_changes(recipe, checkpoint).items() if key in ROUNDING]
+    return [*_changed(checkpoint.info["hardware"], now).values(), *settings]

@@ -1,0 +1,140 @@
+"""Checkpoint folders: written atomically, verified before use, pruned afterwards."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from stillhouse import console, storage
+from stillhouse.engine import generators
+from stillhouse.engine.backend import Backend
+from stillhouse.engine.tensors import SavedTensors, save_tensors
+from stillhouse.errors import Failure, UserError, first_line
+
+VERSION = 1
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+@dataclass
+class Checkpoint:
+    folder: Path
+
+    @cached_property
+    def info(self) -> dict[str, Any]:
+        """run.json: step, recipe, fingerprints, hardware, validation loss, and the names of the saved parts."""
+        info = storage.read_json(self.folder / "run.json")
+        storage.check_version(info, VERSION, self.folder)
+        return info
+
+    @property
+    def step(self) -> int:
+        return self.info["step"]
+
+    @cached_property
+    def tensors(self) -> SavedTensors:
+        return SavedTensors(self.folder)
+
+    def restore(self, parts: dict[str, Stateful]) -> None:
+        for name, part in parts.items():
+            path = self.folder / f"custom_checkpoint_{self.info['parts'].index(name)}.pkl"
+            try:
+                part.load_state_dict(torch.load(path, map_location="cpu", weights_only=True))
+            except Exception as error:  # whatever the reason, going on without it would be a different run
+                raise Failure(f"{path}: cannot restore the {name}: {first_line(error)}") from None
+
+    def restore_generators(self, rank: int, device: torch.device) -> None:
+        try:
+            generators.restore(self.folder, rank, device)
+        except Exception as error:
+            raise Failure(f"{self.folder}: cannot restore rank {rank}'s random generators: {first_line(error)}") from None
+
+
+def open_checkpoint(folder: Path) -> Checkpoint:
+    if not folder.is_dir():
+        raise UserError(f"{folder}: no such checkpoint")
+    if problem := storage.damage(folder, thorough=True):
+        raise UserError(f"{folder} is not a sound checkpoint: {problem}")
+    return Checkpoint(folder)
+
+
+class Checkpoints:
+    """A run's checkpoints/ folder."""
+
+    def __init__(self, run: Path) -> None:
+        self.folder = run / "checkpoints"
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:08d}"
+
+    def all(self) -> list[Checkpoint]:
+        """Oldest first, not verified."""
+        return [Checkpoint(path) for path in sorted(self.folder.glob("step-*")) if re.fullmatch(r"step-\d+", path.name)]
+
+    def best(self) -> Checkpoint | None:
+        losses = {}
+        for checkpoint in self.all():
+            with suppress(OSError, UserError):
+                if checkpoint.info["val_loss"] is not None:
+                    losses[checkpoint.folder] = checkpoint.info["val_loss"]
+        return Checkpoint(min(losses, key=losses.__getitem__)) if losses else None
+
+    def newest_sound(self, set_aside: bool) -> Checkpoint | None:
+        """None for a run that has never saved. If it has, and nothing sound is left, the user decides what happens."""
+        problems = {}
+        for checkpoint in reversed(self.all()):
+            if problem := storage.damage(checkpoint.folder, thorough=True):
+                problems[checkpoint.folder] = problem
+                continue
+            for folder, problem in problems.items():
+                moved = f"; moved it to {self.set_aside(folder, 'damaged')}" if set_aside else ""
+                console.warn(f"passing over {folder}: {problem}{moved}")
+            return checkpoint
+        if problems:
+            listing = "".join(f"\n  {folder}: {problem}" for folder, problem in problems.items())
+            raise UserError(f"no sound checkpoint is left:{listing}\nRestore one, or delete {self.folder} to start over.")
+        return None
+
+    def set_aside(self, folder: Path, why: str) -> Path:
+        places = (self.folder / f"{why}-{folder.name}{f'-{n}' if n else ''}" for n in range(1_000_000))
+        return folder.rename(next(place for place in places if not place.exists()))
+
+    def clear_temporary(self) -> None:
+        for leftover in self.folder.glob(".*.tmp"):
+            storage.remove(leftover)
+
+    def save(self, backend: Backend, info: dict[str, Any]) -> None:
+        """On every rank. `info["parts"]` names the objects that are registered with the accelerator, in order."""
+        ranks, final = backend.ranks, self.path(info["step"])
+        draft, doing = storage.temporary(final), f"saving {final} (earlier checkpoints are intact; is the disk full?)"
+        try:
+            with ranks.together(doing):
+                backend.accelerator.save_state(str(draft))
+                save_tensors(backend, draft)
+                for file in draft.glob(f"*_{ranks.rank}.*"):  # only the machine that wrote a file can flush it
+                    storage.sync(file)
+            with ranks.together(doing):
+                if ranks.main:
+                    storage.write_json(draft / "run.json", {"version": VERSION, **info})
+                    storage.seal(draft)
+                    storage.commit(draft, final)
+        except Failure:
+            with ranks.together(doing):
+                if ranks.main:
+                    storage.remove(draft)
+            raise
+
+    def prune(self, keep: int, spare: Path | None) -> None:
+        """Keeps the newest, the best, and `spare`."""
+        best = self.best()
+        for checkpoint in self.all()[:-keep]:
+            if checkpoint != best and not (spare and checkpoint.folder.resolve() == spare.resolve()):
+                storage.discard(checkpoint.folder)

@@ -1,0 +1,30 @@
+"""The learning rate, as a function of the step."""
+
+import math
+from dataclasses import dataclass
+
+from stillhouse.recipe import Optim
+
+
+@dataclass(frozen=True)
+class Schedule:
+    kind: str
+    peak: float
+    steps: int
+    warmup_steps: int
+    decay_after: int  # the last step that does not depend on the run's length
+
+    @classmethod
+    def of(cls, optim: Optim, steps: int) -> "Schedule":
+        decay_steps = steps // 5 if optim.decay_steps is None else optim.decay_steps
+        decay_after = {"constant": steps, "cosine": 0, "wsd": steps - decay_steps}[optim.schedule]
+        return cls(optim.schedule, optim.lr, steps, optim.warmup_steps, max(decay_after, optim.warmup_steps))
+
+    def lr(self, step: int) -> float:
+        """Steps count from 1. The decay would reach zero one step after the last."""
+        if step <= self.warmup_steps:
+            return self.peak * step / self.warmup_steps
+        if step <= self.decay_after:
+            return self.peak
+        done = (step - 1 - self.decay_after) / (self.steps - self.decay_after)
+        return self.peak * ((1 + math.cos(math.pi * done)) / 2 if self.kind == "cosine" else 1 - done)

@@ -1,0 +1,23 @@
+"""Failures that end in a message instead of a traceback."""
+
+
+class Failure(Exception):
+    """The job cannot go on, and the message says why."""
+
+    status = 1
+
+
+class UserError(Failure):
+    """A mistake in the recipe, the command or the files. The message names the cause and the way out."""
+
+    status = 2
+
+
+class BadRecord(UserError):
+    """One record is unusable; `data.bad_records: skip` passes over it."""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote in one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__

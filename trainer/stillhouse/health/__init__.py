@@ -1,0 +1,1 @@
+"""Gradient statistics, the guard, logs and reports."""

@@ -1,0 +1,1 @@
+"""Loading models and the pieces that we add to them."""

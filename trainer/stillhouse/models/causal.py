@@ -1,0 +1,106 @@
+"""A causal language model as a body, which gives hidden states, and a head that we apply ourselves."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from stillhouse.errors import UserError, first_line
+from stillhouse.models import attention
+from stillhouse.models.head import Head
+
+PROBE_LENGTHS = (7, 5, 3)
+
+
+def head_inputs(model: Any, **inputs: Any) -> Tensor:
+    """What the output head would read, [B, L, D]. The head itself is handed no position, so it costs nothing."""
+    seen = []
+
+    def intercept(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor]:
+        seen.append(args[0])
+        return (args[0][:, :0],)
+
+    with model.get_output_embeddings().register_forward_pre_hook(intercept):
+        model(**inputs, use_cache=False)
+    return seen[0]
+
+
+def hidden_states(model: Any, documents: list[Tensor], packed: bool) -> Tensor:
+    """The head's input at every token of the documents, in one row: [N, D]."""
+    device, lengths = model.device, [len(ids) for ids in documents]
+    if packed:
+        ids, positions = torch.cat(documents), torch.cat([torch.arange(n) for n in lengths])
+        ids, positions = (x[None].to(device, non_blocking=True) for x in (ids, positions))
+        groups = attention.group_documents(lengths, device)
+        return head_inputs(model, input_ids=ids, position_ids=positions, documents=groups).squeeze(0)
+    # No token reads those after it, so padding on the right needs no mask.
+    ids = pad_sequence(documents, batch_first=True).to(device, non_blocking=True)
+    return attention.make_group(lengths, device).unpad(head_inputs(model, input_ids=ids))
+
+
+def head_of(model: Any) -> Head:
+    layer, config = model.get_output_embeddings(), model.config.get_text_config()
+    scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+    return Head(layer.weight, layer.bias, scale, getattr(config, "final_logit_softcapping", None))
+
+
+def _probe_documents(model: Any) -> list[Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randint(model.config.get_text_config().vocab_size, (n,), generator=generator) for n in PROBE_LENGTHS]
+
+
+def _agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    error = (found.float() - expected.float()).norm() / expected.float().norm()
+    return not error > (1e-3 if dtype == torch.float32 else 0.1)  # NaN is the guard's to report, with its cause
+
+
+@torch.no_grad()
+def check_head(model: Any, head: Head) -> None:
+    """Refuses a model whose logits are not those of `head` on its hidden states."""
+    ids = _probe_documents(model)[0][None].to(head.weight.device)
+    expected = model(input_ids=ids, use_cache=False).logits[0]
+    found = head.logits(head_inputs(model, input_ids=ids)[0].to(head.weight.device))
+    if type(model.get_output_embeddings()) is not nn.Linear or not _agree(found, expected.to(found.device), head.weight.dtype):
+        raise UserError(
+            f"the logits of {type(model).__name__} are more than a linear head with a bias, scale and soft cap, "
+            "which is all that we reproduce; if model.lora.targets names the head, remove it"
+        )
+
+
+def enable_packing(model: Any) -> str | None:
+    """Switches the model to per-document attention if that provably isolates documents. Otherwise says why not."""
+    if getattr(model.config.get_text_config(), "attention_chunk_size", None):
+        return "its attention works in chunks"
+    attention.install()
+    documents = _probe_documents(model)
+    with torch.no_grad():
+        alone = torch.cat([hidden_states(model, [ids], packed=False) for ids in documents])
+    try:
+        with attention.using_attention(model, attention.NAME), _embeddings_as_leaf(model) as leaves:
+            packed = hidden_states(model, documents, packed=True)
+            # If the gradient of the later documents with respect to the first is exactly zero, they do not read it.
+            later = packed[PROBE_LENGTHS[0] :].float()
+            (gradient,) = torch.autograd.grad(later.sin().mean(), leaves[0])
+    except Exception as error:  # model code that does not expect packing fails in its own way
+        return f"it does not run packed: {first_line(error)}"
+    if gradient.flatten(0, 1)[: PROBE_LENGTHS[0]].nan_to_num().any():
+        return "packed documents can read each other"
+    if not _agree(packed.detach(), alone, model.get_input_embeddings().weight.dtype):
+        return "packing changes its outputs"
+    model.set_attn_implementation(attention.NAME)
+    return None
+
+
+@contextmanager
+def _embeddings_as_leaf(model: Any) -> Iterator[list[Tensor]]:
+    leaves = []
+
+    def cut(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+        leaves.append(output.detach().requires_grad_())
+        return leaves[-1].clone()
+
+    with model.get_input_embeddings().register_forward_hook(cut):
+        yield leaves

@@ -1,0 +1,88 @@
+"""The output head and its loss, in chunks of tokens, so that the full logits never exist."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+CHUNK_LOGITS = 2**24  # 64 MiB in fp32
+
+# (fp32 logits [n, V], which it may overwrite; the chunk's rows; whether a gradient is wanted)
+#   -> figures per token [n, K] with the loss first, and the loss's gradient by the logits [n, V]
+TokenLoss = Callable[[Tensor, slice, bool], tuple[Tensor, Tensor | None]]
+
+
+@dataclass
+class Head:
+    """logits = softcap * tanh(scale * (hidden @ weight.T + bias) / softcap)"""
+
+    weight: Tensor
+    bias: Tensor | None = None
+    scale: float = 1.0
+    softcap: float | None = None
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits = F.linear(hidden.to(self.weight.dtype), self.weight, self.bias).float()
+        if self.scale != 1:
+            logits *= self.scale
+        return logits.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else logits
+
+    def apply(self, change: Callable[[Tensor], Tensor]) -> "Head":
+        return replace(self, weight=change(self.weight), bias=None if self.bias is None else change(self.bias))
+
+
+def chunked_loss(hidden: Tensor, head: Head, weights: Tensor, loss: TokenLoss, grad_scale: float) -> tuple[Tensor, Tensor]:
+    """The weighted sum of `loss` over hidden [N, D], and the unweighted figures of each token [N, K].
+
+    `grad_scale` is what the sum will be multiplied by before its backward pass.
+    """
+    return _ChunkedLoss.apply(hidden, head.weight, head.bias, head, weights, loss, grad_scale, torch.is_grad_enabled())
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    """Works out the gradients during the forward pass, while each chunk's logits exist, which saves recomputing them.
+
+    They carry `grad_scale` from the start, because in fp16 they would underflow without the loss scale.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Head, weights: Tensor, loss: TokenLoss, grad_scale: float, training: bool) -> tuple[Tensor, Tensor]:
+        device = hidden.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        head, hidden = head.apply(lambda x: x.to(dtype)), hidden.to(dtype)
+        grad_hidden = torch.empty_like(hidden) if training else None
+        grad_weight, grad_bias = (
+            torch.zeros_like(x) if training and x is not None and x.requires_grad else None for x in (weight, bias)
+        )
+        figures = []
+        step = max(CHUNK_LOGITS // len(weight), 128)
+        with torch.autocast(device, enabled=False):
+            for rows in (slice(start, start + step) for start in range(0, len(hidden), step)):
+                logits = head.logits(hidden[rows])
+                slope = 1 - (logits / head.softcap).square_() if training and head.softcap else None
+                chunk_figures, grad = loss(logits, rows, training)
+                figures.append(chunk_figures)
+                if grad is None or grad_hidden is None:
+                    continue
+                grad *= weights[rows, None] * (grad_scale * head.scale)
+                grad = (grad if slope is None else grad.mul_(slope)).to(dtype)
+                torch.mm(grad, head.weight, out=grad_hidden[rows])
+                if grad_weight is not None and grad_weight.dtype == dtype:
+                    grad_weight.addmm_(grad.T, hidden[rows])
+                elif grad_weight is not None:
+                    grad_weight += grad.T @ hidden[rows]
+                if grad_bias is not None:
+                    grad_bias += grad.sum(0)
+        per_token = torch.cat(figures)
+        ctx.gradients, ctx.grad_scale = (grad_hidden, grad_weight, grad_bias), grad_scale
+        ctx.mark_non_differentiable(per_token)
+        return (per_token[:, 0] * weights).sum(), per_token
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        rest = grad_output / ctx.grad_scale
+        return *(None if grad is None else grad.mul_(rest) for grad in gradients), None, None, None, None, None

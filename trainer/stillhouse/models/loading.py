@@ -1,0 +1,125 @@
+"""Loading transformers models as language models or as text towers, and adding LoRA."""
+
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from stillhouse.errors import UserError, first_line
+from stillhouse.recipe import Lora, Pretrained
+
+SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+def load_config(folder: Path, spec: Pretrained) -> Any:
+    from transformers import AutoConfig
+
+    try:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=spec.trust_remote_code)
+    except (ValueError, OSError) as error:
+        if "trust_remote_code" in str(error):
+            raise UserError(f"{spec.name} needs Python code of its own; if you trust it, set trust_remote_code: true beside its name") from None
+        raise UserError(f"{spec.name}: cannot load its config: {first_line(error)}") from None
+
+
+def new_config(settings: dict[str, Any], tokenizer: Any, vocabulary: int) -> Any:
+    """The config that `model.config` describes. Vocabulary size and special ids come from the tokenizer."""
+    from transformers import CONFIG_MAPPING
+
+    settings = dict(settings)
+    if (model_type := settings.pop("model_type")) not in CONFIG_MAPPING:
+        nearest = get_close_matches(str(model_type), list(CONFIG_MAPPING.keys()), 1, 0)[0]
+        raise UserError(f"model.config.model_type: transformers has no {model_type!r}; did you mean {nearest}?")
+    kind = CONFIG_MAPPING[model_type]
+    known = {*kind().to_dict(), *kind.attribute_map, "rope_theta", "rope_scaling", "head_dim", "tie_word_embeddings"}
+    for name in settings:  # transformers would accept a mistyped key and ignore it
+        if name not in known:
+            raise UserError(f"model.config.{name} is no setting of {model_type}; did you mean {get_close_matches(name, known, 1, 0)[0]}?")
+    special = {name: getattr(tokenizer, name, None) for name in SPECIAL_IDS}
+    if special["pad_token_id"] in (special["bos_token_id"], special["eos_token_id"]):
+        special["pad_token_id"] = None  # or that token's embedding would stay at zero
+    try:
+        return kind(**({"vocab_size": vocabulary} | special | settings))
+    except Exception as error:  # config classes raise several kinds
+        raise UserError(f"model.config: {' '.join(str(error).split())}") from None
+
+
+def context_length(config: Any) -> int | None:
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def plain_attention(config: Any) -> str | None:
+    """transformers' own attention for this model: its default, except that SDPA has no soft cap."""
+    return "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
+
+
+def new_causal_lm(config: Any, trust_remote_code: bool = False) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    try:
+        return AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation=plain_attention(config), trust_remote_code=trust_remote_code)
+    except ValueError as error:
+        raise UserError(f"cannot build a causal language model from this config: {first_line(error)}") from None
+
+
+def load_causal_lm(folder: Path, spec: Pretrained, dtype: torch.dtype, **placement: Any) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    return _load(AutoModelForCausalLM, folder, spec, dtype, placement)
+
+
+def load_tower(folder: Path, spec: Pretrained, dtype: torch.dtype, **placement: Any) -> Any:
+    """The part of a model that turns ids into hidden states: no head, no decoder and no vision tower."""
+    from transformers import MODEL_FOR_TEXT_ENCODING_MAPPING, AutoModel, AutoModelForTextEncoding
+
+    encodes = type(load_config(folder, spec)) in MODEL_FOR_TEXT_ENCODING_MAPPING
+    model = _load(AutoModelForTextEncoding if encodes else AutoModel, folder, spec, dtype, placement)
+    if hasattr(model.config, "text_config"):
+        return next((getattr(model, name) for name in ("language_model", "text_model") if hasattr(model, name)), model)
+    return model.get_encoder() if model.config.is_encoder_decoder and not encodes else model
+
+
+def _load(auto_class: Any, folder: Path, spec: Pretrained, dtype: torch.dtype, placement: dict[str, Any]) -> Any:
+    from safetensors import SafetensorError
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()
+    options = {"attn_implementation": plain_attention(load_config(folder, spec)), "trust_remote_code": spec.trust_remote_code}
+    if spec.quantize:
+        options["quantization_config"] = _quantization(spec.quantize, dtype)
+    try:
+        model, report = auto_class.from_pretrained(folder, dtype=dtype, output_loading_info=True, **options, **placement)
+    except (ValueError, OSError, SafetensorError) as error:
+        raise UserError(f"{spec.name}: cannot load the model: {first_line(error)}") from None
+    if missing := sorted(name for name in report["missing_keys"] if "pooler" not in name):
+        raise UserError(f"{spec.name} lacks {len(missing)} weights that {type(model).__name__} needs, such as {missing[0]}")
+    return model
+
+
+def _quantization(bits: str, dtype: torch.dtype) -> Any:
+    from transformers import BitsAndBytesConfig
+    from transformers.utils import is_bitsandbytes_available
+
+    if not is_bitsandbytes_available():
+        raise UserError(f"quantize: {bits} needs bitsandbytes; run `pip install bitsandbytes`")
+    if bits == "8bit":
+        return BitsAndBytesConfig(load_in_8bit=True)
+    return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
+
+
+def add_lora(model: Any, lora: Lora) -> Any:
+    """Freezes the model and adds fp32 LoRA weights to it, in place. Returns peft's wrapper, which saves and merges."""
+    from peft import LoraConfig, get_peft_model
+
+    config = LoraConfig(
+        r=lora.rank,
+        lora_alpha=lora.alpha or 2 * lora.rank,
+        lora_dropout=lora.dropout,
+        target_modules=lora.targets or "all-linear",
+        task_type="CAUSAL_LM" if model.get_output_embeddings() is not None else None,
+    )
+    try:
+        return get_peft_model(model, config)
+    except ValueError as error:
+        raise UserError(f"model.lora.targets: {first_line(error)}") from None

@@ -1,0 +1,68 @@
+"""Loading tokenizers, and turning prompts into ids."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from stillhouse.errors import UserError, first_line
+
+
+def load_tokenizer(place: Path, special_tokens: Mapping[Any, str] | None = None, trust_remote_code: bool = False) -> Any:
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    described = any((place / name).exists() for name in ("tokenizer_config.json", "config.json"))
+    try:
+        if described:
+            tokenizer = AutoTokenizer.from_pretrained(place, trust_remote_code=trust_remote_code)
+        else:
+            tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(place if place.is_file() else place / "tokenizer.json"))
+    except Exception as error:  # the tokenizers library raises plain Exception
+        raise UserError(f"{place}: cannot load the tokenizer: {first_line(error)}") from None
+    for role, token in (special_tokens or {}).items():
+        if token not in tokenizer.get_vocab():
+            raise UserError(f"model.special_tokens.{role}: {token!r} is not in the tokenizer's vocabulary")
+        tokenizer.add_special_tokens({f"{role}_token": token})
+    # A saved tokenizer.json may carry padding and truncation, which its backend would apply without being asked.
+    tokenizer.backend_tokenizer.no_padding()
+    tokenizer.backend_tokenizer.no_truncation()
+    return tokenizer
+
+
+def filler_id(tokenizer: Any) -> int:
+    """The id for padding, and for an empty prompt that would otherwise have no token."""
+    ids = (tokenizer.pad_token_id, tokenizer.eos_token_id, tokenizer.bos_token_id)
+    return next((i for i in ids if i is not None), 0)
+
+
+@dataclass
+class PromptFormat:
+    """How a text becomes the teacher's input. The cache and the exported encoder both go through this."""
+
+    tokenizer: Any
+    template: str | None
+    max_len: int
+    padding: str
+
+    def __call__(self, texts: list[str]) -> list[tuple[list[int], int, bool]]:
+        """For each text: its ids, how many of the last are masked padding, and whether its tail was cut."""
+        texts = [self._wrap(text) for text in texts]
+        special = self.template != "chat"  # a chat template writes its own
+        self.tokenizer.truncation_side = "right"
+        results = []
+        for text, ids in zip(texts, self.tokenizer(texts, add_special_tokens=special).input_ids, strict=True):
+            if was_cut := len(ids) > self.max_len:  # the tokenizer's own cut keeps a closing token, such as T5's </s>
+                ids = self.tokenizer(text, add_special_tokens=special, truncation=True, max_length=self.max_len).input_ids
+            ids = ids or [filler_id(self.tokenizer)]
+            extra = 0 if self.padding == "none" else self.max_len - len(ids)
+            results.append((ids + [filler_id(self.tokenizer)] * extra, extra if self.padding == "masked" else 0, was_cut))
+        return results
+
+    def _wrap(self, text: str) -> str:
+        if self.template == "chat":
+            if not self.tokenizer.chat_template:
+                raise UserError("data.template is `chat`, but the teacher's tokenizer has no chat template")
+            return self.tokenizer.apply_chat_template([{"role": "user", "content": text}], tokenize=False, add_generation_prompt=True)
+        if self.template:
+            return self.template.replace("{prompt}" if "{prompt}" in self.template else "{}", text)
+        return text

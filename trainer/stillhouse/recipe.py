@@ -1,0 +1,285 @@
+"""The typed recipe. docs/recipe.md is generated from the descriptions here."""
+
+import os
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, model_validator
+
+Auto = Literal["auto"]
+Precision = Literal["fp32", "bf16", "fp16"]
+Quantize = Literal["8bit", "4bit"]
+Location = Annotated[str, Field(min_length=1), AfterValidator(os.path.expanduser)]
+Count = Annotated[int, Field(gt=0)]
+Amount = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+Weight = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+OneOrMany = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
+
+
+def key(default: Any, description: str) -> Any:
+    return Field(default=default, description=description, validate_default=True)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
+
+
+class Pretrained(Section):
+    name: Location | None = key(None, "Hub id or folder. A pipeline folder with `text_encoder/` works too.")
+    subfolder: str | None = key(None, "Subfolder that holds the model.")
+    revision: str | None = key(None, "Hub branch, tag or commit.")
+    tokenizer: Location | None = key(None, "Hub id, folder or `tokenizer.json`. Default: the model's own.")
+    quantize: Quantize | None = key(None, "Load the frozen weights through bitsandbytes.")
+    trust_remote_code: bool = key(False, "Allow Python code that ships with the model to run.")
+
+
+class Lora(Section):
+    rank: Count = key(16, "Rank of the update.")
+    alpha: Positive | None = key(None, "The update is scaled by alpha / rank. Default: twice the rank.")
+    dropout: Share = key(0.0, "Dropout on the update's input.")
+    targets: Annotated[list[str], OneOrMany] = key([], "Module names. Default: every linear layer but the head.")
+
+
+class Model(Pretrained):
+    config: dict[str, Any] | None = key(None, "A transformers config with `model_type`, to start from random weights.")
+    special_tokens: dict[Literal["bos", "eos", "pad"], str] = key({}, "Names the tokenizer's special tokens.")
+    bpe_size: Annotated[int, Field(ge=258)] | None = key(None, "Train a byte-level BPE of this size on the sources.")
+    lora: Lora | None = key(None, "Train a LoRA instead of all weights.")
+    vocab_map: Location | None = key(None, "JSON map of old to new ids, for a model that was trimmed elsewhere.")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.name and self.config:
+            raise ValueError("set name (pretrained weights) or config (random weights), not both")
+        if self.config is not None and "model_type" not in self.config:
+            raise ValueError("config needs a model_type, such as llama")
+        if self.bpe_size and (self.name or self.tokenizer):
+            raise ValueError("bpe_size trains a new tokenizer, so it goes with config and without name or tokenizer")
+        if self.lora and self.config:
+            raise ValueError("lora adapts pretrained weights; set name instead of config")
+        return self
+
+
+class Teacher(Pretrained):
+    layers: Annotated[list[int], OneOrMany, Field(min_length=1)] = key(
+        [-1], "Indices into `hidden_states`, concatenated; -1 is `last_hidden_state`."
+    )
+    precision: Auto | Precision = key("auto", "What the teacher computes in. `auto` accepts an existing cache's.")
+    storage: Literal["bf16", "int8"] = key("bf16", "How targets are stored.")
+    padding: Literal["none", "masked", "unmasked"] = key(
+        "none", "Pad prompts to `data.max_len` and learn those positions too, with or without an attention mask."
+    )
+    cache: Location | None = key(None, "The cache's folder, instead of one under `cache_dir`.")
+    batch_size: Count | None = key(None, "Most examples per forward pass; 1 equals a plain forward bit for bit.")
+    batch_tokens: Count | None = key(None, "Most tokens per forward pass. Default: 2,048, or 16,384 when offloaded.")
+    shard_size: Count | None = key(None, "Examples per shard. Default: up to 512, and about 32,768 tokens.")
+    max_memory: ByteSize | None = key(None, "Most bytes of weights on the device, such as `4GiB`; the rest is streamed.")
+
+
+class Source(Section):
+    path: Location = Field(description="File, folder, glob or hub data set.")
+    name: str | None = key(None, "The hub data set's configuration.")
+    split: str | None = key(None, "The hub data set's split. Default: `train`.")
+    revision: str | None = key(None, "The hub data set's branch, tag or commit.")
+    weight: Positive | None = key(None, "Share of the mix. Default: by size, or equal for `pretrain`.")
+    columns: dict[Literal["prompt", "completion", "text", "messages"], str] = key({}, "Which column holds what.")
+    filter: str | None = key(None, "Keeps records for which this holds, such as `score >= 3 and lang == 'en'`.")
+    txt: Auto | Literal["lines", "files"] = key("auto", "Whether each line or each whole .txt file is a record.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_path(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str) else value
+
+
+class Data(Section):
+    sources: Annotated[list[Source], OneOrMany] = key([], "Where the examples come from.")
+    max_len: Annotated[int, Field(ge=2)] = key(1024, "Most tokens in an example. The default shrinks to fit the model.")
+    val_size: Amount | None = key(None, "Examples held out; 0 for none. Default: a tenth, up to 128; for `pretrain` all windows.")
+    seed: Amount = key(0, "Seeds the split and the choice that `limit` makes.")
+    limit: Count | None = key(None, "Keep this many training examples.")
+    bad_records: Literal["error", "skip"] = key("error", "Stop at an unusable record, or skip and count it.")
+    template: str | None = key(None, "Wraps prompts: a string with `{prompt}`, or `chat` for the chat template.")
+    negatives: Annotated[list[str], OneOrMany] = key([], "Negative prompts, trained beside the empty prompt.")
+    special_rate: Share = key(0.02, "Share of training examples that are the empty or a negative prompt.")
+    probes: dict[str, str] = key({}, "Named prompts that each validation reports on.")
+    chat_template: str | None = key(None, "`chatml`, a Jinja template or its file. Default: the tokenizer's, else ChatML.")
+    overlong: Literal["skip", "cut"] = key("skip", "Skip chats over `max_len`, or cut them after a turn.")
+    train_tokens: Count | None = key(None, "Tokens of text to train on. Default: all of the local files.")
+    val_tokens: Amount | None = key(None, "Tokens of text to hold out. Default: 5%, up to a million.")
+    mix_by: Literal["tokens", "documents"] = key("tokens", "What the weights of `pretrain` sources are shares of.")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if len({source.weight is None for source in self.sources}) > 1:
+            raise ValueError("give a weight to every source or to none")
+        if self.template not in (None, "chat") and not any(slot in str(self.template) for slot in ("{prompt}", "{}")):
+            raise ValueError("template must be `chat` or contain {prompt}")
+        return self
+
+
+class Adapter(Section):
+    layers: Annotated[list[int], OneOrMany] = key([], "The student's `hidden_states` to read. Default: six, evenly spaced.")
+    width: Count = key(2048, "Width of the residual MLP.")
+    dropout: Share = key(0.1, "Dropout on the MLP's input.")
+    attention_blocks: Amount = key(0, "Attention blocks, bidirectional if the teacher is.")
+    mse_weight: Weight = key(1.0, "Weight of the squared error, in units of the targets' variance.")
+    cosine_weight: Weight = key(0.1, "Weight of one minus the cosine.")
+    ridge_tokens: Count = key(65536, "Most tokens that the ridge start is fitted on.")
+    train_student: bool = key(False, "Train all of the student too. `model.lora` trains it through a LoRA.")
+    student_lr_scale: Positive = key(0.2, "The student's learning rate, as a share of `optim.lr`.")
+    cache_features: Auto | bool = key("auto", "Cache the frozen student's features. `auto`: when the disk has room.")
+
+
+class Distill(Section):
+    data: Literal["chats", "text"] = key("chats", "Read the sources as `sft` does, or as `pretrain` does.")
+    divergence: Literal["forward_kl", "reverse_kl", "jsd"] = key("forward_kl", "The loss against the teacher.")
+    temperature: Positive = key(1.0, "Softens both distributions; the divergence is scaled by its square.")
+    ce_weight: Annotated[float, Field(ge=0, le=1)] = key(0.0, "Loss = (1 - w) * divergence + w * cross-entropy.")
+
+
+class Train(Section):
+    steps: Count | None = key(None, "Optimizer steps.")
+    epochs: Positive | None = key(None, "Passes over the data, instead of `steps`.")
+    batch_tokens: Count = key(4096, "Most tokens per step, over all ranks; at least `data.max_len`.")
+    micro_batch_tokens: Auto | Count = key("auto", "Most tokens per forward pass on one rank.")
+    precision: Auto | Precision = key("auto", "`auto`: bf16 where it is native, else fp16 on a GPU and fp32 on a CPU.")
+    loss_scale: Positive = key(65536.0, "fp16's first loss scale.")
+    gradient_checkpointing: Auto | bool = key("auto", "Recompute activations. `auto`: when they would not fit.")
+    packing: bool = key(True, "Pack examples without padding, if the model passes the isolation check.")
+    threads: Auto | Count = key("auto", "CPU threads per rank.")
+    deterministic: bool = key(False, "Use deterministic CUDA kernels.")
+    eval_every: Amount = key(100, "Steps between validations; 0 for only at the end.")
+    stop_at: Count | None = key(None, "Checkpoint and leave at this step. The schedule is unchanged.")
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("set steps or epochs, not both")
+        return self
+
+
+class Optim(Section):
+    name: Literal["adamw", "adamw_8bit", "muon"] = key("adamw", "Muon leaves embeddings, head and vectors to AdamW.")
+    lr: Weight = key(1e-3, "Peak learning rate.")
+    betas: tuple[Share, Share] = key((0.9, 0.95), "AdamW's decay rates.")
+    eps: Positive = key(1e-8, "AdamW's epsilon.")
+    weight_decay: Weight = key(0.01, "Applied to matrices, not to biases and norms.")
+    clip: Weight | None = key(1.0, "Largest gradient norm; 0 for no clipping.")
+    schedule: Literal["wsd", "cosine", "constant"] = key("wsd", "`wsd` is warm-up, stable, linear decay.")
+    warmup_steps: Amount = key(10, "Steps of linear warm-up.")
+    decay_steps: Amount | None = key(None, "Steps of WSD's decay. Default: a fifth of the run.")
+
+
+class Guard(Section):
+    spike_factor: Annotated[float, Field(gt=1)] | None = key(None, "Skip a step whose gradient norm is this many times the recent median.")
+    max_skips: Count = key(10, "Stop after this many skipped steps in a row.")
+
+
+class Checkpointing(Section):
+    every: Amount | None = key(None, "Steps between checkpoints; 0 for none by step. Default: `train.eval_every`.")
+    minutes: Positive | None = key(30.0, "Also save when this long has passed since the last checkpoint.")
+    keep: Count = key(2, "How many of the newest to keep, beside the best.")
+    resume_from: Location | None = key(None, "A checkpoint folder to start from, instead of the run's newest.")
+    allow_changes: bool = key(False, "Resume although the recipe or the data changed.")
+
+
+class Wandb(Section):
+    mode: Auto | Literal["offline", "disabled"] = key("auto", "`auto`: online if logged in, else offline.")
+    project: str = key("stillhouse", "The wandb project.")
+    entity: str | None = key(None, "The wandb team.")
+    name: str | None = key(None, "The run's name. Default: its folder's.")
+    group: str | None = key(None, "Default: the task and the data's fingerprint, so that comparable runs share a group.")
+    tags: Annotated[list[str], OneOrMany] = key([], "Tags, beside the task.")
+
+
+class Log(Section):
+    every: Count = key(10, "Steps between the figures per rank and per layer.")
+    probe_tokens: Count = key(128, "Most tokens generated per probe.")
+    wandb: Wandb = key({}, "")
+
+
+class Recipe(Section):
+    task: Literal["distill_hidden", "distill_logits", "sft", "pretrain"] = Field(description="What to train.")
+    out: Location = key("runs/default", "The run's folder. Default: `runs/` and the recipe's file name.")
+    cache_dir: Location = key("cache", "Token stores and teacher caches, shared between runs.")
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = key(0, "Seeds initialisation, order and dropout.")
+    model: Model = key({}, "")
+    teacher: Teacher = key({}, "")
+    data: Data = key({}, "")
+    adapter: Adapter = key({}, "")
+    distill: Distill = key({}, "")
+    train: Train = key({}, "")
+    optim: Optim = key({}, "")
+    guard: Guard = key({}, "")
+    checkpoint: Checkpointing = key({}, "")
+    log: Log = key({}, "")
+
+    _given: frozenset[str] = frozenset()
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        self._given = frozenset(flatten(self.model_dump(exclude_unset=True)))
+        distils = self.task.startswith("distill")
+        if distils and not (self.teacher.name or self.teacher.cache):
+            raise ValueError(f"{self.task} needs teacher.name, or teacher.cache for a finished cache")
+        if not distils and (self.teacher.name or self.teacher.cache):
+            raise ValueError(f"{self.task} has no teacher; remove `teacher`, or use task: distill_logits")
+        if not self.data.sources and not self.teacher.cache:
+            raise ValueError("data.sources is missing; add, say, `data: {sources: [{path: my.jsonl}]}`")
+        if self.task == "distill_logits" and (self.teacher.layers != [-1] or self.teacher.padding != "none"):
+            raise ValueError("distill_logits caches what the output head reads; remove teacher.layers and teacher.padding")
+        if self.model.quantize and not self.model.lora:
+            raise ValueError("quantized weights cannot be trained; add model.lora, or remove model.quantize")
+        if self.task == "distill_hidden" and (self.model.vocab_map or self.model.quantize):
+            raise ValueError("distill_hidden takes a whole student; remove model.vocab_map and model.quantize")
+        if self.model.bpe_size and self.task != "pretrain":
+            raise ValueError("model.bpe_size is for task: pretrain")
+        if not self.adapter.mse_weight and not self.adapter.cosine_weight:
+            raise ValueError("adapter.mse_weight and adapter.cosine_weight are both 0, which leaves no loss")
+        self._apply_task_defaults()
+        return self
+
+    def _apply_task_defaults(self) -> None:
+        defaults = dict(TASK_DEFAULTS[self.task])
+        if self.task != "distill_hidden" and self.model.lora:
+            defaults["optim.lr"] = 3e-4
+        elif self.task != "distill_hidden" and self.model.name:
+            defaults["optim.lr"] = 5e-5
+        for name, value in defaults.items():
+            is_length = name in ("train.steps", "train.epochs")
+            if not (self.train.steps or self.train.epochs if is_length else self.given(name)):
+                self.set(name, value)
+
+    def given(self, name: str) -> bool:
+        """Whether the user wrote this dotted key, or one below it."""
+        return any(f"{written}.".startswith(f"{name}.") for written in self._given)
+
+    def set(self, name: str, value: Any) -> None:
+        section, field = name.split(".")
+        setattr(getattr(self, section), field, value)
+
+    def flat(self) -> dict[str, Any]:
+        return flatten(self.model_dump(mode="json"))
+
+
+TASK_DEFAULTS: dict[str, dict[str, Any]] = {
+    "distill_hidden": {"data.max_len": 256, "train.steps": 600, "train.batch_tokens": 1024},
+    "distill_logits": {"train.epochs": 2.0},
+    "sft": {"train.epochs": 2.0},
+    "pretrain": {"data.max_len": 256, "train.epochs": 1.0, "optim.lr": 2e-3, "optim.warmup_steps": 50, "optim.weight_decay": 0.1},
+}
+
+
+def flatten(tree: dict[str, Any], prefix: str = "", separator: str = ".") -> dict[str, Any]:
+    """Nested mappings as one mapping with dotted keys. Lists of mappings are numbered."""
+    flat = {}
+    for name, value in tree.items():
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            value = dict(enumerate(value))
+        if isinstance(value, dict):
+            flat.update(flatten(value, f"{prefix}{name}{separator}", separator))
+        else:
+            flat[f"{prefix}{name}"] = value
+    return flat

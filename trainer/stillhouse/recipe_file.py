@@ -1,0 +1,127 @@
+"""Reading a recipe from YAML and command-line overrides, with errors that name the key."""
+
+import re
+from collections.abc import Iterator, Sequence
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from stillhouse.errors import UserError
+from stillhouse.recipe import Recipe, Section
+
+EXCLUSIVE = {"train.steps": "epochs", "train.epochs": "steps"}
+
+
+class Loader(yaml.SafeLoader):
+    """Reads `3e-4` as a number, and refuses a repeated key instead of dropping its first value."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = []
+        for name, _ in node.value:
+            if name.value in seen:
+                raise yaml.MarkedYAMLError(problem=f"the key {name.value} appears twice", problem_mark=name.start_mark)
+            seen.append(name.value)
+        return super().construct_mapping(node, deep)
+
+
+Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d[\d_]*\.?\d*[eE][-+]?\d+$"), list("-+0123456789"))
+
+
+def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
+    tree = _read(path.expanduser())
+    tree.setdefault("out", f"runs/{path.stem}")
+    return parse_recipe(tree, overrides, str(path))
+
+
+def parse_recipe(tree: dict[str, Any], overrides: Sequence[str] = (), origin: str = "recipe") -> Recipe:
+    for override in overrides:
+        _apply(tree, override)
+    try:
+        return Recipe.model_validate(tree)
+    except ValidationError as error:
+        raise UserError(f"{origin}: " + "\n  ".join(_explain(error))) from None
+
+
+def dump_recipe(recipe: Recipe) -> str:
+    return yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+def recipe_keys(section: type[Section] = Recipe, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every dotted key with its declaration, sections before their members."""
+    for name, field in section.model_fields.items():
+        yield prefix + name, field
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, Section):
+                yield from recipe_keys(kind, f"{prefix}{name}.")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise UserError(f"{path}: no such recipe file; `stillhouse init DIR` writes some to start from")
+    try:
+        tree = yaml.load(path.read_bytes(), Loader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UserError(f"{path}:{line}: not valid YAML: {error.problem}") from None
+    except yaml.YAMLError:
+        raise UserError(f"{path}: not UTF-8 text; save it as UTF-8") from None
+    if not isinstance(tree, dict):
+        raise UserError(f"{path}: expected a recipe, with keys such as `task: sft`")
+    # A section whose keys are all commented out reads as null.
+    return {name: value for name, value in tree.items() if value is not None}
+
+
+def _apply(tree: dict[str, Any], override: str) -> None:
+    name, equals, text = override.removeprefix("--").partition("=")
+    if not equals or not name:
+        raise UserError(f"{override!r} is not an override; write KEY=VALUE, such as optim.lr=3e-4")
+    *parents, last = re.sub(r"\[(\d+)\]", r".\1", name).split(".")
+    node: Any = tree
+    try:
+        for part in parents:
+            slot = int(part) if isinstance(node, list) else part
+            child = node[slot] if isinstance(node, list) else node.get(slot)
+            if isinstance(node, list) and isinstance(child, str):
+                child = {"path": child}
+            node[slot] = {} if child is None else child
+            node = node[slot]
+        node[int(last) if isinstance(node, list) else last] = value = _value(text)
+    except (ValueError, IndexError, TypeError, AttributeError):
+        raise UserError(f"{override}: the recipe has no {name}; items of a list go by number, as in data.sources.0.path") from None
+    if name in EXCLUSIVE and value is not None:
+        node.pop(EXCLUSIVE[name], None)
+
+
+def _value(text: str) -> Any:
+    if text == "None":  # how sweep agents spell null
+        return None
+    try:
+        value = yaml.load(text, Loader)
+    except yaml.YAMLError:
+        return text
+    # Text with a colon in it, such as `Describe: {prompt}`, is not meant as a mapping.
+    return text if isinstance(value, dict) and not text.lstrip().startswith("{") else value
+
+
+def _explain(error: ValidationError) -> list[str]:
+    known = [name for name, _ in recipe_keys()]
+    wrong: dict[str, list[str]] = {}
+    for problem in error.errors():
+        name = ".".join(part for part in problem["loc"] if isinstance(part, str))
+        if problem["type"] == "extra_forbidden":
+            same_word = [other for other in known if other.endswith(f".{problem['loc'][-1]}")]
+            nearest = get_close_matches(name, same_word or known, 1, 0)[0]
+            wrong[f"unknown key {name}"] = [f"did you mean {nearest}?"]
+            continue
+        # A union reports once per member, under the member's type name.
+        while name and name not in known:
+            name = name.rpartition(".")[0]
+        if problem["type"] not in ("value_error", "missing"):
+            name = f"{name} is {problem['input']!r}"
+        message = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        wrong.setdefault(name, []).append(message.replace("Field required", "this key is required"))
+    return [f"{name}: {', or '.join(messages)}".removeprefix(": ") for name, messages in wrong.items()]

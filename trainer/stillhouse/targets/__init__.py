@@ -1,0 +1,1 @@
+"""Running the teacher, and writing and reading its cache."""

@@ -1,0 +1,94 @@
+"""Reading a finished teacher cache, ours or a `.pt` one."""
+
+import shutil
+from bisect import bisect_right
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.torch import load_file
+
+from stillhouse import storage
+from stillhouse.corpus.examples import SPLITS, Corpus, Example, Examples, Subset
+from stillhouse.errors import UserError
+from stillhouse.models.head import Head
+from stillhouse.targets import pt
+from stillhouse.targets.shard import Shard
+
+VERSION = 1
+OPEN_SHARDS = 512
+
+
+class TargetCache:
+    """All examples of a cache: training, validation, the empty and negative prompts, then the probes."""
+
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = folder = Path(folder).expanduser()
+        if not (folder / "meta.json").is_file():
+            state = "is not finished; run `cache` again" if (folder / "plan.json").exists() else "holds no teacher cache"
+            raise UserError(f"{folder} {state}")
+        self.meta = storage.read_json(folder / "meta.json")
+        if "identity" in self.meta:
+            storage.check_version(self.meta, VERSION, folder)
+            if damaged := damaged_files(folder, self.meta):
+                raise UserError(f"{folder / damaged[0]} is missing or damaged; run `cache` where the teacher and the sources are, or copy it again")
+            self.index = np.load(folder / "index.npy", mmap_mode="r")
+        elif "shards" in self.meta:
+            self.meta, self.index = pt.describe(folder, self.meta)
+        else:
+            raise UserError(f"{folder}/meta.json does not describe a teacher cache")
+        self._starts = [0, *accumulate(file["examples"] for file in self.meta["files"])]
+        self._shard = lru_cache(OPEN_SHARDS)(self._open)
+
+    def _open(self, number: int) -> Shard | pt.PtShard:
+        path = self.folder / self.meta["files"][number]["name"]
+        return Shard(path) if path.suffix == ".safetensors" else pt.PtShard(path)
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: int) -> Example:
+        index = range(len(self))[index]
+        number = bisect_right(self._starts, index) - 1
+        return self._shard(number)[index - self._starts[number]]
+
+    def __iter__(self) -> Iterator[Example]:
+        return (self[i] for i in range(len(self)))
+
+    def corpus(self) -> Corpus:
+        splits: dict[str, Examples] = {}
+        start = 0
+        for split in SPLITS:
+            count = sum(file["examples"] for file in self.meta["files"] if file["split"] == split)
+            splits[split] = Subset(self.index, range(start, start + count), self.__getitem__)
+            start += count
+        return Corpus(splits, *(self.meta[key] for key in ("sources", "fingerprint", "longest", "largest_id")))
+
+    @property
+    def tokenizer_folder(self) -> Path | None:
+        return folder if (folder := self.folder / "tokenizer").is_dir() else None
+
+    def head(self) -> Head:
+        return Head(**load_file(self.folder / "head.safetensors"), **self.meta["head"])
+
+    def to_pt(self, folder: Path) -> None:
+        if self.meta["identity"]["task"] != "distill_hidden" or self.meta["prompts"]["padding"] == "masked":
+            raise UserError("the .pt layout has no place for an output head or an attention mask, so this cache cannot go into it")
+        if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+            raise UserError(f"--to-pt: {folder} is not an empty folder; choose another")
+        with storage.atomic(folder.resolve(), folder=True) as draft:
+            pt.write_pt(draft, self.corpus().splits, self.meta)
+            if self.tokenizer_folder:
+                shutil.copytree(self.tokenizer_folder, draft / "tokenizer")
+
+
+def is_sound(folder: Path, name: str, sha256: str) -> bool:
+    return (folder / name).is_file() and storage.digest(folder / name) == sha256
+
+
+def damaged_files(folder: Path, meta: dict[str, Any]) -> list[str]:
+    checksums = {file["name"]: file["sha256"] for file in meta["files"]} | meta["extras"]
+    return [name for name, sha256 in checksums.items() if not is_sound(folder, name, sha256)]

@@ -1,0 +1,100 @@
+"""What makes a cache the one that a recipe asks for, and finding it."""
+
+from pathlib import Path
+from typing import Any
+
+from stillhouse.corpus.files import is_available
+from stillhouse.corpus.records import Reader
+from stillhouse.corpus.windows import holds_token_files
+from stillhouse.errors import UserError
+from stillhouse.models import locate
+from stillhouse.recipe import Recipe
+from stillhouse.storage import digest, fingerprint
+from stillhouse.targets.writer import is_finished, read_meta
+
+TEACHER_KEYS = ("teacher.layers", "teacher.precision", "teacher.storage", "teacher.quantize", "teacher.padding")
+DATA_KEYS = {
+    "prompts": ("max_len", "val_size", "seed", "limit", "bad_records", "template", "negatives", "probes"),
+    "chats": ("max_len", "val_size", "seed", "limit", "bad_records", "chat_template", "overlong"),
+    "text": ("max_len", "val_size", "limit", "bad_records", "train_tokens", "val_tokens", "mix_by"),
+}
+CONTENT = {"weights": "the teacher's weights", "tokenizer": "the teacher's tokenizer", "sources": "the content of data.sources"}
+# The name of each content, by which it is recognised where it is not on the disk.
+NAMED_BY = {"weights": "teacher.name", "sources": "data.sources"}
+
+
+def reading(recipe: Recipe) -> str:
+    """How the recipe's sources are read: as prompts, chats or text."""
+    return {"distill_hidden": "prompts", "sft": "chats", "pretrain": "text"}.get(recipe.task, recipe.distill.data)
+
+
+def setting_keys(recipe: Recipe) -> list[str]:
+    return [*TEACHER_KEYS, *(f"data.{key}" for key in DATA_KEYS[reading(recipe)])]
+
+
+def names(recipe: Recipe) -> dict[str, Any]:
+    teacher = "/".join(filter(None, (recipe.teacher.name, recipe.teacher.subfolder, recipe.teacher.revision)))
+    sources = [source.model_dump(exclude={"weight"}, exclude_defaults=True) for source in recipe.data.sources]
+    return {"teacher.name": teacher, "data.sources": sources}
+
+
+def wanted(recipe: Recipe) -> dict[str, Any]:
+    """All that the recipe and this disk tell about the cache. What is left out may be anything."""
+    tree = recipe.model_dump(mode="json")
+    settings = {key: tree[key.split(".")[0]][key.split(".")[1]] for key in setting_keys(recipe)}
+    if not (recipe.teacher.name and recipe.data.sources):  # the cache stands alone, so defaults ask for nothing
+        settings = {key: value for key, value in settings.items() if recipe.given(key)}
+    elif recipe.task == "distill_logits":
+        settings["distill.data"] = recipe.distill.data
+    if recipe.teacher.precision == "auto":
+        settings.pop("teacher.precision", None)
+    if recipe.teacher.batch_size == 1:
+        settings["teacher.batch_size"] = 1
+    if (template := settings.get("data.chat_template")) and "{" not in template and Path(template).expanduser().is_file():
+        settings["data.chat_template"] = Path(template).expanduser().read_text("utf-8-sig")
+    model, tokenizer = locate.local_model(recipe.teacher), locate.local_tokenizer(recipe.teacher)
+    content = {"weights": model and locate.weights_fingerprint(model), "tokenizer": tokenizer and locate.tokenizer_fingerprint(tokenizer), "sources": sources_fingerprint(recipe)}
+    return {"task": recipe.task} | settings | {key: mark for key, mark in content.items() if mark}
+
+
+def differences(recipe: Recipe, want: dict[str, Any], meta: dict[str, Any]) -> list[str]:
+    have, found = meta["identity"], []
+    for key, value in want.items():
+        if key == "data.max_len" and not recipe.given(key) and have.get(key) == meta.get("context"):
+            continue  # the default shrank to fit the teacher
+        if have.get(key) != value:
+            found.append(f"{CONTENT[key]}: not the same" if key in CONTENT else f"{key}: {have.get(key)!r} in the cache, {value!r} in the recipe")
+    for content, key in NAMED_BY.items():
+        if content not in want and not recipe.teacher.cache and meta["names"][key] != names(recipe)[key]:
+            found.append(f"{key}: {meta['names'][key]!r} in the cache, {names(recipe)[key]!r} in the recipe")
+    return found
+
+
+def find_cache(recipe: Recipe, want: dict[str, Any]) -> Path | None:
+    """The folder of a cache, finished or begun, that matches. A `teacher.cache` that does not match is refused."""
+    if recipe.teacher.cache:
+        folder = Path(recipe.teacher.cache)
+        if not (meta := read_meta(folder)):
+            return None
+        if "identity" in meta and (found := differences(recipe, want, meta)):
+            raise UserError(f"the cache in {folder} does not match the recipe:\n  " + "\n  ".join(found) + "\nChange the recipe, or name another folder in teacher.cache.")
+        return folder
+    metas = {folder: meta for folder in sorted(Path(recipe.cache_dir).glob("targets-*")) if (meta := read_meta(folder))}
+    matches = [folder for folder, meta in metas.items() if not differences(recipe, want, meta)]
+    if len({(metas[m]["identity"]["weights"], metas[m]["identity"]["sources"]) for m in matches}) > 1:
+        listing = ", ".join(map(str, matches))
+        raise UserError(f"the teacher or the sources are not on this disk, and several caches could be theirs; set teacher.cache to one of {listing}")
+    # The oldest, so that a run keeps its cache when another that also matches is added.
+    return min(matches, key=lambda m: (not is_finished(m), (m / "plan.json").stat().st_mtime if (m / "plan.json").exists() else 0), default=None)
+
+
+def sources_fingerprint(recipe: Recipe) -> str | None:
+    """None where the sources are not on this disk."""
+    data = recipe.data
+    if not data.sources or not all(map(is_available, data.sources)):
+        return None
+    if reading(recipe) != "text":
+        return Reader(data, documents=reading(recipe) == "chats").fingerprint()
+    if holds_token_files(data):
+        return fingerprint([digest(file) for file in sorted(Path(data.sources[0].path).glob("*.bin"))])
+    return fingerprint([Reader(data, documents=True).fingerprint(), [source.weight for source in data.sources]])

@@ -1,0 +1,186 @@
+"""Writing a teacher cache. Any number of ranks and jobs share the work through one lock per shard."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import Timeout
+from safetensors.torch import save_file
+
+from stillhouse import console, storage
+from stillhouse.corpus.examples import SPLITS, Corpus, Example
+from stillhouse.errors import UserError
+from stillhouse.targets import statistics
+from stillhouse.targets.cache import VERSION, damaged_files, is_sound
+from stillhouse.targets.pt import INDEX
+from stillhouse.targets.shard import Shard, write_shard
+from stillhouse.targets.teacher import Batching, Teacher
+
+SHARD_EXAMPLES, SHARD_TOKENS = 512, 2**15
+
+
+@dataclass
+class Order:
+    """What to cache."""
+
+    corpus: Corpus
+    header: dict[str, Any]  # fingerprint, identity and whatever else goes into meta.json unchanged
+    load_teacher: Callable[[], Teacher]
+    width: int
+    storage: str
+    shard_size: int | None = None
+    tokenizer: Any = None
+    label: str = "teacher"
+
+    def bytes_needed(self) -> int:
+        examples = {split: len(part) for split, part in self.corpus.splits.items()}
+        tokens = self.corpus.train_tokens * sum(examples.values()) / examples["train"]
+        sample = [self.corpus.splits["train"][i] for i in range(0, examples["train"], examples["train"] // 64 + 1)]
+        stored = sum(len(e.ids if e.weights is None else e.trained) for e in sample) / sum(len(e.ids) for e in sample)
+        return int(tokens * (stored * self.width * (1 if self.storage == "int8" else 2) + 24))
+
+
+def read_meta(folder: Path) -> dict[str, Any] | None:
+    """A finished cache's meta.json, or an unfinished one's plan.json."""
+    for name in ("meta.json", "plan.json"):
+        with suppress(OSError, ValueError):
+            return json.loads((folder / name).read_bytes())
+    return None
+
+
+def is_finished(folder: Path) -> bool:
+    meta = read_meta(folder)
+    return bool(meta and "files" in meta and not damaged_files(folder, meta))
+
+
+def write_cache(folder: Path, order: Order) -> None:
+    """Computes the shards that are missing or damaged, and returns when the cache is whole."""
+    teacher = cache(order.load_teacher)
+    _check_disk(folder, order)
+    with storage.lock(folder / "plan.json"):
+        plan = _plan(folder, order, teacher)
+    size = plan["shard_size"]
+    shards = [
+        (f"{'shard' if split == 'train' else split}_{start // size:05d}.safetensors", split, range(start, min(start + size, len(part))))
+        for split in SPLITS
+        if (part := order.corpus.splits.get(split))
+        for start in range(0, len(part), size)
+    ]
+
+    def write(name: str, split: str, rows: range) -> None:
+        part, model = order.corpus.splits[split], teacher()
+        examples = [replace(part[i], kind="val") if split == "val" else part[i] for i in rows]
+        model.events.clear()
+        targets = model.targets(examples, Batching(**plan["batching"]))
+        error = write_shard(folder / name, examples, targets, [part.size(i) for i in rows], order.storage)
+        receipt = {"name": name, "split": split, "examples": len(rows), "sha256": storage.read_digest(folder / name)}
+        storage.write_json(_receipt_path(folder, name), receipt | {"error": error, "events": model.events, "rank": rank})
+
+    rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    missing = [shard for shard in shards if not _receipt(folder, shard[0])]
+    for name, _, _ in missing:
+        if _receipt_path(folder, name).exists() and not _receipt(folder, name):
+            console.warn(f"{folder / name} is missing or damaged; computing it again")
+    console.say(f"Caching the {order.label}'s hidden states: {len(missing)} of {len(shards)} shards to compute")
+    # A rank takes its own shards, then helps with any that are free, then waits for those that others hold.
+    mine = missing[rank::ranks]
+    with console.progress(f"{order.label} shards", len(shards), len(shards) - len(missing)) as update:
+        for candidates, timeout in ((mine, 0), (missing[::-1], 0), (missing, -1)):
+            for name, split, rows in candidates:
+                with suppress(Timeout), storage.lock(folder / name).acquire(timeout):
+                    if not _receipt(folder, name):
+                        write(name, split, rows)
+                        update(min(len(list(folder.glob("receipts/*.json"))), len(shards)))
+    with storage.lock(folder / "meta.json"):
+        _finish(folder, order.corpus, plan, [_receipt(folder, name) or {} for name, _, _ in shards])
+
+
+def _check_disk(folder: Path, order: Order) -> None:
+    needed = order.bytes_needed() - sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+    if needed > (free := storage.free_bytes(folder)):
+        raise UserError(
+            f"{folder} needs {console.size(needed)} more, and its disk has {console.size(free)} free; "
+            "free some, move cache_dir, or set teacher.storage=int8 or data.limit"
+        )
+
+
+def _receipt_path(folder: Path, name: str) -> Path:
+    return folder / "receipts" / f"{name.partition('.')[0]}.json"
+
+
+def _receipt(folder: Path, name: str) -> dict[str, Any] | None:
+    """What was recorded after a shard was written, if the shard still matches it."""
+    with suppress(OSError, ValueError, KeyError):
+        receipt = json.loads(_receipt_path(folder, name).read_bytes())
+        return receipt if is_sound(folder, name, receipt["sha256"]) else None
+    return None
+
+
+def _plan(folder: Path, order: Order, teacher: Callable[[], Teacher]) -> dict[str, Any]:
+    """The first writer fixes the shards and batches for all, and stores the tokenizer and the head."""
+    plan = read_meta(folder)
+    if plan and plan["fingerprint"] != order.header["fingerprint"]:
+        raise UserError(f"another job has just begun a different cache in {folder}; give each its own teacher.cache")
+    if plan and all(is_sound(folder, name, sha256) for name, sha256 in plan["extras"].items() if name != "index.npy"):
+        return plan
+
+    model, train = teacher(), order.corpus.splits["train"]
+    if not plan:
+        sample: list[Example] = [train[i] for i in range(min(len(train), 64))]
+        batching, figure = model.self_check(sample)
+        by_tokens = max(SHARD_TOKENS * len(train) // order.corpus.train_tokens, 1)
+        plan = {"version": VERSION, **order.header, "teacher": model.describe(sample[0]), "self_check": figure}
+        plan |= {"batching": asdict(batching), "shard_size": order.shard_size or min(SHARD_EXAMPLES, by_tokens)}
+    if order.tokenizer:
+        with storage.atomic(folder / "tokenizer", folder=True) as draft:
+            order.tokenizer.save_pretrained(draft)
+    if model.logits:
+        head = model.head()
+        plan["head"] = {"scale": head.scale, "softcap": head.softcap}
+        with storage.atomic(folder / "head.safetensors") as draft:
+            save_file({"weight": head.weight} | ({} if head.bias is None else {"bias": head.bias}), draft)
+    extras = [*folder.glob("tokenizer/*"), *folder.glob("head.safetensors")]
+    plan["extras"] = {str(file.relative_to(folder)): storage.read_digest(file) for file in sorted(extras)}
+    storage.write_json(folder / "plan.json", plan)
+    return plan
+
+
+def _finish(folder: Path, corpus: Corpus, plan: dict[str, Any], receipts: list[dict[str, Any]]) -> None:
+    if is_finished(folder):
+        return
+    columns = np.concatenate([Shard(folder / receipt["name"]).file.get_tensor("index").numpy() for receipt in receipts], 1)
+    index = np.empty(columns.shape[1], INDEX)
+    index["size"], index["weight"] = columns
+    with storage.atomic(folder / "index.npy") as draft, draft.open("wb") as file:
+        np.save(file, index)
+
+    train = [receipt["name"] for receipt in receipts if receipt["split"] == "train"]
+    error, rows = np.sum([receipt["error"] for receipt in receipts], 0)
+    events = sum((Counter(receipt["events"]) for receipt in receipts), Counter[str]())
+    for event, count in events.items():
+        console.warn(f"{count} {event}; their rounding may differ from the others'")
+    meta = plan | {
+        "teacher_mode": plan["identity"]["teacher.precision"],
+        "len": plan["identity"].get("data.max_len"),
+        "batch": plan["batching"]["size"] or max(plan["batching"]["tokens"] // corpus.longest, 1),
+        **{f"n_{split}": len(corpus.splits.get(split, ())) for split in SPLITS},
+        "shards": train,
+        "tokens": int(columns[0].sum()),
+        "width": plan["teacher"]["width"],
+        "storage_error": float(error / rows),
+        "events": events,
+        "sources": corpus.sources,
+        "longest": corpus.longest,
+        "largest_id": corpus.largest_id,
+        "files": [{key: receipt[key] for key in ("name", "split", "examples", "sha256")} for receipt in receipts],
+        "extras": plan["extras"] | {"index.npy": storage.read_digest(folder / "index.npy")},
+        **statistics.combine((Shard(folder / name).summary() for name in train), corpus.train_tokens),
+    }
+    storage.write_json(folder / "meta.json", meta)
