@@ -23,6 +23,10 @@ def _is_main() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
+def under_launcher() -> bool:
+    return bool({"ACCELERATE_MIXED_PRECISION", "LOCAL_RANK"} & os.environ.keys())
+
+
 def say(message: str | Text = "", style: str | None = None) -> None:
     if _is_main():
         terminal.print(message, style=style, soft_wrap=True)

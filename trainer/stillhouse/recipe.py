@@ -147,6 +147,7 @@ class Train(Section):
     precision: Auto | Precision = key("auto", "`auto`: bf16 where it is native, else fp16 on a GPU and fp32 on a CPU.")
     loss_scale: Positive = key(65536.0, "fp16's first loss scale.")
     gradient_checkpointing: Auto | bool = key("auto", "Recompute activations. `auto`: when they would not fit.")
+    max_memory: ByteSize | None = key(None, "Most memory to use on each device, such as `6GiB`. Default: what is free.")
     packing: bool = key(True, "Pack examples without padding, if the model passes the isolation check.")
     threads: Auto | Count = key("auto", "CPU threads per rank.")
     deterministic: bool = key(False, "Use deterministic CUDA kernels.")
@@ -234,6 +235,8 @@ class Recipe(Section):
             raise ValueError("quantized weights cannot be trained; add model.lora, or remove model.quantize")
         if self.task == "distill_hidden" and (self.model.vocab_map or self.model.quantize):
             raise ValueError("distill_hidden takes a whole student; remove model.vocab_map and model.quantize")
+        if self.task == "pretrain" and self.model.vocab_map:
+            raise ValueError("token files keep the tokenizer's ids; for model.vocab_map use task: sft, which reads plain text too")
         if self.model.bpe_size and self.task != "pretrain":
             raise ValueError("model.bpe_size is for task: pretrain")
         if not self.adapter.mse_weight and not self.adapter.cosine_weight:

@@ -43,7 +43,7 @@ class Backend:
         self.accelerator = Accelerator(cpu=self.ranks.cpu, mixed_precision="no", kwargs_handlers=[ddp])
         self.wrapped = self.accelerator.prepare_model(self.module)
         self.pieces = [Piece(i, 0, parameter.data.view(-1)) for i, parameter in enumerate(self.parameters)]
-        # checkpoint.py saves the trainable weights itself, in a form that every back end reads.
+        # tensors.py saves the trainable weights itself, in a form that every back end reads.
         self.accelerator.register_save_state_pre_hook(lambda models, weights, folder: weights.clear())
 
     def computing(self) -> AbstractContextManager[Any]:

@@ -13,7 +13,8 @@ from stillhouse.recipe import Recipe, flatten
 
 # These never touch the weights, or they name inputs whose fingerprints are compared instead.
 FREE = (
-    "out", "cache_dir", "log", "checkpoint", "guard.max_skips", "train.eval_every", "train.stop_at", "data.probes",
+    "out", "cache_dir", "log", "checkpoint", "guard.max_skips", "train.eval_every", "train.stop_at", "train.max_memory",
+    "data.probes",
     "model.name", "model.subfolder", "model.revision", "model.tokenizer", "model.vocab_map", "model.trust_remote_code",
     "teacher", "data.sources.path",
 )  # fmt: skip

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from accelerate import PartialState
 from torch import Tensor
 
+from stillhouse import console
 from stillhouse.errors import Failure, UserError, first_line
 
 # Long enough for one rank to generate probes or export while the others wait. Longer stages wait on file locks.
@@ -105,7 +106,7 @@ def default_threads() -> int:
             chosen = "OMP_NUM_THREADS" in launcher.environ() or "--num_cpu_threads_per_process" in " ".join(launcher.cmdline())
         except psutil.Error:
             chosen = True
-        if chosen or not {"ACCELERATE_MIXED_PRECISION", "LOCAL_RANK"} & os.environ.keys():
+        if chosen or not console.under_launcher():
             return int(threads)
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     cores = min(usable, max(psutil.cpu_count(logical=False) or usable, 2))

@@ -37,7 +37,7 @@ class ZeroBackend(Backend):
         for piece in self.pieces:  # DeepSpeed made its masters from weights that it had already rounded
             piece.master.copy_(exact[piece.index].view(-1)[piece.start : piece.start + len(piece.master)])
 
-        # Whether a step is skipped is the guard's decision, and checkpoint.py saves the pieces.
+        # Whether a step is skipped is the guard's decision, and tensors.py saves the pieces.
         self._skip = False
         self.zero.check_grad_overflow = True
         self.zero.check_overflow = lambda **_: setattr(self.zero, "overflow", self._skip)

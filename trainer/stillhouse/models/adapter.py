@@ -48,8 +48,7 @@ class Adapter(nn.Module):
         self.register_buffer("feature_std", torch.ones(2, features))
         self.register_buffer("target_mean", torch.zeros(2, shape.teacher_width))
         self.register_buffer("target_std", torch.ones(2, 1))
-        self.linear = nn.Linear(features, shape.teacher_width, bias=False)
-        self.first = nn.Linear(features, shape.teacher_width, bias=False)
+        self.linear = nn.ParameterDict({kind: torch.zeros(shape.teacher_width, features) for kind in ("first", "rest")})
         self.up = nn.Linear(features, shape.width)
         self.down = _zeroed(nn.Linear(shape.width, shape.teacher_width))
         self.context = Context(shape) if shape.attention_blocks else None
@@ -68,8 +67,8 @@ class Adapter(nn.Module):
         if self.context:
             hidden = hidden + self.context(hidden, lengths)
         residual = self.down(hidden).float()
-        y = (self.linear(x) + residual) * self.target_std[0] + self.target_mean[0]
-        y_first = (self.first(x[firsts]) + residual[firsts]) * self.target_std[1] + self.target_mean[1]
+        y = (F.linear(x, self.linear["rest"]) + residual) * self.target_std[0] + self.target_mean[0]
+        y_first = (F.linear(x[firsts], self.linear["first"]) + residual[firsts]) * self.target_std[1] + self.target_mean[1]
         return y.index_copy(0, firsts, y_first)
 
 

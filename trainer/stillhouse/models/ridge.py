@@ -50,7 +50,7 @@ class Sums:
 @torch.no_grad()
 def fit_ridge(adapter: Adapter, batches: Iterable[tuple[Tensor, Tensor, list[int]]]) -> None:
     """Fits the adapter's start to batches of (features, targets, lengths). Held-out texts choose the penalty."""
-    sums = [Sums(adapter.linear.in_features, adapter.linear.out_features) for _ in range(2)]
+    sums = [Sums(adapter.up.in_features, adapter.down.out_features) for _ in range(2)]
     held: list[list[tuple[Tensor, Tensor]]] = [[], []]
     for features, y, lengths in batches:
         x, y = adapter.normalise(features).cpu(), y.float().cpu()
@@ -61,13 +61,13 @@ def fit_ridge(adapter: Adapter, batches: Iterable[tuple[Tensor, Tensor, list[int
             sums[row].add(x[rows & ~is_held], y[rows & ~is_held])
             held[row].append((x[rows & is_held], y[rows & is_held]))
 
-    for row, layer in enumerate((adapter.linear, adapter.first)):
+    for row, kind in enumerate(("rest", "first")):
         x, y = (torch.cat(part) for part in zip(*held[row], strict=True))
         x_mean, x_std, y_mean, y_std = sums[row].moments()
         inputs, wanted = ((x - x_mean) / x_std).float(), (y - y_mean) / y_std
         errors = [float((inputs @ weight.float() - wanted).square().sum()) for weight in sums[row].solve(PENALTIES)]
         sums[row].add(x, y)
-        layer.weight.copy_(sums[row].solve([PENALTIES[errors.index(min(errors))]])[0].T)
+        adapter.linear[kind].copy_(sums[row].solve([PENALTIES[errors.index(min(errors))]])[0].T)
         buffers = (adapter.feature_mean, adapter.feature_std, adapter.target_mean, adapter.target_std)
         for buffer, value in zip(buffers, sums[row].moments(), strict=True):
             buffer[row] = value

@@ -1,0 +1,75 @@
+"""Deciding whether a step is taken, and warning of slow sicknesses. Every rank reaches the same decisions."""
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from statistics import median
+from typing import Any
+
+from stillhouse import console, recipe
+from stillhouse.engine.precision import LossScale
+
+OVERFLOW, NON_FINITE, SPIKE = "overflow", "a non-finite loss or gradient", "a gradient spike"
+SPIKE_HISTORY, SPIKE_HISTORY_NEEDED = 50, 5
+PATIENCE = 20  # steps that a layer must stay dead, or a rank slow
+SLOW_FACTOR, SLOW_MS = 2.0, 20.0
+COLLAPSED_SCALE = 4.0
+
+
+@dataclass
+class Memory:
+    norms: list[float] = field(default_factory=list)  # of the last steps taken
+    skips_in_a_row: int = 0
+    streaks: dict[str, int] = field(default_factory=dict)  # by symptom
+    warned: list[str] = field(default_factory=list)
+
+
+class Guard:
+    def __init__(self, settings: recipe.Guard) -> None:
+        self.settings, self.memory = settings, Memory()
+
+    def judge(self, loss: float, norm: float, loss_scale: LossScale) -> str | None:
+        """Why the step must be skipped, if it must."""
+        memory, factor = self.memory, self.settings.spike_factor
+        if math.isfinite(loss) and not math.isfinite(norm) and loss_scale.can_shrink:
+            if loss_scale.value / 2 <= COLLAPSED_SCALE:
+                self._warn_once(f"fp16's loss scale has collapsed to {COLLAPSED_SCALE:g} or less; lower optim.lr, or train in bf16 or fp32")
+            return OVERFLOW  # routine while the scale finds its level, so it does not count
+        if not (math.isfinite(loss) and math.isfinite(norm)):
+            memory.skips_in_a_row += 1
+            return NON_FINITE
+        if factor and len(memory.norms) >= SPIKE_HISTORY_NEEDED and norm > factor * median(memory.norms):
+            memory.skips_in_a_row += 1
+            return SPIKE
+        memory.norms, memory.skips_in_a_row = [*memory.norms, norm][-SPIKE_HISTORY:], 0
+        return None
+
+    @property
+    def gives_up(self) -> bool:
+        return self.memory.skips_in_a_row >= self.settings.max_skips
+
+    def watch(self, dead_layers: Sequence[str], ranks: Sequence[dict[str, float]]) -> None:
+        """Takes a sound step's layers without any gradient, and each rank's `tokens` and `forward_ms`."""
+        symptoms = [f"{layer} has had no gradient for {PATIENCE} steps, so it is not learning" for layer in dead_layers]
+        # Backward passes end together, at the reduction, so only forward passes show who is slow.
+        pace = {rank: seen["forward_ms"] / seen["tokens"] for rank, seen in enumerate(ranks) if seen["tokens"]}
+        for rank in pace if len(pace) > 1 else ():
+            usual = median(other for number, other in pace.items() if number != rank)
+            if pace[rank] > SLOW_FACTOR * usual and (pace[rank] - usual) * ranks[rank]["tokens"] > SLOW_MS:
+                symptoms.append(f"rank {rank} is over {SLOW_FACTOR:g} times slower than the others, which wait for it; check its device and its disk")
+        self.memory.streaks = {symptom: self.memory.streaks.get(symptom, 0) + 1 for symptom in symptoms}
+        for symptom, steps in self.memory.streaks.items():
+            if steps >= PATIENCE:
+                self._warn_once(symptom)
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self.memory.warned:
+            self.memory.warned.append(message)
+            console.warn(message)
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self.memory)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.memory = Memory(**copy.deepcopy(state))

@@ -1,0 +1,82 @@
+"""One wandb run per training run. Whatever goes wrong in wandb, training goes on."""
+
+import netrc
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlparse
+
+from stillhouse import console
+from stillhouse.errors import first_line
+from stillhouse.recipe import Recipe, flatten
+
+INIT_SECONDS = 30
+
+
+def choose_mode(wanted: str) -> str:
+    """Online only with a login at hand, because wandb would otherwise ask for one."""
+    mode = os.environ.get("WANDB_MODE", "online") if wanted == "auto" else wanted
+    if mode in ("offline", "dryrun", "disabled"):
+        return "disabled" if mode == "disabled" else "offline"
+    logged_in = bool(os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"))
+    with suppress(OSError, netrc.NetrcParseError):
+        host = urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
+        logged_in |= host in netrc.netrc(os.environ.get("NETRC")).hosts
+    return "online" if logged_in else "offline"
+
+
+class Tracking:
+    def __init__(self, recipe: Recipe, run_id: str, group: str) -> None:
+        self._tracker: Any = None
+        mode, settings, folder = choose_mode(recipe.log.wandb.mode), recipe.log.wandb, Path(recipe.out).resolve()
+        options = {
+            "id": run_id,
+            "dir": str(folder),
+            "name": settings.name or folder.name,
+            "entity": settings.entity,
+            "group": settings.group or group,
+            "tags": [recipe.task, *settings.tags],
+            "config": recipe.flat(),
+            "allow_val_change": True,
+        }
+        for attempt in {"online": ("online", "offline"), "offline": ("offline",), "disabled": ()}[mode]:
+            with self._harmless(f"starting {attempt}"):
+                self._start(settings.project, attempt, options)
+                where = self._tracker.run.url if attempt == "online" else f"offline; to upload, run `wandb login` and `wandb sync {recipe.out}/wandb/offline-run-*`"
+                console.say(f"wandb: {where}")
+                break
+
+    def _start(self, project: str, mode: str, options: dict[str, Any]) -> None:
+        if mode == "offline":
+            os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        import wandb
+        from accelerate.tracking import WandBTracker
+
+        quiet = wandb.Settings(silent=True, console="off", init_timeout=INIT_SECONDS)
+        self._tracker = WandBTracker(project, mode=mode, resume="allow" if mode == "online" else None, settings=quiet, **options)
+        self._tracker.start()
+        # Rows carry their own step: wandb's would drop those that a resume logs again.
+        self._tracker.run.define_metric("*", step_metric="step")
+
+    @contextmanager
+    def _harmless(self, doing: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._tracker = None
+            console.warn(f"wandb failed while {doing}: {first_line(error)}. Training goes on, and log.jsonl has every row")
+
+    def log(self, row: dict[str, Any]) -> None:
+        if self._tracker:
+            with self._harmless("logging"):
+                self._tracker.log(row)
+
+    def finish(self, summary: dict[str, Any], failed: bool) -> bool:
+        """Returns whether wandb has every row."""
+        if self._tracker:
+            with self._harmless("finishing"):
+                self._tracker.run.summary.update(flatten(summary, separator="/"))
+                self._tracker.run.finish(exit_code=int(failed))
+        return bool(self._tracker)

@@ -1,0 +1,130 @@
+"""What a run's steps add up to, in bounded memory: the smoothed loss, the spread of the figures, and verdicts."""
+
+import copy
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+
+MOST_SAMPLES = 4096
+GRAD_NORM_LIMITS, LOSS_LIMITS = (0.3, 0.6), (0.02, 0.05)
+
+
+@dataclass
+class Spread:
+    """Exact mean, deviation and extremes. Percentiles are exact up to MOST_SAMPLES values, then from every n-th."""
+
+    count: int = 0
+    mean: float = 0.0
+    squares: float = 0.0  # about the mean
+    least: float = math.inf
+    most: float = -math.inf
+    stride: int = 1
+    sample: list[float] = field(default_factory=list)
+
+    def add(self, value: float) -> None:
+        if not math.isfinite(value):
+            return
+        if self.count % self.stride == 0:
+            self.sample.append(value)
+            if len(self.sample) > MOST_SAMPLES:
+                self.sample, self.stride = self.sample[::2], self.stride * 2
+        self.count += 1
+        offset = value - self.mean
+        self.mean += offset / self.count
+        self.squares += offset * (value - self.mean)
+        self.least, self.most = min(self.least, value), max(self.most, value)
+
+    def describe(self, name: str, *wanted: str) -> dict[str, float | None]:
+        if not self.count:
+            return {f"{name}_{figure}": None for figure in wanted}
+        median, p99 = np.percentile(self.sample, [50, 99]).tolist()
+        found = {"mean": self.mean, "std": math.sqrt(self.squares / self.count), "min": self.least, "max": self.most, "median": median, "p99": p99}
+        return {f"{name}_{figure}": found[figure] for figure in wanted}
+
+
+@dataclass
+class Trends:
+    ema_alpha: float = 0.05
+    window: int = 100
+    warmup_steps: int = 5
+    steps: int = 0
+    first_loss: float | None = None
+    last_loss: float | None = None
+    baseline: float | None = None  # the smoothed loss at the end of the warm-up
+    recent: list[float] = field(default_factory=list)  # the smoothed loss over the window
+    totals: dict[str, float] = field(default_factory=lambda: dict.fromkeys(("tokens", "clipped", "skipped"), 0))
+    epoch: list[float] = field(default_factory=lambda: [0, 0.0, 0.0])  # sound steps, and sums of loss and norm
+    spreads: dict[str, Spread] = field(default_factory=lambda: {name: Spread() for name in ("grad_norm", "grad_dead_pct", "step_ms")})
+
+    def add(self, row: dict[str, Any]) -> dict[str, float]:
+        """Takes a step's figures and returns those that follow from them. NaN and inf leave the trends as they are."""
+        self.steps += 1
+        loss, norm = row["loss"], row.get("grad_norm", math.nan)
+        if math.isfinite(loss):
+            ema = self.recent[-1] + self.ema_alpha * (loss - self.recent[-1]) if self.recent else loss
+            self.recent = [*self.recent, ema][-self.window :]
+            self.first_loss, self.last_loss = loss if self.first_loss is None else self.first_loss, loss
+            if self.baseline is None and self.steps >= self.warmup_steps:
+                self.baseline = ema
+            self.epoch = [self.epoch[0] + 1, self.epoch[1] + loss, self.epoch[2] + (norm if math.isfinite(norm) else 0)]
+        for name, spread in self.spreads.items():
+            if name == "step_ms" or math.isfinite(norm):
+                spread.add(row[name])
+        for name in self.totals:
+            self.totals[name] += row.get(name, 0)
+        first, last = (self.recent[0], self.recent[-1]) if self.recent else (math.nan, math.nan)
+        return {"loss_ema": last, "loss_delta_pct": _fall(self.baseline, last), "loss_window_pct": _fall(first, last)}
+
+    def end_epoch(self, epoch: int, step: int) -> str:
+        (count, loss, norm), self.epoch = self.epoch, [0, 0.0, 0.0]
+        means = f": mean loss {loss / count:.4g}, mean gradient norm {norm / count:.3g}" if count else ""
+        return f"Epoch {epoch} ended at step {step}{means}"
+
+    def summary(self) -> dict[str, Any]:
+        norm, time = self.spreads["grad_norm"], self.spreads["step_ms"]
+        norm_cv = math.sqrt(norm.squares / norm.count) / (norm.mean or 1) if norm.count else None
+        loss_cv = float(np.std(self.recent) / (abs(np.mean(self.recent)) or 1)) if self.recent else None
+        return {
+            "steps": self.steps,
+            "start_loss": self.first_loss,
+            "final_loss": self.last_loss,
+            "loss_ema": self.recent[-1] if self.recent else None,
+            "loss_cv": loss_cv,
+            "loss_verdict": _verdict(loss_cv, LOSS_LIMITS),
+            **norm.describe("grad_norm", "mean", "std", "median", "min", "max"),
+            "grad_norm_cv": norm_cv,
+            "grad_norm_verdict": _verdict(norm_cv, GRAD_NORM_LIMITS),
+            **self.spreads["grad_dead_pct"].describe("grad_dead_pct", "mean", "max"),
+            **time.describe("step_ms", "mean", "p99"),
+            "tokens_per_s": 1000 * self.totals["tokens"] / (time.mean * time.count) if time.mean else None,
+            **self.totals,
+        }
+
+    def report(self) -> str:
+        shown = {name: f"{value:.4g}" if isinstance(value, float) else "-" if value is None else value for name, value in self.summary().items()}
+        return (
+            "loss           {start_loss} at the start, {final_loss} at the end (smoothed {loss_ema}): {loss_verdict} (CV {loss_cv})\n"
+            "gradient norm  mean {grad_norm_mean}, deviation {grad_norm_std}, median {grad_norm_median}, "
+            "from {grad_norm_min} to {grad_norm_max}: {grad_norm_verdict} (CV {grad_norm_cv})\n"
+            "dead share     mean {grad_dead_pct_mean}%, maximum {grad_dead_pct_max}%\n"
+            "step time      mean {step_ms_mean} ms, p99 {step_ms_p99} ms"
+        ).format(**shown)
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(copy.deepcopy(state))
+        self.spreads = {name: Spread(**spread) for name, spread in vars(self)["spreads"].items()}
+
+
+def _fall(before: float | None, now: float) -> float:
+    return 100 * (before - now) / abs(before) if before else 0.0
+
+
+def _verdict(variation: float | None, limits: tuple[float, float]) -> str | None:
+    if variation is None:
+        return None
+    return "stable" if variation < limits[0] else "moderate" if variation < limits[1] else "unstable"
