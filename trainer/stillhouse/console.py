@@ -27,6 +27,11 @@ def under_launcher() -> bool:
     return bool({"ACCELERATE_MIXED_PRECISION", "LOCAL_RANK"} & os.environ.keys())
 
 
+def use_stderr() -> None:
+    """For commands whose stdout is data."""
+    terminal.stderr = True
+
+
 def say(message: str | Text = "", style: str | None = None) -> None:
     if _is_main():
         terminal.print(message, style=style, soft_wrap=True)

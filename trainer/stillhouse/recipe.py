@@ -255,6 +255,11 @@ class Recipe(Section):
             if not (self.train.steps or self.train.epochs if is_length else self.given(name)):
                 self.set(name, value)
 
+    @property
+    def trains_student(self) -> bool:
+        """Whether the model's own weights, or a LoRA on them, are trained."""
+        return self.task != "distill_hidden" or self.adapter.train_student or bool(self.model.lora)
+
     def given(self, name: str) -> bool:
         """Whether the user wrote this dotted key, or one below it."""
         return any(f"{written}.".startswith(f"{name}.") for written in self._given)

@@ -10,6 +10,7 @@ from stillhouse.models.attention import Group, make_group
 
 HEAD_WIDTH = 64
 BLOCK_WIDTH = 512
+DEFAULT_LAYERS = 6
 
 
 @dataclass
@@ -22,6 +23,10 @@ class AdapterShape:
     attention_blocks: int
     causal: bool
     max_len: int
+
+
+def default_layers(depth: int) -> list[int]:
+    return sorted({max(round(depth * k / DEFAULT_LAYERS), 1) for k in range(1, DEFAULT_LAYERS + 1)})
 
 
 def first_positions(lengths: list[int]) -> Tensor:

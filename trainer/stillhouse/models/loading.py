@@ -1,4 +1,4 @@
-"""Loading transformers models as language models or as text towers, and adding LoRA."""
+"""Loading transformers models as language models or as text towers."""
 
 from difflib import get_close_matches
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from stillhouse.errors import UserError, first_line
-from stillhouse.recipe import Lora, Pretrained
+from stillhouse.recipe import Pretrained
 
 SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
@@ -23,7 +23,7 @@ def load_config(folder: Path, spec: Pretrained) -> Any:
         raise UserError(f"{spec.name}: cannot load its config: {first_line(error)}") from None
 
 
-def new_config(settings: dict[str, Any], tokenizer: Any, vocabulary: int) -> Any:
+def new_config(settings: dict[str, Any], tokenizer: Any, vocabulary: int, max_len: int) -> Any:
     """The config that `model.config` describes. Vocabulary size and special ids come from the tokenizer."""
     from transformers import CONFIG_MAPPING
 
@@ -39,8 +39,12 @@ def new_config(settings: dict[str, Any], tokenizer: Any, vocabulary: int) -> Any
     special = {name: getattr(tokenizer, name, None) for name in SPECIAL_IDS}
     if special["pad_token_id"] in (special["bos_token_id"], special["eos_token_id"]):
         special["pad_token_id"] = None  # or that token's embedding would stay at zero
+    context = kind.attribute_map.get("max_position_embeddings", "max_position_embeddings")
+    sizes = {"vocab_size": vocabulary} | ({context: max_len} if context in known else {})
+    if "num_key_value_heads" in known and "num_attention_heads" in settings:  # the default suits some large model
+        sizes["num_key_value_heads"] = settings["num_attention_heads"]
     try:
-        return kind(**({"vocab_size": vocabulary} | special | settings))
+        return kind(**(sizes | special | settings))
     except Exception as error:  # config classes raise several kinds
         raise UserError(f"model.config: {' '.join(str(error).split())}") from None
 
@@ -63,7 +67,7 @@ def new_causal_lm(config: Any, trust_remote_code: bool = False) -> Any:
         raise UserError(f"cannot build a causal language model from this config: {first_line(error)}") from None
 
 
-def load_causal_lm(folder: Path, spec: Pretrained, dtype: torch.dtype, **placement: Any) -> Any:
+def load_causal_lm(folder: Path, spec: Pretrained, dtype: torch.dtype | str, **placement: Any) -> Any:
     from transformers import AutoModelForCausalLM
 
     return _load(AutoModelForCausalLM, folder, spec, dtype, placement)
@@ -80,7 +84,7 @@ def load_tower(folder: Path, spec: Pretrained, dtype: torch.dtype, **placement: 
     return model.get_encoder() if model.config.is_encoder_decoder and not encodes else model
 
 
-def _load(auto_class: Any, folder: Path, spec: Pretrained, dtype: torch.dtype, placement: dict[str, Any]) -> Any:
+def _load(auto_class: Any, folder: Path, spec: Pretrained, dtype: torch.dtype | str, placement: dict[str, Any]) -> Any:
     from safetensors import SafetensorError
     from transformers.utils import logging
 
@@ -97,7 +101,7 @@ def _load(auto_class: Any, folder: Path, spec: Pretrained, dtype: torch.dtype, p
     return model
 
 
-def _quantization(bits: str, dtype: torch.dtype) -> Any:
+def _quantization(bits: str, dtype: torch.dtype | str) -> Any:
     from transformers import BitsAndBytesConfig
     from transformers.utils import is_bitsandbytes_available
 
@@ -106,20 +110,3 @@ def _quantization(bits: str, dtype: torch.dtype) -> Any:
     if bits == "8bit":
         return BitsAndBytesConfig(load_in_8bit=True)
     return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
-
-
-def add_lora(model: Any, lora: Lora) -> Any:
-    """Freezes the model and adds fp32 LoRA weights to it, in place. Returns peft's wrapper, which saves and merges."""
-    from peft import LoraConfig, get_peft_model
-
-    config = LoraConfig(
-        r=lora.rank,
-        lora_alpha=lora.alpha or 2 * lora.rank,
-        lora_dropout=lora.dropout,
-        target_modules=lora.targets or "all-linear",
-        task_type="CAUSAL_LM" if model.get_output_embeddings() is not None else None,
-    )
-    try:
-        return get_peft_model(model, config)
-    except ValueError as error:
-        raise UserError(f"model.lora.targets: {first_line(error)}") from None

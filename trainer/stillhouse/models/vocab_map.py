@@ -1,5 +1,6 @@
 """Translating between a tokenizer's ids and those of a model whose vocabulary was trimmed."""
 
+import copy
 import json
 from functools import cached_property
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 from stillhouse import storage
 from stillhouse.errors import BadRecord, UserError
+from stillhouse.models.loading import SPECIAL_IDS
 
 FILE_NAME = "old_to_new.json"
 
@@ -36,6 +38,13 @@ class VocabMap:
     def decode(self, ids: list[int]) -> list[int]:
         """The tokenizer's ids for the model's."""
         return [self.new_to_old[new] for new in ids if new in self.new_to_old]
+
+    def remap_config(self, config: Any) -> Any:
+        """A copy with the model's ids for the tokenizer's special tokens. Tools that trim often leave the old ones."""
+        config = copy.deepcopy(config)
+        for name in SPECIAL_IDS:
+            setattr(config.get_text_config(), name, self.old_to_new.get(getattr(self.tokenizer, name)))
+        return config
 
     def pieces(self, ids: list[int]) -> list[list[int]]:
         for old in set(ids) - self._pieces.keys():

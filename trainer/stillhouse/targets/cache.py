@@ -2,7 +2,7 @@
 
 import shutil
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from safetensors.torch import load_file
+from torch import Tensor
 
 from stillhouse import storage
 from stillhouse.corpus.examples import SPLITS, Corpus, Example, Examples, Subset
@@ -58,14 +59,25 @@ class TargetCache:
     def __iter__(self) -> Iterator[Example]:
         return (self[i] for i in range(len(self)))
 
-    def corpus(self) -> Corpus:
+    def corpus(self, change: Callable[[int, Example], Example] | None = None) -> Corpus:
+        """`change` gets each example that is read, with its index."""
+        read = (lambda i: change(i, self[i])) if change else self.__getitem__
         splits: dict[str, Examples] = {}
         start = 0
         for split in SPLITS:
             count = sum(file["examples"] for file in self.meta["files"] if file["split"] == split)
-            splits[split] = Subset(self.index, range(start, start + count), self.__getitem__)
+            splits[split] = Subset(self.index, range(start, start + count), read)
             start += count
         return Corpus(splits, *(self.meta[key] for key in ("sources", "fingerprint", "longest", "largest_id")))
+
+    def first_use(self, marked: Tensor) -> tuple[str, int] | None:
+        """The source and the id of the first token for which `marked[id]` holds. It reads no targets unless there is one."""
+        for number, file in enumerate(self.meta["files"]):
+            if marked[Shard(self.folder / file["name"]).file.get_tensor("ids").long()].any():
+                for example in map(self.__getitem__, range(*self._starts[number : number + 2])):
+                    if len(found := example.ids[marked[example.ids]]):
+                        return example.source, int(found[0])
+        return None
 
     @property
     def tokenizer_folder(self) -> Path | None:

@@ -1,0 +1,63 @@
+"""Choosing which of a model's weights are trained, and setting it up for that."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from stillhouse.errors import UserError, first_line
+from stillhouse.recipe import Lora
+
+UNREAD = re.compile(r"(^|\.)(vision|visual|audio|multi_modal|embed_vision|embed_audio|pooler)")
+
+
+def add_lora(model: Any, lora: Lora) -> Any:
+    """Freezes the model and adds fp32 LoRA weights to it, in place. Returns peft's wrapper, which saves and merges."""
+    from peft import LoraConfig, get_peft_model
+
+    config = LoraConfig(
+        r=lora.rank,
+        lora_alpha=lora.alpha or 2 * lora.rank,
+        lora_dropout=lora.dropout,
+        target_modules=lora.targets or "all-linear",
+        task_type="CAUSAL_LM" if model.get_output_embeddings() is not None else None,
+    )
+    try:
+        return get_peft_model(model, config)
+    except ValueError as error:
+        raise UserError(f"model.lora.targets: {first_line(error)}") from None
+
+
+def freeze_unread(model: nn.Module) -> None:
+    """Freezes the parts that text does not pass through, which weight decay would otherwise wear down."""
+    for name, parameter in model.named_parameters():
+        if UNREAD.search(name):
+            parameter.requires_grad_(False)
+
+
+def set_up_training(model: Any, gradient_checkpointing: bool) -> None:
+    if gradient_checkpointing:
+        if not model.supports_gradient_checkpointing:
+            raise UserError(f"{type(model).__name__} has no gradient checkpointing; set train.gradient_checkpointing=false")
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.disable_input_require_grads()  # only the reentrant kind needs that
+    _cast_lora_inputs(model, False)
+
+
+def _cast_lora_inputs(model: nn.Module, enabled: bool) -> None:
+    """peft copies each input to the LoRA's fp32, only for autocast to copy it back."""
+    for layer in model.modules():
+        if hasattr(layer, "lora_A"):
+            layer.cast_input_dtype_enabled = enabled  # type: ignore[assignment]
+
+
+@contextmanager
+def without_autocast(model: nn.Module) -> Iterator[None]:
+    """Lets a model that is set up for training run outside the back end."""
+    _cast_lora_inputs(model, True)
+    try:
+        yield
+    finally:
+        _cast_lora_inputs(model, False)

@@ -1,0 +1,158 @@
+"""`sft` and `pretrain`: next-token prediction, with a weight per token."""
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stillhouse import console
+from stillhouse.corpus.examples import Corpus, Example, Examples
+from stillhouse.engine.ranks import Ranks
+from stillhouse.models import attention, causal, loading, locate, losses
+from stillhouse.models.adapter import first_positions
+from stillhouse.models.head import TokenLoss, chunked_loss
+from stillhouse.models.vocab_map import VocabMap
+from stillhouse.models import trainable
+from stillhouse.tasks.tokens import check_ids
+from stillhouse.recipe import Recipe
+from stillhouse.targets.identity import reading
+from stillhouse.tasks import student
+from stillhouse.tasks.base import Measure, Output, Task
+from stillhouse.tasks.generation import Writer
+from stillhouse.tasks.tokens import Tokens, open_tokenizer, prepare_tokens
+
+
+class NextToken(nn.Module):
+    def __init__(self, model: Any, loss: Callable[[list[Example], Tensor], TokenLoss]) -> None:
+        super().__init__()
+        self.model, self.loss, self.packed = model, loss, False
+
+    def forward(self, examples: list[Example], grad_scale: float = 1.0) -> Output:
+        trained = [example.trained for example in examples]
+        # Nothing after an example's last trained token can change the loss.
+        inputs = [example.ids[: int(rows[-1]) + 1] for example, rows in zip(examples, trained, strict=True)]
+        starts = first_positions([len(ids) for ids in inputs])
+        columns = [(rows + start, e.ids[rows + 1], e.weights[rows + 1]) for e, rows, start in zip(examples, trained, starts, strict=True) if e.weights is not None]
+        rows, targets, weights = (torch.cat(column).to(self.model.device, non_blocking=True) for column in zip(*columns, strict=True))
+
+        hidden = causal.hidden_states(self.model, inputs, self.packed).index_select(0, rows)
+        loss, figures = chunked_loss(hidden, causal.head_of(self.model), weights, self.loss(examples, targets), grad_scale)
+        return Output(loss, figures * weights[:, None], [len(rows) for rows in trained])
+
+
+class CausalLm(Task):
+    module: NextToken
+    FIGURES: tuple[str, ...] = ("loss",)
+
+    def __init__(self, recipe: Recipe, device: torch.device) -> None:
+        super().__init__(recipe, device)
+        self._peft: Any = None
+
+    @cached_property
+    def tokens(self) -> Tokens:
+        return prepare_tokens(self.recipe)
+
+    @cached_property
+    def corpus(self) -> Corpus:
+        check_ids(self.tokens.corpus, self.config, "the model")
+        return self.tokens.corpus
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return self.tokens.tokenizer if self.recipe.task == "pretrain" else open_tokenizer(self.recipe, self.recipe.model)[0]
+
+    @cached_property
+    def vocab_map(self) -> VocabMap | None:
+        return VocabMap(self.recipe.model.vocab_map, self.tokenizer) if self.recipe.model.vocab_map else None
+
+    @cached_property
+    def config(self) -> Any:
+        vocabulary = len(self.tokenizer) if self.tokenizer else self.tokens.corpus.largest_id + 1
+        return student.student_config(self.recipe, self.tokenizer, vocabulary)
+
+    def build(self) -> None:
+        spec = self.recipe.model
+        if spec.name:
+            placement = {"device_map": {"": self.device}} if spec.quantize else {}
+            config = self.vocab_map.remap_config(self.config) if self.vocab_map else self.config
+            dtype = student.weights_dtype(self.recipe, trained=not spec.lora)
+            model = loading.load_causal_lm(locate.fetch_model(spec), spec, dtype, config=config, **placement)
+        else:
+            model = loading.new_causal_lm(self.config, spec.trust_remote_code)
+        self._peft = trainable.add_lora(model, spec.lora) if spec.lora else None
+        trainable.freeze_unread(model)
+        self._plain_attention = model.config._attn_implementation
+        self.module = NextToken(model.eval(), self._loss)
+
+    def _loss(self, examples: list[Example], targets: Tensor) -> TokenLoss:
+        return losses.cross_entropy(targets)
+
+    def get_ready(self, ranks: Ranks) -> None:
+        model, train = self.module.model, self.recipe.train
+        attention.install()
+        causal.check_head(model, causal.head_of(model))
+        obstacle = causal.enable_packing(model) if train.packing else None
+        if obstacle:
+            console.say(f"This model gets length-grouped padded batches instead of packed ones: {obstacle}")
+        self.module.packed = train.packing and not obstacle
+        self.padded = not self.module.packed
+        trainable.set_up_training(model, train.gradient_checkpointing is True)
+
+    def validate(self, measure: Measure, ranks: Ranks, thorough: bool = False) -> dict[str, Any]:
+        val: dict[str, Any] = {}
+        if examples := self.corpus.splits["val"]:
+            sums, weight = measure(examples).sum(0), math.fsum(map(examples.weight, range(len(examples))))
+            val = dict(zip(self.FIGURES, (sums / weight).tolist(), strict=True))
+            entropy = val.get("cross_entropy", val["loss"])
+            val["perplexity"] = math.exp(min(entropy, 700))
+            if reading(self.recipe) == "text" and self.tokenizer and self._val_bytes:
+                val["bits_per_byte"] = entropy * weight / math.log(2) / self._val_bytes
+        if self.recipe.data.probes and self.tokenizer and ranks.main:
+            with attention.using_attention(self.module.model, self._plain_attention):
+                val["probes"] = {name: self.writer.answer(self.module.model, text, self.recipe.log.probe_tokens) for name, text in self.recipe.data.probes.items()}
+        return val
+
+    @cached_property
+    def _val_bytes(self) -> int:
+        return _text_bytes(self.corpus.splits["val"], self.writer)
+
+    @cached_property
+    def writer(self) -> Writer:
+        return Writer(self.tokenizer, self.vocab_map, chats=reading(self.recipe) == "chats")
+
+    def report(self, val: dict[str, Any], start: dict[str, Any]) -> None:
+        if names := [name for name in val if name != "probes"]:
+            rows = [[label, *(figures.get(name) for name in names)] for label, figures in (("start", start), ("trained", val)) if figures]
+            console.table(["validation", *names], rows)
+        for name, answer in val.get("probes", {}).items():
+            console.say(f"{name}: {self.recipe.data.probes.get(name, '')}", "bold")
+            console.say(answer)
+
+    def export(self, folder: Path) -> None:
+        model = self.module.model
+        if self._peft:
+            for config in self._peft.peft_config.values():
+                config.base_model_name_or_path = self.recipe.model.name
+            self._peft.save_pretrained(folder / "adapter", save_embedding_layers=False)
+            model = self._peft.merge_and_unload()
+        if self.tokenizer:
+            self.writer.save(model, folder)
+        model.save_pretrained(folder)
+
+    def usage(self, folder: Path) -> str:
+        if self.tokenizer:
+            return self.writer.usage(folder)
+        return f'from transformers import AutoModelForCausalLM\nmodel = AutoModelForCausalLM.from_pretrained("{folder}")'
+
+
+def _text_bytes(windows: Examples, writer: Writer) -> int:
+    """The UTF-8 size of the predicted text. A window is decoded behind the token before it, as spaces depend on that."""
+    total = 0
+    for i in range(len(windows)):
+        ids = windows[i].ids.tolist()
+        total += len(writer.decode(ids).encode()) - len(writer.decode(ids[:1]).encode())
+    return total

@@ -1,0 +1,154 @@
+"""`distill_hidden`: a student and an adapter that stand in for the teacher's hidden states."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stillhouse import console
+from stillhouse.corpus.examples import Corpus
+from stillhouse.corpus.sampler import Sampler, Share
+from stillhouse.engine.ranks import Ranks
+from stillhouse.errors import UserError
+from stillhouse.models import attention, loading, locate, tower
+from stillhouse.models.adapter import Adapter, AdapterShape, default_layers
+from stillhouse.models.encoder import Encoder
+from stillhouse.models.ridge import fit_ridge
+from stillhouse.models.tokenizer import PromptFormat, load_tokenizer
+from stillhouse.models import trainable
+from stillhouse.tasks.tokens import check_ids
+from stillhouse.recipe import Recipe
+from stillhouse.targets.cache import TargetCache
+from stillhouse.tasks import agreement, student
+from stillhouse.tasks.base import Measure, Task
+from stillhouse.tasks.features import open_features
+from stillhouse.tasks.stand_in import StandIn
+from stillhouse.tasks.teaching import open_targets
+
+RIDGE_BATCH_TOKENS = 2048
+# The linear maps start at their optimum, and the MLP's learning rate would shake them out of it.
+LINEAR_LR_SCALE = 0.1
+
+
+class DistillHidden(Task):
+    module: StandIn
+
+    def __init__(self, recipe: Recipe, device: torch.device) -> None:
+        super().__init__(recipe, device)
+        self.lr_scales = {"adapter.linear": LINEAR_LR_SCALE, "student.": recipe.adapter.student_lr_scale}
+        self._features: TargetCache | None = None
+        self._peft: Any = None
+
+    @cached_property
+    def cache(self) -> TargetCache:
+        return open_targets(self.recipe, self.device, lambda tokens: self._check_student(tokens.tokenizer, tokens.corpus))
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """The teacher's. A `.pt` cache seldom brings it."""
+        teacher = self.recipe.teacher
+        if place := self.cache.tokenizer_folder or locate.local_tokenizer(teacher):
+            return load_tokenizer(place, trust_remote_code=teacher.trust_remote_code)
+        if not (tokenizer := student.own_tokenizer(self.recipe)):
+            raise UserError(f"neither {self.cache.folder} nor the student has a tokenizer; set model.tokenizer to the teacher's")
+        example = self.cache[0]
+        if not self.cache.meta["prompts"]["template"] and not set(tokenizer(example.text).input_ids) & set(example.ids.tolist()):
+            console.warn(f"{self.cache.folder} has no tokenizer, and the student's gives other ids for its first prompt; are they of one family?")
+        return tokenizer
+
+    def _check_student(self, tokenizer: Any, corpus: Corpus) -> None:
+        ours, config = student.own_tokenizer(self.recipe), student.student_config(self.recipe, tokenizer, len(tokenizer))
+        if ours and (difference := student.vocabulary_difference(tokenizer, ours)):
+            raise student.refuse_vocabulary(self.recipe, difference)
+        check_ids(corpus, config, "the student")
+        student.check_context(corpus, config)
+        self.recipe.adapter.layers = self.recipe.adapter.layers or default_layers(tower.depth(config))
+        tower.check_layers(self.recipe.adapter.layers, config, "adapter.layers")
+
+    @cached_property
+    def corpus(self) -> Corpus:
+        corpus = self.cache.corpus(lambda i, example: replace(example, features=self._features[i].y) if self._features else example)
+        self._check_student(self.tokenizer, corpus)
+        return corpus
+
+    @cached_property
+    def config(self) -> Any:
+        return student.student_config(self.recipe, self.tokenizer, len(self.tokenizer))
+
+    @property
+    def teacher_width(self) -> int:
+        return self.cache.meta["width"]
+
+    def mix(self) -> list[Share]:
+        mix, special, rate = super().mix(), self.corpus.splits["special"], self.recipe.data.special_rate
+        if not (special and rate):
+            return mix
+        examples = len(self.corpus.splits["train"]) * rate / (1 - rate)
+        mean_size = sum(map(special.size, range(len(special)))) / len(special)
+        return [*mix, Share(special, range(len(special)), examples * mean_size)]
+
+    def _load_student(self) -> Any:
+        spec = self.recipe.model
+        dtype = student.weights_dtype(self.recipe, trained=self.recipe.adapter.train_student and not spec.lora)
+        if spec.name:
+            return loading.load_tower(locate.fetch_model(spec), spec, dtype)
+        return loading.new_causal_lm(self.config, spec.trust_remote_code).base_model.to(dtype)
+
+    def build(self) -> None:
+        recipe, meta, settings = self.recipe, self.cache.meta, self.recipe.adapter
+        width, teacher = self.config.get_text_config().hidden_size, meta["teacher"]
+        adapter = Adapter(AdapterShape(settings.layers, width, meta["width"], settings.width, settings.dropout, settings.attention_blocks, teacher["causal"], recipe.data.max_len))
+        model = self._load_student().eval().requires_grad_(recipe.trains_student)
+        self._peft = trainable.add_lora(model, recipe.model.lora) if recipe.model.lora else None
+        trainable.freeze_unread(model)
+        self.module = StandIn(adapter, model, recipe.trains_student, settings, agreement.Targets.of(meta, self.device))
+
+    def get_ready(self, ranks: Ranks) -> None:
+        attention.install()
+        if self.recipe.trains_student:
+            trainable.set_up_training(self.module.tower, self.recipe.train.gradient_checkpointing is True)
+        self._features = open_features(self.recipe, self.cache, self.config, self.model_fingerprint, ranks)
+        if self._features:
+            self.module.drop_student()
+        elif not self.recipe.trains_student:
+            self.module.tower.to(self.device)
+
+    def initialise(self, ranks: Ranks) -> None:
+        self.module.to(self.device).eval()
+        with ranks.together("fitting the ridge start"):
+            if ranks.main:
+                console.say("Fitting the ridge start")
+                fit_ridge(self.module.adapter, self._ridge_sample())
+        for tensor in self.module.adapter.state_dict().values():
+            ranks.copy_from_main(tensor)
+
+    def _ridge_sample(self) -> Iterator[tuple[Tensor, Tensor, list[int]]]:
+        room = self.recipe.adapter.ridge_tokens
+        sampler = Sampler(self.mix(), min(RIDGE_BATCH_TOKENS, room), self.recipe.seed, epochs=1)
+        while room > 0 and (examples := [draw.read() for draw in sampler.next_step()]):
+            lengths = [len(example.ids) for example in examples]
+            room -= sum(lengths)
+            with trainable.without_autocast(self.module):
+                features = self.module.features(examples)
+            yield features, torch.cat([example.y for example in examples if example.y is not None]), lengths
+
+    def validate(self, measure: Measure, ranks: Ranks, thorough: bool = False) -> dict[str, Any]:
+        return agreement.validate(self.corpus.splits, measure, thorough)
+
+    def report(self, val: dict[str, Any], start: dict[str, Any]) -> None:
+        agreement.report(val, start)
+
+    def export(self, folder: Path) -> None:
+        model = self._peft.merge_and_unload() if self._peft else self.module.tower
+        prompts = PromptFormat(self.tokenizer, **self.cache.meta["prompts"])
+        Encoder(model, self.module.adapter, prompts, self.cache.meta["teacher"]).save(folder)
+
+    def usage(self, folder: Path) -> str:
+        return (
+            f'from stillhouse import load_encoder\nencoder = load_encoder("{folder}")\n'
+            f'states = encoder.encode(["a red kite over the harbour"])  # one [tokens, {self.teacher_width}] tensor per text'
+        )

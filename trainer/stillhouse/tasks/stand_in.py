@@ -1,0 +1,58 @@
+"""The module that `distill_hidden` trains, and its loss."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from stillhouse import recipe
+from stillhouse.corpus.batching import group_by_length
+from stillhouse.corpus.examples import Example
+from stillhouse.models.adapter import Adapter
+from stillhouse.models.tower import layer_states
+from stillhouse.tasks.agreement import Targets
+from stillhouse.tasks.base import Output
+
+# A target's squared error is divided by its squared norm beyond this many median norms, so that no sink rules the loss.
+LARGE_NORM = 2
+
+
+class StandIn(nn.Module):
+    def __init__(self, adapter: Adapter, student: Any, trained: bool, settings: recipe.Adapter, targets: Targets) -> None:
+        super().__init__()
+        self.adapter, self.settings, self.targets = adapter, settings, targets
+        # A frozen student is no submodule: DeepSpeed would recast it, DDP copy it, and train() turn its dropout on.
+        self.student, self._frozen = (student, []) if trained else (None, [student])
+
+    @property
+    def tower(self) -> Any:
+        return self.student or self._frozen[0]
+
+    def drop_student(self) -> None:
+        """For when the examples bring their features."""
+        self._frozen.clear()
+
+    def features(self, examples: list[Example]) -> Tensor:
+        """The student's layers at every token, in one row: [N, F]."""
+        device = self.adapter.up.weight.device
+        if not (self.student or self._frozen):
+            return torch.cat([example.features for example in examples if example.features is not None]).to(device, non_blocking=True)
+        lengths, states = [len(example.ids) for example in examples], dict[int, Tensor]()
+        for group in group_by_length(lengths, sum(lengths)):
+            ids, masked = [examples[i].ids for i in group], [examples[i].masked for i in group]
+            states.update(zip(group, layer_states(self.tower, ids, masked, self.adapter.shape.layers, device), strict=True))
+        return torch.cat([states[i] for i in range(len(examples))])
+
+    def forward(self, examples: list[Example], grad_scale: float = 1.0) -> Output:
+        lengths = [len(example.ids) for example in examples]
+        predicted = self.adapter(self.features(examples), lengths)
+        y = torch.cat([example.y for example in examples if example.y is not None]).to(predicted.device, non_blocking=True).float()
+
+        excess = (y.norm(dim=1) / (LARGE_NORM * self.targets.median_norm)).clamp(min=1)
+        squared = ((predicted - y) / excess[:, None]).square().sum(1) / self.targets.variance
+        losses = self.settings.mse_weight * squared + self.settings.cosine_weight * (1 - F.cosine_similarity(predicted, y))
+        figures = losses.detach()[:, None]
+        if not torch.is_grad_enabled():
+            figures = torch.cat([figures, self.targets.compare(predicted, y, lengths)], 1)
+        return Output(losses.sum(), figures, lengths)

@@ -1,0 +1,56 @@
+"""What all tasks do alike with the model that they train."""
+
+from typing import Any
+
+import torch
+
+from stillhouse.corpus.examples import Corpus
+from stillhouse.engine.precision import DTYPES
+from stillhouse.errors import UserError
+from stillhouse.models import loading, locate
+from stillhouse.recipe import Recipe
+from stillhouse.tasks.tokens import config_of, open_tokenizer
+
+
+def student_config(recipe: Recipe, tokenizer: Any, vocabulary: int) -> Any:
+    """The tokenizer and the vocabulary's size matter only to a model that starts from random weights."""
+    if recipe.model.config is None:
+        return config_of(recipe.model)
+    return loading.new_config(recipe.model.config, tokenizer, vocabulary, recipe.data.max_len)
+
+
+def own_tokenizer(recipe: Recipe) -> Any:
+    """The student's tokenizer, if it has one."""
+    model = recipe.model
+    if model.name:
+        locate.fetch_model(model, weights=False)
+    return open_tokenizer(recipe, model)[0] if model.tokenizer or locate.local_tokenizer(model) else None
+
+
+def ordinary_tokens(tokenizer: Any) -> dict[str, int]:
+    """The vocabulary without added tokens, in which models of one family differ."""
+    added = tokenizer.added_tokens_decoder
+    return {token: i for token, i in tokenizer.get_vocab().items() if i not in added}
+
+
+def refuse_vocabulary(recipe: Recipe, detail: str) -> UserError:
+    return UserError(
+        f"the student reads the teacher's token ids, but {recipe.model.tokenizer or recipe.model.name} has another vocabulary "
+        f"({detail}); choose a student of the teacher's family"
+    )
+
+
+def vocabulary_difference(teacher: Any, student: Any) -> str | None:
+    ours = student.get_vocab()
+    wrong = [(i, token) for token, i in ordinary_tokens(teacher).items() if ours.get(token) != i]
+    return f"{len(wrong):,} tokens differ; the teacher's id {min(wrong)[0]} is {min(wrong)[1]!r}" if wrong else None
+
+
+def check_context(corpus: Corpus, config: Any) -> None:
+    if (context := loading.context_length(config)) and corpus.longest > context:
+        raise UserError(f"the longest example has {corpus.longest} tokens, and the model reads at most {context}; lower data.max_len")
+
+
+def weights_dtype(recipe: Recipe, trained: bool) -> torch.dtype:
+    """Weights that are trained start from exact fp32 values, and frozen ones need only the training precision."""
+    return torch.float32 if trained else DTYPES[recipe.train.precision]

@@ -1,0 +1,83 @@
+"""The second stage: tokens to teacher targets."""
+
+import gc
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from stillhouse import storage
+from stillhouse.engine.precision import native_precision
+from stillhouse.errors import UserError
+from stillhouse.models import loading, locate, tower
+from stillhouse.models import trainable
+from stillhouse.tasks.tokens import check_ids
+from stillhouse.recipe import Recipe
+from stillhouse.targets import identity
+from stillhouse.targets.cache import VERSION, TargetCache
+from stillhouse.targets.teacher import Teacher
+from stillhouse.targets.writer import Order, is_finished, read_meta, write_cache
+from stillhouse.tasks.tokens import Tokens, config_of, prepare_tokens
+
+
+def finished_cache(recipe: Recipe) -> Path | None:
+    """The folder of a whole cache that matches the recipe, ours or a `.pt` one."""
+    folder = identity.find_cache(recipe, identity.wanted(recipe))
+    return folder if folder and (is_finished(folder) or "identity" not in (read_meta(folder) or {})) else None
+
+
+def open_targets(recipe: Recipe, device: torch.device, check: Callable[[Tokens], object] | None = None) -> TargetCache:
+    """The recipe's cache, completed first if need be. `check` may refuse the tokens before the teacher spends hours on them."""
+    folder = finished_cache(recipe)
+    if not folder and recipe.teacher.name and recipe.data.sources:
+        tokens = prepare_tokens(recipe)
+        if check:
+            check(tokens)
+        folder = _write(recipe, tokens, device)
+        release_memory()
+    cache = TargetCache(folder or recipe.teacher.cache or "")
+    if cache.meta["identity"]["task"] != recipe.task:
+        raise UserError(f"{cache.folder} has no output head, so it serves only task: distill_hidden")
+    for key, value in cache.meta["identity"].items():
+        if "." in key:
+            recipe.set(key, value)
+    if recipe.task == "distill_hidden":
+        recipe.data.max_len = cache.meta["prompts"]["max_len"]
+    return cache
+
+
+def release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def teacher_width(recipe: Recipe, config: Any) -> int:
+    return config.get_text_config().hidden_size * len(recipe.teacher.layers)
+
+
+def _write(recipe: Recipe, tokens: Tokens, device: torch.device) -> Path:
+    spec, config = recipe.teacher, config_of(recipe.teacher)
+    tower.check_layers(spec.layers, config, "teacher.layers")
+    check_ids(tokens.corpus, config, "the teacher")
+    weights = locate.fetch_model(spec)
+
+    want = identity.wanted(recipe)
+    folder = identity.find_cache(recipe, want)
+    begun = read_meta(folder) if folder else None
+    settled = begun["identity"] if begun else {"teacher.precision": native_precision(device)} | want
+    mark = storage.fingerprint([VERSION, settled])
+    folder = folder or Path(spec.cache or Path(recipe.cache_dir) / f"targets-{mark}")
+    header = {
+        "fingerprint": begun["fingerprint"] if begun else mark,
+        "identity": settled,
+        "names": identity.names(recipe),
+        "prompts": {"template": recipe.data.template, "max_len": recipe.data.max_len, "padding": spec.padding},
+        "context": loading.context_length(config),
+    }
+
+    def load() -> Teacher:
+        return Teacher(weights, spec, settled["teacher.precision"], device, logits=recipe.task == "distill_logits")
+
+    write_cache(folder, Order(tokens.corpus, header, load, teacher_width(recipe, config), spec.storage, spec.shard_size, tokens.tokenizer))
+    return folder
