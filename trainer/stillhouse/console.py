@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shlex
 import sys
 import time
 import warnings
@@ -19,12 +20,18 @@ PLAIN_LINE_SECONDS = 15
 terminal = Console(highlight=False, markup=False, emoji=False, width=None if sys.stdout.isatty() else 200)
 
 
-def _is_main() -> bool:
+def is_main() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
 def under_launcher() -> bool:
     return bool({"ACCELERATE_MIXED_PRECISION", "LOCAL_RANK"} & os.environ.keys())
+
+
+def arguments() -> str:
+    """What followed the launcher in this command, for advice on how to run it again."""
+    script = sys.argv[0] if sys.argv[0].endswith("/main.py") else "-m stillhouse"
+    return f"{script} {shlex.join(argument for argument in sys.argv[1:] if argument != 'train')}"
 
 
 def use_stderr() -> None:
@@ -33,7 +40,7 @@ def use_stderr() -> None:
 
 
 def say(message: str | Text = "", style: str | None = None) -> None:
-    if _is_main():
+    if is_main():
         terminal.print(message, style=style, soft_wrap=True)
 
 
@@ -57,14 +64,14 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
         grid.add_column(name, overflow="fold")
     for row in rows:
         grid.add_row(*map(number, row))
-    if _is_main():
+    if is_main():
         terminal.print(grid)
 
 
 @contextmanager
 def progress(label: str, total: int | None, done: int = 0) -> Iterator[Callable[..., None]]:
     """Yields `update(done, note="")`, which draws a bar on a terminal and prints a line now and then elsewhere."""
-    if _is_main() and terminal.is_terminal:
+    if is_main() and terminal.is_terminal:
         columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TextColumn("{task.fields[note]}"))
         with Progress(*columns, console=terminal, speed_estimate_period=600) as bar:
             task = bar.add_task(label, total=total, completed=done, note="")

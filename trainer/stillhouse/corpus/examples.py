@@ -78,6 +78,11 @@ class Corpus:
     def train_tokens(self) -> int:
         return sum(tokens for _, tokens in self.sources)
 
+    @property
+    def all_tokens(self) -> int:
+        """An estimate, from the training examples' mean length."""
+        return self.train_tokens * sum(map(len, self.splits.values())) // len(self.splits["train"])
+
 
 def read_all(examples: Examples) -> list[Example]:
     """Reads a small split whole."""

@@ -9,7 +9,7 @@ from accelerate import Accelerator, DistributedDataParallelKwargs
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from stillhouse.engine.precision import DTYPES, LossScale
+from stillhouse.engine.precision import DTYPES, LossScale, autocast
 from stillhouse.engine.ranks import Ranks
 from stillhouse.recipe import Recipe
 
@@ -47,7 +47,7 @@ class Backend:
         self.accelerator.register_save_state_pre_hook(lambda models, weights, folder: weights.clear())
 
     def computing(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.ranks.device.type, self.dtype, enabled=self.dtype != torch.float32)
+        return autocast(self.ranks.device, self.dtype)
 
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
         """Surrounds one micro-batch's forward and backward pass."""
@@ -84,6 +84,9 @@ class Backend:
         for optimizer in self.optimizers:
             optimizer.step()
         self.discard_gradients()
+
+    def weights_are_finite(self) -> bool:
+        return all(self.ranks.gather(all(piece.master.sum().isfinite() for piece in self.pieces)))
 
     def discard_gradients(self) -> None:
         self.module.zero_grad(set_to_none=True)

@@ -14,6 +14,7 @@ from stillhouse.engine import generators
 from stillhouse.engine.backend import Backend
 from stillhouse.engine.tensors import SavedTensors, save_tensors
 from stillhouse.errors import Failure, UserError, first_line
+from stillhouse.recipe import Checkpointing
 
 VERSION = 1
 
@@ -39,6 +40,10 @@ class Checkpoint:
     def step(self) -> int:
         return self.info["step"]
 
+    @property
+    def run(self) -> Path:
+        return self.folder.resolve().parents[1]
+
     @cached_property
     def tensors(self) -> SavedTensors:
         return SavedTensors(self.folder)
@@ -59,8 +64,13 @@ class Checkpoint:
 
 
 def open_checkpoint(folder: Path) -> Checkpoint:
+    """A checkpoint, verified. A run's folder stands for its newest sound one."""
     if not folder.is_dir():
-        raise UserError(f"{folder}: no such checkpoint")
+        raise UserError(f"{folder}: no such run or checkpoint")
+    if (folder / "checkpoints").is_dir() or (folder / "recipe.yaml").is_file():
+        if not (newest := Checkpoints(folder).newest_sound(set_aside=False)):
+            raise UserError(f"{folder} has no checkpoint yet")
+        return newest
     if problem := storage.damage(folder, thorough=True):
         raise UserError(f"{folder} is not a sound checkpoint: {problem}")
     return Checkpoint(folder)
@@ -132,9 +142,9 @@ class Checkpoints:
                     storage.remove(draft)
             raise
 
-    def prune(self, keep: int, spare: Path | None) -> None:
-        """Keeps the newest, the best, and `spare`."""
-        best = self.best()
-        for checkpoint in self.all()[:-keep]:
+    def prune(self, settings: Checkpointing) -> None:
+        """Keeps the newest, the best, and the one that the recipe names."""
+        best, spare = self.best(), Path(settings.resume_from) if settings.resume_from else None
+        for checkpoint in self.all()[: -settings.keep]:
             if checkpoint != best and not (spare and checkpoint.folder.resolve() == spare.resolve()):
                 storage.discard(checkpoint.folder)

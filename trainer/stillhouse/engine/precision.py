@@ -15,6 +15,10 @@ def native_precision(device: torch.device) -> str:
     return "bf16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
 
 
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
+
+
 class LossScale:
     """Halves on overflow and doubles after a quiet stretch. GradScaler does not drive DeepSpeed, so this serves both."""
 

@@ -34,6 +34,10 @@ class Head:
         return replace(self, weight=change(self.weight), bias=None if self.bias is None else change(self.bias))
 
 
+def chunk_tokens(vocabulary: int) -> int:
+    return max(CHUNK_LOGITS // vocabulary, 128)
+
+
 def chunked_loss(hidden: Tensor, head: Head, weights: Tensor, loss: TokenLoss, grad_scale: float) -> tuple[Tensor, Tensor]:
     """The weighted sum of `loss` over hidden [N, D], and the unweighted figures of each token [N, K].
 
@@ -58,7 +62,7 @@ class _ChunkedLoss(torch.autograd.Function):
             torch.zeros_like(x) if training and x is not None and x.requires_grad else None for x in (weight, bias)
         )
         figures = []
-        step = max(CHUNK_LOGITS // len(weight), 128)
+        step = chunk_tokens(len(weight))
         with torch.autocast(device, enabled=False):
             for rows in (slice(start, start + step) for start in range(0, len(hidden), step)):
                 logits = head.logits(hidden[rows])

@@ -75,13 +75,24 @@ def load_causal_lm(folder: Path, spec: Pretrained, dtype: torch.dtype | str, **p
 
 def load_tower(folder: Path, spec: Pretrained, dtype: torch.dtype, **placement: Any) -> Any:
     """The part of a model that turns ids into hidden states: no head, no decoder and no vision tower."""
+    return _text_part(_load(_tower_class(load_config(folder, spec)), folder, spec, dtype, placement))
+
+
+def new_tower(config: Any, trust_remote_code: bool = False) -> Any:
+    options = {"attn_implementation": plain_attention(config), "trust_remote_code": trust_remote_code}
+    return _text_part(_tower_class(config).from_config(config, dtype=torch.float32, **options))
+
+
+def _tower_class(config: Any) -> Any:
     from transformers import MODEL_FOR_TEXT_ENCODING_MAPPING, AutoModel, AutoModelForTextEncoding
 
-    encodes = type(load_config(folder, spec)) in MODEL_FOR_TEXT_ENCODING_MAPPING
-    model = _load(AutoModelForTextEncoding if encodes else AutoModel, folder, spec, dtype, placement)
+    return AutoModelForTextEncoding if type(config) in MODEL_FOR_TEXT_ENCODING_MAPPING else AutoModel
+
+
+def _text_part(model: Any) -> Any:
     if hasattr(model.config, "text_config"):
         return next((getattr(model, name) for name in ("language_model", "text_model") if hasattr(model, name)), model)
-    return model.get_encoder() if model.config.is_encoder_decoder and not encodes else model
+    return model.get_encoder() if hasattr(model, "decoder") and hasattr(model, "encoder") else model
 
 
 def _load(auto_class: Any, folder: Path, spec: Pretrained, dtype: torch.dtype | str, placement: dict[str, Any]) -> Any:

@@ -40,11 +40,17 @@ class Order:
     label: str = "teacher"
 
     def bytes_needed(self) -> int:
-        examples = {split: len(part) for split, part in self.corpus.splits.items()}
-        tokens = self.corpus.train_tokens * sum(examples.values()) / examples["train"]
-        sample = [self.corpus.splits["train"][i] for i in range(0, examples["train"], examples["train"] // 64 + 1)]
+        return int(self.corpus.all_tokens * bytes_per_token(self.corpus, self.width, self.storage))
+
+
+def bytes_per_token(corpus: Corpus | None, width: int, kind: str) -> float:
+    """A sample of the corpus tells what share of tokens gets a target. Without one, all do."""
+    stored = 1.0
+    if corpus:
+        train = corpus.splits["train"]
+        sample = [train[i] for i in range(0, len(train), len(train) // 64 + 1)]
         stored = sum(len(e.ids if e.weights is None else e.trained) for e in sample) / sum(len(e.ids) for e in sample)
-        return int(tokens * (stored * self.width * (1 if self.storage == "int8" else 2) + 24))
+    return stored * width * (1 if kind == "int8" else 2) + 24
 
 
 def read_meta(folder: Path) -> dict[str, Any] | None:

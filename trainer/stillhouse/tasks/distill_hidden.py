@@ -96,7 +96,7 @@ class DistillHidden(Task):
         dtype = student.weights_dtype(self.recipe, trained=self.recipe.adapter.train_student and not spec.lora)
         if spec.name:
             return loading.load_tower(locate.fetch_model(spec), spec, dtype)
-        return loading.new_causal_lm(self.config, spec.trust_remote_code).base_model.to(dtype)
+        return loading.new_tower(self.config, spec.trust_remote_code).to(dtype)
 
     def build(self) -> None:
         recipe, meta, settings = self.recipe, self.cache.meta, self.recipe.adapter

@@ -9,6 +9,8 @@ import torch
 
 from stillhouse import storage
 from stillhouse.engine.precision import native_precision
+from stillhouse.engine.ranks import Ranks
+from stillhouse.engine.settings import use_threads
 from stillhouse.errors import UserError
 from stillhouse.models import loading, locate, tower
 from stillhouse.models import trainable
@@ -45,6 +47,19 @@ def open_targets(recipe: Recipe, device: torch.device, check: Callable[[Tokens],
     if recipe.task == "distill_hidden":
         recipe.data.max_len = cache.meta["prompts"]["max_len"]
     return cache
+
+
+def cache_targets(recipe: Recipe, pt_folder: Path | None) -> Path:
+    """The `cache` command."""
+    if not recipe.task.startswith("distill"):
+        raise UserError(f"task: {recipe.task} has no teacher to cache; `prepare` tokenises its data")
+    ranks = Ranks()
+    use_threads(recipe.train.threads)
+    ranks.check_shared(Path(recipe.teacher.cache or recipe.cache_dir))
+    cache = open_targets(recipe, ranks.device)
+    if pt_folder and ranks.main:
+        cache.to_pt(pt_folder)
+    return pt_folder or cache.folder
 
 
 def release_memory() -> None:

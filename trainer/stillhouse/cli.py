@@ -1,0 +1,162 @@
+"""The command line. Heavy libraries are imported inside the commands, so that help and recipe errors come at once."""
+
+import os
+import sys
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from pydantic import ByteSize, TypeAdapter, ValidationError
+
+from stillhouse import bundled, console
+from stillhouse.errors import UserError
+from stillhouse.exits import reporting_failures
+from stillhouse.recipe_file import load_recipe
+
+app = typer.Typer(
+    help="Distil, fine-tune and pretrain small language models. With no arguments, runs the demo; with a recipe alone, trains.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+with_overrides = {"ignore_unknown_options": True}  # sweep agents write --optim.lr=3e-4
+
+
+def _home(path: Path | None) -> Path | None:
+    return path.expanduser() if path else None
+
+
+RecipeFile = Annotated[Path, typer.Argument(metavar="RECIPE", help="A YAML recipe.")]
+Run = Annotated[Path, typer.Argument(help="A run's folder, or one checkpoint's.", callback=_home)]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as optim.lr=3e-4.")]
+CheckpointName = Annotated[str | None, typer.Option(help="A step, `best` or a folder. Default: the newest.")]
+
+
+@app.command(context_settings=with_overrides)
+def train(file: RecipeFile, overrides: Overrides = None) -> None:
+    """Run the stages that are missing, train or resume, evaluate and export."""
+    recipe = load_recipe(file, overrides or ())
+    from stillhouse import run
+
+    run.train(recipe)
+
+
+@app.command(context_settings=with_overrides)
+def prepare(file: RecipeFile, overrides: Overrides = None) -> None:
+    """Only tokenise. The last line is the folder."""
+    recipe = load_recipe(file, overrides or ())
+    from stillhouse.tasks.tokens import prepare_tokens
+
+    console.say(str(prepare_tokens(recipe).folder))
+
+
+@app.command(context_settings=with_overrides)
+def cache(file: RecipeFile, overrides: Overrides = None, to_pt: Annotated[Path | None, typer.Option(help="Also write the cache here, in the .pt layout.", callback=_home)] = None) -> None:
+    """Only write the teacher's targets. The last line is the folder."""
+    recipe = load_recipe(file, overrides or ())
+    from stillhouse.tasks.teaching import cache_targets
+
+    console.say(str(cache_targets(recipe, to_pt)))
+
+
+@app.command(context_settings=with_overrides)
+def inspect(
+    file: RecipeFile,
+    overrides: Overrides = None,
+    as_json: Annotated[bool, typer.Option("--json", help="One line per kept example, in file order.")] = False,
+    count: Annotated[int, typer.Option(min=0, help="How many examples to show.")] = 3,
+) -> None:
+    """Show examples with their trained tokens coloured, and the data's statistics."""
+    recipe = load_recipe(file, overrides or ())
+    from stillhouse.tasks import inspection
+
+    if console.is_main():
+        inspection.inspect(recipe, as_json, count)
+
+
+@app.command(context_settings=with_overrides)
+def plan(file: RecipeFile, overrides: Overrides = None, gpu_memory: Annotated[str | None, typer.Option(help="Plan for a card of this size, such as 6GiB.")] = None) -> None:
+    """Estimate the memory and disk of each stage, and find settings that fit."""
+    recipe = load_recipe(file, overrides or ())
+    try:
+        card = TypeAdapter(ByteSize).validate_python(gpu_memory) if gpu_memory else None
+    except ValidationError:
+        card = 0
+    if card is not None and card < 2**29:
+        raise UserError(f"--gpu-memory {gpu_memory} is not the size of a card; write it with its unit, such as 6GiB")
+    from stillhouse import plan as planning
+
+    planning.plan(recipe, card)
+
+
+@app.command("eval", context_settings=with_overrides)
+def evaluate(run: Run, overrides: Overrides = None, checkpoint: CheckpointName = None) -> None:
+    """Validate a run's newest checkpoint, or a named one."""
+    from stillhouse import results
+
+    results.evaluate(run, checkpoint, overrides or ())
+
+
+@app.command(context_settings=with_overrides)
+def export(run: Run, overrides: Overrides = None, checkpoint: CheckpointName = None, to: Annotated[Path | None, typer.Option(help="Default: a folder in the run's.", callback=_home)] = None) -> None:
+    """Export a run's newest checkpoint, or a named one. The last line is the folder."""
+    from stillhouse import results
+
+    if console.is_main():
+        results.export(run, checkpoint, to, overrides or ())
+
+
+@app.command()
+def compare(runs: Annotated[list[Path], typer.Argument(help="Run folders.")], to: Annotated[Path, typer.Option(help="Where the picture goes.", callback=_home)] = Path("compare.png")) -> None:
+    """Show runs side by side."""
+    from stillhouse.health import compare as comparing
+
+    if console.is_main():
+        comparing.compare([run.expanduser() for run in runs], to)
+
+
+@app.command("trim-vocab", context_settings=with_overrides)
+def trim_vocab(
+    file: RecipeFile,
+    to: Annotated[Path, typer.Option(help="The new model's folder.", callback=_home)],
+    overrides: Overrides = None,
+    size: Annotated[int | None, typer.Option(min=1, help="The vocabulary's size. Default: what the data needs.")] = None,
+    keep: Annotated[Path | None, typer.Option(help="A file of further tokens or texts to keep, one a line.", callback=_home)] = None,
+) -> None:
+    """Cut a model and its tokenizer down to the recipe's data."""
+    recipe = load_recipe(file, overrides or ())
+    from stillhouse.tasks import trimming
+
+    if console.is_main():
+        trimming.trim_vocab(recipe, to, size, keep)
+
+
+@app.command()
+def init(folder: Annotated[Path, typer.Argument(metavar="DIR", callback=_home)]) -> None:
+    """Copy the configs, recipes and samples into a folder."""
+    if console.is_main():
+        console.say(f"{bundled.copy_to(folder)} files are in {folder}. From there, try `stillhouse launch/recipes/pretrain.yaml`")
+
+
+def with_command(arguments: list[str]) -> list[str]:
+    """Puts in the `train`, and the demo's recipe, that may be left out."""
+    commands = [command.name or command.callback.__name__ for command in app.registered_commands if command.callback]
+    first = arguments[0] if arguments else "="
+    if first in (*commands, "-h", "--help"):
+        return arguments
+    if "=" in first and not os.path.exists(first):
+        return ["train", str(bundled.DEMO), f"data.sources.0.path={bundled.ROOT / 'data/prompts.txt'}", *arguments]
+    if not os.path.exists(first) and first.replace("-", "").replace("_", "").isalpha():
+        raise UserError(f"{first} is neither a command nor a recipe file; did you mean {get_close_matches(first, commands, 1, 0)[0]}?")
+    return ["train", *arguments]
+
+
+def execute(arguments: list[str]) -> None:
+    app(with_command(arguments), prog_name="stillhouse")
+
+
+def main() -> None:
+    console.quiet_libraries()
+    with reporting_failures():
+        execute(sys.argv[1:])

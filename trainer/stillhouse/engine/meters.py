@@ -1,0 +1,44 @@
+"""Time and memory on a rank's device."""
+
+import resource
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+
+class Stopwatch:
+    """Adds up stretches of work. On a GPU it records events, so that only reading it waits for the device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._cuda = device.type == "cuda"
+        self._spans: list[tuple[Any, Any]] = []
+
+    def _now(self) -> Any:
+        if not self._cuda:
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        start = self._now()
+        yield
+        self._spans.append((start, self._now()))
+
+    def milliseconds(self) -> float:
+        if not self._cuda:
+            return 1000 * sum(end - start for start, end in self._spans)
+        torch.cuda.current_stream().synchronize()
+        return sum(start.elapsed_time(end) for start, end in self._spans)
+
+
+def peak_memory(device: torch.device) -> int:
+    """Bytes: of tensors on a GPU, and of the whole process on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,0 +1,53 @@
+"""How the process ends. A failure is told once, and ends the job promptly."""
+
+import os
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NoReturn
+
+from stillhouse import console
+from stillhouse.errors import Failure, first_line
+
+# Most failures strike every rank. The others wait this long for rank 0 to tell it, and for the launcher to end them.
+SECONDS_FOR_RANK_0 = 5
+LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
+
+
+@contextmanager
+def reporting_failures() -> Iterator[None]:
+    rank = f"rank {os.environ.get('RANK', 0)}: " if int(os.environ.get("WORLD_SIZE", 1)) > 1 else ""
+    try:
+        yield
+    except SystemExit as leaving:
+        if leaving.code:
+            raise
+        _part()
+    except Failure as error:
+        if not console.is_main():
+            time.sleep(SECONDS_FOR_RANK_0)
+        _leave(f"error: {rank * (not console.is_main())}{error}", error.status)
+    except OSError as error:
+        _leave(traceback.format_exc() if os.environ.get("STILLHOUSE_DEBUG") else f"error: {rank}{error}", 1)
+    except Exception as error:
+        if any(sign in str(error) for sign in LOST_PEER):
+            _leave(f"{rank}stopping, because another rank has failed", 1)
+        _leave(f"{traceback.format_exc()}error: {rank}{type(error).__name__}: {first_line(error)}", 1)
+
+
+def _part() -> None:
+    if (distributed := sys.modules.get("torch.distributed")) and distributed.is_initialized():
+        distributed.destroy_process_group()
+
+
+def _leave(message: str, status: int) -> NoReturn:
+    # The single-process launcher prints what it reads from stderr a second time, inside its own traceback.
+    stream = sys.stdout if console.under_launcher() and "LOCAL_RANK" not in os.environ else sys.stderr
+    with suppress(OSError):
+        sys.stdout.flush()
+        print(message, file=stream, flush=True)
+    if "LOCAL_RANK" in os.environ:
+        os._exit(status)  # an orderly exit would wait for ranks that are waiting for this one
+    sys.exit(status)

@@ -1,0 +1,160 @@
+"""How much memory training takes, and the settings that make it fit."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+
+from stillhouse import console
+from stillhouse.engine import launch_config
+from stillhouse.engine.precision import DTYPES
+from stillhouse.engine.ranks import Ranks
+from stillhouse.errors import Failure, UserError
+from stillhouse.models import footprint, tower
+from stillhouse.models.adapter import Adapter, AdapterShape, default_layers
+from stillhouse.models.head import chunk_tokens
+from stillhouse.recipe import Recipe
+from stillhouse.tasks.base import Task
+
+USABLE = 0.9  # of the device's memory; the allocator loses the rest to fragments
+CPU_MICRO_BATCH = 2048  # a larger one is no faster on a CPU
+OPTIMIZER_BYTES = {"adamw": 8.0, "adamw_8bit": 2.1, "muon": 6.0}
+OFFLOAD_HOST_BYTES = 20
+LOGIT_BUFFERS = {"sft": 1, "pretrain": 1, "forward_kl": 5, "reverse_kl": 6, "jsd": 9}
+
+
+@dataclass(frozen=True)
+class Launch:
+    ranks: int
+    zero: bool
+    offload: bool
+
+
+class Estimate:
+    """Bytes of tensors on one rank's device."""
+
+    def __init__(self, recipe: Recipe, config: Any, teacher_width: int, launch: Launch) -> None:
+        self.recipe, self.launch, self.teacher_width = recipe, launch, teacher_width
+        self.dtype = DTYPES[recipe.train.precision]
+        causal = recipe.task != "distill_hidden"
+        self.model = footprint.measure(config, recipe.model, self.dtype, causal, recipe.trains_student, autocast=not launch.zero)
+        if not causal:
+            self._add_adapter(config)
+
+    def _add_adapter(self, config: Any) -> None:
+        settings, model = self.recipe.adapter, self.model
+        layers = settings.layers or default_layers(tower.depth(config))
+        shape = AdapterShape(layers, model.width, self.teacher_width, settings.width, 0.0, settings.attention_blocks, True, self.recipe.data.max_len)
+        with torch.device("meta"):
+            sizes = [p.numel() for p in Adapter(shape).parameters()]
+        model.trained, model.largest = model.trained + sum(sizes), max(model.largest, *sizes)
+        model.copies += 2 * sum(sizes) * (self.dtype != torch.float32 and not self.launch.zero)
+        values = 5 * len(layers) * model.width + 3 * settings.width + 8 * self.teacher_width + 8192 * settings.attention_blocks
+        model.per_token += 4 * values
+        model.per_token_checkpointed += 4 * values
+
+    @property
+    def resident(self) -> float:
+        """Weights and optimizer state."""
+        model, launch, size = self.model, self.launch, self.dtype.itemsize
+        teachers_head = model.head_rows * self.teacher_width * size
+        if not launch.zero:
+            buckets = 4 * model.trained * (launch.ranks > 1)  # DDP's, beside the gradients of a step's first micro-batches
+            return model.frozen_bytes + teachers_head + model.trained * (4 + OPTIMIZER_BYTES[self.recipe.optim.name]) + buckets
+        return model.frozen_bytes + teachers_head + model.trained * (size + (0 if launch.offload else 12 / launch.ranks))
+
+    @property
+    def host(self) -> float:
+        """What offloading keeps in host memory, over all ranks."""
+        return OFFLOAD_HOST_BYTES * self.model.trained * self.launch.offload
+
+    def _head(self, tokens: int) -> float:
+        model, size = self.model, self.dtype.itemsize
+        if not model.head_rows:
+            return 0
+        buffers = LOGIT_BUFFERS[self.recipe.distill.divergence if self.recipe.task == "distill_logits" else self.recipe.task]
+        logits = min(tokens, chunk_tokens(model.head_rows)) * model.head_rows * (4 * buffers + size % 4)
+        # Its gradient; and under autocast a 16-bit copy of it, and each chunk's part of the gradient.
+        per_weight = (size if self.launch.zero else 4 + 2 * (size % 4)) * model.head_trained
+        return logits + per_weight * model.head_rows * model.width
+
+    def peak(self, tokens: int, checkpointing: bool) -> float:
+        model, launch, size = self.model, self.launch, self.dtype.itemsize
+        kept = tokens * (model.per_token_checkpointed if checkpointing else model.per_token) + model.copies
+        forward = kept + max(self._head(tokens), tokens * model.layer_per_token)
+        if launch.zero:
+            partition = 0 if launch.offload else 4 * model.trained / launch.ranks
+            bucket = min(launch_config.BUCKET, model.trained) * size
+            return self.resident + partition + bucket + max(forward, 3 * size * model.largest, partition)
+        gradients = 4 * model.trained
+        accumulates = tokens * launch.ranks < self.recipe.train.batch_tokens
+        return self.resident + max(forward + gradients * accumulates, gradients + 4 * model.largest * (2 if accumulates else 1))
+
+    def choose(self, capacity: float, longest: int, cpu: bool) -> tuple[int, bool]:
+        """The fastest micro-batch size and checkpointing that fit, within what the recipe fixes. Failing that, the leanest."""
+        train = self.recipe.train
+        if train.micro_batch_tokens == "auto":
+            sizes = [max(min(train.batch_tokens, CPU_MICRO_BATCH) if cpu else train.batch_tokens, longest)]
+            while sizes[-1] > longest:
+                sizes.append(max(sizes[-1] // 2, longest))
+        else:
+            sizes = [train.micro_batch_tokens]
+        modes = [False, self.recipe.trains_student] if train.gradient_checkpointing == "auto" else [train.gradient_checkpointing]
+        options = [(tokens, mode) for mode in modes for tokens in sizes]
+        return next((option for option in options if self.peak(max(option[0], longest), option[1]) <= USABLE * capacity), options[-1])
+
+    def remedy(self) -> str:
+        recipe, ways = self.recipe, []
+        if not self.launch.offload and not recipe.model.lora:
+            switch = " optim.name=adamw" * (recipe.optim.name != "adamw")
+            ways.append(f"keep the optimizer in host memory: accelerate launch --config_file accelerate_configs/zero2_offload.yaml {console.arguments()}{switch}")
+        if recipe.model.name and recipe.trains_student and not recipe.model.quantize:
+            ways.append("load the frozen weights in 4 bits: model.quantize=4bit" if recipe.model.lora else "train a LoRA: model.lora.rank=16")
+        if recipe.train.gradient_checkpointing is False and recipe.trains_student:
+            ways.append("recompute activations: train.gradient_checkpointing=true")
+        ways.append("lower data.max_len and train.micro_batch_tokens")
+        return "".join(f"\n  - {way}" for way in ways)
+
+
+def capacity(recipe: Recipe, device: torch.device) -> float:
+    if recipe.train.max_memory:
+        return recipe.train.max_memory
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    return psutil.virtual_memory().available / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def settle(task: Task, ranks: Ranks) -> None:
+    """Settles the micro-batch size and gradient checkpointing, and refuses a job whose weights alone cannot fit."""
+    recipe, train, longest = task.recipe, task.recipe.train, task.corpus.longest
+    room = min(ranks.gather(capacity(recipe, ranks.device)))
+    if train.max_memory and ranks.device.type == "cuda":
+        torch.cuda.set_per_process_memory_fraction(min(room / torch.cuda.mem_get_info(ranks.device)[1], 1.0), ranks.device)
+    estimate = Estimate(recipe, task.config, task.teacher_width, Launch(ranks.size, ranks.deepspeed, launch_config.offloads_optimizer()))
+    tokens, checkpointing = estimate.choose(room, longest, ranks.device.type == "cpu")
+    peak = estimate.peak(max(tokens, longest), checkpointing)
+    verdict = f"training needs about {console.size(peak)} on each device, and {console.size(room)} is free. Try one of these:{estimate.remedy()}"
+    if estimate.peak(1, True) > room:
+        raise UserError(verdict)
+    if peak > room:
+        console.warn(verdict)
+    train.micro_batch_tokens, train.gradient_checkpointing = tokens, checkpointing
+
+
+@contextmanager
+def advice(recipe: Recipe) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "can't allocate memory" not in str(error):
+            raise
+        train = recipe.train
+        raise Failure(
+            f"out of memory, with train.micro_batch_tokens={train.micro_batch_tokens} and train.gradient_checkpointing={train.gradient_checkpointing}. "
+            "Lower the first or turn the second on, or launch with accelerate_configs/zero2_offload.yaml; the run resumes under any of these. "
+            "`stillhouse plan RECIPE` shows what fits"
+        ) from None

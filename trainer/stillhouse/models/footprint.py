@@ -1,0 +1,88 @@
+"""What a model takes in memory, found by running a few tokens through a skeleton that has no weights of its own."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from stillhouse.models import loading, tower, trainable
+from stillhouse.recipe import Model
+
+TRACED_LENGTHS = (4, 8)
+QUANTIZED_BYTES = {"8bit": 1.0, "4bit": 0.5625}  # NF4 keeps an fp32 scale per 64 weights
+
+
+@dataclass
+class Footprint:
+    trained: int = 0  # parameters
+    frozen_bytes: float = 0
+    largest: int = 0  # the largest trained parameter
+    copies: float = 0  # bytes of the 16-bit copies of weights that autocast keeps for the backward pass
+    per_token: float = 0  # bytes kept for the backward pass
+    per_token_checkpointed: float = 0
+    layer_per_token: float = 0  # one layer's share of `per_token`
+    head_rows: int = 0
+    head_trained: bool = False
+    width: int = 0
+
+
+def skeleton(config: Any, dtype: torch.dtype, causal: bool, trust_remote_code: bool) -> Any:
+    """A model whose parameters are all views of one buffer of zeros."""
+    from accelerate import init_empty_weights
+
+    with init_empty_weights(include_buffers=False):
+        model = (loading.new_causal_lm if causal else loading.new_tower)(copy.deepcopy(config), trust_remote_code)
+    # NumPy's zeros take no memory until they are written.
+    zeros = torch.from_numpy(np.zeros(max(p.numel() for p in model.parameters()) * dtype.itemsize, np.uint8)).view(dtype)
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            setattr(module, name, nn.Parameter(zeros[: parameter.numel()].view(parameter.shape)))
+    model.tie_weights()
+    return model
+
+
+def weight_bytes(model: Any, quantize: str | None) -> float:
+    """Of the frozen weights. bitsandbytes takes the linear layers, but not the head."""
+    linear = {m.weight for m in model.modules() if isinstance(m, nn.Linear) and m is not model.get_output_embeddings()}
+    return sum(p.numel() * (QUANTIZED_BYTES[quantize] if quantize and p in linear else p.itemsize) for p in model.parameters() if not p.requires_grad)
+
+
+def measure(config: Any, spec: Model, dtype: torch.dtype, causal: bool, trained: bool, autocast: bool) -> Footprint:
+    """`dtype` is the training precision. With `autocast` the trained weights are fp32; without, all are in `dtype`."""
+    model = skeleton(config, torch.float32 if autocast and trained and not spec.lora else dtype, causal, spec.trust_remote_code)
+    model.requires_grad_(trained)
+    if spec.lora:
+        trainable.add_lora(model, spec.lora)
+        for parameter in () if autocast else model.parameters():
+            parameter.data = parameter.data.to(dtype)
+    trainable.freeze_unread(model)
+    trainable.set_up_training(model, gradient_checkpointing=False)
+    sizes = [p.numel() for p in model.parameters() if p.requires_grad]
+    found = Footprint(sum(sizes), weight_bytes(model, spec.quantize), max(sizes, default=0), width=config.get_text_config().hidden_size)
+    if causal:
+        head = model.get_output_embeddings().weight
+        found.head_rows, found.head_trained = len(head), head.requires_grad
+    if trained:
+        with torch.autocast("cpu", dtype, enabled=autocast and dtype != torch.float32):
+            short, long = (_saved_bytes(model.base_model if causal else model, length) for length in TRACED_LENGTHS)
+        depth = tower.depth(config)
+        found.per_token = (long - short) / (TRACED_LENGTHS[1] - TRACED_LENGTHS[0])
+        found.copies = max(short - found.per_token * TRACED_LENGTHS[0], 0)
+        found.layer_per_token = found.per_token / depth
+        found.per_token_checkpointed = depth * found.width * model.get_input_embeddings().weight.itemsize + found.layer_per_token
+    return found
+
+
+def _saved_bytes(model: Any, length: int) -> int:
+    weights = {p.untyped_storage().data_ptr() for p in model.parameters()}
+    saved: dict[int, Tensor] = {}
+
+    def keep(tensor: Tensor) -> None:
+        saved[tensor.untyped_storage().data_ptr()] = tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)):
+        model.eval()(input_ids=torch.zeros(1, length, dtype=torch.long), **({"use_cache": False} if hasattr(model.config, "use_cache") else {}))
+    return sum(tensor.untyped_storage().nbytes() for address, tensor in saved.items() if address not in weights)

@@ -1,0 +1,109 @@
+"""`eval` and `export`: what can be had from a checkpoint."""
+
+import copy
+import glob
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import set_seed
+
+from stillhouse import console, memory, storage
+from stillhouse.engine import changes
+from stillhouse.engine.checkpoints import Checkpoint, Checkpoints, open_checkpoint
+from stillhouse.engine.precision import DTYPES, autocast
+from stillhouse.engine.ranks import Ranks
+from stillhouse.engine.settings import settle_device
+from stillhouse.errors import UserError
+from stillhouse.recipe import Recipe
+from stillhouse.recipe_file import parse_recipe
+from stillhouse.tasks import make_task
+from stillhouse.tasks.base import Task
+from stillhouse.validation import Validations, validate
+
+PATH_KEYS = {"model": ("name", "tokenizer", "vocab_map"), "teacher": ("name", "tokenizer", "cache"), "data": ("chat_template",)}
+
+
+def evaluate(run: Path, name: str | None, overrides: Sequence[str]) -> None:
+    ranks, checkpoint = Ranks(), _named(run, name)
+    recipe = _recipe_of(checkpoint, ["train.precision=auto", "train.threads=auto", "adapter.cache_features=false", *overrides])
+    settle_device(recipe, ranks, changes.hardware(ranks), checkpoint)
+    task = make_task(recipe, ranks.device)
+    if not task.corpus.splits["val"] and not recipe.data.probes:
+        raise UserError("this run has no validation set; name one with overrides, such as data.sources.0.path=FILE data.val_size=100")
+    with memory.advice(recipe):
+        _load(task, checkpoint)
+        task.get_ready(ranks)
+        task.module.to(ranks.device)
+        val = validate(task, ranks, autocast(ranks.device, DTYPES[recipe.train.precision]), thorough=True)
+    same_data = task.corpus.fingerprint == checkpoint.info["fingerprints"]["data"]
+    task.report(val, _validations(checkpoint).start if same_data else {})
+    if ranks.main:
+        storage.write_json(path := _home(checkpoint) / f"eval-step-{checkpoint.step:08d}.json", {"step": checkpoint.step, "val": val})
+        console.say(str(path))
+
+
+def export(run: Path, name: str | None, folder: Path | None, overrides: Sequence[str]) -> None:
+    checkpoint = _named(run, name)
+    if folder and folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise UserError(f"--to: {folder} is not an empty folder; choose another")
+    is_newest = not name and checkpoint.folder != run
+    folder = folder or _home(checkpoint) / ("model" if is_newest else f"model-step-{checkpoint.step:08d}")
+    task = make_task(_recipe_of(checkpoint, overrides), torch.device("cpu"))
+    write_export(task, checkpoint, folder, _validations(checkpoint).at(checkpoint.step))
+    console.say(str(folder))
+
+
+def write_export(task: Task, checkpoint: Checkpoint, folder: Path, val: dict[str, Any]) -> None:
+    """From the checkpoint's fp32 masters and the original frozen weights, whatever the training rounded."""
+    exact = copy.copy(task)  # it shares what the task has already read
+    exact.recipe, exact.device = task.recipe.model_copy(deep=True), torch.device("cpu")
+    exact.recipe.train.precision, exact.recipe.model.quantize = "fp32", None
+    _load(exact, checkpoint)
+    with storage.atomic(folder.resolve(), folder=True) as draft:
+        exact.export(draft)
+        (draft / "README.md").write_text(exact.model_card(checkpoint.step, val), "utf-8")
+
+
+def _load(task: Task, checkpoint: Checkpoint) -> None:
+    if task.model_fingerprint != checkpoint.info["fingerprints"]["model"]:
+        raise UserError(f"{task.recipe.model.name} is not the model that this run started from; point model.name at the one that is")
+    set_seed(task.recipe.seed)
+    task.build()
+    checkpoint.tensors.load_weights(task.module)
+
+
+def _named(run: Path, name: str | None) -> Checkpoint:
+    """`name` is a step, `best`, or a checkpoint's folder."""
+    own = Checkpoints(run)
+    if not name:
+        return open_checkpoint(run)
+    if name == "best" and (best := own.best()):
+        return open_checkpoint(best.folder)
+    for folder in (own.path(int(name)) if name.isdigit() else own.folder / name, Path(name).expanduser()):
+        if folder.is_dir():
+            return open_checkpoint(folder)
+    raise UserError(f"{run} has no checkpoint {name}; it has {', '.join(c.folder.name for c in own.all()) or 'none'}")
+
+
+def _home(checkpoint: Checkpoint) -> Path:
+    parent = checkpoint.folder.parent
+    return parent.parent if parent.name == "checkpoints" else parent
+
+
+def _recipe_of(checkpoint: Checkpoint, overrides: Sequence[str]) -> Recipe:
+    """Its relative paths start from where the run was launched, if they still lead somewhere from there."""
+    tree, directory = copy.deepcopy(checkpoint.info["recipe"]), Path(checkpoint.info["directory"])
+    places = [(tree, "cache_dir"), *((source, "path") for source in tree["data"]["sources"])]
+    for section, key in places + [(tree[name], key) for name, keys in PATH_KEYS.items() for key in keys]:
+        value = section[key]
+        if directory != Path.cwd() and value and "{" not in value and glob.glob(value, root_dir=directory, recursive=True):
+            section[key] = str(directory / value)
+    return parse_recipe(tree, overrides, str(checkpoint.folder))
+
+
+def _validations(checkpoint: Checkpoint) -> Validations:
+    validations = Validations()
+    checkpoint.restore({"validations": validations})
+    return validations

@@ -1,0 +1,173 @@
+"""`train`: the missing stages, the loop, and the export."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from accelerate.utils import set_seed
+from filelock import Timeout
+
+from stillhouse import console, memory, resume, storage
+from stillhouse.corpus.sampler import Sampler
+from stillhouse.engine import changes, generators, launch_config
+from stillhouse.engine.backend import make_backend
+from stillhouse.engine.checkpoints import Checkpoint
+from stillhouse.engine.optimizers import make_optimizers
+from stillhouse.engine.ranks import Ranks
+from stillhouse.engine.schedule import Schedule
+from stillhouse.engine.settings import settle_device, use_threads
+from stillhouse.errors import UserError
+from stillhouse.health.curves import plot, read_curves
+from stillhouse.health.logbook import Logbook
+from stillhouse.loop import Loop
+from stillhouse.recipe import Recipe
+from stillhouse.recipe_file import dump_recipe
+from stillhouse.results import write_export
+from stillhouse.tasks import make_task
+from stillhouse.tasks.base import Task
+from stillhouse.validation import validate
+
+
+def train(recipe: Recipe) -> None:
+    if os.environ.get("WANDB_SWEEP_ID"):  # a sweep's trials all get the same recipe
+        recipe.out = str(Path(recipe.out, os.environ.get("WANDB_RUN_ID", "")))
+    if recipe.checkpoint.every is None:
+        recipe.checkpoint.every = recipe.train.eval_every
+    launch_config.check_deepspeed(recipe)
+    recipe.set("train.precision", launch_config.launch_precision(recipe) or "auto")
+    ranks = Ranks()
+    task = make_task(recipe, ranks.device)
+    use_threads(recipe.train.threads)
+    with _holding(recipe, ranks), memory.advice(recipe):
+        candidates = resume.find_candidates(recipe, ranks)
+        fingerprints = {"data": task.corpus.fingerprint, "model": task.model_fingerprint}
+        _fit_batch(recipe)
+        sampler = Sampler(task.mix(), recipe.train.batch_tokens, recipe.seed, recipe.train.epochs)
+        schedule = Schedule.of(recipe.optim, resume.count_steps(recipe, sampler, fingerprints, candidates))
+        checkpoint = resume.choose(recipe, fingerprints, schedule, candidates)
+        if ranks.gather(resume.is_finished(recipe, schedule, checkpoint))[0]:
+            console.say(f"{recipe.out} is finished, so there is nothing to train")
+            _conclude(task, storage.read_json(Path(recipe.out, "summary.json")))
+            return
+
+        hardware = changes.hardware(ranks)
+        settle_device(recipe, ranks, hardware, checkpoint)
+        memory.settle(task, ranks)
+        info = {"fingerprints": fingerprints, "hardware": hardware, "shares": [share.tokens for share in sampler.mix], "directory": str(Path.cwd())}
+        loop = _assemble(task, ranks, sampler, schedule, info, checkpoint)
+        _open_record(loop, checkpoint)
+        _run(loop, checkpoint)
+
+
+@contextmanager
+def _holding(recipe: Recipe, ranks: Ranks) -> Iterator[None]:
+    """Holds the run's folder against other jobs. The system lets go of it when this one dies."""
+    out = Path(recipe.out)
+    for folder in (out, Path(recipe.cache_dir)):
+        ranks.check_shared(folder)
+    with ExitStack() as held:
+        with ranks.together(f"opening {out}"):
+            try:
+                if ranks.main:
+                    held.enter_context(storage.lock(out / "run").acquire(timeout=0))
+            except Timeout:
+                raise UserError(f"another job is running in {out}; wait for it, or set `out` to another folder") from None
+            except (NotADirectoryError, FileExistsError, PermissionError) as error:
+                raise UserError(f"out: cannot make the folder {out}: {error.strerror}") from None
+        yield
+
+
+def _fit_batch(recipe: Recipe) -> None:
+    train, max_len = recipe.train, recipe.data.max_len
+    if train.batch_tokens >= max_len:
+        return
+    if not recipe.given("train.batch_tokens"):
+        train.batch_tokens = max_len
+    elif recipe.given("data.max_len"):
+        raise UserError(f"train.batch_tokens is {train.batch_tokens}, less than data.max_len ({max_len}); a step must hold the longest example")
+
+
+def _assemble(task: Task, ranks: Ranks, sampler: Sampler, schedule: Schedule, info: dict[str, Any], checkpoint: Checkpoint | None) -> Loop:
+    recipe = task.recipe
+    set_seed(recipe.seed)
+    task.build()
+    task.get_ready(ranks)
+    if checkpoint:
+        checkpoint.tensors.load_weights(task.module)
+    else:
+        task.initialise(ranks)
+    backend = make_backend(task.module, make_optimizers(task.module, recipe.optim, task.lr_scales), recipe, ranks)
+    loop = Loop(task, backend, sampler, schedule, info | {"recipe": recipe.model_dump(mode="json")})
+    generators.seed_rank(recipe.seed, ranks.rank, 0)
+    if checkpoint:
+        resume.restore(loop, checkpoint)
+    train, hardware = recipe.train, info["hardware"]
+    console.say(
+        f"Training {sum(p.numel() for p in backend.parameters):,} parameters for {loop.schedule.steps:,} steps of {train.batch_tokens:,} tokens, "
+        f"in {train.precision} on {ranks.size} x {hardware['device']} ({hardware['back end']}), "
+        f"in micro-batches of {train.micro_batch_tokens:,}{' with gradient checkpointing' * bool(train.gradient_checkpointing)}"
+    )
+    return loop
+
+
+def _open_record(loop: Loop, checkpoint: Checkpoint | None) -> None:
+    """The first changes to what the run's folder holds, made only now that nothing has been refused."""
+    recipe, out = loop.recipe, Path(loop.recipe.out)
+    with loop.ranks.together(f"writing to {out}"):
+        if loop.ranks.main:
+            loop.info["wandb_id"] = _wandb_id(recipe, checkpoint)
+            storage.remove(out / "summary.json")
+            resume.clear_the_way(recipe, checkpoint)
+            with storage.atomic(out / "recipe.yaml") as draft:
+                draft.write_text(dump_recipe(recipe), "utf-8")
+            storage.write_json(out / "wandb" / "id.json", loop.info["wandb_id"])
+            group = f"{recipe.task}-{loop.info['fingerprints']['data'][:8]}"
+            loop.logbook = Logbook(recipe, loop.info["wandb_id"], group, loop.step, checkpoint.run if checkpoint else None)
+
+
+def _wandb_id(recipe: Recipe, checkpoint: Checkpoint | None) -> str:
+    out = Path(recipe.out)
+    if checkpoint and checkpoint.run == out.resolve():
+        return checkpoint.info["wandb_id"]
+    with suppress(OSError):  # the same run, killed before its first checkpoint
+        if (out / "recipe.yaml").read_text("utf-8") == dump_recipe(recipe):
+            return storage.read_json(out / "wandb" / "id.json")
+    return os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:8]
+
+
+def _run(loop: Loop, checkpoint: Checkpoint | None) -> None:
+    task, out, first = loop.task, Path(loop.recipe.out), loop.step
+    try:
+        undisturbed = loop.run()
+        val = loop.validations.at(loop.step) or (validate(task, loop.ranks, loop.backend.computing()) if undisturbed else {})
+    except Exception:
+        if loop.logbook:
+            loop.logbook.close({}, failed=True)
+        raise
+    finished = loop.step >= loop.schedule.steps
+    summary = {"step": loop.step, "steps": loop.schedule.steps, "finished": finished, "val": val, "val_at_start": loop.validations.start, "health": loop.trends.summary()}
+    with loop.ranks.together(f"writing the results to {out}"):
+        if loop.logbook:
+            loop.logbook.close(summary)
+            if undisturbed:  # after a signal, the launcher allows only seconds
+                plot({out.resolve().name: read_curves(out)}, out / "curves.png")
+            if finished:
+                newest = checkpoint if checkpoint and loop.step == first else Checkpoint(loop.checkpoints.path(loop.step))
+                write_export(task, newest, out / "model", val)
+            storage.write_json(out / "summary.json", summary)
+    console.say(f"\n{loop.trends.report()}\n")
+    _conclude(task, summary)
+
+
+def _conclude(task: Task, summary: dict[str, Any]) -> None:
+    out = Path(task.recipe.out)
+    task.report(summary["val"], summary["val_at_start"] if summary["val"] else {})
+    if summary["finished"]:
+        console.say(f"\nThe model is in {out / 'model'}, and the curves are in {out / 'curves.png'}. To use it:\n")
+        console.say(task.usage(out / "model"))
+    else:
+        again = "without train.stop_at" if summary["step"] >= (task.recipe.train.stop_at or summary["steps"]) else "again"
+        console.say(f"Saved at step {summary['step']} of {summary['steps']}. To go on, run the same command {again}")

@@ -1,0 +1,57 @@
+"""Validation that counts each example once on any number of ranks, and leaves training's generators alone."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stillhouse.corpus.batching import deal
+from stillhouse.corpus.examples import Examples
+from stillhouse.corpus.sampler import Draw
+from stillhouse.engine.ranks import Ranks
+from stillhouse.tasks.base import Task
+
+DEALT_AT_ONCE = 1024
+
+
+@dataclass
+class Validations:
+    """What a checkpoint remembers of them."""
+
+    start: dict[str, Any] = field(default_factory=dict)
+    last: dict[str, Any] = field(default_factory=dict)
+    last_step: int = -1
+
+    def add(self, step: int, val: dict[str, Any]) -> None:
+        self.start, self.last, self.last_step = val if step == 0 else self.start, val, step
+
+    def at(self, step: int) -> dict[str, Any]:
+        return self.last if step == self.last_step else {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+
+def validate(task: Task, ranks: Ranks, computing: AbstractContextManager[Any], thorough: bool = False) -> dict[str, Any]:
+    task.module.eval()
+    with torch.no_grad(), torch.random.fork_rng([ranks.device] if ranks.device.type == "cuda" else []), computing:
+        val = task.validate(partial(_measure, task, ranks), ranks, thorough)
+    task.module.train()
+    return val
+
+
+def _measure(task: Task, ranks: Ranks, examples: Examples) -> Tensor:
+    found: dict[int, list[float]] = {}
+    for start in range(0, len(examples), DEALT_AT_ONCE):
+        draws = [Draw(examples, row, examples.size(row)) for row in range(start, min(start + DEALT_AT_ONCE, len(examples)))]
+        for batch in filter(None, deal(draws, ranks.size, int(task.recipe.train.micro_batch_tokens), task.padded)[ranks.rank]):
+            figures = task.module([draw.read() for draw in batch]).per_example()
+            found.update(zip((draw.row for draw in batch), figures.tolist(), strict=True))
+    everyone = {row: figures for part in ranks.gather(found) for row, figures in part.items()}
+    return torch.tensor([everyone[row] for row in range(len(examples))], dtype=torch.float64)
