@@ -1,0 +1,9 @@
+# flan-t5-small's encoder stands in for flan-t5-base's.
+# For a diffusion pipeline that passes padding on, set data.max_len to its length and teacher.padding to unmasked.
+task: distill_hidden
+model: {name: google/flan-t5-small}
+teacher: {name: google/flan-t5-base}
+data:
+  sources:
+    - path: data/prompts.txt
+adapter: {attention_blocks: 2}
