@@ -9,7 +9,7 @@ wanted=$(cat "$root/pyproject.toml" "$root/constraints.txt" | cksum)
 if [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ]; then
     echo "Installing into $root/.venv; the first time takes a few minutes." >&2
     # torch goes first, because DeepSpeed's build looks for it.
-    pip install -qq -c "$root/constraints.txt" torch
-    pip install -qq -c "$root/constraints.txt" -e "$root$1"
+    pip install -qq -c "$root/constraints.txt" torch || return
+    pip install -qq -c "$root/constraints.txt" -e "$root$1" || return
     echo "$wanted" > "$stamp"
 fi

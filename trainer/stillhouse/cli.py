@@ -52,7 +52,13 @@ def prepare(file: RecipeFile, overrides: Overrides = None) -> None:
 
 
 @app.command(context_settings=with_overrides)
-def cache(file: RecipeFile, overrides: Overrides = None, to_pt: Annotated[Path | None, typer.Option(help="Also write the cache here, in the .pt layout.", callback=_home)] = None) -> None:
+def cache(
+    file: RecipeFile,
+    overrides: Overrides = None,
+    to_pt: Annotated[
+        Path | None, typer.Option(help="Also write the cache here, in the .pt layout.", callback=_home)
+    ] = None,
+) -> None:
     """Only write the teacher's targets. The last line is the folder."""
     recipe = load_recipe(file, overrides or ())
     from stillhouse.tasks.teaching import cache_targets
@@ -76,7 +82,11 @@ def inspect(
 
 
 @app.command(context_settings=with_overrides)
-def plan(file: RecipeFile, overrides: Overrides = None, gpu_memory: Annotated[str | None, typer.Option(help="Plan for a card of this size, such as 6GiB.")] = None) -> None:
+def plan(
+    file: RecipeFile,
+    overrides: Overrides = None,
+    gpu_memory: Annotated[str | None, typer.Option(help="Plan for a card of this size, such as 6GiB.")] = None,
+) -> None:
     """Estimate the memory and disk of each stage, and find settings that fit."""
     recipe = load_recipe(file, overrides or ())
     try:
@@ -99,7 +109,12 @@ def evaluate(run: Run, overrides: Overrides = None, checkpoint: CheckpointName =
 
 
 @app.command(context_settings=with_overrides)
-def export(run: Run, overrides: Overrides = None, checkpoint: CheckpointName = None, to: Annotated[Path | None, typer.Option(help="Default: a folder in the run's.", callback=_home)] = None) -> None:
+def export(
+    run: Run,
+    overrides: Overrides = None,
+    checkpoint: CheckpointName = None,
+    to: Annotated[Path | None, typer.Option(help="Default: a folder in the run's.", callback=_home)] = None,
+) -> None:
     """Export a run's newest checkpoint, or a named one. The last line is the folder."""
     from stillhouse import results
 
@@ -108,7 +123,10 @@ def export(run: Run, overrides: Overrides = None, checkpoint: CheckpointName = N
 
 
 @app.command()
-def compare(runs: Annotated[list[Path], typer.Argument(help="Run folders.")], to: Annotated[Path, typer.Option(help="Where the picture goes.", callback=_home)] = Path("compare.png")) -> None:
+def compare(
+    runs: Annotated[list[Path], typer.Argument(help="Run folders.")],
+    to: Annotated[Path, typer.Option(help="Where the picture goes.", callback=_home)] = Path("compare.png"),
+) -> None:
     """Show runs side by side."""
     from stillhouse.health import compare as comparing
 
@@ -121,8 +139,12 @@ def trim_vocab(
     file: RecipeFile,
     to: Annotated[Path, typer.Option(help="The new model's folder.", callback=_home)],
     overrides: Overrides = None,
-    size: Annotated[int | None, typer.Option(min=1, help="The vocabulary's size. Default: what the data needs.")] = None,
-    keep: Annotated[Path | None, typer.Option(help="A file of further tokens or texts to keep, one a line.", callback=_home)] = None,
+    size: Annotated[
+        int | None, typer.Option(min=1, help="The vocabulary's size. Default: what the data needs.")
+    ] = None,
+    keep: Annotated[
+        Path | None, typer.Option(help="A file of further tokens or texts to keep, one a line.", callback=_home)
+    ] = None,
 ) -> None:
     """Cut a model and its tokenizer down to the recipe's data."""
     recipe = load_recipe(file, overrides or ())
@@ -136,7 +158,9 @@ def trim_vocab(
 def init(folder: Annotated[Path, typer.Argument(metavar="DIR", callback=_home)]) -> None:
     """Copy the configs, recipes and samples into a folder."""
     if console.is_main():
-        console.say(f"{bundled.copy_to(folder)} files are in {folder}. From there, try `stillhouse launch/recipes/pretrain.yaml`")
+        console.say(
+            f"{bundled.copy_to(folder)} files are in {folder}. From there, try `stillhouse launch/recipes/pretrain.yaml`"
+        )
 
 
 def with_command(arguments: list[str]) -> list[str]:
@@ -148,7 +172,9 @@ def with_command(arguments: list[str]) -> list[str]:
     if "=" in first and not os.path.exists(first):
         return ["train", str(bundled.DEMO), f"data.sources.0.path={bundled.ROOT / 'data/prompts.txt'}", *arguments]
     if not os.path.exists(first) and first.replace("-", "").replace("_", "").isalpha():
-        raise UserError(f"{first} is neither a command nor a recipe file; did you mean {get_close_matches(first, commands, 1, 0)[0]}?")
+        raise UserError(
+            f"{first} is neither a command nor a recipe file; did you mean {get_close_matches(first, commands, 1, 0)[0]}?"
+        )
     return ["train", *arguments]
 
 

@@ -22,7 +22,9 @@ from stillhouse.validation import Validations, validate
 
 
 class Loop:
-    def __init__(self, task: Task, backend: Backend, sampler: Sampler, schedule: Schedule, info: dict[str, Any]) -> None:
+    def __init__(
+        self, task: Task, backend: Backend, sampler: Sampler, schedule: Schedule, info: dict[str, Any]
+    ) -> None:
         """`info` goes into every checkpoint unchanged."""
         self.task, self.backend, self.sampler, self.schedule, self.info = task, backend, sampler, schedule, info
         self.recipe, self.ranks = task.recipe, backend.ranks
@@ -30,7 +32,13 @@ class Loop:
         self.trends, self.guard, self.validations = Trends(), Guard(self.recipe.guard), Validations()
         self.checkpoints = Checkpoints(Path(self.recipe.out))
         self.logbook: Logbook | None = None  # rank 0's
-        self.parts: dict[str, Stateful] = {"sampler": sampler, "loss_scale": backend.loss_scale, "trends": self.trends, "guard": self.guard, "validations": self.validations}
+        self.parts: dict[str, Stateful] = {
+            "sampler": sampler,
+            "loss_scale": backend.loss_scale,
+            "trends": self.trends,
+            "guard": self.guard,
+            "validations": self.validations,
+        }
         backend.accelerator.register_for_checkpointing(*self.parts.values())
         self._saved_at = time.monotonic()
 
@@ -51,7 +59,10 @@ class Loop:
 
                 now = time.perf_counter()
                 row, clock = self._record(outcome.row, now - clock), now
-                show(self.step, f"loss {row['loss_ema']:.4g}, gradient norm {row['grad_norm']:.3g}, {row['tokens_per_s']:,.0f} tokens/s")
+                show(
+                    self.step,
+                    f"loss {row['loss_ema']:.4g}, gradient norm {row['grad_norm']:.3g}, {row['tokens_per_s']:,.0f} tokens/s",
+                )
                 if int(self.sampler.epoch) > epoch:
                     self._end_epoch()
 
@@ -104,7 +115,12 @@ class Loop:
             raise Failure(f"step {self.step} left NaN or inf in the weights, so it was not saved; lower optim.lr")
         if self.logbook:
             self.logbook.sync()
-        facts = {"step": self.step, "schedule": asdict(self.schedule), "val_loss": self.validations.at(self.step).get("loss"), "parts": list(self.parts)}
+        facts = {
+            "step": self.step,
+            "schedule": asdict(self.schedule),
+            "val_loss": self.validations.at(self.step).get("loss"),
+            "parts": list(self.parts),
+        }
         self.checkpoints.save(self.backend, facts | self.info)
         if self.ranks.main:
             self.checkpoints.prune(self.recipe.checkpoint)

@@ -41,19 +41,35 @@ class Estimate:
         self.recipe, self.launch, self.teacher_width = recipe, launch, teacher_width
         self.dtype = DTYPES[recipe.train.precision]
         causal = recipe.task != "distill_hidden"
-        self.model = footprint.measure(config, recipe.model, self.dtype, causal, recipe.trains_student, autocast=not launch.zero)
+        self.model = footprint.measure(
+            config, recipe.model, self.dtype, causal, recipe.trains_student, autocast=not launch.zero
+        )
         if not causal:
             self._add_adapter(config)
 
     def _add_adapter(self, config: Any) -> None:
         settings, model = self.recipe.adapter, self.model
         layers = settings.layers or default_layers(tower.depth(config))
-        shape = AdapterShape(layers, model.width, self.teacher_width, settings.width, 0.0, settings.attention_blocks, True, self.recipe.data.max_len)
+        shape = AdapterShape(
+            layers,
+            model.width,
+            self.teacher_width,
+            settings.width,
+            0.0,
+            settings.attention_blocks,
+            True,
+            self.recipe.data.max_len,
+        )
         with torch.device("meta"):
             sizes = [p.numel() for p in Adapter(shape).parameters()]
         model.trained, model.largest = model.trained + sum(sizes), max(model.largest, *sizes)
         model.copies += 2 * sum(sizes) * (self.dtype != torch.float32 and not self.launch.zero)
-        values = 5 * len(layers) * model.width + 3 * settings.width + 8 * self.teacher_width + 8192 * settings.attention_blocks
+        values = (
+            5 * len(layers) * model.width
+            + 3 * settings.width
+            + 8 * self.teacher_width
+            + 8192 * settings.attention_blocks
+        )
         model.per_token += 4 * values
         model.per_token_checkpointed += 4 * values
 
@@ -63,9 +79,18 @@ class Estimate:
         model, launch, size = self.model, self.launch, self.dtype.itemsize
         teachers_head = model.head_rows * self.teacher_width * size
         if not launch.zero:
-            buckets = 4 * model.trained * (launch.ranks > 1)  # DDP's, beside the gradients of a step's first micro-batches
-            return model.frozen_bytes + teachers_head + model.trained * (4 + OPTIMIZER_BYTES[self.recipe.optim.name]) + buckets
-        return model.frozen_bytes + teachers_head + model.trained * (size + (0 if launch.offload else 12 / launch.ranks))
+            buckets = (
+                4 * model.trained * (launch.ranks > 1)
+            )  # DDP's, beside the gradients of a step's first micro-batches
+            return (
+                model.frozen_bytes
+                + teachers_head
+                + model.trained * (4 + OPTIMIZER_BYTES[self.recipe.optim.name])
+                + buckets
+            )
+        return (
+            model.frozen_bytes + teachers_head + model.trained * (size + (0 if launch.offload else 12 / launch.ranks))
+        )
 
     @property
     def host(self) -> float:
@@ -76,7 +101,9 @@ class Estimate:
         model, size = self.model, self.dtype.itemsize
         if not model.head_rows:
             return 0
-        buffers = LOGIT_BUFFERS[self.recipe.distill.divergence if self.recipe.task == "distill_logits" else self.recipe.task]
+        buffers = LOGIT_BUFFERS[
+            self.recipe.distill.divergence if self.recipe.task == "distill_logits" else self.recipe.task
+        ]
         logits = min(tokens, chunk_tokens(model.head_rows)) * model.head_rows * (4 * buffers + size % 4)
         # Its gradient; and under autocast a 16-bit copy of it, and each chunk's part of the gradient.
         per_weight = (size if self.launch.zero else 4 + 2 * (size % 4)) * model.head_trained
@@ -92,7 +119,9 @@ class Estimate:
             return self.resident + partition + bucket + max(forward, 3 * size * model.largest, partition)
         gradients = 4 * model.trained
         accumulates = tokens * launch.ranks < self.recipe.train.batch_tokens
-        return self.resident + max(forward + gradients * accumulates, gradients + 4 * model.largest * (2 if accumulates else 1))
+        return self.resident + max(
+            forward + gradients * accumulates, gradients + 4 * model.largest * (2 if accumulates else 1)
+        )
 
     def choose(self, capacity: float, longest: int, cpu: bool) -> tuple[int, bool]:
         """The fastest micro-batch size and checkpointing that fit, within what the recipe fixes. Failing that, the leanest."""
@@ -103,17 +132,30 @@ class Estimate:
                 sizes.append(max(sizes[-1] // 2, longest))
         else:
             sizes = [train.micro_batch_tokens]
-        modes = [False, self.recipe.trains_student] if train.gradient_checkpointing == "auto" else [train.gradient_checkpointing]
+        modes = (
+            [False, self.recipe.trains_student]
+            if train.gradient_checkpointing == "auto"
+            else [train.gradient_checkpointing]
+        )
         options = [(tokens, mode) for mode in modes for tokens in sizes]
-        return next((option for option in options if self.peak(max(option[0], longest), option[1]) <= USABLE * capacity), options[-1])
+        return next(
+            (option for option in options if self.peak(max(option[0], longest), option[1]) <= USABLE * capacity),
+            options[-1],
+        )
 
     def remedy(self) -> str:
         recipe, ways = self.recipe, []
         if not self.launch.offload and not recipe.model.lora:
             switch = " optim.name=adamw" * (recipe.optim.name != "adamw")
-            ways.append(f"keep the optimizer in host memory: accelerate launch --config_file accelerate_configs/zero2_offload.yaml {console.arguments()}{switch}")
+            ways.append(
+                f"keep the optimizer in host memory: accelerate launch --config_file accelerate_configs/zero2_offload.yaml {console.arguments()}{switch}"
+            )
         if recipe.model.name and recipe.trains_student and not recipe.model.quantize:
-            ways.append("load the frozen weights in 4 bits: model.quantize=4bit" if recipe.model.lora else "train a LoRA: model.lora.rank=16")
+            ways.append(
+                "load the frozen weights in 4 bits: model.quantize=4bit"
+                if recipe.model.lora
+                else "train a LoRA: model.lora.rank=16"
+            )
         if recipe.train.gradient_checkpointing is False and recipe.trains_student:
             ways.append("recompute activations: train.gradient_checkpointing=true")
         ways.append("lower data.max_len and train.micro_batch_tokens")
@@ -133,8 +175,12 @@ def settle(task: Task, ranks: Ranks) -> None:
     recipe, train, longest = task.recipe, task.recipe.train, task.corpus.longest
     room = min(ranks.gather(capacity(recipe, ranks.device)))
     if train.max_memory and ranks.device.type == "cuda":
-        torch.cuda.set_per_process_memory_fraction(min(room / torch.cuda.mem_get_info(ranks.device)[1], 1.0), ranks.device)
-    estimate = Estimate(recipe, task.config, task.teacher_width, Launch(ranks.size, ranks.deepspeed, launch_config.offloads_optimizer()))
+        torch.cuda.set_per_process_memory_fraction(
+            min(room / torch.cuda.mem_get_info(ranks.device)[1], 1.0), ranks.device
+        )
+    estimate = Estimate(
+        recipe, task.config, task.teacher_width, Launch(ranks.size, ranks.deepspeed, launch_config.offloads_optimizer())
+    )
     tokens, checkpointing = estimate.choose(room, longest, ranks.device.type == "cpu")
     peak = estimate.peak(max(tokens, longest), checkpointing)
     verdict = f"training needs about {console.size(peak)} on each device, and {console.size(room)} is free. Try one of these:{estimate.remedy()}"

@@ -66,22 +66,46 @@ def plan(recipe: Recipe, card: int | None) -> None:
         stages.append(_teacher_stage(recipe, facts, room))
     if not recipe.trains_student and recipe.adapter.cache_features:
         layers = recipe.adapter.layers or default_layers(tower.depth(facts.config))
-        stages.append(Stage("student's features", estimate.model.frozen_bytes * 1.2, PROCESS, facts.tokens * 2 * len(layers) * estimate.model.width))
+        stages.append(
+            Stage(
+                "student's features",
+                estimate.model.frozen_bytes * 1.2,
+                PROCESS,
+                facts.tokens * 2 * len(layers) * estimate.model.width,
+            )
+        )
     whole = 4 * estimate.model.trained + estimate.model.frozen_bytes * 4 / DTYPES[precision].itemsize
     saved = estimate.model.trained * (4 + memory.OPTIMIZER_BYTES[recipe.optim.name]) * (recipe.checkpoint.keep + 2)
-    stages += [Stage("training", peak, (PROCESS + whole) * ranks.size + estimate.host, saved), Stage("export", 0, PROCESS + whole + estimate.host, whole)]
+    stages += [
+        Stage("training", peak, (PROCESS + whole) * ranks.size + estimate.host, saved),
+        Stage("export", 0, PROCESS + whole + estimate.host, whole),
+    ]
 
-    _environment(ranks, launch, f"{precision}{', as on an RTX 2060' * (imagined and not recipe.given('train.precision'))}")
-    console.table(["stage", "peak per device", "host memory", "disk"], [[s.name, *map(console.size, (s.device, s.host, s.disk))] for s in stages])
-    console.say(f"\n{estimate.model.trained:,} trained parameters; train.micro_batch_tokens={micro_batch} train.gradient_checkpointing={str(checkpointing).lower()}")
+    _environment(
+        ranks, launch, f"{precision}{', as on an RTX 2060' * (imagined and not recipe.given('train.precision'))}"
+    )
+    console.table(
+        ["stage", "peak per device", "host memory", "disk"],
+        [[s.name, *map(console.size, (s.device, s.host, s.disk))] for s in stages],
+    )
+    console.say(
+        f"\n{estimate.model.trained:,} trained parameters; train.micro_batch_tokens={micro_batch} train.gradient_checkpointing={str(checkpointing).lower()}"
+    )
     if peak <= memory.USABLE * room:
         console.say(f"It fits: {console.size(peak)} of the {console.size(room)} that tensors can have.", "green")
     else:
-        console.say(f"It does not fit: {console.size(peak)}, and tensors can have {console.size(memory.USABLE * room)}. Try one of these:{estimate.remedy()}", "red")
+        console.say(
+            f"It does not fit: {console.size(peak)}, and tensors can have {console.size(memory.USABLE * room)}. Try one of these:{estimate.remedy()}",
+            "red",
+        )
     if (host := max(stage.host for stage in stages)) > psutil.virtual_memory().total:
-        console.warn(f"this machine has less than the {console.size(host)} of host memory; train a LoRA, or a smaller model")
+        console.warn(
+            f"this machine has less than the {console.size(host)} of host memory; train a LoRA, or a smaller model"
+        )
     if (disk := sum(stage.disk for stage in stages)) > storage.free_bytes(Path(recipe.cache_dir)):
-        console.warn(f"the disk has less than {console.size(disk)} free; lower data.limit or checkpoint.keep, or set teacher.storage=int8")
+        console.warn(
+            f"the disk has less than {console.size(disk)} free; lower data.limit or checkpoint.keep, or set teacher.storage=int8"
+        )
 
 
 def _facts(recipe: Recipe) -> Facts:
@@ -89,7 +113,13 @@ def _facts(recipe: Recipe) -> Facts:
     if distils and (teaching.finished_cache(recipe) or not (recipe.teacher.name and data.sources)):
         meta = teaching.open_targets(recipe, torch.device("cpu")).meta
         vocabulary = (meta["teacher"]["config"] or {}).get("vocab_size", meta["largest_id"] + 1)
-        return Facts(meta["tokens"], meta["longest"], student.student_config(recipe, None, vocabulary), meta["width"], cached=True)
+        return Facts(
+            meta["tokens"],
+            meta["longest"],
+            student.student_config(recipe, None, vocabulary),
+            meta["width"],
+            cached=True,
+        )
     corpus = None
     if reading(recipe) == "text" and data.train_tokens and not holds_token_files(data):  # a stream takes hours to read
         tokens.fit_max_len(recipe)
@@ -110,18 +140,27 @@ def _facts(recipe: Recipe) -> Facts:
 
 def _teacher_stage(recipe: Recipe, facts: Facts, room: float) -> Stage:
     spec, config = recipe.teacher, tokens.config_of(recipe.teacher)
-    dtype, logits = DTYPES[recipe.train.precision if spec.precision == "auto" else spec.precision], recipe.task == "distill_logits"
+    dtype, logits = (
+        DTYPES[recipe.train.precision if spec.precision == "auto" else spec.precision],
+        recipe.task == "distill_logits",
+    )
     model = footprint.skeleton(config, dtype, logits, spec.trust_remote_code).requires_grad_(False)
     weights = footprint.weight_bytes(model, spec.quantize)
     resident = weights if spec.quantize else min(weights, spec.max_memory or teacher.WEIGHTS_SHARE * room)
     if resident < weights:
-        console.say(f"The teacher's {console.size(weights)} do not fit, so its layers will be streamed through the device")
-    batch = spec.batch_tokens or (teacher.OFFLOADED_BATCH_TOKENS if resident < weights else teacher.RESIDENT_BATCH_TOKENS)
+        console.say(
+            f"The teacher's {console.size(weights)} do not fit, so its layers will be streamed through the device"
+        )
+    batch = spec.batch_tokens or (
+        teacher.OFFLOADED_BATCH_TOKENS if resident < weights else teacher.RESIDENT_BATCH_TOKENS
+    )
     layers = 0 if spec.layers == [-1] else tower.depth(config)  # asking for one inner layer keeps them all
     activations = max(batch, facts.longest) * config.get_text_config().hidden_size * dtype.itemsize * (16 + layers)
     shard = 4 * writer.SHARD_TOKENS * facts.teacher_width * 4
     head = 2 * model.get_output_embeddings().weight.numel() if logits else 0
-    return Stage("teacher's targets", resident + activations, PROCESS + shard + weights - resident, facts.target_bytes + head)
+    return Stage(
+        "teacher's targets", resident + activations, PROCESS + shard + weights - resident, facts.target_bytes + head
+    )
 
 
 def _environment(ranks: Ranks, launch: memory.Launch, precision: str) -> None:
@@ -132,9 +171,16 @@ def _environment(ranks: Ranks, launch: memory.Launch, precision: str) -> None:
             return f"no {name}"
 
     cards = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
-    devices = ", ".join(f"{card.name} ({console.size(card.total_memory)}, compute capability {card.major}.{card.minor})" for card in cards)
-    backend = "ZeRO-2" + " with offload" * launch.offload if launch.zero else "DDP" if ranks.size > 1 else "no DeepSpeed"
-    console.say(f"\nDevices: {devices or 'no GPU'}; {psutil.cpu_count()} CPU threads, {console.size(psutil.virtual_memory().total)} of host memory")
+    devices = ", ".join(
+        f"{card.name} ({console.size(card.total_memory)}, compute capability {card.major}.{card.minor})"
+        for card in cards
+    )
+    backend = (
+        "ZeRO-2" + " with offload" * launch.offload if launch.zero else "DDP" if ranks.size > 1 else "no DeepSpeed"
+    )
+    console.say(
+        f"\nDevices: {devices or 'no GPU'}; {psutil.cpu_count()} CPU threads, {console.size(psutil.virtual_memory().total)} of host memory"
+    )
     console.say(f"Launch: {ranks.size} x {ranks.device.type}, {backend}; precision {precision}")
     console.say(f"Libraries: {', '.join(map(installed, ('torch', 'transformers', 'accelerate', 'deepspeed')))}")
     console.say(f"Optional kernels: {', '.join(map(installed, OPTIONAL))}\n")

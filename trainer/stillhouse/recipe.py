@@ -74,7 +74,9 @@ class Teacher(Pretrained):
     batch_size: Count | None = key(None, "Most examples per forward pass; 1 equals a plain forward bit for bit.")
     batch_tokens: Count | None = key(None, "Most tokens per forward pass. Default: 2,048, or 16,384 when offloaded.")
     shard_size: Count | None = key(None, "Examples per shard. Default: up to 512, and about 32,768 tokens.")
-    max_memory: ByteSize | None = key(None, "Most bytes of weights on the device, such as `4GiB`; the rest is streamed.")
+    max_memory: ByteSize | None = key(
+        None, "Most bytes of weights on the device, such as `4GiB`; the rest is streamed."
+    )
 
 
 class Source(Section):
@@ -96,7 +98,9 @@ class Source(Section):
 class Data(Section):
     sources: Annotated[list[Source], OneOrMany] = key([], "Where the examples come from.")
     max_len: Annotated[int, Field(ge=2)] = key(1024, "Most tokens in an example. The default shrinks to fit the model.")
-    val_size: Amount | None = key(None, "Examples held out; 0 for none. Default: a tenth, up to 128; for `pretrain` all windows.")
+    val_size: Amount | None = key(
+        None, "Examples held out; 0 for none. Default: a tenth, up to 128; for `pretrain` all windows."
+    )
     seed: Amount = key(0, "Seeds the split and the choice that `limit` makes.")
     limit: Count | None = key(None, "Keep this many training examples.")
     bad_records: Literal["error", "skip"] = key("error", "Stop at an unusable record, or skip and count it.")
@@ -104,7 +108,9 @@ class Data(Section):
     negatives: Annotated[list[str], OneOrMany] = key([], "Negative prompts, trained beside the empty prompt.")
     special_rate: Share = key(0.02, "Share of training examples that are the empty or a negative prompt.")
     probes: dict[str, str] = key({}, "Named prompts that each validation reports on.")
-    chat_template: str | None = key(None, "`chatml`, a Jinja template or its file. Default: the tokenizer's, else ChatML.")
+    chat_template: str | None = key(
+        None, "`chatml`, a Jinja template or its file. Default: the tokenizer's, else ChatML."
+    )
     overlong: Literal["skip", "cut"] = key("skip", "Skip chats over `max_len`, or cut them after a turn.")
     train_tokens: Count | None = key(None, "Tokens of text to train on. Default: all of the local files.")
     val_tokens: Amount | None = key(None, "Tokens of text to hold out. Default: 5%, up to a million.")
@@ -120,7 +126,9 @@ class Data(Section):
 
 
 class Adapter(Section):
-    layers: Annotated[list[int], OneOrMany] = key([], "The student's `hidden_states` to read. Default: six, evenly spaced.")
+    layers: Annotated[list[int], OneOrMany] = key(
+        [], "The student's `hidden_states` to read. Default: six, evenly spaced."
+    )
     width: Count = key(2048, "Width of the residual MLP.")
     dropout: Share = key(0.1, "Dropout on the MLP's input.")
     attention_blocks: Amount = key(0, "Attention blocks, bidirectional if the teacher is.")
@@ -174,7 +182,9 @@ class Optim(Section):
 
 
 class Guard(Section):
-    spike_factor: Annotated[float, Field(gt=1)] | None = key(None, "Skip a step whose gradient norm is this many times the recent median.")
+    spike_factor: Annotated[float, Field(gt=1)] | None = key(
+        None, "Skip a step whose gradient norm is this many times the recent median."
+    )
     max_skips: Count = key(10, "Stop after this many skipped steps in a row.")
 
 
@@ -191,7 +201,9 @@ class Wandb(Section):
     project: str = key("stillhouse", "The wandb project.")
     entity: str | None = key(None, "The wandb team.")
     name: str | None = key(None, "The run's name. Default: its folder's.")
-    group: str | None = key(None, "Default: the task and the data's fingerprint, so that comparable runs share a group.")
+    group: str | None = key(
+        None, "Default: the task and the data's fingerprint, so that comparable runs share a group."
+    )
     tags: Annotated[list[str], OneOrMany] = key([], "Tags, beside the task.")
 
 
@@ -230,13 +242,17 @@ class Recipe(Section):
         if not self.data.sources and not self.teacher.cache:
             raise ValueError("data.sources is missing; add, say, `data: {sources: [{path: my.jsonl}]}`")
         if self.task == "distill_logits" and (self.teacher.layers != [-1] or self.teacher.padding != "none"):
-            raise ValueError("distill_logits caches what the output head reads; remove teacher.layers and teacher.padding")
+            raise ValueError(
+                "distill_logits caches what the output head reads; remove teacher.layers and teacher.padding"
+            )
         if self.model.quantize and not self.model.lora:
             raise ValueError("quantized weights cannot be trained; add model.lora, or remove model.quantize")
         if self.task == "distill_hidden" and (self.model.vocab_map or self.model.quantize):
             raise ValueError("distill_hidden takes a whole student; remove model.vocab_map and model.quantize")
         if self.task == "pretrain" and self.model.vocab_map:
-            raise ValueError("token files keep the tokenizer's ids; for model.vocab_map use task: sft, which reads plain text too")
+            raise ValueError(
+                "token files keep the tokenizer's ids; for model.vocab_map use task: sft, which reads plain text too"
+            )
         if self.model.bpe_size and self.task != "pretrain":
             raise ValueError("model.bpe_size is for task: pretrain")
         if not self.adapter.mse_weight and not self.adapter.cosine_weight:
@@ -276,7 +292,13 @@ TASK_DEFAULTS: dict[str, dict[str, Any]] = {
     "distill_hidden": {"data.max_len": 256, "train.steps": 600, "train.batch_tokens": 1024},
     "distill_logits": {"train.epochs": 2.0},
     "sft": {"train.epochs": 2.0},
-    "pretrain": {"data.max_len": 256, "train.epochs": 1.0, "optim.lr": 2e-3, "optim.warmup_steps": 50, "optim.weight_decay": 0.1},
+    "pretrain": {
+        "data.max_len": 256,
+        "train.epochs": 1.0,
+        "optim.lr": 2e-3,
+        "optim.warmup_steps": 50,
+        "optim.weight_decay": 0.1,
+    },
 }
 
 

@@ -28,7 +28,9 @@ class Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d[\d_]*\.?\d*[eE][-+]?\d+$"), list("-+0123456789"))
+Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d[\d_]*\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
+)
 
 
 def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
@@ -91,7 +93,9 @@ def _apply(tree: dict[str, Any], override: str) -> None:
             node = node[slot]
         node[int(last) if isinstance(node, list) else last] = value = _value(text)
     except (ValueError, IndexError, TypeError, AttributeError):
-        raise UserError(f"{override}: the recipe has no {name}; items of a list go by number, as in data.sources.0.path") from None
+        raise UserError(
+            f"{override}: the recipe has no {name}; items of a list go by number, as in data.sources.0.path"
+        ) from None
     if name in EXCLUSIVE and value is not None:
         node.pop(EXCLUSIVE[name], None)
 

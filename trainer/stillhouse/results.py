@@ -22,16 +22,24 @@ from stillhouse.tasks import make_task
 from stillhouse.tasks.base import Task
 from stillhouse.validation import Validations, validate
 
-PATH_KEYS = {"model": ("name", "tokenizer", "vocab_map"), "teacher": ("name", "tokenizer", "cache"), "data": ("chat_template",)}
+PATH_KEYS = {
+    "model": ("name", "tokenizer", "vocab_map"),
+    "teacher": ("name", "tokenizer", "cache"),
+    "data": ("chat_template",),
+}
 
 
 def evaluate(run: Path, name: str | None, overrides: Sequence[str]) -> None:
     ranks, checkpoint = Ranks(), _named(run, name)
-    recipe = _recipe_of(checkpoint, ["train.precision=auto", "train.threads=auto", "adapter.cache_features=false", *overrides])
+    recipe = _recipe_of(
+        checkpoint, ["train.precision=auto", "train.threads=auto", "adapter.cache_features=false", *overrides]
+    )
     settle_device(recipe, ranks, changes.hardware(ranks), checkpoint)
     task = make_task(recipe, ranks.device)
     if not task.corpus.splits["val"] and not recipe.data.probes:
-        raise UserError("this run has no validation set; name one with overrides, such as data.sources.0.path=FILE data.val_size=100")
+        raise UserError(
+            "this run has no validation set; name one with overrides, such as data.sources.0.path=FILE data.val_size=100"
+        )
     with memory.advice(recipe):
         _load(task, checkpoint)
         task.get_ready(ranks)
@@ -40,7 +48,9 @@ def evaluate(run: Path, name: str | None, overrides: Sequence[str]) -> None:
     same_data = task.corpus.fingerprint == checkpoint.info["fingerprints"]["data"]
     task.report(val, _validations(checkpoint).start if same_data else {})
     if ranks.main:
-        storage.write_json(path := _home(checkpoint) / f"eval-step-{checkpoint.step:08d}.json", {"step": checkpoint.step, "val": val})
+        storage.write_json(
+            path := _home(checkpoint) / f"eval-step-{checkpoint.step:08d}.json", {"step": checkpoint.step, "val": val}
+        )
         console.say(str(path))
 
 
@@ -68,7 +78,9 @@ def write_export(task: Task, checkpoint: Checkpoint, folder: Path, val: dict[str
 
 def _load(task: Task, checkpoint: Checkpoint) -> None:
     if task.model_fingerprint != checkpoint.info["fingerprints"]["model"]:
-        raise UserError(f"{task.recipe.model.name} is not the model that this run started from; point model.name at the one that is")
+        raise UserError(
+            f"{task.recipe.model.name} is not the model that this run started from; point model.name at the one that is"
+        )
     set_seed(task.recipe.seed)
     task.build()
     checkpoint.tensors.load_weights(task.module)
@@ -98,7 +110,12 @@ def _recipe_of(checkpoint: Checkpoint, overrides: Sequence[str]) -> Recipe:
     places = [(tree, "cache_dir"), *((source, "path") for source in tree["data"]["sources"])]
     for section, key in places + [(tree[name], key) for name, keys in PATH_KEYS.items() for key in keys]:
         value = section[key]
-        if directory != Path.cwd() and value and "{" not in value and glob.glob(value, root_dir=directory, recursive=True):
+        if (
+            directory != Path.cwd()
+            and value
+            and "{" not in value
+            and glob.glob(value, root_dir=directory, recursive=True)
+        ):
             section[key] = str(directory / value)
     return parse_recipe(tree, overrides, str(checkpoint.folder))
 

@@ -30,7 +30,9 @@ def _search(recipe: Recipe) -> list[Checkpoint]:
         if newest := own.newest_sound(set_aside=True):
             return [newest]
         if (out / "model").exists():
-            raise UserError(f"{out} holds a model but no checkpoint to go on from; set `out` to a new folder, or delete this one")
+            raise UserError(
+                f"{out} holds a model but no checkpoint to go on from; set `out` to a new folder, or delete this one"
+            )
         return []
     found = []
     with suppress(UserError):  # the named checkpoint may be the user's answer to just this
@@ -46,12 +48,16 @@ def count_steps(recipe: Recipe, sampler: Sampler, fingerprints: dict[str, Any], 
         return recipe.train.steps
     for checkpoint in candidates:
         old = Schedule(**checkpoint.info["schedule"])
-        if checkpoint.info["recipe"]["train"]["epochs"] == recipe.train.epochs and not changes.conflicts(recipe, fingerprints, old, checkpoint):
+        if checkpoint.info["recipe"]["train"]["epochs"] == recipe.train.epochs and not changes.conflicts(
+            recipe, fingerprints, old, checkpoint
+        ):
             return old.steps
     return sampler.steps_left()
 
 
-def choose(recipe: Recipe, fingerprints: dict[str, Any], schedule: Schedule, candidates: list[Checkpoint]) -> Checkpoint | None:
+def choose(
+    recipe: Recipe, fingerprints: dict[str, Any], schedule: Schedule, candidates: list[Checkpoint]
+) -> Checkpoint | None:
     conflicts = [changes.conflicts(recipe, fingerprints, schedule, checkpoint) for checkpoint in candidates]
     if not all(conflicts) or not candidates:
         return next((checkpoint for checkpoint, found in zip(candidates, conflicts, strict=True) if not found), None)
@@ -63,7 +69,9 @@ def choose(recipe: Recipe, fingerprints: dict[str, Any], schedule: Schedule, can
 
 def is_finished(recipe: Recipe, schedule: Schedule, checkpoint: Checkpoint | None) -> bool:
     out = Path(recipe.out)
-    if not (checkpoint and checkpoint.run == out.resolve() and (out / "summary.json").exists() and (out / "model").is_dir()):
+    if not (
+        checkpoint and checkpoint.run == out.resolve() and (out / "summary.json").exists() and (out / "model").is_dir()
+    ):
         return False
     summary = storage.read_json(out / "summary.json")
     return summary["finished"] and summary["step"] == checkpoint.step >= schedule.steps
@@ -101,4 +109,6 @@ def restore(loop: Loop, checkpoint: Checkpoint) -> None:
 
     console.say(f"Resuming from {checkpoint.folder}")
     if found := changes.rounding_changes(recipe, loop.info["hardware"], checkpoint):
-        console.say(f"This is not bit-exact ({'; '.join(found)}). Each step keeps its examples, and the optimizer its state")
+        console.say(
+            f"This is not bit-exact ({'; '.join(found)}). Each step keeps its examples, and the optimizer its state"
+        )

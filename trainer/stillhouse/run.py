@@ -56,7 +56,12 @@ def train(recipe: Recipe) -> None:
         hardware = changes.hardware(ranks)
         settle_device(recipe, ranks, hardware, checkpoint)
         memory.settle(task, ranks)
-        info = {"fingerprints": fingerprints, "hardware": hardware, "shares": [share.tokens for share in sampler.mix], "directory": str(Path.cwd())}
+        info = {
+            "fingerprints": fingerprints,
+            "hardware": hardware,
+            "shares": [share.tokens for share in sampler.mix],
+            "directory": str(Path.cwd()),
+        }
         loop = _assemble(task, ranks, sampler, schedule, info, checkpoint)
         _open_record(loop, checkpoint)
         _run(loop, checkpoint)
@@ -74,7 +79,9 @@ def _holding(recipe: Recipe, ranks: Ranks) -> Iterator[None]:
                 if ranks.main:
                     held.enter_context(storage.lock(out / "run").acquire(timeout=0))
             except Timeout:
-                raise UserError(f"another job is running in {out}; wait for it, or set `out` to another folder") from None
+                raise UserError(
+                    f"another job is running in {out}; wait for it, or set `out` to another folder"
+                ) from None
             except (NotADirectoryError, FileExistsError, PermissionError) as error:
                 raise UserError(f"out: cannot make the folder {out}: {error.strerror}") from None
         yield
@@ -87,10 +94,14 @@ def _fit_batch(recipe: Recipe) -> None:
     if not recipe.given("train.batch_tokens"):
         train.batch_tokens = max_len
     elif recipe.given("data.max_len"):
-        raise UserError(f"train.batch_tokens is {train.batch_tokens}, less than data.max_len ({max_len}); a step must hold the longest example")
+        raise UserError(
+            f"train.batch_tokens is {train.batch_tokens}, less than data.max_len ({max_len}); a step must hold the longest example"
+        )
 
 
-def _assemble(task: Task, ranks: Ranks, sampler: Sampler, schedule: Schedule, info: dict[str, Any], checkpoint: Checkpoint | None) -> Loop:
+def _assemble(
+    task: Task, ranks: Ranks, sampler: Sampler, schedule: Schedule, info: dict[str, Any], checkpoint: Checkpoint | None
+) -> Loop:
     recipe = task.recipe
     set_seed(recipe.seed)
     task.build()
@@ -125,7 +136,9 @@ def _open_record(loop: Loop, checkpoint: Checkpoint | None) -> None:
                 draft.write_text(dump_recipe(recipe), "utf-8")
             storage.write_json(out / "wandb" / "id.json", loop.info["wandb_id"])
             group = f"{recipe.task}-{loop.info['fingerprints']['data'][:8]}"
-            loop.logbook = Logbook(recipe, loop.info["wandb_id"], group, loop.step, checkpoint.run if checkpoint else None)
+            loop.logbook = Logbook(
+                recipe, loop.info["wandb_id"], group, loop.step, checkpoint.run if checkpoint else None
+            )
 
 
 def _wandb_id(recipe: Recipe, checkpoint: Checkpoint | None) -> str:
@@ -142,20 +155,31 @@ def _run(loop: Loop, checkpoint: Checkpoint | None) -> None:
     task, out, first = loop.task, Path(loop.recipe.out), loop.step
     try:
         undisturbed = loop.run()
-        val = loop.validations.at(loop.step) or (validate(task, loop.ranks, loop.backend.computing()) if undisturbed else {})
+        val = loop.validations.at(loop.step) or (
+            validate(task, loop.ranks, loop.backend.computing()) if undisturbed else {}
+        )
     except Exception:
         if loop.logbook:
             loop.logbook.close({}, failed=True)
         raise
     finished = loop.step >= loop.schedule.steps
-    summary = {"step": loop.step, "steps": loop.schedule.steps, "finished": finished, "val": val, "val_at_start": loop.validations.start, "health": loop.trends.summary()}
+    summary = {
+        "step": loop.step,
+        "steps": loop.schedule.steps,
+        "finished": finished,
+        "val": val,
+        "val_at_start": loop.validations.start,
+        "health": loop.trends.summary(),
+    }
     with loop.ranks.together(f"writing the results to {out}"):
         if loop.logbook:
             loop.logbook.close(summary)
             if undisturbed:  # after a signal, the launcher allows only seconds
                 plot({out.resolve().name: read_curves(out)}, out / "curves.png")
             if finished:
-                newest = checkpoint if checkpoint and loop.step == first else Checkpoint(loop.checkpoints.path(loop.step))
+                newest = (
+                    checkpoint if checkpoint and loop.step == first else Checkpoint(loop.checkpoints.path(loop.step))
+                )
                 write_export(task, newest, out / "model", val)
             storage.write_json(out / "summary.json", summary)
     console.say(f"\n{loop.trends.report()}\n")
@@ -169,5 +193,7 @@ def _conclude(task: Task, summary: dict[str, Any]) -> None:
         console.say(f"\nThe model is in {out / 'model'}, and the curves are in {out / 'curves.png'}. To use it:\n")
         console.say(task.usage(out / "model"))
     else:
-        again = "without train.stop_at" if summary["step"] >= (task.recipe.train.stop_at or summary["steps"]) else "again"
+        again = (
+            "without train.stop_at" if summary["step"] >= (task.recipe.train.stop_at or summary["steps"]) else "again"
+        )
         console.say(f"Saved at step {summary['step']} of {summary['steps']}. To go on, run the same command {again}")

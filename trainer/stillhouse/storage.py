@@ -114,7 +114,9 @@ def read_json(path: Path) -> Any:
 
 def check_version(meta: dict[str, Any], supported: int, folder: Path) -> None:
     if meta["version"] > supported:
-        raise UserError(f"{folder} has format version {meta['version']}, and we read up to {supported}; upgrade stillhouse")
+        raise UserError(
+            f"{folder} has format version {meta['version']}, and we read up to {supported}; upgrade stillhouse"
+        )
 
 
 def seal(folder: Path) -> None:

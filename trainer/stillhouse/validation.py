@@ -38,7 +38,9 @@ class Validations:
         vars(self).update(state)
 
 
-def validate(task: Task, ranks: Ranks, computing: AbstractContextManager[Any], thorough: bool = False) -> dict[str, Any]:
+def validate(
+    task: Task, ranks: Ranks, computing: AbstractContextManager[Any], thorough: bool = False
+) -> dict[str, Any]:
     task.module.eval()
     with torch.no_grad(), torch.random.fork_rng([ranks.device] if ranks.device.type == "cuda" else []), computing:
         val = task.validate(partial(_measure, task, ranks), ranks, thorough)
@@ -49,8 +51,12 @@ def validate(task: Task, ranks: Ranks, computing: AbstractContextManager[Any], t
 def _measure(task: Task, ranks: Ranks, examples: Examples) -> Tensor:
     found: dict[int, list[float]] = {}
     for start in range(0, len(examples), DEALT_AT_ONCE):
-        draws = [Draw(examples, row, examples.size(row)) for row in range(start, min(start + DEALT_AT_ONCE, len(examples)))]
-        for batch in filter(None, deal(draws, ranks.size, int(task.recipe.train.micro_batch_tokens), task.padded)[ranks.rank]):
+        draws = [
+            Draw(examples, row, examples.size(row)) for row in range(start, min(start + DEALT_AT_ONCE, len(examples)))
+        ]
+        for batch in filter(
+            None, deal(draws, ranks.size, int(task.recipe.train.micro_batch_tokens), task.padded)[ranks.rank]
+        ):
             figures = task.module([draw.read() for draw in batch]).per_example()
             found.update(zip((draw.row for draw in batch), figures.tolist(), strict=True))
     everyone = {row: figures for part in ranks.gather(found) for row, figures in part.items()}

@@ -25,7 +25,9 @@ def train_bpe(cache_dir: Path, reader: Reader, size: int) -> Path:
             bpe = Tokenizer(models.BPE())
             bpe.pre_tokenizer, bpe.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
             alphabet = pre_tokenizers.ByteLevel.alphabet()
-            trainer = trainers.BpeTrainer(vocab_size=size, special_tokens=[BOS, EOS], initial_alphabet=alphabet, show_progress=False)
+            trainer = trainers.BpeTrainer(
+                vocab_size=size, special_tokens=[BOS, EOS], initial_alphabet=alphabet, show_progress=False
+            )
             bpe.train_from_iterator(list(_sample(reader, weights)), trainer)
             if bpe.get_vocab_size() < size:
                 console.warn(f"the text has only enough pairs for {bpe.get_vocab_size():,} tokens")

@@ -61,7 +61,10 @@ class ChatEncoder:
         spans = [(*self.template.span(chat, text, turn), weight) for turn, weight in enumerate(chat.weights) if weight]
         if typed:
             swap = self.escaper.swap
-            text, spans = swap(text), [(len(swap(text[:start])), len(swap(text[:end])), weight) for start, end, weight in spans]
+            text, spans = (
+                swap(text),
+                [(len(swap(text[:start])), len(swap(text[:end])), weight) for start, end, weight in spans],
+            )
         return Rendered(text, spans, bool(typed))
 
     def encode(self, batch: list[Rendered]) -> list[tuple[list[int], np.ndarray]]:
@@ -93,7 +96,10 @@ class _Escaper:
         real = {token.content: (i, token) for i, token in backend.get_added_tokens_decoder().items() if token.special}
         self._stand_ins = {text: chr(REAL + number) for number, text in enumerate(controls) if text in real}
         self._any_real = re.compile("|".join(map(re.escape, self._stand_ins)) or "(?!)")
-        added = [AddedToken(char, lstrip=real[text][1].lstrip, rstrip=real[text][1].rstrip, normalized=False) for text, char in self._stand_ins.items()]
+        added = [
+            AddedToken(char, lstrip=real[text][1].lstrip, rstrip=real[text][1].rstrip, normalized=False)
+            for text, char in self._stand_ins.items()
+        ]
         self.plain.add_tokens([*added, AddedToken(BREAK, normalized=False)])
         self._real_ids = {self.plain.token_to_id(char): real[text][0] for text, char in self._stand_ins.items()}
         self._typed = {}
@@ -107,7 +113,9 @@ class _Escaper:
 
     def encode(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
         encoding, gap = self.plain.encode(text, add_special_tokens=False), self.plain.token_to_id(BREAK)
-        kept = [(self._real_ids.get(i, i), span) for i, span in zip(encoding.ids, encoding.offsets, strict=True) if i != gap]
+        kept = [
+            (self._real_ids.get(i, i), span) for i, span in zip(encoding.ids, encoding.offsets, strict=True) if i != gap
+        ]
         return [i for i, _ in kept], [span for _, span in kept]
 
 

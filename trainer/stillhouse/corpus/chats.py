@@ -34,7 +34,9 @@ def parse_record(record: Record, source: Source) -> Chat | str:
     if "messages" in named:
         return _chat(named["messages"], record.fields)
     if named:
-        prompt, completion = (named[part] if part in named else column(record, part) for part in ("prompt", "completion"))
+        prompt, completion = (
+            named[part] if part in named else column(record, part) for part in ("prompt", "completion")
+        )
         return _chat(_as_turns(prompt, "user") + _as_turns(completion, "assistant"), record.fields)
 
     # Tables give every record every column, so an empty cell says nothing about the shape.
@@ -42,9 +44,13 @@ def parse_record(record: Record, source: Source) -> Chat | str:
     for name in ("messages", "conversations", "conversation"):
         if name in fields:
             return _chat(fields[name], fields)
-    if "instruction" in fields and (answer := next((name for name in ("output", "response") if name in record.fields), None)):
+    if "instruction" in fields and (
+        answer := next((name for name in ("output", "response") if name in record.fields), None)
+    ):
         question = "\n\n".join(filter(None, (text_of(fields.get(name), name) for name in ("instruction", "input"))))
-        history = [turn for pair in _history(fields) for turn in _as_turns(pair[0], "user") + _as_turns(pair[1], "assistant")]
+        history = [
+            turn for pair in _history(fields) for turn in _as_turns(pair[0], "user") + _as_turns(pair[1], "assistant")
+        ]
         return _chat(history + _as_turns(question, "user") + _as_turns(fields.get(answer), "assistant"), fields)
     if "prompt" in fields and "completion" in record.fields:
         return _chat(_as_turns(fields["prompt"], "user") + _as_turns(fields.get("completion"), "assistant"), fields)
@@ -102,7 +108,9 @@ def _turn(turn: Any, what: str) -> tuple[Message, float]:
         calls, message["content"] = message["content"], ""
     if calls := _listed(calls, f"{what}'s tool call"):
         message["tool_calls"] = [_call(call, f"{what}'s tool call") for call in calls]
-    message |= {name: text_of(turn[name], name) for name in ("name", "tool_call_id", "reasoning_content") if turn.get(name)}
+    message |= {
+        name: text_of(turn[name], name) for name in ("name", "tool_call_id", "reasoning_content") if turn.get(name)
+    }
 
     given = _first(turn, "weight", "loss_weight")
     try:

@@ -52,7 +52,10 @@ def find_files(source: Source) -> list[Path]:
         return [path]
     if not is_available(source):
         near = get_close_matches(str(path), map(str, path.parent.glob("*")), 1)
-        raise UserError(f"data.sources: {path} does not exist" + (f"; did you mean {near[0]}?" if near else f" (looked from {Path.cwd()})"))
+        raise UserError(
+            f"data.sources: {path} does not exist"
+            + (f"; did you mean {near[0]}?" if near else f" (looked from {Path.cwd()})")
+        )
     if not path.exists() and is_streamed(source):
         return []
     matches = [path] if path.is_dir() else [Path(match) for match in glob.glob(source.path, recursive=True)]

@@ -44,7 +44,9 @@ class Filter:
             case ast.Compare(left, ops, rest):
                 sides = [self._compile(side) for side in (left, *rest)]
                 tests = [COMPARISONS[type(op)] for op in ops]
-                return lambda fields: all(self._compare(test, sides[i](fields), sides[i + 1](fields)) for i, test in enumerate(tests))
+                return lambda fields: all(
+                    self._compare(test, sides[i](fields), sides[i + 1](fields)) for i, test in enumerate(tests)
+                )
             case ast.Name(name) if name.lower() in WORDS:
                 return lambda fields: WORDS[name.lower()]
             case ast.Name(name):

@@ -70,7 +70,12 @@ def _checked(value: Any, text: str) -> Any:
     if text.count("{") + text.count("[") > MAX_DEPTH:
         level = [value]
         for _ in range(MAX_DEPTH):
-            level = [child for node in level if isinstance(node, dict | list) for child in (node.values() if isinstance(node, dict) else node)]
+            level = [
+                child
+                for node in level
+                if isinstance(node, dict | list)
+                for child in (node.values() if isinstance(node, dict) else node)
+            ]
         if level:
             return BadRecord(TOO_DEEP)
     if not is_unicode(text):
@@ -147,7 +152,11 @@ def read_json(path: Path) -> Rows:
                 yield from stream.array()
                 continue
             line, value = stream.value()
-            inner = [v for k, v in value.items() if k.lower() in WRAPPERS and isinstance(v, list)] if isinstance(value, dict) else []
+            inner = (
+                [v for k, v in value.items() if k.lower() in WRAPPERS and isinstance(v, list)]
+                if isinstance(value, dict)
+                else []
+            )
             yield from ((line, item) for item in (inner[0] if len(inner) == 1 else [value]))
 
 
@@ -175,7 +184,10 @@ def read_table(path: Path) -> Rows:
         elif len(header) == 1:
             yield line, {header[0]: delimiter.join(row)}
         elif any(row[len(header) :]):
-            yield line, BadRecord(f"{len(row)} cells under a header of {len(header)}; quote text that holds {delimiter!r}")
+            yield (
+                line,
+                BadRecord(f"{len(row)} cells under a header of {len(header)}; quote text that holds {delimiter!r}"),
+            )
         else:
             yield line, dict(zip(header, chain((cell or None for cell in row), [None] * len(header)), strict=False))
 
@@ -215,4 +227,12 @@ def read_parquet(path: Path) -> Rows:
         raise UserError(f"{path}: not a readable Parquet file: {first_line(error)}") from None
 
 
-READERS = {".txt": read_lines, ".jsonl": read_jsonl, ".ndjson": read_jsonl, ".json": read_json, ".csv": read_table, ".tsv": read_table, ".parquet": read_parquet}
+READERS = {
+    ".txt": read_lines,
+    ".jsonl": read_jsonl,
+    ".ndjson": read_jsonl,
+    ".json": read_json,
+    ".csv": read_table,
+    ".tsv": read_table,
+    ".parquet": read_parquet,
+}

@@ -25,7 +25,9 @@ def stream_rows(source: Source) -> Iterator[tuple[int, Any]]:
             return
         except Exception as error:  # each HTTP and file-system library underneath has errors of its own
             if failures == len(RETRY_SECONDS) or isinstance(error, ValueError | TypeError):
-                raise Failure(f"{source.path}: reading failed after row {delivered}: {first_line(error)}. Rerun to continue") from None
+                raise Failure(
+                    f"{source.path}: reading failed after row {delivered}: {first_line(error)}. Rerun to continue"
+                ) from None
             console.warn(f"{source.path}: {first_line(error)}; trying again in {RETRY_SECONDS[failures]} s")
             time.sleep(RETRY_SECONDS[failures])
             failures += 1
@@ -38,7 +40,13 @@ def _open(source: Source) -> Any:
     local = Path(source.path).is_dir()
     name = None if local and not Path(source.path, "README.md").exists() else source.name
     try:
-        return datasets.load_dataset(source.path, name, split=source.split or "train", revision=source.revision, streaming=True)
+        return datasets.load_dataset(
+            source.path, name, split=source.split or "train", revision=source.revision, streaming=True
+        )
     except Exception as error:
-        what = "not a data set that `datasets` reads" if local else "neither a local path nor a hub data set that we can reach"
+        what = (
+            "not a data set that `datasets` reads"
+            if local
+            else "neither a local path nor a hub data set that we can reach"
+        )
         raise UserError(f"data.sources: {source.path} is {what}: {first_line(error)}") from None

@@ -31,7 +31,9 @@ class Mixer:
             totals = self._everything()
             val = self._val_tokens(sum(totals))
         if val == 1 or sum(totals) - val < 2:
-            raise UserError(f"the sources give {sum(totals):,} tokens, too few to hold out {val:,} and train on the rest; add text, or change data.val_tokens")
+            raise UserError(
+                f"the sources give {sum(totals):,} tokens, too few to hold out {val:,} and train on the rest; add text, or change data.val_tokens"
+            )
         held = _apportion(val, totals)
         return [self._split(spool, total - v, v) for spool, total, v in zip(self.spools, totals, held, strict=True)]
 
@@ -98,7 +100,10 @@ class Mixer:
         while (ends := spool.ends())[-1:].sum() < train and spool.tokens <= 2 * train and not spool.exhausted:
             self._reach(spool, spool.tokens + 1)
         crossing = int(np.searchsorted(ends, train))
-        start, end = int(ends[crossing - 1]) if crossing else 0, int(ends[crossing]) if crossing < len(ends) else math.inf
+        start, end = (
+            int(ends[crossing - 1]) if crossing else 0,
+            int(ends[crossing]) if crossing < len(ends) else math.inf,
+        )
         if end <= 2 * train:
             self._reach(spool, end + val)
             if spool.tokens >= end + val:  # there is text to spare, so both sizes can be exact

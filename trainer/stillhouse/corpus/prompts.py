@@ -17,7 +17,9 @@ def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
     return iter(lambda: list(islice(iterator, size)), [])
 
 
-def prompt_entries(reader: Reader, data: Data, encode: Callable[[list[str]], list[tuple[list[int], int, bool]]]) -> Iterator[Entry]:
+def prompt_entries(
+    reader: Reader, data: Data, encode: Callable[[list[str]], list[tuple[list[int], int, bool]]]
+) -> Iterator[Entry]:
     """`encode` gives each text's ids, its masked positions and whether its tail was cut."""
     for batch in batched(_texts(reader, data), 1024):
         for entry, (ids, masked, was_cut) in zip(batch, encode([entry.text for entry in batch]), strict=True):

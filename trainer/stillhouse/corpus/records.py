@@ -77,7 +77,9 @@ class Reader:
             except BadRecord as error:
                 self.reject(record, error)
         if unseen:
-            raise UserError(f"{source.path}: no record has the column {min(unseen)!r}, which the filter needs; quote it if it is a value")
+            raise UserError(
+                f"{source.path}: no record has the column {min(unseen)!r}, which the filter needs; quote it if it is a value"
+            )
 
     def reject(self, record: Record, error: BadRecord) -> None:
         message = f"{self.where(record)}: {error}"
@@ -113,7 +115,11 @@ class Reader:
             elif isinstance(value, str | list):
                 yield Record({"text" if isinstance(value, str) else "messages": value}, file, line)
             else:
-                error = value if isinstance(value, BadRecord) else BadRecord(f"expected an object or a text, found {value!r}")
+                error = (
+                    value
+                    if isinstance(value, BadRecord)
+                    else BadRecord(f"expected an object or a text, found {value!r}")
+                )
                 self.reject(Record({}, file, line), error)
 
     def _whole_txt(self, source: Source, files: list[Path]) -> bool:

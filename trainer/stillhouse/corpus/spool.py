@@ -29,7 +29,9 @@ def read_texts(reader: Reader, index: int) -> Iterator[tuple[Record, str]]:
 class Spool:
     """`N.ids` holds the tokens, `N.ends` where each document ends, and `N.json` how much of both is safely on disk."""
 
-    def __init__(self, folder: Path, reader: Reader, index: int, encoder: DocumentEncoder, dtype: str, vocabulary: int) -> None:
+    def __init__(
+        self, folder: Path, reader: Reader, index: int, encoder: DocumentEncoder, dtype: str, vocabulary: int
+    ) -> None:
         self.reader, self.encoder, self.dtype, self.vocabulary = reader, encoder, np.dtype(dtype), vocabulary
         self.ids_path, self.ends_path, self._state_path = (folder / f"{index}.{end}" for end in ("ids", "ends", "json"))
         state = storage.read_json(self._state_path) if self._state_path.exists() else {}
@@ -60,16 +62,24 @@ class Spool:
         ids = np.fromiter(chain.from_iterable(pieces), np.int64, lengths.sum())
         if len(ids) and ids.max() >= self.vocabulary:
             record = next(record for (record, _), piece in zip(batch, pieces, strict=True) if ids.max() in piece)
-            raise UserError(f"{self.reader.where(record)}: the tokenizer gives id {ids.max()}, beyond its vocabulary of {self.vocabulary}")
+            raise UserError(
+                f"{self.reader.where(record)}: the tokenizer gives id {ids.max()}, beyond its vocabulary of {self.vocabulary}"
+            )
         closes = np.array([not record.more for record, _ in batch], bool) & (lengths > 0)
         ends = (self.tokens + lengths.cumsum())[closes]
         for path, values in ((self.ids_path, ids.astype(self.dtype)), (self.ends_path, ends.astype("<i8"))):
             with path.open("ab") as file:
                 file.write(values.tobytes())
             storage.sync(path)
-        self.records, self.tokens, self.documents = self.records + len(batch), self.tokens + len(ids), self.documents + len(ends)
+        self.records, self.tokens, self.documents = (
+            self.records + len(batch),
+            self.tokens + len(ids),
+            self.documents + len(ends),
+        )
         self.exhausted = not batch
-        storage.write_json(self._state_path, {name: getattr(self, name) for name in ("records", "tokens", "documents", "exhausted")})
+        storage.write_json(
+            self._state_path, {name: getattr(self, name) for name in ("records", "tokens", "documents", "exhausted")}
+        )
 
     def ends(self) -> np.ndarray:
         return map_file(self.ends_path, "<i8")

@@ -82,10 +82,14 @@ class TokenStore:
 
     def corpus(self) -> Corpus:
         splits: dict[str, Examples] = {name: Subset(self.index, rows, self.example) for name, rows in self.rows.items()}
-        return Corpus(splits, self.meta["sources"], self.meta["fingerprint"], self.meta["longest"], self.meta["largest_id"])
+        return Corpus(
+            splits, self.meta["sources"], self.meta["fingerprint"], self.meta["longest"], self.meta["largest_id"]
+        )
 
 
-def open_store(cache_dir: Path, identity: dict[str, Any], reader: Reader, data: Data, entries: Callable[[], Iterable[Entry]]) -> TokenStore:
+def open_store(
+    cache_dir: Path, identity: dict[str, Any], reader: Reader, data: Data, entries: Callable[[], Iterable[Entry]]
+) -> TokenStore:
     """The store with this identity, which is made from `entries` if it is not there yet."""
     mark = storage.fingerprint([VERSION, identity])
     folder = cache_dir / f"tokens-{mark}"
@@ -95,7 +99,9 @@ def open_store(cache_dir: Path, identity: dict[str, Any], reader: Reader, data: 
                 largest_id = _write_entries(draft, entries())
                 meta = _write_splits(draft, data, reader.counts, unique=identity["reading"] == "prompts")
                 meta |= {"largest_id": largest_id, "files": reader.names, "probes": list(data.probes)}
-                storage.write_json(draft / "meta.json", {"version": VERSION, "fingerprint": mark, **meta, "identity": identity})
+                storage.write_json(
+                    draft / "meta.json", {"version": VERSION, "fingerprint": mark, **meta, "identity": identity}
+                )
                 storage.seal(draft)
     return TokenStore(folder, reader.names)
 
@@ -104,7 +110,9 @@ def _write_entries(folder: Path, entries: Iterable[Entry]) -> int:
     start = text_start = largest_id = 0
     with ExitStack() as stack:
         names = ("index", "ids", "weights", "texts")
-        index, id_file, weight_file, text_file = (stack.enter_context((folder / f"{name}.bin").open("wb")) for name in names)
+        index, id_file, weight_file, text_file = (
+            stack.enter_context((folder / f"{name}.bin").open("wb")) for name in names
+        )
         update = stack.enter_context(console.progress("tokenising", None))
         for count, entry in enumerate(entries, 1):
             ids, text = np.asarray(entry.ids, "<u4"), entry.text.encode()
@@ -115,7 +123,9 @@ def _write_entries(folder: Path, entries: Iterable[Entry]) -> int:
                 weight = float(weights.sum(dtype=np.float64))
                 weight_file.write(weights.tobytes())
             place = (ROLES.index(entry.role), entry.source, entry.file, entry.line)
-            index.write(np.array((start, len(ids), entry.masked, weight, text_start, len(text), key, *place), ROW).tobytes())
+            index.write(
+                np.array((start, len(ids), entry.masked, weight, text_start, len(text), key, *place), ROW).tobytes()
+            )
             id_file.write(ids.tobytes())
             text_file.write(text)
             start, text_start, largest_id = start + len(ids), text_start + len(text), max(largest_id, int(ids.max()))

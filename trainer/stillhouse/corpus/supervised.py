@@ -33,7 +33,11 @@ class SupervisedEntries:
                 texts = iter(self.documents.encode([(record, item) for record, item in batch if isinstance(item, str)]))
                 for record, item in batch:
                     try:
-                        examples = self._text(record, next(texts)) if isinstance(item, str) else self._chat(item[0], next(chats))
+                        examples = (
+                            self._text(record, next(texts))
+                            if isinstance(item, str)
+                            else self._chat(item[0], next(chats))
+                        )
                     except BadRecord as error:
                         self.reader.reject(record, error)
                         continue
@@ -63,7 +67,9 @@ class SupervisedEntries:
         """The longest beginning that fits and ends on a trained turn."""
         best = None
         for end in (turn + 1 for turn, weight in enumerate(chat.weights) if weight):
-            rendered = self.chats.render(replace(chat, messages=chat.messages[:end], weights=chat.weights[:end]), count=False)
+            rendered = self.chats.render(
+                replace(chat, messages=chat.messages[:end], weights=chat.weights[:end]), count=False
+            )
             tokens = self._remapped(self.chats.encode([rendered])[0])
             if len(tokens[0]) > self.data.max_len:
                 break

@@ -47,17 +47,30 @@ class Template:
         self.controls = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         question, answer = _user(ASKED), {"role": "assistant", "content": ANSWERED}
         try:
-            asked, prompted, answered = self.render([question]), self.render([question], prompt=True), self.render([question, answer])
+            asked, prompted, answered = (
+                self.render([question]),
+                self.render([question], prompt=True),
+                self.render([question, answer]),
+            )
             between, after = answered.split(ASKED)[1].split(ANSWERED)
         except (BadRecord, IndexError, ValueError) as error:
-            raise UserError(f"the chat template cannot render a plain exchange ({error}); set data.chat_template=chatml") from None
+            raise UserError(
+                f"the chat template cannot render a plain exchange ({error}); set data.chat_template=chatml"
+            ) from None
 
         self.header = prompted.removeprefix(asked) if prompted.startswith(asked) and prompted != asked else between
         self.end_marker = self._marker(after)
         user_end = self._marker(between.partition(self.header)[0])
 
-        tool = {"type": "function", "function": {"name": PROBED, "description": "", "parameters": {"type": "object", "properties": {}}}}
-        call = {"role": "assistant", "content": "", "tool_calls": [{"id": "call00001", "type": "function", "function": {"name": PROBED, "arguments": {}}}]}
+        tool = {
+            "type": "function",
+            "function": {"name": PROBED, "description": "", "parameters": {"type": "object", "properties": {}}},
+        }
+        call = {
+            "role": "assistant",
+            "content": "",
+            "tool_calls": [{"id": "call00001", "type": "function", "function": {"name": PROBED, "arguments": {}}}],
+        }
         result = {"role": "tool", "content": ANSWERED, "name": "f", "tool_call_id": "call00001"}
         called = self._attempt([question, call])
         self.keeps_system = PROBED in self._attempt([{"role": "system", "content": PROBED}, question, answer])
@@ -71,7 +84,9 @@ class Template:
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
         try:
-            return self.tokenizer.apply_chat_template(messages, tools=tools or None, tokenize=False, add_generation_prompt=prompt)
+            return self.tokenizer.apply_chat_template(
+                messages, tools=tools or None, tokenize=False, add_generation_prompt=prompt
+            )
         except Exception as error:  # a template is a program, and fails in any way that it likes
             raise BadRecord(f"the chat template refuses this chat: {first_line(error)}") from None
 
@@ -113,7 +128,9 @@ class Template:
             stand_in["tool_calls"] = [call | {"function": call["function"] | {"name": PROBED}} for call in calls]
         other = self.render([*chat.messages[:turn], stand_in, *chat.messages[turn + 1 :]], chat.tools)
         if PROBED not in other:
-            raise BadRecord(f"the chat template drops turn {turn + 1} ({message['role']}); try data.chat_template=chatml")
+            raise BadRecord(
+                f"the chat template drops turn {turn + 1} ({message['role']}); try data.chat_template=chatml"
+            )
 
         start = len(os.path.commonprefix([text, other]))
         end = len(text) - len(os.path.commonprefix([text[start:][::-1], other[start:][::-1]]))

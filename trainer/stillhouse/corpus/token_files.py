@@ -30,7 +30,11 @@ def prepare_token_files(cache_dir: Path, reader: Reader, data: Data, tokenizer: 
     if not data.train_tokens and any(is_streamed(source) and not Path(source.path).exists() for source in data.sources):
         raise UserError("a hub data set is streamed and may be endless; set data.train_tokens")
     identity = data.model_dump(include={"train_tokens", "val_tokens", "mix_by", "bad_records"})
-    identity |= {"sources": reader.fingerprint(), "weights": [s.weight for s in data.sources], "tokenizer": tokenizer_mark}
+    identity |= {
+        "sources": reader.fingerprint(),
+        "weights": [s.weight for s in data.sources],
+        "tokenizer": tokenizer_mark,
+    }
     mark = storage.fingerprint([VERSION, identity])
     folder = cache_dir / f"text-{mark}"
     spool_folder = cache_dir / f".text-{mark}.spool"
@@ -41,7 +45,9 @@ def prepare_token_files(cache_dir: Path, reader: Reader, data: Data, tokenizer: 
                 meta = _write(draft, spool_folder, reader, data, tokenizer)
                 tokenizer.save_pretrained(draft / "tokenizer")
                 meta |= {"tokenizer": tokenizer_mark, "vocab_size": len(tokenizer), "dtype": id_type(len(tokenizer))}
-                storage.write_json(draft / "meta.json", {"version": VERSION, "fingerprint": mark, **meta, "identity": identity})
+                storage.write_json(
+                    draft / "meta.json", {"version": VERSION, "fingerprint": mark, **meta, "identity": identity}
+                )
                 storage.seal(draft)
         if spool_folder.exists():
             with storage.lock(spool_folder):
@@ -52,19 +58,27 @@ def prepare_token_files(cache_dir: Path, reader: Reader, data: Data, tokenizer: 
 def _write(folder: Path, spool_folder: Path, reader: Reader, data: Data, tokenizer: Any) -> dict[str, Any]:
     encoder, dtype = DocumentEncoder(tokenizer), id_type(len(tokenizer))
     with ExitStack() as stack:
-        spools = [stack.enter_context(closing(Spool(spool_folder, reader, i, encoder, dtype, len(tokenizer)))) for i in range(len(data.sources))]
+        spools = [
+            stack.enter_context(closing(Spool(spool_folder, reader, i, encoder, dtype, len(tokenizer))))
+            for i in range(len(data.sources))
+        ]
         budget = data.train_tokens and data.train_tokens + (data.val_tokens or 0)
         update = stack.enter_context(console.progress("tokenising", budget, sum(spool.tokens for spool in spools)))
         mixer = Mixer(spools, data, lambda tokens: update(min(tokens, budget or tokens), "tokens"))
         plan = mixer.plan()
 
-    sources: list[dict[str, Any]] = [{"path": source.path, "ran_out": i in mixer.ran_out} for i, source in enumerate(data.sources)]
+    sources: list[dict[str, Any]] = [
+        {"path": source.path, "ran_out": i in mixer.ran_out} for i, source in enumerate(data.sources)
+    ]
     for split, stretches in zip(("train", "val"), zip(*plan, strict=True), strict=True):
         _interleave(folder / f"{split}.bin", spools, stretches)
         for source, spool, tokens in zip(sources, spools, stretches, strict=True):
             first, last = np.searchsorted(spool.ends(), [tokens.start, tokens.stop - 1], "right")
             source |= {f"{split}_tokens": len(tokens), f"{split}_documents": int(last - first + 1) if tokens else 0}
-    return {"sources": sources, **{name: sum(source[name] for source in sources) for name in ("train_tokens", "val_tokens")}}
+    return {
+        "sources": sources,
+        **{name: sum(source[name] for source in sources) for name in ("train_tokens", "val_tokens")},
+    }
 
 
 def _interleave(path: Path, spools: list[Spool], stretches: tuple[range, ...]) -> None:

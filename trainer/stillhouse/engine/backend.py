@@ -39,7 +39,9 @@ class Backend:
     def _prepare(self, recipe: Recipe) -> None:
         # Looking for unused parameters also stops DDP from reordering its buckets after the first step,
         # which would change the order of sums on three or more ranks, and so break an exact resume.
-        ddp = DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False, gradient_as_bucket_view=True)
+        ddp = DistributedDataParallelKwargs(
+            find_unused_parameters=True, broadcast_buffers=False, gradient_as_bucket_view=True
+        )
         self.accelerator = Accelerator(cpu=self.ranks.cpu, mixed_precision="no", kwargs_handlers=[ddp])
         self.wrapped = self.accelerator.prepare_model(self.module)
         self.pieces = [Piece(i, 0, parameter.data.view(-1)) for i, parameter in enumerate(self.parameters)]
@@ -95,7 +97,10 @@ class Backend:
         """The optimizer's state of a piece: tensors with one value per weight, flat, and anything else whole."""
         parameter = self.parameters[piece.index]
         state = self._optimizer_of(parameter).state.get(parameter, {})
-        return {key: value.view(-1) if torch.is_tensor(value) and value.shape == parameter.shape else value for key, value in state.items()}
+        return {
+            key: value.view(-1) if torch.is_tensor(value) and value.shape == parameter.shape else value
+            for key, value in state.items()
+        }
 
     def load_optimizer_state(self, piece: Piece, by_weight: dict[str, Tensor], whole: dict[str, Any]) -> None:
         parameter = self.parameters[piece.index]
@@ -104,7 +109,9 @@ class Backend:
         self._optimizer_of(parameter).state[parameter] = moved
 
     def _optimizer_of(self, parameter: Tensor) -> Optimizer:
-        return next(o for o in self.optimizers if any(parameter is p for group in o.param_groups for p in group["params"]))
+        return next(
+            o for o in self.optimizers if any(parameter is p for group in o.param_groups for p in group["params"])
+        )
 
 
 def make_backend(module: nn.Module, optimizers: list[Optimizer], recipe: Recipe, ranks: Ranks) -> Backend:

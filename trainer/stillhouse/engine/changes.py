@@ -30,7 +30,13 @@ LENGTH = ("train.steps", "train.epochs", "optim.decay_steps")
 def hardware(ranks: Ranks) -> dict[str, Any]:
     cuda = ranks.device.type == "cuda"
     device = torch.cuda.get_device_name(ranks.device) if cuda else f"CPU ({torch.backends.cpu.get_cpu_capability()})"
-    backend = "ZeRO-2" + " with offload" * offloads_optimizer() if ranks.deepspeed else "DDP" if ranks.size > 1 else "one process"
+    backend = (
+        "ZeRO-2" + " with offload" * offloads_optimizer()
+        if ranks.deepspeed
+        else "DDP"
+        if ranks.size > 1
+        else "one process"
+    )
     return {"device": ", ".join(sorted(set(ranks.gather(device)))), "ranks": ranks.size, "back end": backend}
 
 
@@ -60,14 +66,31 @@ def conflicts(recipe: Recipe, fingerprints: dict[str, str], schedule: Schedule, 
     changes, old = _recipe_changes(recipe, checkpoint), Schedule(**checkpoint.info["schedule"])
     found = [line for key, line in changes.items() if not _is_among(key, FREE + ROUNDING + LENGTH)]
     if inputs := _changed(checkpoint.info["fingerprints"], fingerprints):
-        found += [line for key, line in changes.items() if _is_among(key, ("teacher", "model.name", "data.probes", "data.sources.path"))]
+        found += [
+            line
+            for key, line in changes.items()
+            if _is_among(key, ("teacher", "model.name", "data.probes", "data.sources.path"))
+        ]
         found += [f"the fingerprint of the {line}" for line in inputs.values()]
     if lengths := [line for key, line in changes.items() if key in LENGTH]:
         # An epoch's last step is cut short, so it belongs to no longer run.
-        last_shared = min(old.decay_after, schedule.decay_after, old.steps - bool(checkpoint.info["recipe"]["train"]["epochs"]), schedule.steps - bool(recipe.train.epochs))
+        last_shared = min(
+            old.decay_after,
+            schedule.decay_after,
+            old.steps - bool(checkpoint.info["recipe"]["train"]["epochs"]),
+            schedule.steps - bool(recipe.train.epochs),
+        )
         if checkpoint.step > last_shared:
-            earlier = [other for other in Checkpoints(checkpoint.folder.parents[1]).all() if int(other.folder.name[5:]) <= last_shared]
-            way_out = f"; set checkpoint.resume_from={earlier[-1].folder}" if earlier else ", and no checkpoint of those is left"
+            earlier = [
+                other
+                for other in Checkpoints(checkpoint.folder.parents[1]).all()
+                if int(other.folder.name[5:]) <= last_shared
+            ]
+            way_out = (
+                f"; set checkpoint.resume_from={earlier[-1].folder}"
+                if earlier
+                else ", and no checkpoint of those is left"
+            )
             found += [*lengths, f"(the two schedules agree only up to step {last_shared}{way_out})"]
     return found
 

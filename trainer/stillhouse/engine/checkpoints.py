@@ -60,7 +60,9 @@ class Checkpoint:
         try:
             generators.restore(self.folder, rank, device)
         except Exception as error:
-            raise Failure(f"{self.folder}: cannot restore rank {rank}'s random generators: {first_line(error)}") from None
+            raise Failure(
+                f"{self.folder}: cannot restore rank {rank}'s random generators: {first_line(error)}"
+            ) from None
 
 
 def open_checkpoint(folder: Path) -> Checkpoint:
@@ -110,7 +112,9 @@ class Checkpoints:
             return checkpoint
         if problems:
             listing = "".join(f"\n  {folder}: {problem}" for folder, problem in problems.items())
-            raise UserError(f"no sound checkpoint is left:{listing}\nRestore one, or delete {self.folder} to start over.")
+            raise UserError(
+                f"no sound checkpoint is left:{listing}\nRestore one, or delete {self.folder} to start over."
+            )
         return None
 
     def set_aside(self, folder: Path, why: str) -> Path:

@@ -31,11 +31,18 @@ def _users_config() -> tuple[str, dict[str, Any]]:
     if (name := env("ACCELERATE_DEEPSPEED_CONFIG_FILE", "none")) != "none":
         path = next((path for path in (Path(name).expanduser(), bundled.ROOT / name) if path.is_file()), None)
         if not path:
-            raise UserError(f"{name}, the accelerate config's deepspeed_config_file, does not exist (looked from {Path.cwd()})")
+            raise UserError(
+                f"{name}, the accelerate config's deepspeed_config_file, does not exist (looked from {Path.cwd()})"
+            )
         return name, storage.read_json(path)
     zero = {"stage": int(env("ACCELERATE_DEEPSPEED_ZERO_STAGE", "2"))}
-    offloads = {f"offload_{part}": {"device": env(f"ACCELERATE_DEEPSPEED_OFFLOAD_{part.upper()}_DEVICE", "none")} for part in ("optimizer", "param")}
-    numbers = {key: env(f"ACCELERATE_{key.upper()}", "auto") for key in ("gradient_clipping", "gradient_accumulation_steps")}
+    offloads = {
+        f"offload_{part}": {"device": env(f"ACCELERATE_DEEPSPEED_OFFLOAD_{part.upper()}_DEVICE", "none")}
+        for part in ("optimizer", "param")
+    }
+    numbers = {
+        key: env(f"ACCELERATE_{key.upper()}", "auto") for key in ("gradient_clipping", "gradient_accumulation_steps")
+    }
     stated = {key: float(value) for key, value in numbers.items() if value not in ("auto", "none")}
     return "the accelerate config's deepspeed_config", {"zero_optimization": zero | offloads} | stated
 
@@ -48,14 +55,18 @@ def offloads_optimizer() -> bool:
 def launch_precision(recipe: Recipe) -> str | None:
     """The precision that the launch configuration states, if it does. One that contradicts the recipe is refused."""
     origin, config = _users_config()
-    stated = {name: f"{name}.enabled in {origin}" for name in ("fp16", "bf16") if config.get(name, {}).get("enabled") is True}
+    stated = {
+        name: f"{name}.enabled in {origin}" for name in ("fp16", "bf16") if config.get(name, {}).get("enabled") is True
+    }
     if (mixed := os.environ.get("ACCELERATE_MIXED_PRECISION", "no")) != "no":
         stated[mixed] = "mixed_precision in the accelerate config"
     if "fp8" in stated:
         raise UserError("the accelerate config asks for fp8, which we do not support; remove its mixed_precision")
     if (precision := recipe.train.precision) != "auto":
         if config.get(precision, {}).get("enabled") is False:
-            raise UserError(f'train.precision is {precision}, but {origin} has {precision}.enabled: false; set that to "auto"')
+            raise UserError(
+                f'train.precision is {precision}, but {origin} has {precision}.enabled: false; set that to "auto"'
+            )
         stated[precision] = "train.precision in the recipe"
     if len(stated) > 1:
         raise UserError(" but ".join(f"{place} says {name}" for name, place in stated.items()) + "; remove one of them")
@@ -69,24 +80,36 @@ def check_deepspeed(recipe: Recipe) -> None:
         return
     theirs, ours = flatten(config), recipe.flat()
     if (stage := theirs.get("zero_optimization.stage", 0)) not in (2, "auto"):
-        raise UserError(f"{origin} asks for ZeRO-{stage}, and we support ZeRO-2; set stage 2, or launch without DeepSpeed")
+        raise UserError(
+            f"{origin} asks for ZeRO-{stage}, and we support ZeRO-2; set stage 2, or launch without DeepSpeed"
+        )
     if theirs.get("zero_optimization.offload_optimizer.device") == "nvme":
         raise UserError(f"{origin} offloads to NVMe, which needs ZeRO-3; set the device to cpu")
     if recipe.optim.name != "adamw":
-        raise UserError(f"optim.name: {recipe.optim.name} needs whole tensors, and ZeRO-2 flattens and splits them; use adamw, or launch without DeepSpeed")
+        raise UserError(
+            f"optim.name: {recipe.optim.name} needs whole tensors, and ZeRO-2 flattens and splits them; use adamw, or launch without DeepSpeed"
+        )
     if recipe.model.quantize:
-        raise UserError("model.quantize does not work under DeepSpeed, which recasts every weight; launch with single_gpu or multi_gpu")
+        raise UserError(
+            "model.quantize does not work under DeepSpeed, which recasts every weight; launch with single_gpu or multi_gpu"
+        )
     if (kind := theirs.get("optimizer.type", "adamw")).lower() not in ("adam", "adamw"):
-        raise UserError(f"{origin} has optimizer.type {kind}, but the recipe has optim.name: adamw; remove the optimizer block")
+        raise UserError(
+            f"{origin} has optimizer.type {kind}, but the recipe has optim.name: adamw; remove the optimizer block"
+        )
     for key, counterpart in COUNTERPARTS.items():
         if theirs.get(key, "auto") not in ("auto", ours[counterpart] or 0):
-            raise UserError(f'{origin} has {key} = {theirs[key]}, but the recipe has {counterpart} = {ours[counterpart]}; make them agree, or set the first to "auto"')
+            raise UserError(
+                f'{origin} has {key} = {theirs[key]}, but the recipe has {counterpart} = {ours[counterpart]}; make them agree, or set the first to "auto"'
+            )
 
     for key in BATCH_KEYS:
         if theirs.get(key, 1) not in ("auto", 1):
             console.say(f"note: {key} in {origin} is not used; train.batch_tokens sets the size of a step")
     if "scheduler" in config:
-        console.say(f"note: the scheduler in {origin} is replaced by the recipe's optim.schedule ({recipe.optim.schedule})")
+        console.say(
+            f"note: the scheduler in {origin} is replaced by the recipe's optim.schedule ({recipe.optim.schedule})"
+        )
     if {theirs.get("fp16.loss_scale", 0), theirs.get("fp16.initial_scale_power", 16)} - {0, 16, "auto"}:
         console.say(f"note: the loss scale in {origin} is not used; it is dynamic, and starts at train.loss_scale")
     if theirs.get("zero_optimization.round_robin_gradients"):
@@ -95,10 +118,16 @@ def check_deepspeed(recipe: Recipe) -> None:
 
 def deepspeed_config(recipe: Recipe) -> dict[str, Any]:
     """What DeepSpeed gets. Accumulation, clipping, the loss scale, the optimizer and the schedule are ours."""
-    config = {key: value for key, value in _without_auto(_users_config()[1]).items() if key not in ("optimizer", "scheduler", *BATCH_KEYS)}
+    config = {
+        key: value
+        for key, value in _without_auto(_users_config()[1]).items()
+        if key not in ("optimizer", "scheduler", *BATCH_KEYS)
+    }
     zero = {key: value for key, value in config.get("zero_optimization", {}).items() if key != "offload_param"}
     return config | {
-        "zero_optimization": {"reduce_bucket_size": BUCKET, "allgather_bucket_size": BUCKET} | zero | {"stage": 2, "round_robin_gradients": False},
+        "zero_optimization": {"reduce_bucket_size": BUCKET, "allgather_bucket_size": BUCKET}
+        | zero
+        | {"stage": 2, "round_robin_gradients": False},
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
         "gradient_clipping": 0.0,
@@ -110,4 +139,8 @@ def deepspeed_config(recipe: Recipe) -> dict[str, Any]:
 
 
 def _without_auto(config: dict[str, Any]) -> dict[str, Any]:
-    return {key: _without_auto(value) if isinstance(value, dict) else value for key, value in config.items() if value != "auto"}
+    return {
+        key: _without_auto(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if value != "auto"
+    }

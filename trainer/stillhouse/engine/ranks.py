@@ -28,7 +28,9 @@ def _flag(name: str) -> bool:
 class Ranks:
     def __init__(self) -> None:
         if _flag("ACCELERATE_USE_FSDP") or _flag("ACCELERATE_USE_MEGATRON_LM"):
-            raise UserError("the accelerate config asks for FSDP or Megatron-LM, which we do not support; use accelerate_configs/zero2_offload.yaml")
+            raise UserError(
+                "the accelerate config asks for FSDP or Megatron-LM, which we do not support; use accelerate_configs/zero2_offload.yaml"
+            )
         self.deepspeed = _flag("ACCELERATE_USE_DEEPSPEED")
         if self.deepspeed and _flag("ACCELERATE_USE_CPU"):
             raise UserError("`use_cpu: true` turns DeepSpeed off; set it to false in the accelerate config")
@@ -46,7 +48,9 @@ class Ranks:
         self.device: torch.device = state.device
         self.main = self.rank == 0
         if self.size != int(os.environ.get("WORLD_SIZE", 1)):
-            raise UserError(f"the launcher started {os.environ['WORLD_SIZE']} ranks, but only {self.size} met; start from a file in accelerate_configs/")
+            raise UserError(
+                f"the launcher started {os.environ['WORLD_SIZE']} ranks, but only {self.size} met; start from a file in accelerate_configs/"
+            )
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, on every rank."""
@@ -95,7 +99,9 @@ class Ranks:
         if self.main:
             mark.unlink()
         if not all(seen):
-            raise UserError(f"rank {seen.index(False)} does not see rank 0's {folder}; put it on a file system that all machines share")
+            raise UserError(
+                f"rank {seen.index(False)} does not see rank 0's {folder}; put it on a file system that all machines share"
+            )
 
 
 def default_threads() -> int:
@@ -103,7 +109,9 @@ def default_threads() -> int:
     if threads := os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]:
         try:
             launcher = psutil.Process(os.getppid())
-            chosen = "OMP_NUM_THREADS" in launcher.environ() or "--num_cpu_threads_per_process" in " ".join(launcher.cmdline())
+            chosen = "OMP_NUM_THREADS" in launcher.environ() or "--num_cpu_threads_per_process" in " ".join(
+                launcher.cmdline()
+            )
         except psutil.Error:
             chosen = True
         if chosen or not console.under_launcher():

@@ -23,7 +23,9 @@ def settle_device(recipe: Recipe, ranks: Ranks, hardware: dict[str, Any], checkp
     if checkpoint:
         changes.reuse_choices(recipe, checkpoint, hardware)
     if train.precision == "auto":
-        recipe.set("train.precision", min(ranks.gather(native_precision(ranks.device)), key=("fp32", "fp16", "bf16").index))
+        recipe.set(
+            "train.precision", min(ranks.gather(native_precision(ranks.device)), key=("fp32", "fp16", "bf16").index)
+        )
     train.threads = use_threads(min(ranks.gather(use_threads(train.threads))))
     if train.deterministic:
         generators.make_deterministic()

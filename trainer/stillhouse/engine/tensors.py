@@ -61,7 +61,9 @@ class SavedTensors:
 
     def check(self, name: str, slot: str, size: int) -> None:
         if (saved := sum(part.get_shape()[0] for _, part in self.ranges[name].get(slot, []))) != size:
-            raise UserError(f"{self.folder} is of another model: it has {saved:,} values of {name}, which needs {size:,}")
+            raise UserError(
+                f"{self.folder} is of another model: it has {saved:,} values of {name}, which needs {size:,}"
+            )
 
     def read(self, name: str, slot: str, start: int, size: int) -> Tensor:
         parts = []

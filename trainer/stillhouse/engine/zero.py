@@ -33,7 +33,10 @@ class ZeroBackend(Backend):
         self.zero = self.wrapped.optimizer
 
         self._mappings = {i: p._hp_mapping for i, p in enumerate(self.parameters) if p._hp_mapping is not None}  # type: ignore[attr-defined]
-        self.pieces = [Piece(i, mapping.lp_fragment_address.start, mapping.hp_fragment.data) for i, mapping in self._mappings.items()]
+        self.pieces = [
+            Piece(i, mapping.lp_fragment_address.start, mapping.hp_fragment.data)
+            for i, mapping in self._mappings.items()
+        ]
         for piece in self.pieces:  # DeepSpeed made its masters from weights that it had already rounded
             piece.master.copy_(exact[piece.index].view(-1)[piece.start : piece.start + len(piece.master)])
 
@@ -57,7 +60,9 @@ class ZeroBackend(Backend):
     def gradients(self) -> list[Tensor]:
         self.zero._wait_for_offload_copies()
         return [
-            self._mappings[piece.index].get_lp_grad_fragment(self.parameters[piece.index]._index_in_param_group).view(-1)  # type: ignore[attr-defined]
+            self._mappings[piece.index]
+            .get_lp_grad_fragment(self.parameters[piece.index]._index_in_param_group)
+            .view(-1)  # type: ignore[attr-defined]
             for piece in self.pieces
         ]
 
@@ -72,7 +77,10 @@ class ZeroBackend(Backend):
 
     def _partition(self, piece: Piece) -> tuple[Tensor, dict[str, Any], slice]:
         mapping = self._mappings[piece.index]
-        flat, start = self.zero.single_partition_of_fp32_groups[mapping.param_group_index], mapping.hp_fragment_address.start
+        flat, start = (
+            self.zero.single_partition_of_fp32_groups[mapping.param_group_index],
+            mapping.hp_fragment_address.start,
+        )
         return flat, self.optimizers[0].state[flat], slice(start, start + len(piece.master))
 
     def optimizer_state(self, piece: Piece) -> dict[str, Any]:

@@ -26,7 +26,9 @@ def compare(folders: list[Path], picture: Path) -> None:
 
     differing = [row for row in _side_by_side(recipes) if row[0] != "out" and any(value != row[1] for value in row[1:])]
     console.table(["", *runs], differing + _side_by_side([_results(curves) for curves in runs.values()]))
-    losses = {name: loss for name, curves in runs.items() if (loss := _results(curves).get("best val/loss")) is not None}
+    losses = {
+        name: loss for name, curves in runs.items() if (loss := _results(curves).get("best val/loss")) is not None
+    }
     if len(losses) > 1:
         console.say(f"Lowest validation loss: {min(losses, key=losses.__getitem__)}")
     plot(runs, picture)
@@ -34,7 +36,10 @@ def compare(folders: list[Path], picture: Path) -> None:
 
 
 def _side_by_side(columns: list[dict[str, Any]]) -> list[list[Any]]:
-    return [[key, *(column.get(key) for column in columns)] for key in dict.fromkeys(key for column in columns for key in column)]
+    return [
+        [key, *(column.get(key) for column in columns)]
+        for key in dict.fromkeys(key for column in columns for key in column)
+    ]
 
 
 def _results(curves: Curves) -> dict[str, Any]:

@@ -48,10 +48,20 @@ def plot(runs: dict[str, Curves], path: Path) -> None:
     figure = Figure(figsize=(13, 6.5), layout="constrained")
     for axes, (name, title) in zip(figure.subplots(2, 3, sharex=True).flat, PANELS.items(), strict=True):
         for number, (label, curves) in enumerate(runs.items()):
-            style: dict[str, Any] = {"color": f"C{number % 10}", "linestyle": ("-", "--", ":")[number // 10 % 3], "linewidth": 1.2}
+            style: dict[str, Any] = {
+                "color": f"C{number % 10}",
+                "linestyle": ("-", "--", ":")[number // 10 % 3],
+                "linewidth": 1.2,
+            }
             if name == "loss_ema" and len(runs) == 1:
                 axes.plot(*zip(*curves.points["loss"], strict=True), alpha=0.25, **style)
-            axes.plot(*zip(*curves.points[name], strict=True), label=label, marker="o" if name == "val/loss" else "", markersize=3, **style)
+            axes.plot(
+                *zip(*curves.points[name], strict=True),
+                label=label,
+                marker="o" if name == "val/loss" else "",
+                markersize=3,
+                **style,
+            )
         axes.set_title(title, fontsize=10)
         axes.grid(alpha=0.25)
         if name in ("grad_norm", "grad_dead_pct", "lr", "tokens_per_s"):

@@ -91,4 +91,6 @@ class OwnGradient:
 
     def first_non_finite(self) -> int | None:
         """The first parameter that a backward pass reached with NaN or inf."""
-        return next((row for seen in self._micro_batches for row, sums in seen.items() if not sums.isfinite().all()), None)
+        return next(
+            (row for seen in self._micro_batches for row, sums in seen.items() if not sums.isfinite().all()), None
+        )

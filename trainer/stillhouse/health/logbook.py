@@ -11,7 +11,18 @@ from stillhouse.health import step_files
 from stillhouse.health.tracking import Tracking
 from stillhouse.recipe import Recipe
 
-COLUMNS = (*step_files.FIRST_COLUMNS, "lr", "tokens", "examples", "epoch", "tokens_per_s", "loss_window_pct", "loss_scale", "clipped", "skipped")
+COLUMNS = (
+    *step_files.FIRST_COLUMNS,
+    "lr",
+    "tokens",
+    "examples",
+    "epoch",
+    "tokens_per_s",
+    "loss_window_pct",
+    "loss_scale",
+    "clipped",
+    "skipped",
+)
 METRICS, LOG = "metrics.csv", "log.jsonl"
 # A killed wandb loses what it had buffered, so a resume sends the last rows again, up to this much of them.
 RESEND_MS, RESEND_ROWS = 120_000, 2_000

@@ -17,7 +17,14 @@ METRICS = ("step", "loss_ema", *gradients.FIGURES)
 class TrainMonitor:
     """Call `step` between `backward()` and `zero_grad()`; with a GradScaler, after `unscale_()`."""
 
-    def __init__(self, log_every: int = 50, ema_alpha: float = 0.05, window: int = 100, warmup_steps: int = 5, csv_path: str | Path | None = "monitor_log.csv") -> None:
+    def __init__(
+        self,
+        log_every: int = 50,
+        ema_alpha: float = 0.05,
+        window: int = 100,
+        warmup_steps: int = 5,
+        csv_path: str | Path | None = "monitor_log.csv",
+    ) -> None:
         if log_every < 1 or window < 1 or not 0 < ema_alpha <= 1:
             raise ValueError("log_every and window must be at least 1, and ema_alpha above 0 and at most 1")
         self.log_every = log_every
@@ -28,7 +35,11 @@ class TrainMonitor:
         self._clock = time.perf_counter()
 
     def step(self, loss: Tensor | float, model: nn.Module, step: int) -> None:
-        row = {"step": int(step), "loss": float(loss.detach() if isinstance(loss, Tensor) else loss), **self._gradient_figures(model)}
+        row = {
+            "step": int(step),
+            "loss": float(loss.detach() if isinstance(loss, Tensor) else loss),
+            **self._gradient_figures(model),
+        }
         row["step_ms"] = 1000 * (time.perf_counter() - self._clock)
         self._clock = time.perf_counter()
         row |= self._trends.add(row)
@@ -49,7 +60,9 @@ class TrainMonitor:
             return gradients.figures(gradients.sums_table(sums, {row: found[row].numel() for row in sums}, len(found)))
         if not self._warned:
             self._warned = True
-            warnings.warn("the model has no gradients; call TrainMonitor.step between backward() and zero_grad()", stacklevel=3)
+            warnings.warn(
+                "the model has no gradients; call TrainMonitor.step between backward() and zero_grad()", stacklevel=3
+            )
         return {}
 
     def end_epoch(self, epoch: int, step: int) -> None:

@@ -7,7 +7,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-FIRST_COLUMNS = ("step", "loss", "loss_ema", "grad_norm", "grad_mean", "grad_std", "grad_dead_pct", "loss_delta_pct", "step_ms")
+FIRST_COLUMNS = (
+    "step",
+    "loss",
+    "loss_ema",
+    "grad_norm",
+    "grad_mean",
+    "grad_std",
+    "grad_dead_pct",
+    "loss_delta_pct",
+    "step_ms",
+)
 STEP = re.compile(rb'(?:\{"step": )?(\d+),.*\n')
 BLOCK = 2**16
 

@@ -44,7 +44,11 @@ class Tracking:
         for attempt in {"online": ("online", "offline"), "offline": ("offline",), "disabled": ()}[mode]:
             with self._harmless(f"starting {attempt}"):
                 self._start(settings.project, attempt, options)
-                where = self._tracker.run.url if attempt == "online" else f"offline; to upload, run `wandb login` and `wandb sync {recipe.out}/wandb/offline-run-*`"
+                where = (
+                    self._tracker.run.url
+                    if attempt == "online"
+                    else f"offline; to upload, run `wandb login` and `wandb sync {recipe.out}/wandb/offline-run-*`"
+                )
                 console.say(f"wandb: {where}")
                 break
 
@@ -55,7 +59,9 @@ class Tracking:
         from accelerate.tracking import WandBTracker
 
         quiet = wandb.Settings(silent=True, console="off", init_timeout=INIT_SECONDS)
-        self._tracker = WandBTracker(project, mode=mode, resume="allow" if mode == "online" else None, settings=quiet, **options)
+        self._tracker = WandBTracker(
+            project, mode=mode, resume="allow" if mode == "online" else None, settings=quiet, **options
+        )
         self._tracker.start()
         # Rows carry their own step: wandb's would drop those that a resume logs again.
         self._tracker.run.define_metric("*", step_metric="step")
@@ -66,7 +72,9 @@ class Tracking:
             yield
         except Exception as error:
             self._tracker = None
-            console.warn(f"wandb failed while {doing}: {first_line(error)}. Training goes on, and log.jsonl has every row")
+            console.warn(
+                f"wandb failed while {doing}: {first_line(error)}. Training goes on, and log.jsonl has every row"
+            )
 
     def log(self, row: dict[str, Any]) -> None:
         if self._tracker:

@@ -40,7 +40,14 @@ class Spread:
         if not self.count:
             return {f"{name}_{figure}": None for figure in wanted}
         median, p99 = np.percentile(self.sample, [50, 99]).tolist()
-        found = {"mean": self.mean, "std": math.sqrt(self.squares / self.count), "min": self.least, "max": self.most, "median": median, "p99": p99}
+        found = {
+            "mean": self.mean,
+            "std": math.sqrt(self.squares / self.count),
+            "min": self.least,
+            "max": self.most,
+            "median": median,
+            "p99": p99,
+        }
         return {f"{name}_{figure}": found[figure] for figure in wanted}
 
 
@@ -56,7 +63,9 @@ class Trends:
     recent: list[float] = field(default_factory=list)  # the smoothed loss over the window
     totals: dict[str, float] = field(default_factory=lambda: dict.fromkeys(("tokens", "clipped", "skipped"), 0))
     epoch: list[float] = field(default_factory=lambda: [0, 0.0, 0.0])  # sound steps, and sums of loss and norm
-    spreads: dict[str, Spread] = field(default_factory=lambda: {name: Spread() for name in ("grad_norm", "grad_dead_pct", "step_ms")})
+    spreads: dict[str, Spread] = field(
+        default_factory=lambda: {name: Spread() for name in ("grad_norm", "grad_dead_pct", "step_ms")}
+    )
 
     def add(self, row: dict[str, Any]) -> dict[str, float]:
         """Takes a step's figures and returns those that follow from them. NaN and inf leave the trends as they are."""
@@ -103,7 +112,10 @@ class Trends:
         }
 
     def report(self) -> str:
-        shown = {name: f"{value:.4g}" if isinstance(value, float) else "-" if value is None else value for name, value in self.summary().items()}
+        shown = {
+            name: f"{value:.4g}" if isinstance(value, float) else "-" if value is None else value
+            for name, value in self.summary().items()
+        }
         return (
             "loss           {start_loss} at the start, {final_loss} at the end (smoothed {loss_ema}): {loss_verdict} (CV {loss_cv})\n"
             "gradient norm  mean {grad_norm_mean}, deviation {grad_norm_std}, median {grad_norm_median}, "

@@ -25,6 +25,9 @@ class UpdateSample:
         """[parameters, 2]: the squared size of the update and of the weights before it. It adds up across ranks."""
         table = torch.zeros(self.rows, 2, dtype=torch.float64)
         if self._samples:
-            sums = [torch.stack([(now - before).square().sum(), before.square().sum()]) * stride for _, stride, now, before in self._samples]
+            sums = [
+                torch.stack([(now - before).square().sum(), before.square().sum()]) * stride
+                for _, stride, now, before in self._samples
+            ]
             table[[row for row, *_ in self._samples]] = torch.stack(sums).cpu().double()
         return table

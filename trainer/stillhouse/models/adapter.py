@@ -60,20 +60,28 @@ class Adapter(nn.Module):
 
     def normalise(self, features: Tensor) -> Tensor:
         """Each layer of each token at unit size, which tames sinks wherever they fall. In fp32, as squares overflow fp16."""
-        return F.rms_norm(features.float().unflatten(1, (len(self.shape.layers), -1)), [self.shape.student_width]).flatten(1)
+        return F.rms_norm(
+            features.float().unflatten(1, (len(self.shape.layers), -1)), [self.shape.student_width]
+        ).flatten(1)
 
     def forward(self, features: Tensor, lengths: list[int]) -> Tensor:
         """The texts' tokens in one row: features [N, F] to fp32 [N, D]."""
         firsts = first_positions(lengths).to(features.device, non_blocking=True)
         normal = self.normalise(features)
         x_first = (normal[firsts] - self.feature_mean[1]) / self.feature_std[1]
-        x = ((normal - self.feature_mean[0]) / self.feature_std[0]).index_copy(0, firsts, x_first).to(self.up.weight.dtype)
+        x = (
+            ((normal - self.feature_mean[0]) / self.feature_std[0])
+            .index_copy(0, firsts, x_first)
+            .to(self.up.weight.dtype)
+        )
         hidden = F.gelu(self.up(F.dropout(x, self.shape.dropout, self.training)))
         if self.context:
             hidden = hidden + self.context(hidden, lengths)
         residual = self.down(hidden).float()
         y = (F.linear(x, self.linear["rest"]) + residual) * self.target_std[0] + self.target_mean[0]
-        y_first = (F.linear(x[firsts], self.linear["first"]) + residual[firsts]) * self.target_std[1] + self.target_mean[1]
+        y_first = (F.linear(x[firsts], self.linear["first"]) + residual[firsts]) * self.target_std[
+            1
+        ] + self.target_mean[1]
         return y.index_copy(0, firsts, y_first)
 
 
@@ -105,7 +113,9 @@ class Block(nn.Module):
         self.causal = causal
         self.norm = nn.LayerNorm(width)
         self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.mlp = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width))
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width)
+        )
 
     def forward(self, x: Tensor, group: Group, real: Tensor) -> Tensor:
         q, k, v = group.pad(self.qkv(self.norm(x))).unflatten(-1, (3, -1, HEAD_WIDTH)).permute(2, 0, 3, 1, 4)

@@ -78,9 +78,14 @@ def per_document_attention(
         if softcap:
             assert mask is not None
             scores = torch.tanh(q @ k.mT * (scaling or q.shape[-1] ** -0.5) / softcap) * softcap
-            out = F.dropout(scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=torch.float32), dropout).to(v.dtype) @ v
+            out = (
+                F.dropout(scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=torch.float32), dropout).to(v.dtype)
+                @ v
+            )
         else:
-            out = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, scale=scaling, enable_gqa=repeats > 1)
+            out = F.scaled_dot_product_attention(
+                q, k, v, mask, dropout, is_causal=mask is None, scale=scaling, enable_gqa=repeats > 1
+            )
         outputs.append(group.unpad(out.transpose(1, 2)))
     return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).unsqueeze(0), None
 
@@ -99,7 +104,9 @@ def install() -> None:
         AttentionInterface.register(NAME, per_document_attention)
         AttentionMaskInterface.register(NAME, _window_as_mask)
         allowed = sdpa_attention.use_gqa_in_sdpa
-        sdpa_attention.use_gqa_in_sdpa = lambda mask, key, *rest: has_fast_gqa(rest[0] if rest else key) and allowed(mask, key, *rest)
+        sdpa_attention.use_gqa_in_sdpa = lambda mask, key, *rest: (
+            has_fast_gqa(rest[0] if rest else key) and allowed(mask, key, *rest)
+        )
 
 
 @contextmanager

@@ -63,7 +63,9 @@ def check_head(model: Any, head: Head) -> None:
     ids = _probe_documents(model)[0][None].to(head.weight.device)
     expected = model(input_ids=ids, use_cache=False).logits[0]
     found = head.logits(head_inputs(model, input_ids=ids)[0].to(head.weight.device))
-    if type(model.get_output_embeddings()) is not nn.Linear or not _agree(found, expected.to(found.device), head.weight.dtype):
+    if type(model.get_output_embeddings()) is not nn.Linear or not _agree(
+        found, expected.to(found.device), head.weight.dtype
+    ):
         raise UserError(
             f"the logits of {type(model).__name__} are more than a linear head with a bias, scale and soft cap, "
             "which is all that we reproduce; if model.lora.targets names the head, remove it"

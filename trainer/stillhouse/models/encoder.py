@@ -60,7 +60,14 @@ class Encoder(nn.Module):
             outputs += self._predict([torch.tensor(row) for row in ids], list(masked))
         return outputs
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None, output_hidden_states: bool | None = None, return_dict: bool | None = None, **_: Any) -> Any:
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        output_hidden_states: bool | None = None,
+        return_dict: bool | None = None,
+        **_: Any,
+    ) -> Any:
         """[B, L] to an output whose `last_hidden_state` is [B, L, D]. Masked positions are zero, unless they were learned."""
         from transformers.modeling_outputs import BaseModelOutput
 
@@ -72,7 +79,9 @@ class Encoder(nn.Module):
         if rows:
             ids = [input_ids[i].cpu()[kept[i]] for i in rows]
             states[kept.to(self.device)] = torch.cat(self._predict(ids, [masked[i] for i in rows]))
-        output = BaseModelOutput(last_hidden_state=states, hidden_states=self._by_layer(states) if output_hidden_states else None)
+        output = BaseModelOutput(
+            last_hidden_state=states, hidden_states=self._by_layer(states) if output_hidden_states else None
+        )
         return output.to_tuple() if return_dict is False else output
 
     def _by_layer(self, states: Tensor) -> tuple[Tensor | None, ...]:
@@ -86,7 +95,10 @@ class Encoder(nn.Module):
     def save(self, folder: Path) -> None:
         self.student.save_pretrained(folder / "student")
         self.tokenizer.save_pretrained(folder / "tokenizer")
-        save_file({name: tensor.contiguous() for name, tensor in self.adapter.state_dict().items()}, folder / "adapter.safetensors")
+        save_file(
+            {name: tensor.contiguous() for name, tensor in self.adapter.state_dict().items()},
+            folder / "adapter.safetensors",
+        )
         prompts = {name: getattr(self.prompts, name) for name in ("template", "max_len", "padding")}
         meta = {"version": VERSION, "adapter": asdict(self.adapter.shape), "prompts": prompts, "teacher": self.teacher}
         storage.write_json(folder / "encoder.json", meta)
@@ -100,7 +112,12 @@ def _teacher_config(settings: dict[str, Any] | None) -> Any:
     return None
 
 
-def load_encoder(folder: str | Path, device: str | torch.device = "cpu", dtype: torch.dtype = torch.float32, trust_remote_code: bool = False) -> Encoder:
+def load_encoder(
+    folder: str | Path,
+    device: str | torch.device = "cpu",
+    dtype: torch.dtype = torch.float32,
+    trust_remote_code: bool = False,
+) -> Encoder:
     """Loads the `model/` folder of a distill_hidden run, or that of the run folder given."""
     folder = Path(folder).expanduser()
     folder = folder / "model" if (folder / "model").is_dir() else folder

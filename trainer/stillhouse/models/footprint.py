@@ -36,7 +36,9 @@ def skeleton(config: Any, dtype: torch.dtype, causal: bool, trust_remote_code: b
     with init_empty_weights(include_buffers=False):
         model = (loading.new_causal_lm if causal else loading.new_tower)(copy.deepcopy(config), trust_remote_code)
     # NumPy's zeros take no memory until they are written.
-    zeros = torch.from_numpy(np.zeros(max(p.numel() for p in model.parameters()) * dtype.itemsize, np.uint8)).view(dtype)
+    zeros = torch.from_numpy(np.zeros(max(p.numel() for p in model.parameters()) * dtype.itemsize, np.uint8)).view(
+        dtype
+    )
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
             setattr(module, name, nn.Parameter(zeros[: parameter.numel()].view(parameter.shape)))
@@ -47,12 +49,18 @@ def skeleton(config: Any, dtype: torch.dtype, causal: bool, trust_remote_code: b
 def weight_bytes(model: Any, quantize: str | None) -> float:
     """Of the frozen weights. bitsandbytes takes the linear layers, but not the head."""
     linear = {m.weight for m in model.modules() if isinstance(m, nn.Linear) and m is not model.get_output_embeddings()}
-    return sum(p.numel() * (QUANTIZED_BYTES[quantize] if quantize and p in linear else p.itemsize) for p in model.parameters() if not p.requires_grad)
+    return sum(
+        p.numel() * (QUANTIZED_BYTES[quantize] if quantize and p in linear else p.itemsize)
+        for p in model.parameters()
+        if not p.requires_grad
+    )
 
 
 def measure(config: Any, spec: Model, dtype: torch.dtype, causal: bool, trained: bool, autocast: bool) -> Footprint:
     """`dtype` is the training precision. With `autocast` the trained weights are fp32; without, all are in `dtype`."""
-    model = skeleton(config, torch.float32 if autocast and trained and not spec.lora else dtype, causal, spec.trust_remote_code)
+    model = skeleton(
+        config, torch.float32 if autocast and trained and not spec.lora else dtype, causal, spec.trust_remote_code
+    )
     model.requires_grad_(trained)
     if spec.lora:
         trainable.add_lora(model, spec.lora)
@@ -61,7 +69,12 @@ def measure(config: Any, spec: Model, dtype: torch.dtype, causal: bool, trained:
     trainable.freeze_unread(model)
     trainable.set_up_training(model, gradient_checkpointing=False)
     sizes = [p.numel() for p in model.parameters() if p.requires_grad]
-    found = Footprint(sum(sizes), weight_bytes(model, spec.quantize), max(sizes, default=0), width=config.get_text_config().hidden_size)
+    found = Footprint(
+        sum(sizes),
+        weight_bytes(model, spec.quantize),
+        max(sizes, default=0),
+        width=config.get_text_config().hidden_size,
+    )
     if causal:
         head = model.get_output_embeddings().weight
         found.head_rows, found.head_trained = len(head), head.requires_grad
@@ -72,7 +85,9 @@ def measure(config: Any, spec: Model, dtype: torch.dtype, causal: bool, trained:
         found.per_token = (long - short) / (TRACED_LENGTHS[1] - TRACED_LENGTHS[0])
         found.copies = max(short - found.per_token * TRACED_LENGTHS[0], 0)
         found.layer_per_token = found.per_token / depth
-        found.per_token_checkpointed = depth * found.width * model.get_input_embeddings().weight.itemsize + found.layer_per_token
+        found.per_token_checkpointed = (
+            depth * found.width * model.get_input_embeddings().weight.itemsize + found.layer_per_token
+        )
     return found
 
 
@@ -84,5 +99,8 @@ def _saved_bytes(model: Any, length: int) -> int:
         saved[tensor.untyped_storage().data_ptr()] = tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)):
-        model.eval()(input_ids=torch.zeros(1, length, dtype=torch.long), **({"use_cache": False} if hasattr(model.config, "use_cache") else {}))
+        model.eval()(
+            input_ids=torch.zeros(1, length, dtype=torch.long),
+            **({"use_cache": False} if hasattr(model.config, "use_cache") else {}),
+        )
     return sum(tensor.untyped_storage().nbytes() for address, tensor in saved.items() if address not in weights)

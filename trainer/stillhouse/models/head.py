@@ -38,7 +38,9 @@ def chunk_tokens(vocabulary: int) -> int:
     return max(CHUNK_LOGITS // vocabulary, 128)
 
 
-def chunked_loss(hidden: Tensor, head: Head, weights: Tensor, loss: TokenLoss, grad_scale: float) -> tuple[Tensor, Tensor]:
+def chunked_loss(
+    hidden: Tensor, head: Head, weights: Tensor, loss: TokenLoss, grad_scale: float
+) -> tuple[Tensor, Tensor]:
     """The weighted sum of `loss` over hidden [N, D], and the unweighted figures of each token [N, K].
 
     `grad_scale` is what the sum will be multiplied by before its backward pass.
@@ -53,7 +55,17 @@ class _ChunkedLoss(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Head, weights: Tensor, loss: TokenLoss, grad_scale: float, training: bool) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        head: Head,
+        weights: Tensor,
+        loss: TokenLoss,
+        grad_scale: float,
+        training: bool,
+    ) -> tuple[Tensor, Tensor]:
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
         head, hidden = head.apply(lambda x: x.to(dtype)), hidden.to(dtype)

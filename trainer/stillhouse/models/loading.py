@@ -19,7 +19,9 @@ def load_config(folder: Path, spec: Pretrained) -> Any:
         return AutoConfig.from_pretrained(folder, trust_remote_code=spec.trust_remote_code)
     except (ValueError, OSError) as error:
         if "trust_remote_code" in str(error):
-            raise UserError(f"{spec.name} needs Python code of its own; if you trust it, set trust_remote_code: true beside its name") from None
+            raise UserError(
+                f"{spec.name} needs Python code of its own; if you trust it, set trust_remote_code: true beside its name"
+            ) from None
         raise UserError(f"{spec.name}: cannot load its config: {first_line(error)}") from None
 
 
@@ -35,7 +37,9 @@ def new_config(settings: dict[str, Any], tokenizer: Any, vocabulary: int, max_le
     known = {*kind().to_dict(), *kind.attribute_map, "rope_theta", "rope_scaling", "head_dim", "tie_word_embeddings"}
     for name in settings:  # transformers would accept a mistyped key and ignore it
         if name not in known:
-            raise UserError(f"model.config.{name} is no setting of {model_type}; did you mean {get_close_matches(name, known, 1, 0)[0]}?")
+            raise UserError(
+                f"model.config.{name} is no setting of {model_type}; did you mean {get_close_matches(name, known, 1, 0)[0]}?"
+            )
     special = {name: getattr(tokenizer, name, None) for name in SPECIAL_IDS}
     if special["pad_token_id"] in (special["bos_token_id"], special["eos_token_id"]):
         special["pad_token_id"] = None  # or that token's embedding would stay at zero
@@ -62,7 +66,12 @@ def new_causal_lm(config: Any, trust_remote_code: bool = False) -> Any:
     from transformers import AutoModelForCausalLM
 
     try:
-        return AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation=plain_attention(config), trust_remote_code=trust_remote_code)
+        return AutoModelForCausalLM.from_config(
+            config,
+            dtype=torch.float32,
+            attn_implementation=plain_attention(config),
+            trust_remote_code=trust_remote_code,
+        )
     except ValueError as error:
         raise UserError(f"cannot build a causal language model from this config: {first_line(error)}") from None
 
@@ -100,15 +109,22 @@ def _load(auto_class: Any, folder: Path, spec: Pretrained, dtype: torch.dtype | 
     from transformers.utils import logging
 
     logging.disable_progress_bar()
-    options = {"attn_implementation": plain_attention(load_config(folder, spec)), "trust_remote_code": spec.trust_remote_code}
+    options = {
+        "attn_implementation": plain_attention(load_config(folder, spec)),
+        "trust_remote_code": spec.trust_remote_code,
+    }
     if spec.quantize:
         options["quantization_config"] = _quantization(spec.quantize, dtype)
     try:
-        model, report = auto_class.from_pretrained(folder, dtype=dtype, output_loading_info=True, **options, **placement)
+        model, report = auto_class.from_pretrained(
+            folder, dtype=dtype, output_loading_info=True, **options, **placement
+        )
     except (ValueError, OSError, SafetensorError) as error:
         raise UserError(f"{spec.name}: cannot load the model: {first_line(error)}") from None
     if missing := sorted(name for name in report["missing_keys"] if "pooler" not in name):
-        raise UserError(f"{spec.name} lacks {len(missing)} weights that {type(model).__name__} needs, such as {missing[0]}")
+        raise UserError(
+            f"{spec.name} lacks {len(missing)} weights that {type(model).__name__} needs, such as {missing[0]}"
+        )
     return model
 
 

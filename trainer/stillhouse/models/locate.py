@@ -79,7 +79,9 @@ def fetch_model(spec: Pretrained, weights: bool = True) -> Path:
         root = _root(spec.name, spec.revision, list(SMALL_FILES))
         assert root
         if not ((folder := _model_part(root, spec)) / "config.json").exists():
-            raise UserError(f"{spec.name} has no {(folder / 'config.json').relative_to(root)}; name a transformers model, or set its subfolder")
+            raise UserError(
+                f"{spec.name} has no {(folder / 'config.json').relative_to(root)}; name a transformers model, or set its subfolder"
+            )
     for pattern in WEIGHT_FILES:
         if weights and not weight_files(folder):
             prefix = f"{spec.subfolder or folder.name}/" if spec.subfolder or folder.name == "text_encoder" else ""

@@ -29,7 +29,9 @@ def distillation(targets: Tensor, teacher_hidden: Tensor, teacher: Head, options
     def loss(logits: Tensor, rows: slice, gradient: bool) -> tuple[Tensor, Tensor | None]:
         theirs = teacher.logits(teacher_hidden[rows])
         ours = logits[:, : theirs.shape[1]]
-        soft, soft_grad = _divergence(options.divergence, _log_softmax(theirs, temperature), _log_softmax(ours, temperature))
+        soft, soft_grad = _divergence(
+            options.divergence, _log_softmax(theirs, temperature), _log_softmax(ours, temperature)
+        )
         soft = soft * ((1 - mix) * temperature**2)
         if not gradient:
             kl = _divergence("forward_kl", theirs.log_softmax(1), ours.log_softmax(1))[0]

@@ -36,7 +36,12 @@ class Sums:
         x_std = (self.xx.diagonal() / n - x_mean**2).clamp(min=0).sqrt()
         y_std = (self.yy / n - y_mean**2).clamp(min=0).mean().sqrt()
         # Floors keep what hardly varies, such as a BOS token, from being blown up into noise.
-        return x_mean, x_std.clamp(min=max(0.1 * x_std.mean().item(), 1e-2)), y_mean, y_std.clamp(min=1e-3 * y_mean.square().mean().sqrt().item() + 1e-8)
+        return (
+            x_mean,
+            x_std.clamp(min=max(0.1 * x_std.mean().item(), 1e-2)),
+            y_mean,
+            y_std.clamp(min=1e-3 * y_mean.square().mean().sqrt().item() + 1e-8),
+        )
 
     def solve(self, penalties: Iterable[float]) -> list[Tensor]:
         """For each penalty, the map [F, D] from standardised features to standardised targets."""

@@ -8,7 +8,9 @@ from typing import Any
 from stillhouse.errors import UserError, first_line
 
 
-def load_tokenizer(place: Path, special_tokens: Mapping[Any, str] | None = None, trust_remote_code: bool = False) -> Any:
+def load_tokenizer(
+    place: Path, special_tokens: Mapping[Any, str] | None = None, trust_remote_code: bool = False
+) -> Any:
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     described = any((place / name).exists() for name in ("tokenizer_config.json", "config.json"))
@@ -16,7 +18,9 @@ def load_tokenizer(place: Path, special_tokens: Mapping[Any, str] | None = None,
         if described:
             tokenizer = AutoTokenizer.from_pretrained(place, trust_remote_code=trust_remote_code)
         else:
-            tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(place if place.is_file() else place / "tokenizer.json"))
+            tokenizer = PreTrainedTokenizerFast(
+                tokenizer_file=str(place if place.is_file() else place / "tokenizer.json")
+            )
     except Exception as error:  # the tokenizers library raises plain Exception
         raise UserError(f"{place}: cannot load the tokenizer: {first_line(error)}") from None
     for role, token in (special_tokens or {}).items():
@@ -52,17 +56,23 @@ class PromptFormat:
         results = []
         for text, ids in zip(texts, self.tokenizer(texts, add_special_tokens=special).input_ids, strict=True):
             if was_cut := len(ids) > self.max_len:  # the tokenizer's own cut keeps a closing token, such as T5's </s>
-                ids = self.tokenizer(text, add_special_tokens=special, truncation=True, max_length=self.max_len).input_ids
+                ids = self.tokenizer(
+                    text, add_special_tokens=special, truncation=True, max_length=self.max_len
+                ).input_ids
             ids = ids or [filler_id(self.tokenizer)]
             extra = 0 if self.padding == "none" else self.max_len - len(ids)
-            results.append((ids + [filler_id(self.tokenizer)] * extra, extra if self.padding == "masked" else 0, was_cut))
+            results.append(
+                (ids + [filler_id(self.tokenizer)] * extra, extra if self.padding == "masked" else 0, was_cut)
+            )
         return results
 
     def _wrap(self, text: str) -> str:
         if self.template == "chat":
             if not self.tokenizer.chat_template:
                 raise UserError("data.template is `chat`, but the teacher's tokenizer has no chat template")
-            return self.tokenizer.apply_chat_template([{"role": "user", "content": text}], tokenize=False, add_generation_prompt=True)
+            return self.tokenizer.apply_chat_template(
+                [{"role": "user", "content": text}], tokenize=False, add_generation_prompt=True
+            )
         if self.template:
             return self.template.replace("{prompt}" if "{prompt}" in self.template else "{}", text)
         return text

@@ -27,10 +27,14 @@ def pad(ids: Sequence[Tensor], masked: Sequence[int]) -> tuple[Tensor, Tensor]:
     return padded, (torch.arange(padded.shape[1]) < visible[:, None]).long()
 
 
-def layer_states(tower: Any, ids: Sequence[Tensor], masked: Sequence[int], layers: Sequence[int], device: torch.device) -> list[Tensor]:
+def layer_states(
+    tower: Any, ids: Sequence[Tensor], masked: Sequence[int], layers: Sequence[int], device: torch.device
+) -> list[Tensor]:
     """One forward pass. For each example, the chosen layers side by side: [L, len(layers) * D]."""
     padded, mask = (x.to(device, non_blocking=True) for x in pad(ids, masked))
     options = {"use_cache": False} if getattr(tower.config, "use_cache", False) else {}
     output = tower(input_ids=padded, attention_mask=mask, output_hidden_states=list(layers) != [-1], **options)
-    states = torch.cat([output.last_hidden_state if layer == -1 else output.hidden_states[layer] for layer in layers], -1)
+    states = torch.cat(
+        [output.last_hidden_state if layer == -1 else output.hidden_states[layer] for layer in layers], -1
+    )
     return [row[: len(example)] for row, example in zip(states.unbind(), ids, strict=True)]

@@ -40,7 +40,9 @@ def freeze_unread(model: nn.Module) -> None:
 def set_up_training(model: Any, gradient_checkpointing: bool) -> None:
     if gradient_checkpointing:
         if not model.supports_gradient_checkpointing:
-            raise UserError(f"{type(model).__name__} has no gradient checkpointing; set train.gradient_checkpointing=false")
+            raise UserError(
+                f"{type(model).__name__} has no gradient checkpointing; set train.gradient_checkpointing=false"
+            )
         model.gradient_checkpointing_enable({"use_reentrant": False})
         model.disable_input_require_grads()  # only the reentrant kind needs that
     _cast_lora_inputs(model, False)

@@ -27,7 +27,9 @@ class Bpe:
             )
         self.vocab: dict[str, int] = model["vocab"]
         # U+2581 stands for a space. Spelled in bytes it would decode as itself.
-        alphabet = pre_tokenizers.ByteLevel.alphabet() if byte_level else [*(f"<0x{byte:02X}>" for byte in range(256)), "▁"]
+        alphabet = (
+            pre_tokenizers.ByteLevel.alphabet() if byte_level else [*(f"<0x{byte:02X}>" for byte in range(256)), "▁"]
+        )
         self.essential = {self.vocab[token] for token in (*alphabet, model["unk_token"]) if token in self.vocab}
         self.essential |= {token["id"] for token in self.spec["added_tokens"]}
         self.parents = defaultdict(list)
@@ -61,7 +63,9 @@ class Bpe:
         spec = json.loads(json.dumps(self.spec))
         vocab = {token: old_to_new[i] for token, i in self.vocab.items() if i in old_to_new}
         spec["model"]["vocab"] = vocab
-        spec["model"]["merges"] = [[a, b] for a, b in spec["model"]["merges"] if a in vocab and b in vocab and a + b in vocab]
+        spec["model"]["merges"] = [
+            [a, b] for a, b in spec["model"]["merges"] if a in vocab and b in vocab and a + b in vocab
+        ]
         for token in spec["added_tokens"]:
             token["id"] = old_to_new[token["id"]]
         post = spec["post_processor"] or {}
@@ -71,7 +75,9 @@ class Bpe:
             for name in {"sep", "cls"} & processor.keys():
                 processor[name][1] = old_to_new[processor[name][1]]
         settings = {"chat_template": self.tokenizer.chat_template, "model_max_length": self.tokenizer.model_max_length}
-        trimmed = PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(json.dumps(spec)), **self.tokenizer.special_tokens_map, **settings)
+        trimmed = PreTrainedTokenizerFast(
+            tokenizer_object=Tokenizer.from_str(json.dumps(spec)), **self.tokenizer.special_tokens_map, **settings
+        )
         trimmed.save_pretrained(folder)
 
 
@@ -91,7 +97,9 @@ def trim_model(model: Any, old_to_new: dict[int, int]) -> None:
     rows, old_size = torch.tensor(list(old_to_new)), len(model.get_input_embeddings().weight)
     sliced: dict[nn.Parameter, nn.Parameter] = {}
     head = model.get_output_embeddings()
-    for layer in (m for m in model.modules() if m is head or (isinstance(m, nn.Embedding) and len(m.weight) == old_size)):
+    for layer in (
+        m for m in model.modules() if m is head or (isinstance(m, nn.Embedding) and len(m.weight) == old_size)
+    ):
         for name, parameter in list(layer.named_parameters(recurse=False)):
             setattr(layer, name, sliced.setdefault(parameter, nn.Parameter(parameter.data[rows])))
     model.config.get_text_config().vocab_size = len(rows)

@@ -51,14 +51,20 @@ class VocabMap:
             token = self.tokenizer.convert_ids_to_tokens(old)
             split = None if old in self.tokenizer.added_tokens_decoder else self._split(token)
             if not split:
-                raise BadRecord(f"the token {token!r} (id {old}) is not in model.vocab_map, and no kept pieces spell it")
+                raise BadRecord(
+                    f"the token {token!r} (id {old}) is not in model.vocab_map, and no kept pieces spell it"
+                )
             self._pieces[old] = split
         return [self._pieces[old] for old in ids]
 
     @cached_property
     def _kept(self) -> dict[str, int]:
         added = self.tokenizer.added_tokens_decoder
-        return {token: self.old_to_new[old] for token, old in self.tokenizer.get_vocab().items() if old in self.old_to_new and old not in added}
+        return {
+            token: self.old_to_new[old]
+            for token, old in self.tokenizer.get_vocab().items()
+            if old in self.old_to_new and old not in added
+        }
 
     @cached_property
     def _byte_fallback(self) -> bool:

@@ -29,13 +29,17 @@ class TargetCache:
     def __init__(self, folder: str | Path) -> None:
         self.folder = folder = Path(folder).expanduser()
         if not (folder / "meta.json").is_file():
-            state = "is not finished; run `cache` again" if (folder / "plan.json").exists() else "holds no teacher cache"
+            state = (
+                "is not finished; run `cache` again" if (folder / "plan.json").exists() else "holds no teacher cache"
+            )
             raise UserError(f"{folder} {state}")
         self.meta = storage.read_json(folder / "meta.json")
         if "identity" in self.meta:
             storage.check_version(self.meta, VERSION, folder)
             if damaged := damaged_files(folder, self.meta):
-                raise UserError(f"{folder / damaged[0]} is missing or damaged; run `cache` where the teacher and the sources are, or copy it again")
+                raise UserError(
+                    f"{folder / damaged[0]} is missing or damaged; run `cache` where the teacher and the sources are, or copy it again"
+                )
             self.index = np.load(folder / "index.npy", mmap_mode="r")
         elif "shards" in self.meta:
             self.meta, self.index = pt.describe(folder, self.meta)
@@ -88,7 +92,9 @@ class TargetCache:
 
     def to_pt(self, folder: Path) -> None:
         if self.meta["identity"]["task"] != "distill_hidden" or self.meta["prompts"]["padding"] == "masked":
-            raise UserError("the .pt layout has no place for an output head or an attention mask, so this cache cannot go into it")
+            raise UserError(
+                "the .pt layout has no place for an output head or an attention mask, so this cache cannot go into it"
+            )
         if folder.exists() and (folder.is_file() or any(folder.iterdir())):
             raise UserError(f"--to-pt: {folder} is not an empty folder; choose another")
         with storage.atomic(folder.resolve(), folder=True) as draft:

@@ -25,7 +25,13 @@ def encode(y: Tensor, is_first: Tensor, storage: str) -> dict[str, Tensor]:
         std[group] = deviation.clamp(min=1e-3 * deviation.median().item() + 1e-12)
     standard = (y - mean[groups]) / std[groups]
     scale = standard.abs().amax(1, keepdim=True).clamp(min=1e-12) / 127
-    return {"y": (standard / scale).round().to(torch.int8), "scale": scale, "group": groups.to(torch.uint8), "mean": mean, "std": std}
+    return {
+        "y": (standard / scale).round().to(torch.int8),
+        "scale": scale,
+        "group": groups.to(torch.uint8),
+        "mean": mean,
+        "std": std,
+    }
 
 
 def decode(read: Callable[[str, slice], Tensor], rows: slice) -> Tensor:

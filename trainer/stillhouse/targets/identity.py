@@ -18,7 +18,11 @@ DATA_KEYS = {
     "chats": ("max_len", "val_size", "seed", "limit", "bad_records", "chat_template", "overlong"),
     "text": ("max_len", "val_size", "limit", "bad_records", "train_tokens", "val_tokens", "mix_by"),
 }
-CONTENT = {"weights": "the teacher's weights", "tokenizer": "the teacher's tokenizer", "sources": "the content of data.sources"}
+CONTENT = {
+    "weights": "the teacher's weights",
+    "tokenizer": "the teacher's tokenizer",
+    "sources": "the content of data.sources",
+}
 # The name of each content, by which it is recognised where it is not on the disk.
 NAMED_BY = {"weights": "teacher.name", "sources": "data.sources"}
 
@@ -50,10 +54,18 @@ def wanted(recipe: Recipe) -> dict[str, Any]:
         settings.pop("teacher.precision", None)
     if recipe.teacher.batch_size == 1:
         settings["teacher.batch_size"] = 1
-    if (template := settings.get("data.chat_template")) and "{" not in template and Path(template).expanduser().is_file():
+    if (
+        (template := settings.get("data.chat_template"))
+        and "{" not in template
+        and Path(template).expanduser().is_file()
+    ):
         settings["data.chat_template"] = Path(template).expanduser().read_text("utf-8-sig")
     model, tokenizer = locate.local_model(recipe.teacher), locate.local_tokenizer(recipe.teacher)
-    content = {"weights": model and locate.weights_fingerprint(model), "tokenizer": tokenizer and locate.tokenizer_fingerprint(tokenizer), "sources": sources_fingerprint(recipe)}
+    content = {
+        "weights": model and locate.weights_fingerprint(model),
+        "tokenizer": tokenizer and locate.tokenizer_fingerprint(tokenizer),
+        "sources": sources_fingerprint(recipe),
+    }
     return {"task": recipe.task} | settings | {key: mark for key, mark in content.items() if mark}
 
 
@@ -63,7 +75,11 @@ def differences(recipe: Recipe, want: dict[str, Any], meta: dict[str, Any]) -> l
         if key == "data.max_len" and not recipe.given(key) and have.get(key) == meta.get("context"):
             continue  # the default shrank to fit the teacher
         if have.get(key) != value:
-            found.append(f"{CONTENT[key]}: not the same" if key in CONTENT else f"{key}: {have.get(key)!r} in the cache, {value!r} in the recipe")
+            found.append(
+                f"{CONTENT[key]}: not the same"
+                if key in CONTENT
+                else f"{key}: {have.get(key)!r} in the cache, {value!r} in the recipe"
+            )
     for content, key in NAMED_BY.items():
         if content not in want and not recipe.teacher.cache and meta["names"][key] != names(recipe)[key]:
             found.append(f"{key}: {meta['names'][key]!r} in the cache, {names(recipe)[key]!r} in the recipe")
@@ -77,15 +93,25 @@ def find_cache(recipe: Recipe, want: dict[str, Any]) -> Path | None:
         if not (meta := read_meta(folder)):
             return None
         if "identity" in meta and (found := differences(recipe, want, meta)):
-            raise UserError(f"the cache in {folder} does not match the recipe:\n  " + "\n  ".join(found) + "\nChange the recipe, or name another folder in teacher.cache.")
+            raise UserError(
+                f"the cache in {folder} does not match the recipe:\n  "
+                + "\n  ".join(found)
+                + "\nChange the recipe, or name another folder in teacher.cache."
+            )
         return folder
     metas = {folder: meta for folder in sorted(Path(recipe.cache_dir).glob("targets-*")) if (meta := read_meta(folder))}
     matches = [folder for folder, meta in metas.items() if not differences(recipe, want, meta)]
     if len({(metas[m]["identity"]["weights"], metas[m]["identity"]["sources"]) for m in matches}) > 1:
         listing = ", ".join(map(str, matches))
-        raise UserError(f"the teacher or the sources are not on this disk, and several caches could be theirs; set teacher.cache to one of {listing}")
+        raise UserError(
+            f"the teacher or the sources are not on this disk, and several caches could be theirs; set teacher.cache to one of {listing}"
+        )
     # The oldest, so that a run keeps its cache when another that also matches is added.
-    return min(matches, key=lambda m: (not is_finished(m), (m / "plan.json").stat().st_mtime if (m / "plan.json").exists() else 0), default=None)
+    return min(
+        matches,
+        key=lambda m: (not is_finished(m), (m / "plan.json").stat().st_mtime if (m / "plan.json").exists() else 0),
+        default=None,
+    )
 
 
 def sources_fingerprint(recipe: Recipe) -> str | None:

@@ -17,7 +17,19 @@ from stillhouse.targets import statistics
 
 INDEX = np.dtype([("size", "<u4"), ("weight", "<f8")])
 SHARD_SIZE = 512
-META_KEYS = ("teacher_mode", "len", "batch", "n_train", "n_val", "n_probe", "n_special", "tokens", "norms", "norm_mean", "norm_floor")
+META_KEYS = (
+    "teacher_mode",
+    "len",
+    "batch",
+    "n_train",
+    "n_val",
+    "n_probe",
+    "n_special",
+    "tokens",
+    "norms",
+    "norm_mean",
+    "norm_floor",
+)
 
 
 class PtShard:
@@ -47,13 +59,19 @@ class PtShard:
 def describe(folder: Path, meta: dict[str, Any]) -> tuple[dict[str, Any], np.ndarray]:
     """A `.pt` cache's meta.json completed with the keys of ours, and its index."""
     names = [("train", name) for name in meta["shards"]]
-    names += [(split, f"{split}.pt") for split in ("val", "special", "probe") if meta.get(f"n_{split}") or (folder / f"{split}.pt").exists()]
+    names += [
+        (split, f"{split}.pt")
+        for split in ("val", "special", "probe")
+        if meta.get(f"n_{split}") or (folder / f"{split}.pt").exists()
+    ]
     files, sizes, widths, largest_id = [], [], set(), 0
     for split, name in names:
         if not (folder / name).is_file():
             raise UserError(f"{folder / name} is missing, so the cache is not whole")
         if items := PtShard(folder / name).items:
-            files.append({"name": name, "split": split, "examples": len(items), "sha256": storage.digest(folder / name)})
+            files.append(
+                {"name": name, "split": split, "examples": len(items), "sha256": storage.digest(folder / name)}
+            )
             sizes += [len(item["ids"]) for item in items]
             widths |= {item["y"].shape[1] for item in items}
             largest_id = max(largest_id, *(int(item["ids"].max()) for item in items))
@@ -61,7 +79,9 @@ def describe(folder: Path, meta: dict[str, Any]) -> tuple[dict[str, Any], np.nda
     if not train or len(widths) > 1:
         raise UserError(f"{folder} has no training examples, or targets of different widths")
     count = sum(file["examples"] for file in train)
-    prompts = {"template": None, "max_len": max(int(meta.get("len") or 0), *sizes), "padding": "none"} | meta.get("prompts", {})
+    prompts = {"template": None, "max_len": max(int(meta.get("len") or 0), *sizes), "padding": "none"} | meta.get(
+        "prompts", {}
+    )
     completed = meta | statistics.combine((PtShard(folder / file["name"]).summary() for file in train), sum(sizes))
     completed |= {
         "fingerprint": storage.fingerprint(files),

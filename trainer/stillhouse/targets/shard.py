@@ -51,7 +51,9 @@ class Shard:
         tokens, rows = map(slice, self._bounds[position], self._bounds[position + 1])
         text, kind, masked, source = self._labels[position]
         weights = self._read("weights", tokens) if self._has_weights else None
-        return Example(self._read("ids", tokens).long(), source, weights, text, kind, masked, codec.decode(self._read, rows))
+        return Example(
+            self._read("ids", tokens).long(), source, weights, text, kind, masked, codec.decode(self._read, rows)
+        )
 
     def summary(self) -> dict[str, Tensor]:
         return {name: self.file.get_tensor(name) for name in ("norms", "sums")}

@@ -34,7 +34,9 @@ class Batching:
 class Teacher:
     """With `logits`, targets are what the output head reads to predict each trained token; without, `spec.layers`."""
 
-    def __init__(self, folder: Path, spec: recipe.Teacher, precision: str, device: torch.device, logits: bool = False) -> None:
+    def __init__(
+        self, folder: Path, spec: recipe.Teacher, precision: str, device: torch.device, logits: bool = False
+    ) -> None:
         self.folder, self.spec, self.precision, self.device, self.logits = folder, spec, precision, device, logits
         self.events: Counter[str] = Counter()
         self._offload_folder = tempfile.TemporaryDirectory(prefix="stillhouse-offload-")
@@ -53,7 +55,11 @@ class Teacher:
             memory = {"cpu": int(host if limit is None else limit)}
         placement: dict[str, Any] = {"device_map": {"": self.device}}
         if not self.spec.quantize:  # bitsandbytes weights cannot be offloaded
-            placement = {"device_map": "sequential", "max_memory": memory, "offload_folder": f"{self._offload_folder.name}/{precision}"}
+            placement = {
+                "device_map": "sequential",
+                "max_memory": memory,
+                "offload_folder": f"{self._offload_folder.name}/{precision}",
+            }
         load = loading.load_causal_lm if self.logits else loading.load_tower
         return load(self.folder, self.spec, DTYPES[precision], **placement).eval().requires_grad_(False)
 
@@ -67,7 +73,9 @@ class Teacher:
 
     def targets(self, examples: list[Example], batching: Batching) -> list[Tensor]:
         results: dict[int, Tensor] = {}
-        for group in group_by_length([len(example.ids) for example in examples], batching.tokens, batching.size, batching.tight):
+        for group in group_by_length(
+            [len(example.ids) for example in examples], batching.tokens, batching.size, batching.tight
+        ):
             results.update(zip(group, self._run([examples[i] for i in group]), strict=True))
         return [results[i] for i in range(len(examples))]
 
@@ -76,7 +84,9 @@ class Teacher:
             targets = self._forward(self.model, batch)
         except torch.OutOfMemoryError:
             if len(batch) == 1:
-                raise Failure("the teacher ran out of memory on one example; lower teacher.max_memory or data.max_len") from None
+                raise Failure(
+                    "the teacher ran out of memory on one example; lower teacher.max_memory or data.max_len"
+                ) from None
             targets = []
         if not targets:  # retried out here, where the exception has let go of the failed pass's tensors
             self.events["batches halved after running out of memory"] += 1
@@ -87,7 +97,9 @@ class Teacher:
             targets = self._forward(self._in_fp32, batch)
         for example, target in zip(batch, targets, strict=True):
             if not target.bfloat16().isfinite().all():
-                raise Failure(f"{example.source}: the teacher gives NaN or inf for this example, so its shard was not stored; check the teacher's weights")
+                raise Failure(
+                    f"{example.source}: the teacher gives NaN or inf for this example, so its shard was not stored; check the teacher's weights"
+                )
         return targets
 
     @torch.no_grad()

@@ -74,7 +74,11 @@ def write_cache(folder: Path, order: Order) -> None:
         plan = _plan(folder, order, teacher)
     size = plan["shard_size"]
     shards = [
-        (f"{'shard' if split == 'train' else split}_{start // size:05d}.safetensors", split, range(start, min(start + size, len(part))))
+        (
+            f"{'shard' if split == 'train' else split}_{start // size:05d}.safetensors",
+            split,
+            range(start, min(start + size, len(part))),
+        )
         for split in SPLITS
         if (part := order.corpus.splits.get(split))
         for start in range(0, len(part), size)
@@ -87,7 +91,9 @@ def write_cache(folder: Path, order: Order) -> None:
         targets = model.targets(examples, Batching(**plan["batching"]))
         error = write_shard(folder / name, examples, targets, [part.size(i) for i in rows], order.storage)
         receipt = {"name": name, "split": split, "examples": len(rows), "sha256": storage.read_digest(folder / name)}
-        storage.write_json(_receipt_path(folder, name), receipt | {"error": error, "events": model.events, "rank": rank})
+        storage.write_json(
+            _receipt_path(folder, name), receipt | {"error": error, "events": model.events, "rank": rank}
+        )
 
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     missing = [shard for shard in shards if not _receipt(folder, shard[0])]
@@ -161,7 +167,9 @@ def _plan(folder: Path, order: Order, teacher: Callable[[], Teacher]) -> dict[st
 def _finish(folder: Path, corpus: Corpus, plan: dict[str, Any], receipts: list[dict[str, Any]]) -> None:
     if is_finished(folder):
         return
-    columns = np.concatenate([Shard(folder / receipt["name"]).file.get_tensor("index").numpy() for receipt in receipts], 1)
+    columns = np.concatenate(
+        [Shard(folder / receipt["name"]).file.get_tensor("index").numpy() for receipt in receipts], 1
+    )
     index = np.empty(columns.shape[1], INDEX)
     index["size"], index["weight"] = columns
     with storage.atomic(folder / "index.npy") as draft, draft.open("wb") as file:

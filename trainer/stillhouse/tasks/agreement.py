@@ -15,8 +15,28 @@ from stillhouse.corpus.examples import Examples, read_all
 from stillhouse.models.adapter import first_positions
 from stillhouse.tasks.base import Measure
 
-SUMS = ("loss", "tokens", "error", "spread", "cosine", "centred_cosine", "relative_error", "mean_cosine", "mean_error", "texts", "first_cosine", "first_error")
-SHOWN = {"r2": "R²", "cosine": "cosine", "centred_cosine": "centred cosine", "relative_error": "relative error", "first_error": "first token's error", "loss": "loss"}
+SUMS = (
+    "loss",
+    "tokens",
+    "error",
+    "spread",
+    "cosine",
+    "centred_cosine",
+    "relative_error",
+    "mean_cosine",
+    "mean_error",
+    "texts",
+    "first_cosine",
+    "first_error",
+)
+SHOWN = {
+    "r2": "R²",
+    "cosine": "cosine",
+    "centred_cosine": "centred cosine",
+    "relative_error": "relative error",
+    "first_error": "first token's error",
+    "loss": "loss",
+}
 WORST_PROMPTS = 10
 
 
@@ -38,9 +58,25 @@ class Targets:
         error, spread, norm = (predicted - y).norm(dim=1), (y - self.mean).norm(dim=1), y.norm(dim=1).clamp(min=1e-12)
         cosine, one = F.cosine_similarity(predicted, y), torch.ones_like(norm)
         centred = F.cosine_similarity(predicted - self.mean, y - self.mean)
-        rest = torch.stack([one, error**2, spread**2, cosine, centred, error / norm, F.cosine_similarity(self.mean[None], y), spread / norm], 1)
-        is_first = torch.zeros_like(one, dtype=torch.bool).index_fill_(0, first_positions(lengths).to(y.device), True)[:, None]
-        return torch.cat([rest.masked_fill(is_first, 0), torch.stack([one, cosine, error / norm], 1).masked_fill(~is_first, 0)], 1)
+        rest = torch.stack(
+            [
+                one,
+                error**2,
+                spread**2,
+                cosine,
+                centred,
+                error / norm,
+                F.cosine_similarity(self.mean[None], y),
+                spread / norm,
+            ],
+            1,
+        )
+        is_first = torch.zeros_like(one, dtype=torch.bool).index_fill_(0, first_positions(lengths).to(y.device), True)[
+            :, None
+        ]
+        return torch.cat(
+            [rest.masked_fill(is_first, 0), torch.stack([one, cosine, error / norm], 1).masked_fill(~is_first, 0)], 1
+        )
 
 
 def summarise(rows: Tensor) -> dict[str, Any]:
@@ -59,30 +95,55 @@ def validate(splits: dict[str, Examples], measure: Measure, thorough: bool) -> d
     if examples := splits["val"]:
         rows = measure(examples)
         val = summarise(rows)
-        tokens, cosine, error = (float(rows[:, SUMS.index(name)].sum()) for name in ("tokens", "mean_cosine", "mean_error"))
+        tokens, cosine, error = (
+            float(rows[:, SUMS.index(name)].sum()) for name in ("tokens", "mean_cosine", "mean_error")
+        )
         if tokens:
-            val["mean_predictor"] = {"r2": 0.0, "cosine": cosine / tokens, "centred_cosine": 0.0, "relative_error": error / tokens}
+            val["mean_predictor"] = {
+                "r2": 0.0,
+                "cosine": cosine / tokens,
+                "centred_cosine": 0.0,
+                "relative_error": error / tokens,
+            }
         if thorough:
             val |= _details(examples, rows)
     if probes := splits["probe"]:
-        val["probes"] = {probe.kind: summarise(row[None]) for probe, row in zip(read_all(probes), measure(probes), strict=True)}
+        val["probes"] = {
+            probe.kind: summarise(row[None]) for probe, row in zip(read_all(probes), measure(probes), strict=True)
+        }
     return val
 
 
 def _details(examples: Examples, rows: Tensor) -> dict[str, Any]:
     sizes = torch.tensor([examples.size(i) for i in range(len(examples))])
     octaves = sizes.log2().long()
-    by_length = {f"{2**n}-{2 ** (n + 1) - 1}": {"prompts": int((octaves == n).sum())} | summarise(rows[octaves == n]) for n in octaves.unique().tolist()}
+    by_length = {
+        f"{2**n}-{2 ** (n + 1) - 1}": {"prompts": int((octaves == n).sum())} | summarise(rows[octaves == n])
+        for n in octaves.unique().tolist()
+    }
     worst = (rows[:, 0] / sizes).argsort(descending=True)[:WORST_PROMPTS].tolist()
-    return {"by_length": by_length, "worst": [{"source": examples[i].source, "text": examples[i].text} | summarise(rows[i, None]) for i in worst]}
+    return {
+        "by_length": by_length,
+        "worst": [{"source": examples[i].source, "text": examples[i].text} | summarise(rows[i, None]) for i in worst],
+    }
 
 
 def report(val: dict[str, Any], start: dict[str, Any]) -> None:
     def table(title: str, rows: dict[str, dict[str, Any]]) -> None:
-        if found := [[label, *(figures.get(name) for name in SHOWN)] for label, figures in rows.items() if figures.keys() & SHOWN]:
+        if found := [
+            [label, *(figures.get(name) for name in SHOWN)] for label, figures in rows.items() if figures.keys() & SHOWN
+        ]:
             console.table([title, *SHOWN.values()], found)
 
     probes = {f"probe {name}": figures for name, figures in val.get("probes", {}).items()}
-    table("validation", {"mean predictor": val.get("mean_predictor", {}), "ridge start": start, "trained": val} | probes)
-    table("by length", {f"{span} tokens ({row['prompts']} prompts)": row for span, row in val.get("by_length", {}).items()})
-    table("worst prompts", {f"{row['source'].rpartition('/')[2]} {row['text'][:50]!r}": row for row in val.get("worst", [])})
+    table(
+        "validation", {"mean predictor": val.get("mean_predictor", {}), "ridge start": start, "trained": val} | probes
+    )
+    table(
+        "by length",
+        {f"{span} tokens ({row['prompts']} prompts)": row for span, row in val.get("by_length", {}).items()},
+    )
+    table(
+        "worst prompts",
+        {f"{row['source'].rpartition('/')[2]} {row['text'][:50]!r}": row for row in val.get("worst", [])},
+    )

@@ -40,7 +40,9 @@ class Task(ABC):
 
     def __init__(self, recipe: Recipe, device: torch.device) -> None:
         if not (recipe.model.name or recipe.model.config):
-            raise UserError("model is missing; set model.name to a hub id or a folder, or model.config to start from random weights")
+            raise UserError(
+                "model is missing; set model.name to a hub id or a folder, or model.config to start from random weights"
+            )
         self.recipe, self.device = recipe, device
         self.lr_scales: dict[str, float] = {}
 
@@ -93,7 +95,11 @@ class Task(ABC):
 
     def model_card(self, step: int, val: dict[str, Any]) -> str:
         recipe = self.recipe
-        facts = {"Task": recipe.task, "Started from": recipe.model.name or "random weights", "Teacher": recipe.teacher.name}
+        facts = {
+            "Task": recipe.task,
+            "Started from": recipe.model.name or "random weights",
+            "Teacher": recipe.teacher.name,
+        }
         facts |= {"Data": ", ".join(Path(source.path).name for source in recipe.data.sources), "Steps": f"{step:,}"}
         facts |= {f"Validation {name}": f"{value:.4g}" for name, value in val.items() if isinstance(value, float)}
         listing = "".join(f"- {name}: {value}\n" for name, value in facts.items() if value)

@@ -12,18 +12,16 @@ from torch import Tensor, nn
 from stillhouse import console
 from stillhouse.corpus.examples import Corpus, Example, Examples
 from stillhouse.engine.ranks import Ranks
-from stillhouse.models import attention, causal, loading, locate, losses
+from stillhouse.models import attention, causal, loading, locate, losses, trainable
 from stillhouse.models.adapter import first_positions
 from stillhouse.models.head import TokenLoss, chunked_loss
 from stillhouse.models.vocab_map import VocabMap
-from stillhouse.models import trainable
-from stillhouse.tasks.tokens import check_ids
 from stillhouse.recipe import Recipe
 from stillhouse.targets.identity import reading
 from stillhouse.tasks import student
 from stillhouse.tasks.base import Measure, Output, Task
 from stillhouse.tasks.generation import Writer
-from stillhouse.tasks.tokens import Tokens, open_tokenizer, prepare_tokens
+from stillhouse.tasks.tokens import Tokens, check_ids, open_tokenizer, prepare_tokens
 
 
 class NextToken(nn.Module):
@@ -36,11 +34,19 @@ class NextToken(nn.Module):
         # Nothing after an example's last trained token can change the loss.
         inputs = [example.ids[: int(rows[-1]) + 1] for example, rows in zip(examples, trained, strict=True)]
         starts = first_positions([len(ids) for ids in inputs])
-        columns = [(rows + start, e.ids[rows + 1], e.weights[rows + 1]) for e, rows, start in zip(examples, trained, starts, strict=True) if e.weights is not None]
-        rows, targets, weights = (torch.cat(column).to(self.model.device, non_blocking=True) for column in zip(*columns, strict=True))
+        columns = [
+            (rows + start, e.ids[rows + 1], e.weights[rows + 1])
+            for e, rows, start in zip(examples, trained, starts, strict=True)
+            if e.weights is not None
+        ]
+        rows, targets, weights = (
+            torch.cat(column).to(self.model.device, non_blocking=True) for column in zip(*columns, strict=True)
+        )
 
         hidden = causal.hidden_states(self.model, inputs, self.packed).index_select(0, rows)
-        loss, figures = chunked_loss(hidden, causal.head_of(self.model), weights, self.loss(examples, targets), grad_scale)
+        loss, figures = chunked_loss(
+            hidden, causal.head_of(self.model), weights, self.loss(examples, targets), grad_scale
+        )
         return Output(loss, figures * weights[:, None], [len(rows) for rows in trained])
 
 
@@ -63,7 +69,11 @@ class CausalLm(Task):
 
     @cached_property
     def tokenizer(self) -> Any:
-        return self.tokens.tokenizer if self.recipe.task == "pretrain" else open_tokenizer(self.recipe, self.recipe.model)[0]
+        return (
+            self.tokens.tokenizer
+            if self.recipe.task == "pretrain"
+            else open_tokenizer(self.recipe, self.recipe.model)[0]
+        )
 
     @cached_property
     def vocab_map(self) -> VocabMap | None:
@@ -113,7 +123,10 @@ class CausalLm(Task):
                 val["bits_per_byte"] = entropy * weight / math.log(2) / self._val_bytes
         if self.recipe.data.probes and self.tokenizer and ranks.main:
             with attention.using_attention(self.module.model, self._plain_attention):
-                val["probes"] = {name: self.writer.answer(self.module.model, text, self.recipe.log.probe_tokens) for name, text in self.recipe.data.probes.items()}
+                val["probes"] = {
+                    name: self.writer.answer(self.module.model, text, self.recipe.log.probe_tokens)
+                    for name, text in self.recipe.data.probes.items()
+                }
         return val
 
     @cached_property
@@ -126,7 +139,11 @@ class CausalLm(Task):
 
     def report(self, val: dict[str, Any], start: dict[str, Any]) -> None:
         if names := [name for name in val if name != "probes"]:
-            rows = [[label, *(figures.get(name) for name in names)] for label, figures in (("start", start), ("trained", val)) if figures]
+            rows = [
+                [label, *(figures.get(name) for name in names)]
+                for label, figures in (("start", start), ("trained", val))
+                if figures
+            ]
             console.table(["validation", *names], rows)
         for name, answer in val.get("probes", {}).items():
             console.say(f"{name}: {self.recipe.data.probes.get(name, '')}", "bold")
@@ -146,7 +163,9 @@ class CausalLm(Task):
     def usage(self, folder: Path) -> str:
         if self.tokenizer:
             return self.writer.usage(folder)
-        return f'from transformers import AutoModelForCausalLM\nmodel = AutoModelForCausalLM.from_pretrained("{folder}")'
+        return (
+            f'from transformers import AutoModelForCausalLM\nmodel = AutoModelForCausalLM.from_pretrained("{folder}")'
+        )
 
 
 def _text_bytes(windows: Examples, writer: Writer) -> int:

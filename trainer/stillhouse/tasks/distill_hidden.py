@@ -14,13 +14,11 @@ from stillhouse.corpus.examples import Corpus
 from stillhouse.corpus.sampler import Sampler, Share
 from stillhouse.engine.ranks import Ranks
 from stillhouse.errors import UserError
-from stillhouse.models import attention, loading, locate, tower
+from stillhouse.models import attention, loading, locate, tower, trainable
 from stillhouse.models.adapter import Adapter, AdapterShape, default_layers
 from stillhouse.models.encoder import Encoder
 from stillhouse.models.ridge import fit_ridge
 from stillhouse.models.tokenizer import PromptFormat, load_tokenizer
-from stillhouse.models import trainable
-from stillhouse.tasks.tokens import check_ids
 from stillhouse.recipe import Recipe
 from stillhouse.targets.cache import TargetCache
 from stillhouse.tasks import agreement, student
@@ -28,6 +26,7 @@ from stillhouse.tasks.base import Measure, Task
 from stillhouse.tasks.features import open_features
 from stillhouse.tasks.stand_in import StandIn
 from stillhouse.tasks.teaching import open_targets
+from stillhouse.tasks.tokens import check_ids
 
 RIDGE_BATCH_TOKENS = 2048
 # The linear maps start at their optimum, and the MLP's learning rate would shake them out of it.
@@ -45,7 +44,9 @@ class DistillHidden(Task):
 
     @cached_property
     def cache(self) -> TargetCache:
-        return open_targets(self.recipe, self.device, lambda tokens: self._check_student(tokens.tokenizer, tokens.corpus))
+        return open_targets(
+            self.recipe, self.device, lambda tokens: self._check_student(tokens.tokenizer, tokens.corpus)
+        )
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -54,14 +55,23 @@ class DistillHidden(Task):
         if place := self.cache.tokenizer_folder or locate.local_tokenizer(teacher):
             return load_tokenizer(place, trust_remote_code=teacher.trust_remote_code)
         if not (tokenizer := student.own_tokenizer(self.recipe)):
-            raise UserError(f"neither {self.cache.folder} nor the student has a tokenizer; set model.tokenizer to the teacher's")
+            raise UserError(
+                f"neither {self.cache.folder} nor the student has a tokenizer; set model.tokenizer to the teacher's"
+            )
         example = self.cache[0]
-        if not self.cache.meta["prompts"]["template"] and not set(tokenizer(example.text).input_ids) & set(example.ids.tolist()):
-            console.warn(f"{self.cache.folder} has no tokenizer, and the student's gives other ids for its first prompt; are they of one family?")
+        if not self.cache.meta["prompts"]["template"] and not set(tokenizer(example.text).input_ids) & set(
+            example.ids.tolist()
+        ):
+            console.warn(
+                f"{self.cache.folder} has no tokenizer, and the student's gives other ids for its first prompt; are they of one family?"
+            )
         return tokenizer
 
     def _check_student(self, tokenizer: Any, corpus: Corpus) -> None:
-        ours, config = student.own_tokenizer(self.recipe), student.student_config(self.recipe, tokenizer, len(tokenizer))
+        ours, config = (
+            student.own_tokenizer(self.recipe),
+            student.student_config(self.recipe, tokenizer, len(tokenizer)),
+        )
         if ours and (difference := student.vocabulary_difference(tokenizer, ours)):
             raise student.refuse_vocabulary(self.recipe, difference)
         check_ids(corpus, config, "the student")
@@ -71,7 +81,9 @@ class DistillHidden(Task):
 
     @cached_property
     def corpus(self) -> Corpus:
-        corpus = self.cache.corpus(lambda i, example: replace(example, features=self._features[i].y) if self._features else example)
+        corpus = self.cache.corpus(
+            lambda i, example: replace(example, features=self._features[i].y) if self._features else example
+        )
         self._check_student(self.tokenizer, corpus)
         return corpus
 
@@ -101,7 +113,18 @@ class DistillHidden(Task):
     def build(self) -> None:
         recipe, meta, settings = self.recipe, self.cache.meta, self.recipe.adapter
         width, teacher = self.config.get_text_config().hidden_size, meta["teacher"]
-        adapter = Adapter(AdapterShape(settings.layers, width, meta["width"], settings.width, settings.dropout, settings.attention_blocks, teacher["causal"], recipe.data.max_len))
+        adapter = Adapter(
+            AdapterShape(
+                settings.layers,
+                width,
+                meta["width"],
+                settings.width,
+                settings.dropout,
+                settings.attention_blocks,
+                teacher["causal"],
+                recipe.data.max_len,
+            )
+        )
         model = self._load_student().eval().requires_grad_(recipe.trains_student)
         self._peft = trainable.add_lora(model, recipe.model.lora) if recipe.model.lora else None
         trainable.freeze_unread(model)

@@ -10,16 +10,15 @@ from torch import Tensor
 from stillhouse.corpus.examples import Corpus, Example
 from stillhouse.engine.precision import DTYPES
 from stillhouse.errors import UserError
-from stillhouse.models import loading, losses
+from stillhouse.models import losses
 from stillhouse.models.head import Head, TokenLoss
 from stillhouse.models.tokenizer import load_tokenizer
 from stillhouse.models.vocab_map import VocabMap
-from stillhouse.models import trainable
-from stillhouse.tasks.tokens import check_ids
 from stillhouse.targets.cache import TargetCache
 from stillhouse.tasks import student
 from stillhouse.tasks.causal_lm import CausalLm
 from stillhouse.tasks.teaching import open_targets
+from stillhouse.tasks.tokens import check_ids
 
 
 class DistillLogits(CausalLm):
@@ -47,7 +46,11 @@ class DistillLogits(CausalLm):
 
     @cached_property
     def config(self) -> Any:
-        return student.student_config(self.recipe, self.tokenizer, self.cache.meta["teacher"]["config"].get("vocab_size") or len(self.cache.head().weight))
+        return student.student_config(
+            self.recipe,
+            self.tokenizer,
+            self.cache.meta["teacher"]["config"].get("vocab_size") or len(self.cache.head().weight),
+        )
 
     @property
     def teacher_width(self) -> int:
@@ -59,7 +62,11 @@ class DistillLogits(CausalLm):
         difference = ours and theirs and student.vocabulary_difference(theirs, ours)
         if self.recipe.model.vocab_map and not difference:
             old = VocabMap(self.recipe.model.vocab_map, ours or theirs).new_to_old
-        elif difference and not self.recipe.model.vocab_map and ours.get_vocab().keys() <= (known := theirs.get_vocab()).keys():
+        elif (
+            difference
+            and not self.recipe.model.vocab_map
+            and ours.get_vocab().keys() <= (known := theirs.get_vocab()).keys()
+        ):
             old = {i: known[token] for token, i in ours.get_vocab().items()}
         elif difference:
             raise student.refuse_vocabulary(self.recipe, difference)
@@ -82,9 +89,15 @@ class DistillLogits(CausalLm):
             new_ids = torch.full((max(cache.meta["largest_id"], int(kept.max())) + 1,), -1)
             new_ids[kept] = torch.arange(len(kept))
             if found := cache.first_use(new_ids < 0):
-                token = self._teachers_tokenizer.convert_ids_to_tokens(found[1]) if self._teachers_tokenizer else found[1]
-                raise UserError(f"{found[0]}: the trimmed student lacks the token {token!r}; run trim-vocab on this data, without --size")
-            corpus = replace(cache.corpus(lambda _, example: replace(example, ids=new_ids[example.ids])), largest_id=len(kept) - 1)
+                token = (
+                    self._teachers_tokenizer.convert_ids_to_tokens(found[1]) if self._teachers_tokenizer else found[1]
+                )
+                raise UserError(
+                    f"{found[0]}: the trimmed student lacks the token {token!r}; run trim-vocab on this data, without --size"
+                )
+            corpus = replace(
+                cache.corpus(lambda _, example: replace(example, ids=new_ids[example.ids])), largest_id=len(kept) - 1
+            )
         check_ids(corpus, self.config, "the student")
         student.check_context(corpus, self.config)
         return corpus
@@ -95,5 +108,7 @@ class DistillLogits(CausalLm):
         return self.cache.head().apply(lambda x: x[rows].to(self.device, DTYPES[self.recipe.train.precision]))
 
     def _loss(self, examples: list[Example], targets: Tensor) -> TokenLoss:
-        hidden = torch.cat([example.y for example in examples if example.y is not None]).to(self.device, non_blocking=True)
+        hidden = torch.cat([example.y for example in examples if example.y is not None]).to(
+            self.device, non_blocking=True
+        )
         return losses.distillation(targets, hidden, self._teachers_head, self.recipe.distill)

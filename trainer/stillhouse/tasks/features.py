@@ -16,16 +16,26 @@ from stillhouse.tasks.teaching import release_memory
 DISK_SHARE = 0.5  # of what is free; the checkpoints need room too
 
 
-def open_features(recipe: schema.Recipe, cache: TargetCache, config: Any, weights: str | None, ranks: Ranks) -> TargetCache | None:
+def open_features(
+    recipe: schema.Recipe, cache: TargetCache, config: Any, weights: str | None, ranks: Ranks
+) -> TargetCache | None:
     """Settles `adapter.cache_features`. The features are a cache like the teacher's, with the examples in the same order."""
     settings, precision = recipe.adapter, recipe.train.precision
     if recipe.trains_student or not weights:
         if settings.cache_features is True:
             raise UserError("adapter.cache_features needs a frozen, pretrained student; remove it")
         settings.cache_features = False
-    identity = {"task": "features", "cache": cache.meta["fingerprint"], "weights": weights, "teacher.layers": settings.layers, "teacher.precision": precision}
+    identity = {
+        "task": "features",
+        "cache": cache.meta["fingerprint"],
+        "weights": weights,
+        "teacher.layers": settings.layers,
+        "teacher.precision": precision,
+    }
     folder = Path(recipe.cache_dir) / f"features-{storage.fingerprint(identity)}"
-    spec = schema.Teacher(name=recipe.model.name, layers=settings.layers, trust_remote_code=recipe.model.trust_remote_code)
+    spec = schema.Teacher(
+        name=recipe.model.name, layers=settings.layers, trust_remote_code=recipe.model.trust_remote_code
+    )
     order = Order(
         cache.corpus(),
         {"fingerprint": storage.fingerprint(identity), "identity": identity},
@@ -35,9 +45,13 @@ def open_features(recipe: schema.Recipe, cache: TargetCache, config: Any, weight
         label="student",
     )
     if settings.cache_features == "auto":
-        settings.cache_features = ranks.gather(folder.exists() or order.bytes_needed() < DISK_SHARE * storage.free_bytes(folder))[0]
+        settings.cache_features = ranks.gather(
+            folder.exists() or order.bytes_needed() < DISK_SHARE * storage.free_bytes(folder)
+        )[0]
         if not settings.cache_features:
-            console.say(f"The student runs in every step: its features would take {console.size(order.bytes_needed())} of disk")
+            console.say(
+                f"The student runs in every step: its features would take {console.size(order.bytes_needed())} of disk"
+            )
     if not settings.cache_features:
         return None
     if not is_finished(folder):

@@ -47,11 +47,16 @@ class Writer:
             return "(the prompt is empty, or fills the model's context)"
 
         def ended(ids: Tensor, *_: Any, **__: Any) -> Tensor:
-            return torch.tensor([self.spelled and self.marker in self.decode(ids[0, len(prompt) :].tolist(), special=True)], device=ids.device)
+            return torch.tensor(
+                [self.spelled and self.marker in self.decode(ids[0, len(prompt) :].tolist(), special=True)],
+                device=ids.device,
+            )
 
         ids = torch.tensor([prompt], device=model.device)
         settings = {"do_sample": False, "use_cache": True, "eos_token_id": self.stop_ids or None, "stop_strings": None}
-        output = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=room, stopping_criteria=[ended], **settings)
+        output = model.generate(
+            ids, attention_mask=torch.ones_like(ids), max_new_tokens=room, stopping_criteria=[ended], **settings
+        )
         answer = self.decode(output[0, len(prompt) :].tolist())
         return answer.partition(self.marker)[0] if self.marker else answer
 
@@ -62,8 +67,14 @@ class Writer:
         settings._from_model_config = False  # or loading would rebuild them from config.json
         if self.vocab_map:
             storage.write_json(folder / FILE_NAME, self.vocab_map.old_to_new)
-            settings.bos_token_id, settings.pad_token_id = (next(iter(self._kept([i])), None) for i in (self.tokenizer.bos_token_id, self.tokenizer.pad_token_id))
-        before = [] if self.vocab_map or settings.eos_token_id is None else torch.tensor(settings.eos_token_id).view(-1).tolist()
+            settings.bos_token_id, settings.pad_token_id = (
+                next(iter(self._kept([i])), None) for i in (self.tokenizer.bos_token_id, self.tokenizer.pad_token_id)
+            )
+        before = (
+            []
+            if self.vocab_map or settings.eos_token_id is None
+            else torch.tensor(settings.eos_token_id).view(-1).tolist()
+        )
         ids = list(dict.fromkeys(self.stop_ids + before))
         settings.eos_token_id = ids[0] if len(ids) == 1 else ids or None
         if self.spelled and not self.vocab_map:
@@ -78,11 +89,18 @@ class Writer:
             f'model, tokenizer = AutoModelForCausalLM.from_pretrained("{folder}"), AutoTokenizer.from_pretrained("{folder}")',
         ]
         if self.template:
-            lines.append('ids = tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], add_generation_prompt=True)["input_ids"]')
+            lines.append(
+                'ids = tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], add_generation_prompt=True)["input_ids"]'
+            )
         else:
             lines.append('ids = tokenizer("Once").input_ids')
         if not self.vocab_map:
-            return "\n".join([*lines, "print(tokenizer.decode(model.generate(torch.tensor([ids]), max_new_tokens=40, tokenizer=tokenizer)[0]))"])
+            return "\n".join(
+                [
+                    *lines,
+                    "print(tokenizer.decode(model.generate(torch.tensor([ids]), max_new_tokens=40, tokenizer=tokenizer)[0]))",
+                ]
+            )
         lines += [
             "from stillhouse import VocabMap",
             f'vocab = VocabMap("{folder / FILE_NAME}", tokenizer)',

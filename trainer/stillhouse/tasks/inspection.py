@@ -30,7 +30,9 @@ def inspect(recipe: Recipe, as_json: bool, count: int) -> None:
         for example in _in_file_order(tokens):
             print(json.dumps({"source": example.source, "ids": example.ids.tolist(), "weights": _weights(example)}))
         return
-    vocab_map = VocabMap(recipe.model.vocab_map, tokens.tokenizer) if recipe.task == "sft" and recipe.model.vocab_map else None
+    vocab_map = (
+        VocabMap(recipe.model.vocab_map, tokens.tokenizer) if recipe.task == "sft" and recipe.model.vocab_map else None
+    )
     for example in islice(_in_file_order(tokens), count):
         console.say(f"\n{example.source}, {len(example.ids)} tokens", "bold")
         console.say(_coloured(example, tokens.tokenizer, vocab_map))
@@ -52,7 +54,9 @@ def _in_file_order(tokens: Tokens) -> Iterator[Example]:
 
 def _weights(example: Example) -> list[float]:
     """As they were written: 0.1, not the nearest float32's 0.10000000149."""
-    return [1.0] * len(example.ids) if example.weights is None else [float(f"{w:.7g}") for w in example.weights.tolist()]
+    return (
+        [1.0] * len(example.ids) if example.weights is None else [float(f"{w:.7g}") for w in example.weights.tolist()]
+    )
 
 
 def _coloured(example: Example, tokenizer: Any, vocab_map: VocabMap | None) -> Text:
@@ -60,7 +64,11 @@ def _coloured(example: Example, tokenizer: Any, vocab_map: VocabMap | None) -> T
     text = Text()
     for weight, pairs in groupby(zip(example.ids.tolist(), _weights(example), strict=True), lambda pair: pair[1]):
         ids = [i for i, _ in pairs]
-        words = tokenizer.decode(vocab_map.decode(ids) if vocab_map else ids) if tokenizer else " ".join(map(str, ids)) + " "
+        words = (
+            tokenizer.decode(vocab_map.decode(ids) if vocab_map else ids)
+            if tokenizer
+            else " ".join(map(str, ids)) + " "
+        )
         if weight and (weight != 1 or not console.terminal.is_terminal):
             words = f"⟦{words}⟧" + (f"x{weight:g}" if weight != 1 else "")
         text.append(words, "green" if weight else "dim")
@@ -74,12 +82,28 @@ def _statistics(recipe: Recipe, corpus: Corpus) -> None:
         sizes = np.fromiter(map(part.size, range(len(part))), np.int64)
         trained = sum(len(e.ids if e.weights is None else e.trained) for e in map(part.__getitem__, range(len(part))))
         if len(sizes):
-            rows.append([split, f"{len(sizes):,}", f"{sizes.sum():,}", f"{trained:,}", f"{trained / sizes.sum():.1%}", int(np.median(sizes)), int(sizes.max())])
+            rows.append(
+                [
+                    split,
+                    f"{len(sizes):,}",
+                    f"{sizes.sum():,}",
+                    f"{trained:,}",
+                    f"{trained / sizes.sum():.1%}",
+                    int(np.median(sizes)),
+                    int(sizes.max()),
+                ]
+            )
     console.say()
     console.table(["", "kept examples", "tokens", "trained tokens", "trained share", "median length", "longest"], rows)
 
     budget = max(recipe.train.batch_tokens, corpus.longest)
     sampler = Sampler(shares(corpus, []), budget, recipe.seed, epochs=1)
-    batches = [batch for draws in islice(iter(sampler.next_step, []), SAMPLED_STEPS) for batch in deal(draws, 1, budget, padded=True)[0]]
-    padding = 1 - sum(draw.size for batch in batches for draw in batch) / sum(batch[0].size * len(batch) for batch in batches)
+    batches = [
+        batch
+        for draws in islice(iter(sampler.next_step, []), SAMPLED_STEPS)
+        for batch in deal(draws, 1, budget, padded=True)[0]
+    ]
+    padding = 1 - sum(draw.size for batch in batches for draw in batch) / sum(
+        batch[0].size * len(batch) for batch in batches
+    )
     console.say(f"Share of padding: 0% when packed, {padding:.1%} in length-grouped batches")

@@ -19,7 +19,9 @@ LARGE_NORM = 2
 
 
 class StandIn(nn.Module):
-    def __init__(self, adapter: Adapter, student: Any, trained: bool, settings: recipe.Adapter, targets: Targets) -> None:
+    def __init__(
+        self, adapter: Adapter, student: Any, trained: bool, settings: recipe.Adapter, targets: Targets
+    ) -> None:
         super().__init__()
         self.adapter, self.settings, self.targets = adapter, settings, targets
         # A frozen student is no submodule: DeepSpeed would recast it, DDP copy it, and train() turn its dropout on.
@@ -37,21 +39,31 @@ class StandIn(nn.Module):
         """The student's layers at every token, in one row: [N, F]."""
         device = self.adapter.up.weight.device
         if not (self.student or self._frozen):
-            return torch.cat([example.features for example in examples if example.features is not None]).to(device, non_blocking=True)
+            return torch.cat([example.features for example in examples if example.features is not None]).to(
+                device, non_blocking=True
+            )
         lengths, states = [len(example.ids) for example in examples], dict[int, Tensor]()
         for group in group_by_length(lengths, sum(lengths)):
             ids, masked = [examples[i].ids for i in group], [examples[i].masked for i in group]
-            states.update(zip(group, layer_states(self.tower, ids, masked, self.adapter.shape.layers, device), strict=True))
+            states.update(
+                zip(group, layer_states(self.tower, ids, masked, self.adapter.shape.layers, device), strict=True)
+            )
         return torch.cat([states[i] for i in range(len(examples))])
 
     def forward(self, examples: list[Example], grad_scale: float = 1.0) -> Output:
         lengths = [len(example.ids) for example in examples]
         predicted = self.adapter(self.features(examples), lengths)
-        y = torch.cat([example.y for example in examples if example.y is not None]).to(predicted.device, non_blocking=True).float()
+        y = (
+            torch.cat([example.y for example in examples if example.y is not None])
+            .to(predicted.device, non_blocking=True)
+            .float()
+        )
 
         excess = (y.norm(dim=1) / (LARGE_NORM * self.targets.median_norm)).clamp(min=1)
         squared = ((predicted - y) / excess[:, None]).square().sum(1) / self.targets.variance
-        losses = self.settings.mse_weight * squared + self.settings.cosine_weight * (1 - F.cosine_similarity(predicted, y))
+        losses = self.settings.mse_weight * squared + self.settings.cosine_weight * (
+            1 - F.cosine_similarity(predicted, y)
+        )
         figures = losses.detach()[:, None]
         if not torch.is_grad_enabled():
             figures = torch.cat([figures, self.targets.compare(predicted, y, lengths)], 1)

@@ -48,7 +48,9 @@ def vocabulary_difference(teacher: Any, student: Any) -> str | None:
 
 def check_context(corpus: Corpus, config: Any) -> None:
     if (context := loading.context_length(config)) and corpus.longest > context:
-        raise UserError(f"the longest example has {corpus.longest} tokens, and the model reads at most {context}; lower data.max_len")
+        raise UserError(
+            f"the longest example has {corpus.longest} tokens, and the model reads at most {context}; lower data.max_len"
+        )
 
 
 def weights_dtype(recipe: Recipe, trained: bool) -> torch.dtype:

@@ -13,14 +13,12 @@ from stillhouse.engine.ranks import Ranks
 from stillhouse.engine.settings import use_threads
 from stillhouse.errors import UserError
 from stillhouse.models import loading, locate, tower
-from stillhouse.models import trainable
-from stillhouse.tasks.tokens import check_ids
 from stillhouse.recipe import Recipe
 from stillhouse.targets import identity
 from stillhouse.targets.cache import VERSION, TargetCache
 from stillhouse.targets.teacher import Teacher
 from stillhouse.targets.writer import Order, is_finished, read_meta, write_cache
-from stillhouse.tasks.tokens import Tokens, config_of, prepare_tokens
+from stillhouse.tasks.tokens import Tokens, check_ids, config_of, prepare_tokens
 
 
 def finished_cache(recipe: Recipe) -> Path | None:
@@ -94,5 +92,10 @@ def _write(recipe: Recipe, tokens: Tokens, device: torch.device) -> Path:
     def load() -> Teacher:
         return Teacher(weights, spec, settled["teacher.precision"], device, logits=recipe.task == "distill_logits")
 
-    write_cache(folder, Order(tokens.corpus, header, load, teacher_width(recipe, config), spec.storage, spec.shard_size, tokens.tokenizer))
+    write_cache(
+        folder,
+        Order(
+            tokens.corpus, header, load, teacher_width(recipe, config), spec.storage, spec.shard_size, tokens.tokenizer
+        ),
+    )
     return folder

@@ -58,7 +58,9 @@ def fit_max_len(recipe: Recipe) -> None:
         context = settings.get("max_position_embeddings") or settings.get("n_positions")
     if context and recipe.data.max_len > context:
         if recipe.given("data.max_len"):
-            raise UserError(f"data.max_len is {recipe.data.max_len}, but {spec.name or 'the model'} reads at most {context} tokens; lower it")
+            raise UserError(
+                f"data.max_len is {recipe.data.max_len}, but {spec.name or 'the model'} reads at most {context} tokens; lower it"
+            )
         recipe.data.max_len = context
 
 
@@ -91,19 +93,31 @@ def tokenise(recipe: Recipe) -> Tokens:
     if kind == "text":
         return _text(recipe)
     if windows.holds_token_files(data):
-        raise UserError(f"{data.sources[0].path} holds token files, which are for task: pretrain, or distill_logits with distill.data: text")
+        raise UserError(
+            f"{data.sources[0].path} holds token files, which are for task: pretrain, or distill_logits with distill.data: text"
+        )
     reader = Reader(data, documents=kind == "chats")
     tokenizer, mark = open_tokenizer(recipe, first_reader(recipe))
-    identity = {"reading": kind, "sources": reader.fingerprint(), "tokenizer": mark} | data.model_dump(include={*DATA_KEYS[kind]} - {"chat_template"})
+    identity = {"reading": kind, "sources": reader.fingerprint(), "tokenizer": mark} | data.model_dump(
+        include={*DATA_KEYS[kind]} - {"chat_template"}
+    )
     if kind == "prompts":
         prompts = PromptFormat(tokenizer, data.template, data.max_len, recipe.teacher.padding)
-        store = open_store(Path(recipe.cache_dir), identity | {"padding": prompts.padding}, reader, data, lambda: prompt_entries(reader, data, prompts))
+        store = open_store(
+            Path(recipe.cache_dir),
+            identity | {"padding": prompts.padding},
+            reader,
+            data,
+            lambda: prompt_entries(reader, data, prompts),
+        )
         return Tokens(store.folder, store.corpus(), tokenizer, store)
     remap = None
     if recipe.task == "sft" and recipe.model.vocab_map:
         remap = VocabMap(recipe.model.vocab_map, tokenizer).pieces
         identity["vocab_map"] = storage.digest(Path(recipe.model.vocab_map))
-    store = open_store(Path(recipe.cache_dir), identity, reader, data, lambda: SupervisedEntries(reader, data, tokenizer, remap))
+    store = open_store(
+        Path(recipe.cache_dir), identity, reader, data, lambda: SupervisedEntries(reader, data, tokenizer, remap)
+    )
     return Tokens(store.folder, store.corpus(), tokenizer, store)
 
 
@@ -111,10 +125,14 @@ def _text(recipe: Recipe) -> Tokens:
     data, spec, cache_dir = recipe.data, first_reader(recipe), Path(recipe.cache_dir)
     if windows.holds_token_files(data):
         return _ready_made(recipe, spec, Path(data.sources[0].path))
-    trained = train_bpe(cache_dir, Reader(data, documents=True), recipe.model.bpe_size) if recipe.model.bpe_size else None
+    trained = (
+        train_bpe(cache_dir, Reader(data, documents=True), recipe.model.bpe_size) if recipe.model.bpe_size else None
+    )
     tokenizer, mark = open_tokenizer(recipe, spec, trained)
     if tokenizer.bos_token_id is None and tokenizer.eos_token_id is None:
-        console.warn("the tokenizer has no BOS or EOS, so documents run into each other; name them in model.special_tokens")
+        console.warn(
+            "the tokenizer has no BOS or EOS, so documents run into each other; name them in model.special_tokens"
+        )
     folder = prepare_token_files(cache_dir, Reader(data, documents=True), data, tokenizer, mark)
     return Tokens(folder, windows.open_token_files(folder, data, len(tokenizer)), tokenizer)
 
@@ -125,16 +143,24 @@ def _ready_made(recipe: Recipe, spec: Pretrained, folder: Path) -> Tokens:
     if windows.read_meta(folder) and (folder / "tokenizer").is_dir():
         theirs = load_tokenizer(folder / "tokenizer")
         if tokenizer and tokenizer.get_vocab() != theirs.get_vocab():
-            raise UserError(f"{folder} was made with another tokenizer than that of {spec.tokenizer or spec.name}; name the text as the source instead")
+            raise UserError(
+                f"{folder} was made with another tokenizer than that of {spec.tokenizer or spec.name}; name the text as the source instead"
+            )
         tokenizer = tokenizer or theirs
-    stated = config_of(spec).get_text_config().vocab_size if spec.name else (recipe.model.config or {}).get("vocab_size")
-    return Tokens(folder, windows.open_token_files(folder, recipe.data, len(tokenizer) if tokenizer else stated), tokenizer)
+    stated = (
+        config_of(spec).get_text_config().vocab_size if spec.name else (recipe.model.config or {}).get("vocab_size")
+    )
+    return Tokens(
+        folder, windows.open_token_files(folder, recipe.data, len(tokenizer) if tokenizer else stated), tokenizer
+    )
 
 
 def _describe(tokens: Tokens) -> None:
     corpus = tokens.corpus
     train, val = (len(corpus.splits[split]) for split in ("train", "val"))
-    console.say(f"Data: {train:,} {'examples' if tokens.store else 'windows'} with {corpus.train_tokens:,} tokens to train on, {val:,} to validate on")
+    console.say(
+        f"Data: {train:,} {'examples' if tokens.store else 'windows'} with {corpus.train_tokens:,} tokens to train on, {val:,} to validate on"
+    )
     if tokens.store:
         for reason, count in tokens.store.meta["counts"].items():
             console.say(f"  {count:,} {reason}")

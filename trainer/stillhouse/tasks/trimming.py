@@ -21,7 +21,9 @@ ANY_LENGTH = 2**24
 def trim_vocab(recipe: Recipe, folder: Path, size: int | None, keep: Path | None) -> None:
     spec = recipe.model
     if not spec.name or spec.vocab_map or recipe.task == "distill_hidden":
-        raise UserError("trim-vocab needs a language model's recipe (sft, pretrain or distill_logits) with model.name and no model.vocab_map")
+        raise UserError(
+            "trim-vocab needs a language model's recipe (sft, pretrain or distill_logits) with model.name and no model.vocab_map"
+        )
     if not recipe.data.sources:
         raise UserError("trim-vocab reads the data, so it needs data.sources")
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
@@ -42,8 +44,12 @@ def trim_vocab(recipe: Recipe, folder: Path, size: int | None, keep: Path | None
         storage.write_json(draft / FILE_NAME, old_to_new)
 
     if dropped := used.keys() - old_to_new.keys():
-        console.warn(f"--size drops {len(dropped):,} tokens that the data uses; their text now splits into smaller pieces")
-    console.say(f"Kept {len(kept):,} of {len(tokenizer):,} tokens, and {model.num_parameters():,} of {before:,} parameters")
+        console.warn(
+            f"--size drops {len(dropped):,} tokens that the data uses; their text now splits into smaller pieces"
+        )
+    console.say(
+        f"Kept {len(kept):,} of {len(tokenizer):,} tokens, and {model.num_parameters():,} of {before:,} parameters"
+    )
     console.say(str(folder))
 
 
@@ -73,7 +79,12 @@ def _kept_by_request(tokenizer: Any, path: Path | None) -> set[int]:
     with open_text(path) as file:
         lines = [line.rstrip("\n") for line in file if line.strip()]
     try:
-        spelled = {i for line in lines for text in (line, f" {line}") for i in tokenizer(text, add_special_tokens=False).input_ids}
+        spelled = {
+            i
+            for line in lines
+            for text in (line, f" {line}")
+            for i in tokenizer(text, add_special_tokens=False).input_ids
+        }
     except TypeError:
         raise UserError(f"--keep: {path} is not UTF-8 text; save it as UTF-8") from None
     return spelled | {vocab[line] for line in lines if line in vocab}
