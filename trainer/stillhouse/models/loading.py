@@ -12,6 +12,15 @@ from stillhouse.recipe import Pretrained
 SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
+def hide_progress_bars() -> None:
+    """Those of loading and saving. A download's is worth seeing."""
+    from huggingface_hub.utils import enable_progress_bars
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()
+    enable_progress_bars()
+
+
 def load_config(folder: Path, spec: Pretrained) -> Any:
     from transformers import AutoConfig
 
@@ -65,6 +74,7 @@ def plain_attention(config: Any) -> str | None:
 def new_causal_lm(config: Any, trust_remote_code: bool = False) -> Any:
     from transformers import AutoModelForCausalLM
 
+    hide_progress_bars()
     try:
         return AutoModelForCausalLM.from_config(
             config,
@@ -88,6 +98,7 @@ def load_tower(folder: Path, spec: Pretrained, dtype: torch.dtype, **placement: 
 
 
 def new_tower(config: Any, trust_remote_code: bool = False) -> Any:
+    hide_progress_bars()
     options = {"attn_implementation": plain_attention(config), "trust_remote_code": trust_remote_code}
     return _text_part(_tower_class(config).from_config(config, dtype=torch.float32, **options))
 
@@ -106,9 +117,8 @@ def _text_part(model: Any) -> Any:
 
 def _load(auto_class: Any, folder: Path, spec: Pretrained, dtype: torch.dtype | str, placement: dict[str, Any]) -> Any:
     from safetensors import SafetensorError
-    from transformers.utils import logging
 
-    logging.disable_progress_bar()
+    hide_progress_bars()
     options = {
         "attn_implementation": plain_attention(load_config(folder, spec)),
         "trust_remote_code": spec.trust_remote_code,
