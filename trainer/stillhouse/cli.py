@@ -15,7 +15,10 @@ from stillhouse.exits import reporting_failures
 from stillhouse.recipe_file import load_recipe
 
 app = typer.Typer(
-    help="Distil, fine-tune and pretrain small language models. With no arguments, runs the demo; with a recipe alone, trains.",
+    help=(
+        "Distil, fine-tune and pretrain small language models. With no arguments, runs the demo; "
+        "with a recipe alone, trains."
+    ),
     add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -90,7 +93,7 @@ def plan(
     """Estimate the memory and disk of each stage, and find settings that fit."""
     recipe = load_recipe(file, overrides or ())
     try:
-        card = TypeAdapter(ByteSize).validate_python(gpu_memory) if gpu_memory else None
+        card: int | None = TypeAdapter(ByteSize).validate_python(gpu_memory) if gpu_memory else None
     except ValidationError:
         card = 0
     if card is not None and card < 2**29:
@@ -159,7 +162,8 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR", callback=_home)])
     """Copy the configs, recipes and samples into a folder."""
     if console.is_main():
         console.say(
-            f"{bundled.copy_to(folder)} files are in {folder}. From there, try `stillhouse launch/recipes/pretrain.yaml`"
+            f"{bundled.copy_to(folder)} files are in {folder}. "
+            "From there, try `stillhouse launch/recipes/pretrain.yaml`"
         )
 
 
@@ -173,7 +177,8 @@ def with_command(arguments: list[str]) -> list[str]:
         return ["train", str(bundled.DEMO), f"data.sources.0.path={bundled.ROOT / 'data/prompts.txt'}", *arguments]
     if not os.path.exists(first) and first.replace("-", "").replace("_", "").isalpha():
         raise UserError(
-            f"{first} is neither a command nor a recipe file; did you mean {get_close_matches(first, commands, 1, 0)[0]}?"
+            f"{first} is neither a command nor a recipe file; "
+            f"did you mean {get_close_matches(first, commands, 1, 0)[0]}?"
         )
     return ["train", *arguments]
 

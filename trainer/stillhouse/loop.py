@@ -61,7 +61,8 @@ class Loop:
                 row, clock = self._record(outcome.row, now - clock), now
                 show(
                     self.step,
-                    f"loss {row['loss_ema']:.4g}, gradient norm {row['grad_norm']:.3g}, {row['tokens_per_s']:,.0f} tokens/s",
+                    f"loss {row['loss_ema']:.4g}, gradient norm {row['grad_norm']:.3g}, "
+                    f"{row['tokens_per_s']:,.0f} tokens/s",
                 )
                 if int(self.sampler.epoch) > epoch:
                     self._end_epoch()

@@ -124,7 +124,10 @@ class Estimate:
         )
 
     def choose(self, capacity: float, longest: int, cpu: bool) -> tuple[int, bool]:
-        """The fastest micro-batch size and checkpointing that fit, within what the recipe fixes. Failing that, the leanest."""
+        """The fastest micro-batch size and checkpointing that fit, within what the recipe fixes.
+
+        Failing that, the leanest.
+        """
         train = self.recipe.train
         if train.micro_batch_tokens == "auto":
             sizes = [max(min(train.batch_tokens, CPU_MICRO_BATCH) if cpu else train.batch_tokens, longest)]
@@ -148,7 +151,8 @@ class Estimate:
         if not self.launch.offload and not recipe.model.lora:
             switch = " optim.name=adamw" * (recipe.optim.name != "adamw")
             ways.append(
-                f"keep the optimizer in host memory: accelerate launch --config_file accelerate_configs/zero2_offload.yaml {console.arguments()}{switch}"
+                "keep the optimizer in host memory: accelerate launch --config_file "
+                f"accelerate_configs/zero2_offload.yaml {console.arguments()}{switch}"
             )
         if recipe.model.name and recipe.trains_student and not recipe.model.quantize:
             ways.append(
@@ -183,7 +187,10 @@ def settle(task: Task, ranks: Ranks) -> None:
     )
     tokens, checkpointing = estimate.choose(room, longest, ranks.device.type == "cpu")
     peak = estimate.peak(max(tokens, longest), checkpointing)
-    verdict = f"training needs about {console.size(peak)} on each device, and {console.size(room)} is free. Try one of these:{estimate.remedy()}"
+    verdict = (
+        f"training needs about {console.size(peak)} on each device, and {console.size(room)} is free. "
+        f"Try one of these:{estimate.remedy()}"
+    )
     if estimate.peak(1, True) > room:
         raise UserError(verdict)
     if peak > room:
@@ -200,7 +207,9 @@ def advice(recipe: Recipe) -> Iterator[None]:
             raise
         train = recipe.train
         raise Failure(
-            f"out of memory, with train.micro_batch_tokens={train.micro_batch_tokens} and train.gradient_checkpointing={train.gradient_checkpointing}. "
-            "Lower the first or turn the second on, or launch with accelerate_configs/zero2_offload.yaml; the run resumes under any of these. "
+            f"out of memory, with train.micro_batch_tokens={train.micro_batch_tokens} and "
+            f"train.gradient_checkpointing={train.gradient_checkpointing}. "
+            "Lower the first or turn the second on, or launch with accelerate_configs/zero2_offload.yaml; "
+            "the run resumes under any of these. "
             "`stillhouse plan RECIPE` shows what fits"
         ) from None

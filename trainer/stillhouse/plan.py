@@ -89,13 +89,15 @@ def plan(recipe: Recipe, card: int | None) -> None:
         [[s.name, *map(console.size, (s.device, s.host, s.disk))] for s in stages],
     )
     console.say(
-        f"\n{estimate.model.trained:,} trained parameters; train.micro_batch_tokens={micro_batch} train.gradient_checkpointing={str(checkpointing).lower()}"
+        f"\n{estimate.model.trained:,} trained parameters; "
+        f"train.micro_batch_tokens={micro_batch} train.gradient_checkpointing={str(checkpointing).lower()}"
     )
     if peak <= memory.USABLE * room:
         console.say(f"It fits: {console.size(peak)} of the {console.size(room)} that tensors can have.", "green")
     else:
         console.say(
-            f"It does not fit: {console.size(peak)}, and tensors can have {console.size(memory.USABLE * room)}. Try one of these:{estimate.remedy()}",
+            f"It does not fit: {console.size(peak)}, and tensors can have {console.size(memory.USABLE * room)}. "
+            f"Try one of these:{estimate.remedy()}",
             "red",
         )
     if (host := max(stage.host for stage in stages)) > psutil.virtual_memory().total:
@@ -104,7 +106,8 @@ def plan(recipe: Recipe, card: int | None) -> None:
         )
     if (disk := sum(stage.disk for stage in stages)) > storage.free_bytes(Path(recipe.cache_dir)):
         console.warn(
-            f"the disk has less than {console.size(disk)} free; lower data.limit or checkpoint.keep, or set teacher.storage=int8"
+            f"the disk has less than {console.size(disk)} free; "
+            "lower data.limit or checkpoint.keep, or set teacher.storage=int8"
         )
 
 
@@ -179,7 +182,8 @@ def _environment(ranks: Ranks, launch: memory.Launch, precision: str) -> None:
         "ZeRO-2" + " with offload" * launch.offload if launch.zero else "DDP" if ranks.size > 1 else "no DeepSpeed"
     )
     console.say(
-        f"\nDevices: {devices or 'no GPU'}; {psutil.cpu_count()} CPU threads, {console.size(psutil.virtual_memory().total)} of host memory"
+        f"\nDevices: {devices or 'no GPU'}; "
+        f"{psutil.cpu_count()} CPU threads, {console.size(psutil.virtual_memory().total)} of host memory"
     )
     console.say(f"Launch: {ranks.size} x {ranks.device.type}, {backend}; precision {precision}")
     console.say(f"Libraries: {', '.join(map(installed, ('torch', 'transformers', 'accelerate', 'deepspeed')))}")

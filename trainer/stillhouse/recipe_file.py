@@ -85,7 +85,7 @@ def _apply(tree: dict[str, Any], override: str) -> None:
     node: Any = tree
     try:
         for part in parents:
-            slot = int(part) if isinstance(node, list) else part
+            slot: Any = int(part) if isinstance(node, list) else part
             child = node[slot] if isinstance(node, list) else node.get(slot)
             if isinstance(node, list) and isinstance(child, str):
                 child = {"path": child}

@@ -38,7 +38,8 @@ def evaluate(run: Path, name: str | None, overrides: Sequence[str]) -> None:
     task = make_task(recipe, ranks.device)
     if not task.corpus.splits["val"] and not recipe.data.probes:
         raise UserError(
-            "this run has no validation set; name one with overrides, such as data.sources.0.path=FILE data.val_size=100"
+            "this run has no validation set; "
+            "name one with overrides, such as data.sources.0.path=FILE data.val_size=100"
         )
     with memory.advice(recipe):
         _load(task, checkpoint)

@@ -95,7 +95,8 @@ def _fit_batch(recipe: Recipe) -> None:
         train.batch_tokens = max_len
     elif recipe.given("data.max_len"):
         raise UserError(
-            f"train.batch_tokens is {train.batch_tokens}, less than data.max_len ({max_len}); a step must hold the longest example"
+            f"train.batch_tokens is {train.batch_tokens}, less than data.max_len ({max_len}); "
+            "a step must hold the longest example"
         )
 
 
@@ -117,9 +118,11 @@ def _assemble(
         resume.restore(loop, checkpoint)
     train, hardware = recipe.train, info["hardware"]
     console.say(
-        f"Training {sum(p.numel() for p in backend.parameters):,} parameters for {loop.schedule.steps:,} steps of {train.batch_tokens:,} tokens, "
+        f"Training {sum(p.numel() for p in backend.parameters):,} parameters for {loop.schedule.steps:,} steps of "
+        f"{train.batch_tokens:,} tokens, "
         f"in {train.precision} on {ranks.size} x {hardware['device']} ({hardware['back end']}), "
-        f"in micro-batches of {train.micro_batch_tokens:,}{' with gradient checkpointing' * bool(train.gradient_checkpointing)}"
+        "in micro-batches of "
+        f"{train.micro_batch_tokens:,}{' with gradient checkpointing' * bool(train.gradient_checkpointing)}"
     )
     return loop
 

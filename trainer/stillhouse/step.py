@@ -133,7 +133,10 @@ class Stepper:
         return items if self.backend.sharded else items[self.ranks.rank :: self.ranks.size]
 
     def _exchange(self, work: Work, wishes: dict[str, Callable[[], bool]]) -> tuple[Tensor, list[dict[str, float]]]:
-        """The reduced gradient's sums by parameter, and what each rank has to say. This is where a GPU is waited for."""
+        """The reduced gradient's sums by parameter, and what each rank has to say.
+
+        This is where a GPU is waited for.
+        """
         backend = self.backend
         parts = self._counted(list(zip(backend.pieces, backend.gradients(), strict=True)))
         sums = {piece.index: gradients.gradient_sums(gradient, backend.loss_scale.value) for piece, gradient in parts}
@@ -156,7 +159,7 @@ class Stepper:
         return table.new_zeros(len(self.layers), table.shape[1]).index_add_(0, self._layer_of_row, table)
 
     def _layer_figures(self, layers: Tensor, update: UpdateSample) -> dict[str, float]:
-        row = {}
+        row: dict[str, float] = {}
         moves = self._by_layer(self.ranks.stack(update.squares()).sum(0)).tolist()
         for name, sums, (moved, size) in zip(self.layers, layers, moves, strict=True):
             figures = gradients.figures(sums[None])
@@ -185,14 +188,15 @@ class Stepper:
         )
         if self.guard.gives_up:
             raise Failure(
-                f"stopping after {self.guard.memory.skips_in_a_row} skipped steps in a row; none of them was saved. {diagnosis}\n"
+                f"stopping after {self.guard.memory.skips_in_a_row} skipped steps in a row; "
+                f"none of them was saved. {diagnosis}\n"
                 "If the same examples recur, mend them. Otherwise lower optim.lr, or train in a wider precision."
             )
         console.warn(diagnosis)
 
 
 def _rank_figures(ranks: list[dict[str, float]]) -> dict[str, float]:
-    row = {}
+    row: dict[str, float] = {}
     for number, rank in enumerate(ranks):
         figures = {name: rank[name] for name in ("tokens", "compute_ms", "peak_memory_mib")}
         if rank["weight"]:

@@ -57,7 +57,8 @@ def parse_record(record: Record, source: Source) -> Chat | str:
     if "text" in fields:
         return text_of(fields["text"], "text")
     raise BadRecord(
-        f"a record with {', '.join(fields) or 'nothing'} is no shape that we know (messages, conversations, instruction "
+        f"a record with {', '.join(fields) or 'nothing'} is no shape that we know (messages, conversations, "
+        "instruction "
         "and output, prompt and completion, text). Name its columns in the source, as in "
         "`columns: {prompt: NAME, completion: NAME}`"
     )
@@ -103,7 +104,7 @@ def _turn(turn: Any, what: str) -> tuple[Message, float]:
     if not calls and not turn.keys() & {"content", "value"}:
         raise BadRecord(f"{what} has no content; its keys are {', '.join(turn)}")
 
-    message = {"role": ROLE_OF[written.lower()], "content": _content(_first(turn, "content", "value"), what)}
+    message: Message = {"role": ROLE_OF[written.lower()], "content": _content(_first(turn, "content", "value"), what)}
     if written.lower() == "function_call":
         calls, message["content"] = message["content"], ""
     if calls := _listed(calls, f"{what}'s tool call"):

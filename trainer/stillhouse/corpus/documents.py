@@ -19,10 +19,11 @@ class DocumentEncoder:
         """Each piece's ids, tokenised in parallel. An empty document has none."""
         texts = [self._bare(record, text) for record, text in pieces]
         encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
-        results = []
+        results: list[list[int]] = []
         for (record, _), text, encoding in zip(pieces, texts, encodings, strict=True):
             if record.before:
-                # It was tokenised behind the end of the piece before, because tokenizers treat a text's start specially.
+                # It was tokenised behind the end of the piece before, because tokenizers treat a text's start
+                # specially.
                 ids = encoding.ids[len(self.backend.encode(record.before, add_special_tokens=False)) :]
             elif record.more or (text and not text.isspace()):
                 ids = self.bos + encoding.ids

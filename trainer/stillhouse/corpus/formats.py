@@ -194,7 +194,7 @@ def read_table(path: Path) -> Rows:
 
 def _rows(path: Path, delimiter: str, quoted: bool) -> Rows:
     with open_text(path) as file:
-        quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+        quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
         reader = csv.reader(file, delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=delimiter != "\t")
         while True:
             line = reader.line_num + 1

@@ -32,7 +32,8 @@ class Mixer:
             val = self._val_tokens(sum(totals))
         if val == 1 or sum(totals) - val < 2:
             raise UserError(
-                f"the sources give {sum(totals):,} tokens, too few to hold out {val:,} and train on the rest; add text, or change data.val_tokens"
+                f"the sources give {sum(totals):,} tokens, too few to hold out {val:,} and train on the rest; "
+                "add text, or change data.val_tokens"
             )
         held = _apportion(val, totals)
         return [self._split(spool, total - v, v) for spool, total, v in zip(self.spools, totals, held, strict=True)]
@@ -93,7 +94,10 @@ class Mixer:
         return totals
 
     def _split(self, spool: Spool, train: int, val: int) -> tuple[range, range]:
-        """Validation follows training in the spool. The document across the line goes to one side, unless it is huge."""
+        """Validation follows training in the spool.
+
+        The document across the line goes to one side, unless it is huge.
+        """
         total = train + val
         if not (train and val):
             return range(train), range(train, total)

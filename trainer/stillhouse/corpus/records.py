@@ -78,7 +78,8 @@ class Reader:
                 self.reject(record, error)
         if unseen:
             raise UserError(
-                f"{source.path}: no record has the column {min(unseen)!r}, which the filter needs; quote it if it is a value"
+                f"{source.path}: no record has the column {min(unseen)!r}, which the filter needs; "
+                "quote it if it is a value"
             )
 
     def reject(self, record: Record, error: BadRecord) -> None:

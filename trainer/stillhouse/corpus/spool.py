@@ -63,7 +63,8 @@ class Spool:
         if len(ids) and ids.max() >= self.vocabulary:
             record = next(record for (record, _), piece in zip(batch, pieces, strict=True) if ids.max() in piece)
             raise UserError(
-                f"{self.reader.where(record)}: the tokenizer gives id {ids.max()}, beyond its vocabulary of {self.vocabulary}"
+                f"{self.reader.where(record)}: the tokenizer gives id {ids.max()}, "
+                f"beyond its vocabulary of {self.vocabulary}"
             )
         closes = np.array([not record.more for record, _ in batch], bool) & (lengths > 0)
         ends = (self.tokens + lengths.cumsum())[closes]

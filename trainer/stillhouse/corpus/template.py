@@ -132,8 +132,8 @@ class Template:
                 f"the chat template drops turn {turn + 1} ({message['role']}); try data.chat_template=chatml"
             )
 
-        start = len(os.path.commonprefix([text, other]))
-        end = len(text) - len(os.path.commonprefix([text[start:][::-1], other[start:][::-1]]))
+        start = _shared(text, other)
+        end = len(text) - _shared(text[start:][::-1], other[start:][::-1])
         # Later turns may repeat a call's name, so a call ends at the first end marker and not at the last change.
         if closer := self._closer.search(text, start) if calls else self._closer.match(text, end):
             end = closer.end()
@@ -143,6 +143,10 @@ class Template:
             if self.header and header >= 0 and not self._closer.search(text, header + len(self.header), start):
                 start = header + len(self.header)
         return start, end
+
+
+def _shared(one: str, other: str) -> int:
+    return len(os.path.commonprefix([one, other]))  # noqa: RUF071 (these are not paths)
 
 
 def _json(value: Any) -> str:

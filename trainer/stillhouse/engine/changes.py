@@ -18,7 +18,8 @@ FREE = (
     "model.name", "model.subfolder", "model.revision", "model.tokenizer", "model.vocab_map", "model.trust_remote_code",
     "teacher", "data.sources.path",
 )  # fmt: skip
-# These keep each step's examples and change only the rounding. `auto` takes the checkpoint's value on the same hardware.
+# These keep each step's examples and change only the rounding. `auto` takes the checkpoint's value on the same
+# hardware.
 ROUNDING = (
     "train.precision", "train.micro_batch_tokens", "train.gradient_checkpointing", "train.threads", "train.packing",
     "train.deterministic", "adapter.cache_features",
@@ -99,7 +100,8 @@ def refuse(found: list[str], checkpoint: Checkpoint) -> UserError:
     listing = "".join(f"\n  {line}" for line in found)
     return UserError(
         f"resuming from {checkpoint.folder} would change the run:{listing}\n"
-        "Undo that, or set `out` to a new folder to start afresh, or set checkpoint.allow_changes=true to go on regardless."
+        "Undo that, or set `out` to a new folder to start afresh, "
+        "or set checkpoint.allow_changes=true to go on regardless."
     )
 
 

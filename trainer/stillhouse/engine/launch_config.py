@@ -87,11 +87,13 @@ def check_deepspeed(recipe: Recipe) -> None:
         raise UserError(f"{origin} offloads to NVMe, which needs ZeRO-3; set the device to cpu")
     if recipe.optim.name != "adamw":
         raise UserError(
-            f"optim.name: {recipe.optim.name} needs whole tensors, and ZeRO-2 flattens and splits them; use adamw, or launch without DeepSpeed"
+            f"optim.name: {recipe.optim.name} needs whole tensors, and ZeRO-2 flattens and splits them; "
+            "use adamw, or launch without DeepSpeed"
         )
     if recipe.model.quantize:
         raise UserError(
-            "model.quantize does not work under DeepSpeed, which recasts every weight; launch with single_gpu or multi_gpu"
+            "model.quantize does not work under DeepSpeed, which recasts every weight; "
+            "launch with single_gpu or multi_gpu"
         )
     if (kind := theirs.get("optimizer.type", "adamw")).lower() not in ("adam", "adamw"):
         raise UserError(
@@ -100,7 +102,8 @@ def check_deepspeed(recipe: Recipe) -> None:
     for key, counterpart in COUNTERPARTS.items():
         if theirs.get(key, "auto") not in ("auto", ours[counterpart] or 0):
             raise UserError(
-                f'{origin} has {key} = {theirs[key]}, but the recipe has {counterpart} = {ours[counterpart]}; make them agree, or set the first to "auto"'
+                f"{origin} has {key} = {theirs[key]}, but the recipe has {counterpart} = {ours[counterpart]}; "
+                'make them agree, or set the first to "auto"'
             )
 
     for key in BATCH_KEYS:

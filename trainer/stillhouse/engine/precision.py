@@ -20,7 +20,10 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
 
 
 class LossScale:
-    """Halves on overflow and doubles after a quiet stretch. GradScaler does not drive DeepSpeed, so this serves both."""
+    """Halves on overflow and doubles after a quiet stretch.
+
+    GradScaler does not drive DeepSpeed, so this serves both.
+    """
 
     GROWTH_INTERVAL = 1000
 

@@ -29,7 +29,8 @@ class Ranks:
     def __init__(self) -> None:
         if _flag("ACCELERATE_USE_FSDP") or _flag("ACCELERATE_USE_MEGATRON_LM"):
             raise UserError(
-                "the accelerate config asks for FSDP or Megatron-LM, which we do not support; use accelerate_configs/zero2_offload.yaml"
+                "the accelerate config asks for FSDP or Megatron-LM, which we do not support; "
+                "use accelerate_configs/zero2_offload.yaml"
             )
         self.deepspeed = _flag("ACCELERATE_USE_DEEPSPEED")
         if self.deepspeed and _flag("ACCELERATE_USE_CPU"):
@@ -49,7 +50,8 @@ class Ranks:
         self.main = self.rank == 0
         if self.size != int(os.environ.get("WORLD_SIZE", 1)):
             raise UserError(
-                f"the launcher started {os.environ['WORLD_SIZE']} ranks, but only {self.size} met; start from a file in accelerate_configs/"
+                f"the launcher started {os.environ['WORLD_SIZE']} ranks, but only {self.size} met; "
+                "start from a file in accelerate_configs/"
             )
 
     def gather(self, value: Any) -> list[Any]:
@@ -100,7 +102,8 @@ class Ranks:
             mark.unlink()
         if not all(seen):
             raise UserError(
-                f"rank {seen.index(False)} does not see rank 0's {folder}; put it on a file system that all machines share"
+                f"rank {seen.index(False)} does not see rank 0's {folder}; "
+                "put it on a file system that all machines share"
             )
 
 

@@ -1,4 +1,4 @@
-"""DeepSpeed ZeRO-2, with or without optimizer offload. Every private name of DeepSpeed's that we use is in this file."""
+"""DeepSpeed ZeRO-2, with or without optimizer offload. Every private name of its that we use is in this file."""
 
 import os
 from contextlib import AbstractContextManager, nullcontext
@@ -59,12 +59,8 @@ class ZeroBackend(Backend):
 
     def gradients(self) -> list[Tensor]:
         self.zero._wait_for_offload_copies()
-        return [
-            self._mappings[piece.index]
-            .get_lp_grad_fragment(self.parameters[piece.index]._index_in_param_group)
-            .view(-1)  # type: ignore[attr-defined]
-            for piece in self.pieces
-        ]
+        parameters: list[Any] = [self.parameters[piece.index] for piece in self.pieces]
+        return [p._hp_mapping.get_lp_grad_fragment(p._index_in_param_group).view(-1) for p in parameters]
 
     def _update(self, divisor: float) -> None:
         self.zero.override_loss_scale(divisor)  # it divides the gradient by this, which clips it as well

@@ -35,7 +35,8 @@ class Guard:
         if math.isfinite(loss) and not math.isfinite(norm) and loss_scale.can_shrink:
             if loss_scale.value / 2 <= COLLAPSED_SCALE:
                 self._warn_once(
-                    f"fp16's loss scale has collapsed to {COLLAPSED_SCALE:g} or less; lower optim.lr, or train in bf16 or fp32"
+                    f"fp16's loss scale has collapsed to {COLLAPSED_SCALE:g} or less; "
+                    "lower optim.lr, or train in bf16 or fp32"
                 )
             return OVERFLOW  # routine while the scale finds its level, so it does not count
         if not (math.isfinite(loss) and math.isfinite(norm)):
@@ -60,7 +61,8 @@ class Guard:
             usual = median(other for number, other in pace.items() if number != rank)
             if pace[rank] > SLOW_FACTOR * usual and (pace[rank] - usual) * ranks[rank]["tokens"] > SLOW_MS:
                 symptoms.append(
-                    f"rank {rank} is over {SLOW_FACTOR:g} times slower than the others, which wait for it; check its device and its disk"
+                    f"rank {rank} is over {SLOW_FACTOR:g} times slower than the others, which wait for it; "
+                    "check its device and its disk"
                 )
         self.memory.streaks = {symptom: self.memory.streaks.get(symptom, 0) + 1 for symptom in symptoms}
         for symptom, steps in self.memory.streaks.items():

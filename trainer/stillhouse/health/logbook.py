@@ -43,7 +43,8 @@ class Logbook:
             self._tracking.log(row)
 
     def _undelivered(self) -> list[dict[str, Any]]:
-        delivered, rows, covered = -1, [], 0.0
+        rows: list[dict[str, Any]] = []
+        delivered, covered = -1, 0.0
         with suppress(OSError, ValueError):
             delivered = int(self._delivered.read_text())
         for line in step_files.lines_backwards(self.folder / LOG):

@@ -43,16 +43,12 @@ class Tracking:
         }
         for attempt in {"online": ("online", "offline"), "offline": ("offline",), "disabled": ()}[mode]:
             with self._harmless(f"starting {attempt}"):
-                self._start(settings.project, attempt, options)
-                where = (
-                    self._tracker.run.url
-                    if attempt == "online"
-                    else f"offline; to upload, run `wandb login` and `wandb sync {recipe.out}/wandb/offline-run-*`"
-                )
-                console.say(f"wandb: {where}")
+                run = self._start(settings.project, attempt, options)
+                upload = f"offline; to upload, run `wandb login` and `wandb sync {recipe.out}/wandb/offline-run-*`"
+                console.say(f"wandb: {run.url if attempt == 'online' else upload}")
                 break
 
-    def _start(self, project: str, mode: str, options: dict[str, Any]) -> None:
+    def _start(self, project: str, mode: str, options: dict[str, Any]) -> Any:
         if mode == "offline":
             os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
@@ -65,6 +61,7 @@ class Tracking:
         self._tracker.start()
         # Rows carry their own step: wandb's would drop those that a resume logs again.
         self._tracker.run.define_metric("*", step_metric="step")
+        return self._tracker.run
 
     @contextmanager
     def _harmless(self, doing: str) -> Iterator[None]:

@@ -117,7 +117,8 @@ class Trends:
             for name, value in self.summary().items()
         }
         return (
-            "loss           {start_loss} at the start, {final_loss} at the end (smoothed {loss_ema}): {loss_verdict} (CV {loss_cv})\n"
+            "loss           {start_loss} at the start, {final_loss} at the end (smoothed {loss_ema}): "
+            "{loss_verdict} (CV {loss_cv})\n"
             "gradient norm  mean {grad_norm_mean}, deviation {grad_norm_std}, median {grad_norm_median}, "
             "from {grad_norm_min} to {grad_norm_max}: {grad_norm_verdict} (CV {grad_norm_cv})\n"
             "dead share     mean {grad_dead_pct_mean}%, maximum {grad_dead_pct_max}%\n"

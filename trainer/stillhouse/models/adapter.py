@@ -59,7 +59,10 @@ class Adapter(nn.Module):
         self.context = Context(shape) if shape.attention_blocks else None
 
     def normalise(self, features: Tensor) -> Tensor:
-        """Each layer of each token at unit size, which tames sinks wherever they fall. In fp32, as squares overflow fp16."""
+        """Each layer of each token at unit size, which tames sinks wherever they fall.
+
+        In fp32, as squares overflow fp16.
+        """
         return F.rms_norm(
             features.float().unflatten(1, (len(self.shape.layers), -1)), [self.shape.student_width]
         ).flatten(1)

@@ -68,7 +68,10 @@ class Encoder(nn.Module):
         return_dict: bool | None = None,
         **_: Any,
     ) -> Any:
-        """[B, L] to an output whose `last_hidden_state` is [B, L, D]. Masked positions are zero, unless they were learned."""
+        """[B, L] to an output whose `last_hidden_state` is [B, L, D].
+
+        Masked positions are zero, unless they were learned.
+        """
         from transformers.modeling_outputs import BaseModelOutput
 
         mask = (torch.ones_like(input_ids) if attention_mask is None else attention_mask).bool().cpu()

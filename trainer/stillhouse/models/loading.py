@@ -29,7 +29,8 @@ def load_config(folder: Path, spec: Pretrained) -> Any:
     except (ValueError, OSError) as error:
         if "trust_remote_code" in str(error):
             raise UserError(
-                f"{spec.name} needs Python code of its own; if you trust it, set trust_remote_code: true beside its name"
+                f"{spec.name} needs Python code of its own; "
+                "if you trust it, set trust_remote_code: true beside its name"
             ) from None
         raise UserError(f"{spec.name}: cannot load its config: {first_line(error)}") from None
 
@@ -47,7 +48,8 @@ def new_config(settings: dict[str, Any], tokenizer: Any, vocabulary: int, max_le
     for name in settings:  # transformers would accept a mistyped key and ignore it
         if name not in known:
             raise UserError(
-                f"model.config.{name} is no setting of {model_type}; did you mean {get_close_matches(name, known, 1, 0)[0]}?"
+                f"model.config.{name} is no setting of {model_type}; "
+                f"did you mean {get_close_matches(name, known, 1, 0)[0]}?"
             )
     special = {name: getattr(tokenizer, name, None) for name in SPECIAL_IDS}
     if special["pad_token_id"] in (special["bos_token_id"], special["eos_token_id"]):

@@ -80,7 +80,8 @@ def fetch_model(spec: Pretrained, weights: bool = True) -> Path:
         assert root
         if not ((folder := _model_part(root, spec)) / "config.json").exists():
             raise UserError(
-                f"{spec.name} has no {(folder / 'config.json').relative_to(root)}; name a transformers model, or set its subfolder"
+                f"{spec.name} has no {(folder / 'config.json').relative_to(root)}; "
+                "name a transformers model, or set its subfolder"
             )
     for pattern in WEIGHT_FILES:
         if weights and not weight_files(folder):

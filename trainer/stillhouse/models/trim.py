@@ -22,7 +22,8 @@ class Bpe:
         affixes = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
         if model["type"] != "BPE" or affixes or not (byte_level or model["byte_fallback"]):
             raise UserError(
-                f"trim-vocab handles byte-level BPE and BPE with byte fallback, and this {model['type']} tokenizer is neither: "
+                "trim-vocab handles byte-level BPE and BPE with byte fallback, "
+                f"and this {model['type']} tokenizer is neither: "
                 "once trimmed, it could not spell unseen text"
             )
         self.vocab: dict[str, int] = model["vocab"]
@@ -32,7 +33,7 @@ class Bpe:
         )
         self.essential = {self.vocab[token] for token in (*alphabet, model["unk_token"]) if token in self.vocab}
         self.essential |= {token["id"] for token in self.spec["added_tokens"]}
-        self.parents = defaultdict(list)
+        self.parents: dict[int, list[int]] = defaultdict(list)
         for left, right in model["merges"]:
             self.parents[self.vocab[left + right]] += [self.vocab[left], self.vocab[right]]
 

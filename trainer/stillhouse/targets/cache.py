@@ -38,7 +38,8 @@ class TargetCache:
             storage.check_version(self.meta, VERSION, folder)
             if damaged := damaged_files(folder, self.meta):
                 raise UserError(
-                    f"{folder / damaged[0]} is missing or damaged; run `cache` where the teacher and the sources are, or copy it again"
+                    f"{folder / damaged[0]} is missing or damaged; "
+                    "run `cache` where the teacher and the sources are, or copy it again"
                 )
             self.index = np.load(folder / "index.npy", mmap_mode="r")
         elif "shards" in self.meta:
@@ -75,7 +76,10 @@ class TargetCache:
         return Corpus(splits, *(self.meta[key] for key in ("sources", "fingerprint", "longest", "largest_id")))
 
     def first_use(self, marked: Tensor) -> tuple[str, int] | None:
-        """The source and the id of the first token for which `marked[id]` holds. It reads no targets unless there is one."""
+        """The source and the id of the first token for which `marked[id]` holds.
+
+        It reads no targets unless there is one.
+        """
         for number, file in enumerate(self.meta["files"]):
             if marked[Shard(self.folder / file["name"]).file.get_tensor("ids").long()].any():
                 for example in map(self.__getitem__, range(*self._starts[number : number + 2])):
@@ -88,7 +92,8 @@ class TargetCache:
         return folder if (folder := self.folder / "tokenizer").is_dir() else None
 
     def head(self) -> Head:
-        return Head(**load_file(self.folder / "head.safetensors"), **self.meta["head"])
+        tensors = load_file(self.folder / "head.safetensors")
+        return Head(tensors["weight"], tensors.get("bias"), **self.meta["head"])
 
     def to_pt(self, folder: Path) -> None:
         if self.meta["identity"]["task"] != "distill_hidden" or self.meta["prompts"]["padding"] == "masked":

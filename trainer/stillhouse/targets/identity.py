@@ -104,7 +104,8 @@ def find_cache(recipe: Recipe, want: dict[str, Any]) -> Path | None:
     if len({(metas[m]["identity"]["weights"], metas[m]["identity"]["sources"]) for m in matches}) > 1:
         listing = ", ".join(map(str, matches))
         raise UserError(
-            f"the teacher or the sources are not on this disk, and several caches could be theirs; set teacher.cache to one of {listing}"
+            "the teacher or the sources are not on this disk, and several caches could be theirs; "
+            f"set teacher.cache to one of {listing}"
         )
     # The oldest, so that a run keeps its cache when another that also matches is added.
     return min(

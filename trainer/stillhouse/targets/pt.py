@@ -99,7 +99,7 @@ def describe(folder: Path, meta: dict[str, Any]) -> tuple[dict[str, Any], np.nda
 
 def write_pt(folder: Path, splits: dict[str, Examples], meta: dict[str, Any]) -> None:
     """Writes a cache's examples into an empty folder."""
-    train, names = splits["train"], []
+    train, names = splits["train"], list[str]()
     for rows in batched(range(len(train)), SHARD_SIZE):
         names.append(f"shard_{len(names):05d}.pt")
         _save(folder / names[-1], (train[i] for i in rows))

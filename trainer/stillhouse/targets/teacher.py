@@ -98,7 +98,8 @@ class Teacher:
         for example, target in zip(batch, targets, strict=True):
             if not target.bfloat16().isfinite().all():
                 raise Failure(
-                    f"{example.source}: the teacher gives NaN or inf for this example, so its shard was not stored; check the teacher's weights"
+                    f"{example.source}: the teacher gives NaN or inf for this example, "
+                    "so its shard was not stored; check the teacher's weights"
                 )
         return targets
 

@@ -21,7 +21,10 @@ Measure = Callable[[Examples], Tensor]
 
 
 class Output(NamedTuple):
-    """What `module(examples, grad_scale)` returns. The loss will be multiplied by `grad_scale` before its backward pass."""
+    """What `module(examples, grad_scale)` returns.
+
+    The loss will be multiplied by `grad_scale` before its backward pass.
+    """
 
     loss: Tensor  # the weighted sum, in fp32
     figures: Tensor  # [N, K], weighted, one row per trained token, with its loss first
@@ -103,4 +106,7 @@ class Task(ABC):
         facts |= {"Data": ", ".join(Path(source.path).name for source in recipe.data.sources), "Steps": f"{step:,}"}
         facts |= {f"Validation {name}": f"{value:.4g}" for name, value in val.items() if isinstance(value, float)}
         listing = "".join(f"- {name}: {value}\n" for name, value in facts.items() if value)
-        return f"# {Path(recipe.out).resolve().name}\n\nTrained with Stillhouse.\n\n{listing}\n```python\n{self.usage(Path('.'))}\n```\n"
+        return (
+            f"# {Path(recipe.out).resolve().name}\n\nTrained with "
+            f"Stillhouse.\n\n{listing}\n```python\n{self.usage(Path('.'))}\n```\n"
+        )

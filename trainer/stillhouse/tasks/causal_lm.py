@@ -169,7 +169,10 @@ class CausalLm(Task):
 
 
 def _text_bytes(windows: Examples, writer: Writer) -> int:
-    """The UTF-8 size of the predicted text. A window is decoded behind the token before it, as spaces depend on that."""
+    """The UTF-8 size of the predicted text.
+
+    A window is decoded behind the token before it, as spaces depend on that.
+    """
     total = 0
     for i in range(len(windows)):
         ids = windows[i].ids.tolist()

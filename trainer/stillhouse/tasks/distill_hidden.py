@@ -63,7 +63,8 @@ class DistillHidden(Task):
             example.ids.tolist()
         ):
             console.warn(
-                f"{self.cache.folder} has no tokenizer, and the student's gives other ids for its first prompt; are they of one family?"
+                f"{self.cache.folder} has no tokenizer, and the student's gives other ids for its first prompt; "
+                "are they of one family?"
             )
         return tokenizer
 
@@ -173,5 +174,6 @@ class DistillHidden(Task):
     def usage(self, folder: Path) -> str:
         return (
             f'from stillhouse import load_encoder\nencoder = load_encoder("{folder}")\n'
-            f'states = encoder.encode(["a red kite over the harbour"])  # one [tokens, {self.teacher_width}] tensor per text'
+            'states = encoder.encode(["a red kite over the harbour"])  # one [tokens, '
+            f"{self.teacher_width}] tensor per text"
         )

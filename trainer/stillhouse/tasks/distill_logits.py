@@ -93,7 +93,8 @@ class DistillLogits(CausalLm):
                     self._teachers_tokenizer.convert_ids_to_tokens(found[1]) if self._teachers_tokenizer else found[1]
                 )
                 raise UserError(
-                    f"{found[0]}: the trimmed student lacks the token {token!r}; run trim-vocab on this data, without --size"
+                    f"{found[0]}: the trimmed student lacks the token {token!r}; "
+                    "run trim-vocab on this data, without --size"
                 )
             corpus = replace(
                 cache.corpus(lambda _, example: replace(example, ids=new_ids[example.ids])), largest_id=len(kept) - 1

@@ -19,7 +19,10 @@ DISK_SHARE = 0.5  # of what is free; the checkpoints need room too
 def open_features(
     recipe: schema.Recipe, cache: TargetCache, config: Any, weights: str | None, ranks: Ranks
 ) -> TargetCache | None:
-    """Settles `adapter.cache_features`. The features are a cache like the teacher's, with the examples in the same order."""
+    """Settles `adapter.cache_features`.
+
+    The features are a cache like the teacher's, with the examples in the same order.
+    """
     settings, precision = recipe.adapter, recipe.train.precision
     if recipe.trains_student or not weights:
         if settings.cache_features is True:

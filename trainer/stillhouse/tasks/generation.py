@@ -86,11 +86,13 @@ class Writer:
         lines = [
             "import torch",
             "from transformers import AutoModelForCausalLM, AutoTokenizer",
-            f'model, tokenizer = AutoModelForCausalLM.from_pretrained("{folder}"), AutoTokenizer.from_pretrained("{folder}")',
+            f'model, tokenizer = AutoModelForCausalLM.from_pretrained("{folder}"), '
+            f'AutoTokenizer.from_pretrained("{folder}")',
         ]
         if self.template:
             lines.append(
-                'ids = tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], add_generation_prompt=True)["input_ids"]'
+                'ids = tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], '
+                'add_generation_prompt=True)["input_ids"]'
             )
         else:
             lines.append('ids = tokenizer("Once").input_ids')
@@ -98,7 +100,8 @@ class Writer:
             return "\n".join(
                 [
                     *lines,
-                    "print(tokenizer.decode(model.generate(torch.tensor([ids]), max_new_tokens=40, tokenizer=tokenizer)[0]))",
+                    "print(tokenizer.decode(model.generate(torch.tensor([ids]), max_new_tokens=40, "
+                    "tokenizer=tokenizer)[0]))",
                 ]
             )
         lines += [

@@ -25,7 +25,8 @@ class StandIn(nn.Module):
         super().__init__()
         self.adapter, self.settings, self.targets = adapter, settings, targets
         # A frozen student is no submodule: DeepSpeed would recast it, DDP copy it, and train() turn its dropout on.
-        self.student, self._frozen = (student, []) if trained else (None, [student])
+        self.student: Any = student if trained else None
+        self._frozen = [] if trained else [student]
 
     @property
     def tower(self) -> Any:

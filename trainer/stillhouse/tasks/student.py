@@ -35,7 +35,8 @@ def ordinary_tokens(tokenizer: Any) -> dict[str, int]:
 
 def refuse_vocabulary(recipe: Recipe, detail: str) -> UserError:
     return UserError(
-        f"the student reads the teacher's token ids, but {recipe.model.tokenizer or recipe.model.name} has another vocabulary "
+        "the student reads the teacher's token ids, "
+        f"but {recipe.model.tokenizer or recipe.model.name} has another vocabulary "
         f"({detail}); choose a student of the teacher's family"
     )
 
@@ -49,7 +50,8 @@ def vocabulary_difference(teacher: Any, student: Any) -> str | None:
 def check_context(corpus: Corpus, config: Any) -> None:
     if (context := loading.context_length(config)) and corpus.longest > context:
         raise UserError(
-            f"the longest example has {corpus.longest} tokens, and the model reads at most {context}; lower data.max_len"
+            f"the longest example has {corpus.longest} tokens, and the model reads at most {context}; "
+            "lower data.max_len"
         )
 
 

@@ -28,7 +28,10 @@ def finished_cache(recipe: Recipe) -> Path | None:
 
 
 def open_targets(recipe: Recipe, device: torch.device, check: Callable[[Tokens], object] | None = None) -> TargetCache:
-    """The recipe's cache, completed first if need be. `check` may refuse the tokens before the teacher spends hours on them."""
+    """The recipe's cache, completed first if need be.
+
+    `check` may refuse the tokens before the teacher spends hours on them.
+    """
     folder = finished_cache(recipe)
     if not folder and recipe.teacher.name and recipe.data.sources:
         tokens = prepare_tokens(recipe)

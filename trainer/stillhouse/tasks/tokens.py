@@ -59,7 +59,8 @@ def fit_max_len(recipe: Recipe) -> None:
     if context and recipe.data.max_len > context:
         if recipe.given("data.max_len"):
             raise UserError(
-                f"data.max_len is {recipe.data.max_len}, but {spec.name or 'the model'} reads at most {context} tokens; lower it"
+                f"data.max_len is {recipe.data.max_len}, "
+                f"but {spec.name or 'the model'} reads at most {context} tokens; lower it"
             )
         recipe.data.max_len = context
 
@@ -94,7 +95,8 @@ def tokenise(recipe: Recipe) -> Tokens:
         return _text(recipe)
     if windows.holds_token_files(data):
         raise UserError(
-            f"{data.sources[0].path} holds token files, which are for task: pretrain, or distill_logits with distill.data: text"
+            f"{data.sources[0].path} holds token files, which are for task: pretrain, "
+            "or distill_logits with distill.data: text"
         )
     reader = Reader(data, documents=kind == "chats")
     tokenizer, mark = open_tokenizer(recipe, first_reader(recipe))
@@ -144,7 +146,8 @@ def _ready_made(recipe: Recipe, spec: Pretrained, folder: Path) -> Tokens:
         theirs = load_tokenizer(folder / "tokenizer")
         if tokenizer and tokenizer.get_vocab() != theirs.get_vocab():
             raise UserError(
-                f"{folder} was made with another tokenizer than that of {spec.tokenizer or spec.name}; name the text as the source instead"
+                f"{folder} was made with another tokenizer than that of {spec.tokenizer or spec.name}; "
+                "name the text as the source instead"
             )
         tokenizer = tokenizer or theirs
     stated = (
@@ -159,7 +162,8 @@ def _describe(tokens: Tokens) -> None:
     corpus = tokens.corpus
     train, val = (len(corpus.splits[split]) for split in ("train", "val"))
     console.say(
-        f"Data: {train:,} {'examples' if tokens.store else 'windows'} with {corpus.train_tokens:,} tokens to train on, {val:,} to validate on"
+        f"Data: {train:,} {'examples' if tokens.store else 'windows'} with {corpus.train_tokens:,} tokens to "
+        f"train on, {val:,} to validate on"
     )
     if tokens.store:
         for reason, count in tokens.store.meta["counts"].items():
