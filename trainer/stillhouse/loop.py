@@ -41,6 +41,7 @@ class Loop:
         }
         backend.accelerator.register_for_checkpointing(*self.parts.values())
         self._saved_at = time.monotonic()
+        self._non_finite_at_start = backend.count_non_finite()  # in unused rows of an embedding they do no harm
 
     def run(self) -> bool:
         """Trains to the end or to `train.stop_at`, and saves there. Returns False if a signal cut that short."""
@@ -112,7 +113,7 @@ class Loop:
         """A save that is not needed waits out a run of skipped steps, which may be about to end the job."""
         if self.guard.memory.skips_in_a_row and not needed:
             return
-        if not self.backend.weights_are_finite():
+        if self.backend.count_non_finite() > self._non_finite_at_start:
             raise Failure(f"step {self.step} left NaN or inf in the weights, so it was not saved; lower optim.lr")
         if self.logbook:
             self.logbook.sync()

@@ -87,8 +87,10 @@ class Backend:
             optimizer.step()
         self.discard_gradients()
 
-    def weights_are_finite(self) -> bool:
-        return all(self.ranks.gather(all(piece.master.sum().isfinite() for piece in self.pieces)))
+    def count_non_finite(self) -> int:
+        """Of the weights, over all ranks."""
+        suspects = [piece.master for piece in self.pieces if not piece.master.sum().isfinite()]
+        return sum(self.ranks.gather(sum(int((~master.isfinite()).sum()) for master in suspects)))
 
     def discard_gradients(self) -> None:
         self.module.zero_grad(set_to_none=True)

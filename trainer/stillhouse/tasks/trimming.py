@@ -71,7 +71,7 @@ def _count_tokens(recipe: Recipe, tokenizer: Any) -> Counter[int]:
 
 
 def _kept_by_request(tokenizer: Any, path: Path | None) -> set[int]:
-    """Each line is a token as the vocabulary spells it, or text whose tokens are kept, with a space before it or not."""
+    """A line is a token as the vocabulary spells it, or text whose tokens are kept, with and without a space first."""
     if not path:
         return set()
     if not path.is_file():

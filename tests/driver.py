@@ -1,0 +1,39 @@
+"""What `harness.launch_many` launches: it runs each command as main.py would, and keeps what each printed."""
+
+import io
+import json
+import os
+import sys
+from contextlib import ExitStack, redirect_stdout, suppress
+from pathlib import Path
+
+from stillhouse import cli, console
+from stillhouse.errors import Failure
+from stillhouse.exits import reporting_failures
+
+
+def main(jobs):
+    console.quiet_libraries()
+    from accelerate.state import AcceleratorState
+
+    import faults
+
+    results = {}
+    for name, arguments in json.loads(jobs.read_text()).items():
+        with ExitStack() as stack, redirect_stdout(io.StringIO()) as output, suppress(SystemExit):
+            for fault, settings in (pair for argument in arguments if isinstance(argument, dict) for pair in argument.items()):
+                stack.enter_context(getattr(faults, fault)(**settings))
+            try:
+                cli.execute([argument for argument in arguments if not isinstance(argument, dict)])
+            except Failure as error:
+                print(f"error: {error}")
+        results[name] = output.getvalue()
+        AcceleratorState._reset_state()  # a process is meant to have one DeepSpeed engine
+    if os.environ.get("RANK", "0") == "0":
+        jobs.with_name("results.json").write_text(json.dumps(results))
+    sys.exit(0)
+
+
+if __name__ == "__main__":
+    with reporting_failures():
+        main(Path(sys.argv[1]))

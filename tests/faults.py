@@ -1,0 +1,96 @@
+"""Things that go wrong at a chosen step, on a chosen rank."""
+
+import errno
+import os
+import signal
+import time
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from unittest.mock import patch
+
+from stillhouse.corpus.batching import deal
+from stillhouse.corpus.sampler import Draw
+from stillhouse.engine import checkpoints
+from stillhouse.step import Stepper
+
+
+def _during(step, context):
+    """Runs that step inside `context(stepper, draws)`."""
+    take = Stepper.take
+
+    def disturbed(self, number, draws, *rest):
+        with context(self, draws) if number == step else nullcontext():
+            return take(self, number, draws, *rest)
+
+    return patch.object(Stepper, "take", disturbed)
+
+
+def _in_backward(step, rank, action):
+    def hook(stepper, draws):
+        return stepper.backend.parameters[-1].register_hook(lambda _: action()) if stepper.ranks.rank == rank else nullcontext()
+
+    return _during(step, hook)
+
+
+def killed_in_step(step, rank=0):
+    return _in_backward(step, rank, lambda: os.kill(os.getpid(), signal.SIGKILL))
+
+
+def signalled(step, name, rank=0):
+    return _in_backward(step, rank, lambda: os.kill(os.getpid(), signal.Signals[name]))
+
+
+def launcher_terminated(step):
+    def terminate():
+        os.kill(os.getppid(), signal.SIGTERM)
+        time.sleep(1)
+
+    return _in_backward(step, 0, terminate)
+
+
+def exception(step, rank):
+    def fail():
+        raise ValueError("a planted exception")
+
+    return _in_backward(step, rank, fail)
+
+
+def _in_save(step, rank, action):
+    save = checkpoints.save_tensors
+
+    def disturbed(backend, folder):
+        save(backend, folder)
+        if f"{step:08d}" in folder.name and backend.ranks.rank == rank:
+            action()
+
+    return patch.object(checkpoints, "save_tensors", disturbed)
+
+
+def killed_in_save(step, rank=0):
+    return _in_save(step, rank, lambda: os.kill(os.getpid(), signal.SIGKILL))
+
+
+def disk_full(step, rank=0):
+    def fail():
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    return _in_save(step, rank, fail)
+
+
+def spoiled_example(step, rank, factor):
+    """Multiplies the loss of one of that rank's examples, and prints where the example comes from."""
+
+    @contextmanager
+    def spoil(stepper, draws):
+        victim, read = deal(draws, stepper.ranks.size, 10**6, False)[rank][0][-1], Draw.read
+        print(f"planted in {victim.read().source}")
+
+        def spoiled(draw):
+            example = read(draw)
+            weights = example.weights.where(example.weights == 0, example.weights * float(factor))
+            return replace(example, weights=weights) if draw.row == victim.row else example
+
+        with patch.object(Draw, "read", spoiled):
+            yield
+
+    return _during(step, spoil)

@@ -1,0 +1,161 @@
+"""Running the real command line: in this process, or many commands in one real `accelerate launch`."""
+
+import csv
+import io
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import redirect_stdout
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from safetensors.torch import load_file
+
+import tiny
+from stillhouse import bundled, cli
+from stillhouse.engine.checkpoints import Checkpoints
+from stillhouse.errors import UserError
+from stillhouse.health.step_files import read_rows
+
+MAIN, DRIVER = bundled.ROOT / "trainer/main.py", Path(__file__).with_name("driver.py")
+LAUNCHES = {"one": ("cpu", 1), "ddp2": ("cpu_ddp", 2), "ddp3": ("cpu_ddp", 3), "zero1": ("cpu_zero2_offload", 1), "zero2": ("cpu_zero2_offload", 2)}
+TIMINGS = ("step_ms", "tokens_per_s")
+
+
+class World:
+    """A tiny teacher, tiny students, and a recipe for each task."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.teacher = tiny.save(folder / "teacher", tiny.model(seed=1, hidden_size=48, num_hidden_layers=3))
+        self.student = tiny.save(folder / "student", tiny.model())
+        self.with_dropout = tiny.save(folder / "with_dropout", tiny.model(attention_dropout=0.1))
+        self.prompts = folder / "prompts.txt"
+        self.prompts.write_text("".join((tiny.DATA / "prompts.txt").read_text().splitlines(True)[::6]))
+        self.chats, self.text = tiny.DATA / "chats.jsonl", tiny.DATA / "text.txt"
+
+        student, teacher = {"name": str(self.student)}, {"name": str(self.teacher), "shard_size": 16}
+        chats = {"sources": [{"path": str(self.chats)}], "max_len": 128, "val_size": 5}
+        scratch = {"model_type": "llama", "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+        prompts = {"sources": [{"path": str(self.prompts)}], "max_len": 32, "val_size": 7, "negatives": ["blurry"], "probes": {"fox": "a fox in the snow"}}
+        self.distill_hidden = self._recipe("distill_hidden", model=student, teacher=teacher, data=prompts, adapter={"width": 32})
+        self.distill_logits = self._recipe("distill_logits", model=student, teacher=teacher, data=chats)
+        self.sft = self._recipe("sft", model=student, data=chats)
+        self.pretrain = self._recipe("pretrain", model={"config": scratch, "tokenizer": str(self.student)}, data={"sources": [{"path": str(self.text)}], "max_len": 32})
+
+    def _recipe(self, task, **sections):
+        common = {
+            "out": "run",
+            "cache_dir": str(self.folder / "cache"),
+            "train": {"steps": 4, "batch_tokens": 192, "precision": "fp32", "eval_every": 10},
+            "optim": {"lr": 3e-3, "warmup_steps": 2},
+            "log": {"wandb": {"mode": "disabled"}, "probe_tokens": 6},
+        }
+        path = self.folder / f"{task}.yaml"
+        path.write_text(yaml.safe_dump({"task": task} | common | sections))
+        return path
+
+
+def run(*arguments):
+    """Runs a command in this process, and returns what it printed."""
+    with redirect_stdout(io.StringIO()) as output:
+        try:
+            cli.execute(list(map(str, arguments)))
+        except SystemExit as leaving:
+            assert not leaving.code, output.getvalue()
+        finally:
+            cli.console.terminal.stderr = False
+    return output.getvalue()
+
+
+def refusal(*arguments, kind=UserError):
+    with pytest.raises(kind) as caught:
+        run(*arguments)
+    return str(caught.value)
+
+
+def folder_from(*arguments):
+    return Path(run(*arguments).splitlines()[-1])
+
+
+def inspected(*arguments):
+    return [json.loads(line) for line in run("inspect", *arguments, "--json").splitlines()]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def start(config, *arguments, options=(), cwd=None, python=sys.executable):
+    """Starts `accelerate launch`. `config` is a key of LAUNCHES, or names an accelerate config."""
+    name, ranks = LAUNCHES.get(config, (config, None))
+    file = name if isinstance(name, Path) else bundled.ROOT / f"accelerate_configs/{name}.yaml"
+    command = [python, "-m", "accelerate.commands.launch", "--config_file", file, "--main_process_port", free_port()]
+    command += [*(["--num_processes", ranks] if ranks else []), *options, *arguments]
+    environment = {name: value for name, value in os.environ.items() if name != "ACCELERATE_USE_CPU"}
+    environment |= {"GLOO_SOCKET_IFNAME": "lo"} | ({"CUDA_VISIBLE_DEVICES": ""} if ranks else {})
+    return subprocess.Popen(list(map(str, command)), cwd=cwd, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+
+
+def finish(process, succeeds=True):
+    try:
+        output = process.communicate(timeout=600)[0]
+    finally:
+        process.terminate()
+    assert succeeds is None or (process.returncode == 0) == succeeds, output[-6000:]
+    return output
+
+
+def launch(config, *arguments, succeeds=True, **settings):
+    return finish(start(config, MAIN, *arguments, **settings), succeeds)
+
+
+def launch_many(config, commands, cwd=None, succeeds=True):
+    """Runs {name: arguments} in one launch. A dict among the arguments names faults. Returns rank 0's output by name."""
+    with tempfile.TemporaryDirectory() as folder:
+        jobs = Path(folder, "jobs.json")
+        jobs.write_text(json.dumps(commands, default=str))
+        output = finish(start(config, DRIVER, jobs, cwd=cwd), succeeds)
+        return json.loads(jobs.with_name("results.json").read_text()) if succeeds else output
+
+
+def metrics(folder):
+    with Path(folder, "metrics.csv").open() as file:
+        return [{name: float(value) for name, value in row.items()} for row in csv.DictReader(file)]
+
+
+def column(folder, name):
+    return [row[name] for row in metrics(folder)]
+
+
+def log(folder):
+    return list(read_rows(Path(folder, "log.jsonl")))
+
+
+def summary(folder):
+    return json.loads(Path(folder, "summary.json").read_text())
+
+
+def tensors_in(folder):
+    files = sorted(Path(folder).rglob("*.safetensors"))
+    assert files
+    return {f"{file.relative_to(folder)}:{name}": tensor for file in files for name, tensor in load_file(file).items()}
+
+
+def assert_identical(one, other):
+    """The exports, the last weights and optimizer state, and the metrics but for timings."""
+    for part in (lambda folder: Path(folder, "model"), lambda folder: Checkpoints(Path(folder)).all()[-1].folder):
+        ours, theirs = tensors_in(part(one)), tensors_in(part(other))
+        assert ours.keys() == theirs.keys()
+        assert [name for name in ours if not torch.equal(ours[name], theirs[name])] == []
+    ours, theirs = ([{name: str(value) for name, value in row.items() if name not in TIMINGS} for row in metrics(folder)] for folder in (one, other))
+    assert ours == theirs
+    assert summary(one)["val"] == summary(other)["val"]
+    assert not list(Path(other).rglob("*.tmp"))
