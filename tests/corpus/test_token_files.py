@@ -1,0 +1,120 @@
+import json
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+import yaml
+
+import tiny
+from harness import folder_from, inspected, launch, refusal, run, summary
+from stillhouse import bundled
+from stillhouse.corpus import spool
+from stillhouse.corpus.documents import DocumentEncoder
+
+
+@pytest.fixture
+def prepare(world):
+    texts = {"short": "A fox, number {}.", "long": "The mill, number {}, stood where the river turned, and the village stood behind it."}
+    for name, text in texts.items():
+        Path(f"{name}.jsonl").write_text("".join(json.dumps({"text": text.format(i) if i % 50 else " "}) + "\n" for i in range(1500)))
+    sources = "data.sources=[{path: short.jsonl, weight: 3}, {path: long.jsonl, weight: 1}]"
+    return lambda *more, command=folder_from: command("prepare", world.pretrain, "cache_dir=cache", sources, *more)
+
+
+def ids_of(folder, split):
+    return np.fromfile(folder / f"{split}.bin", "<u2").tolist()
+
+
+def documents(folder, split):
+    return tiny.tokenizer().decode(ids_of(folder, split)).split("<|endoftext|>")[1:]
+
+
+def test_the_budget_and_the_mix_hold_and_no_document_is_shared(prepare):
+    folder = prepare("data.train_tokens=12_000", "data.val_tokens=2000")
+    train, val = documents(folder, "train"), documents(folder, "val")
+    assert (len(ids_of(folder, "train")), len(ids_of(folder, "val"))) == (12_000, 2000)
+    assert not {text for text in train if text.endswith("<|im_end|>")} & set(val)
+    assert " <|im_end|>" not in train
+    for texts, total in ((train, 12_000), (val, 2000)):
+        assert sum(1 + len(tiny.tokenizer()(text).input_ids) for text in texts if text.startswith("A")) / total == pytest.approx(0.75, abs=0.01)
+
+
+def test_weights_can_be_shares_of_documents(prepare):
+    train = documents(prepare("data.train_tokens=12000", "data.mix_by=documents"), "train")
+    assert sum(text.startswith("A") for text in train) / len(train) == pytest.approx(0.75, abs=0.01)
+
+
+def test_sources_that_run_out_warn_and_still_split(prepare):
+    output = prepare("data.train_tokens=20_000_000", "data.val_tokens=1_000_000", command=run)
+    folder = Path(output.splitlines()[-1])
+    assert "short.jsonl ran out" in output
+    assert len(ids_of(folder, "val")) / len(ids_of(folder, "train")) == pytest.approx(0.05, abs=0.005)
+
+
+def test_a_lone_document_is_split_and_wrapped_once(world):
+    Path("book.txt").write_text(text := world.text.read_text() * 20)
+    tiny.tokenizer(adds_bos=True).backend_tokenizer.save("tokenizer.json")
+    named = "model.special_tokens={bos: <|endoftext|>, eos: <|im_end|>}"
+    folder = folder_from("prepare", world.pretrain, "data.sources=book.txt", "model.tokenizer=tokenizer.json", named)
+    assert ids_of(folder, "val")
+    assert ids_of(folder, "train") + ids_of(folder, "val") == [0, *tiny.tokenizer()(text).input_ids, 2]
+
+
+def test_interruptions_give_the_same_bytes_without_tokenising_again(prepare, monkeypatch):
+    whole = prepare("cache_dir=unbroken")
+    monkeypatch.setattr(spool, "BATCH_RECORDS", 100)
+    grow, encode, calls, encoded = spool.Spool.grow, DocumentEncoder.encode, [], []
+
+    def flaky(self):
+        grow(self)
+        calls.append(1)
+        if len(calls) % 12 == 0:
+            with self.ids_path.open("ab") as file:
+                file.write(b"torn")
+            raise InterruptedError
+
+    monkeypatch.setattr(spool.Spool, "grow", flaky)
+    monkeypatch.setattr(DocumentEncoder, "encode", lambda self, batch: encoded.extend(batch) or encode(self, batch))
+    for _ in range(2):
+        with suppress(InterruptedError):
+            prepare()
+    folder = prepare()
+    assert len(calls) > 24
+    assert len(encoded) <= 3000 + 2 * 100  # each interruption loses the one batch that was being read ahead
+    assert all(ids_of(folder, split) == ids_of(whole, split) for split in ("train", "val"))
+
+
+def test_ready_made_token_files_train_without_a_tokenizer_and_predict_each_token_once(world):
+    Path("bins").mkdir()
+    ids = np.arange(1000, dtype="<u2") % 65
+    ids.tofile("bins/train.bin")
+    ids[:100].tofile("bins/val.bin")
+    recipe = [world.pretrain, "data.sources=bins", "model.tokenizer=null"]
+    windows = [example for example in inspected(*recipe) if "train.bin" in example["source"]]
+    assert [i for window in windows for i, weight in zip(window["ids"], window["weights"], strict=True) if weight] == ids[1:].tolist()
+    run(*recipe)
+    assert json.loads(Path("run/model/config.json").read_text())["vocab_size"] == 65
+    assert "bits_per_byte" not in summary("run")["val"]
+    assert "beyond the 60 rows" in refusal(*recipe, "out=small", "model.config.vocab_size=60")
+
+
+def test_the_fineweb_recipe_streams_parquet_through_datasets_and_exits_cleanly(world):
+    recipe, paragraphs = yaml.safe_load((bundled.ROOT / "launch/recipes/fineweb_dclm.yaml").read_text()), (tiny.DATA / "prompts.txt").read_text().splitlines() * 30
+    scores = [2 + i % 2 for i in range(len(paragraphs))]
+    tables = {"fineweb": {"text": paragraphs, "int_score": scores}, "dclm": {"text": [text if score > 2 else "REJECTED" for text, score in zip(paragraphs, scores, strict=True)], "edu_int_score": scores}}
+    for source, (name, table) in zip(recipe["data"]["sources"], tables.items(), strict=True):
+        Path(name).mkdir()
+        pyarrow.parquet.write_table(pyarrow.table(table), f"{name}/train.parquet", row_group_size=500)
+        source.update(path=name, split="train")
+    Path("mix.yaml").write_text(yaml.safe_dump(recipe))
+
+    output = launch("one", "mix.yaml", "data.train_tokens=20000", "data.val_tokens=1000")
+    assert "Training 9,896 parameters" in output
+    assert "dclm: 50.0% of the tokens" in output
+    (folder,) = Path("cache").glob("text-*")
+    words = tiny.transformers.AutoTokenizer.from_pretrained("runs/mix/model")
+    assert len(words) == 1024
+    assert "REJECTED" not in words.decode(ids_of(folder, "train"))

@@ -1,0 +1,154 @@
+import json
+import shutil
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from harness import assert_identical, column, refusal, run, summary
+from stillhouse import storage
+from stillhouse.engine import generators
+from stillhouse.errors import Failure
+from stillhouse.step import Stepper
+from stillhouse.tasks import distill_hidden
+
+NEWEST = Path("run/checkpoints/step-00000006")
+
+
+@pytest.fixture(scope="module")
+def recipe(world):
+    return [world.sft, f"model.name={world.with_dropout}", "train.steps=10", "checkpoint.every=2"]
+
+
+@pytest.fixture(scope="module")
+def made(recipe, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+    run(*recipe, f"out={folder}/unbroken")
+    run(*recipe, f"out={folder}/run", "train.stop_at=6")
+    return folder
+
+
+@pytest.fixture
+def begun(made, in_a_scratch_folder):
+    """`run` has checkpoints at steps 4 and 6 of 10, and `unbroken` is finished."""
+    shutil.copytree(made, ".", dirs_exist_ok=True)
+
+
+def saved():
+    return sorted(path.name for path in Path("run/checkpoints").iterdir())
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[-1] ^= 1
+    path.write_bytes(content)
+
+
+DAMAGE = {
+    "truncated": lambda: (NEWEST / "tensors_0.safetensors").write_bytes(b"x"),
+    "altered": lambda: flip_a_bit(NEWEST / "tensors_0.safetensors"),
+    "incomplete": lambda: (NEWEST / "random_states_0.pkl").unlink(),
+    "unsealed": lambda: (NEWEST / "manifest.json").unlink(),
+}
+
+
+@pytest.mark.parametrize("kind", DAMAGE)
+def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(recipe, begun, kind):
+    DAMAGE[kind]()
+    output = run(*recipe)
+    assert f"passing over {NEWEST}" in output
+    assert saved() == ["damaged-step-00000006", "step-00000008", "step-00000010"]
+    assert_identical("unbroken", "run")
+
+
+def test_with_no_sound_checkpoint_it_stops_every_time(recipe, begun):
+    for file in Path("run/checkpoints").glob("*/run.json"):
+        file.write_text("")
+    assert all("no sound checkpoint" in refusal(*recipe) for _ in range(2))
+    assert len(column("run", "step")) == 6
+
+
+@pytest.mark.parametrize("name", ["random_states_0.pkl", "custom_checkpoint_0.pkl"])
+def test_a_state_that_fails_to_restore_is_an_error(recipe, begun, name):
+    (NEWEST / name).write_bytes(b"not a state")
+    (NEWEST / "manifest.json").unlink()
+    storage.seal(NEWEST)
+    assert "cannot restore" in refusal(*recipe, kind=Failure)
+
+
+def test_generator_states_reach_torch_as_cpu_bytes(monkeypatch):
+    class OnAGpu:
+        def to(self, device, dtype):
+            return torch.ones(8, dtype=dtype, device=device)
+
+    seen = []
+    monkeypatch.setattr(torch, "set_rng_state", seen.append)
+    monkeypatch.setattr(torch.cuda, "set_rng_state", lambda state, device: seen.append(state))
+    generators.restore_torch({"torch_manual_seed": OnAGpu(), "torch_cuda_manual_seed": [OnAGpu()]}, torch.device("cuda", 1))
+    assert [(state.device.type, state.dtype) for state in seen] == [("cpu", torch.uint8)] * 2
+
+
+def test_a_finished_run_trains_nothing(recipe, begun):
+    before = Path("unbroken/metrics.csv").read_bytes()
+    assert "nothing to train" in run(*recipe, "out=unbroken")
+    assert Path("unbroken/metrics.csv").read_bytes() == before
+
+
+def test_a_copied_or_named_checkpoint_resumes_in_a_new_folder(recipe, begun):
+    shutil.copytree(NEWEST, "copied/checkpoints/step-00000006")
+    run(*recipe, "out=copied")
+    assert column("copied", "loss") == column("unbroken", "loss")[6:]
+    named = [*recipe, "out=named", "checkpoint.resume_from=run/checkpoints/step-00000004"]
+    run(*named, "train.stop_at=7")
+    assert "Resuming from named/checkpoints/step-00000007" in run(*named)
+    assert_identical("unbroken", "named")
+
+
+def test_changes_to_the_trajectory_are_refused_unless_allowed(recipe, begun, world):
+    assert "optim.lr: 0.003 -> 0.001" in refusal(*recipe, "optim.lr=1e-3")
+    Path("other.jsonl").write_text("".join(world.chats.read_text().splitlines(True)[1:]))
+    assert "fingerprint of the data" in refusal(*recipe, "data.sources=other.jsonl")
+    assert summary("run")["step"] == 6
+    run(*recipe, "log.every=3", "checkpoint.keep=5", "train.stop_at=7")
+    run(*recipe, "optim.lr=1e-3", "checkpoint.allow_changes=true")
+    assert column("run", "lr")[6:8] == [3e-3, 1e-3]
+
+
+def test_extending_before_the_decay_equals_the_longer_run(recipe, begun):
+    run(*recipe, "out=longer", "train.steps=15")
+    run(*recipe, "train.steps=15")
+    assert_identical("longer", "run")
+
+    message = refusal(*recipe, "out=unbroken", "train.steps=15")
+    assert "train.steps: 10 -> 15" in message
+    assert "checkpoint.resume_from=unbroken/checkpoints/step-00000008" in message
+    run(*recipe, "out=unbroken", "train.steps=15", "checkpoint.resume_from=unbroken/checkpoints/step-00000008")
+    assert_identical("longer", "unbroken")
+
+
+def test_the_best_is_kept_beside_the_newest(recipe):
+    run(*recipe, "data.limit=2", "optim.lr=0.02", "train.eval_every=2", "checkpoint.keep=1")
+    losses = {row["step"]: row["val/loss"] for row in map(json.loads, Path("run/log.jsonl").read_text().splitlines()) if row["step"] and "val/loss" in row}
+    assert saved() == [f"step-{min(losses, key=losses.get):08d}", "step-00000010"]
+
+
+def test_it_saves_by_elapsed_time(recipe, monkeypatch):
+    take = Stepper.take
+    monkeypatch.setattr(Stepper, "take", lambda *given: time.sleep(0.01) or take(*given))
+    run(*recipe, "train.steps=3", "checkpoint.every=0", "checkpoint.minutes=0.0001", "checkpoint.keep=9")
+    assert len(saved()) == 3
+
+
+def test_a_second_job_on_one_folder_is_refused(recipe):
+    with storage.lock(Path("run/run")):
+        assert "another job" in refusal(*recipe)
+
+
+def test_auto_choices_and_the_ridge_start_are_not_made_again(world, monkeypatch):
+    recipe = [world.distill_hidden, "train.precision=auto"]
+    run(*recipe, "train.stop_at=2", "train.precision=fp16", "train.micro_batch_tokens=50", "train.threads=2")
+    monkeypatch.setattr(distill_hidden, "fit_ridge", None)
+    output = run(*recipe)
+    assert all(line in Path("run/recipe.yaml").read_text() for line in ("precision: fp16", "micro_batch_tokens: 50", "threads: 2"))
+    assert "not bit-exact" not in output

@@ -1,0 +1,80 @@
+import json
+from pathlib import Path
+
+import pytest
+from wandb.proto.wandb_internal_pb2 import Record
+
+from harness import column, launch_many, run, summary
+from stillhouse.health.tracking import choose_mode
+
+BLOCK, HEADER = 32768, 7
+
+
+def records(path):
+    """wandb's offline file is a LevelDB log of protobuf records."""
+    content, at, parts = path.read_bytes(), HEADER, b""
+    while at + HEADER <= len(content):
+        if BLOCK - at % BLOCK < HEADER:
+            at += BLOCK - at % BLOCK
+            continue
+        size, kind = int.from_bytes(content[at + 4 : at + 6], "little"), content[at + 6]
+        parts, at = parts + content[at + HEADER : at + HEADER + size], at + HEADER + size
+        if kind in (1, 4):  # a whole record, or its last part
+            yield Record.FromString(parts)
+            parts = b""
+
+
+def values(items):
+    return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
+
+
+def test_a_resumed_run_on_two_ranks_is_one_wandb_run_with_every_row(world):
+    recipe = [world.sft, "log.wandb.mode=auto", "log.wandb.tags=mine", "log.every=2", "train.steps=6", "train.batch_tokens=400"]
+    outputs = launch_many("ddp2", {"begun": [*recipe, "train.stop_at=3"], "ended": recipe})
+    assert "wandb sync" in outputs["begun"]
+
+    found = [record for file in sorted(Path("run/wandb").glob("offline-run-*/*.wandb")) for record in records(file)]
+    starts = [record.run for record in found if record.HasField("run")]
+    assert len({start.run_id for start in starts}) == 1
+    assert (list(starts[0].tags), starts[0].run_group[:4], values(starts[0].config.update)["optim.lr"]) == (["sft", "mine"], "sft-", 3e-3)
+    rows = [values(record.history.item) for record in found if record.HasField("history")]
+    steps = [row for row in rows if "loss" in row]
+    assert [(row["step"], row["loss"]) for row in steps] == list(enumerate(column("run", "loss"), 1))
+    assert [row["step"] for row in steps if "rank1/grad_norm" in row and "layer/model.model.layers.0/update_ratio" in row] == [2, 4, 6]
+    final = values(item for record in found for item in record.summary.update)
+    assert final["val/loss"] == summary("run")["val"]["loss"]
+
+
+@pytest.mark.parametrize("method", ["start", "log"])
+def test_a_wandb_failure_does_not_stop_training(world, monkeypatch, method):
+    def fail(*_):
+        raise ConnectionError("planted")
+
+    monkeypatch.setattr(f"accelerate.tracking.WandBTracker.{method}", fail)
+    assert run(world.sft, "log.wandb.mode=offline").count("wandb failed") == 1
+    assert summary("run")["finished"]
+
+
+def test_without_a_login_it_is_offline(monkeypatch):
+    for name in ("WANDB_MODE", "WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("NETRC", "absent")
+    assert choose_mode("auto") == "offline"
+
+
+def test_each_trial_of_a_sweep_has_its_own_folder(world, monkeypatch):
+    monkeypatch.setenv("WANDB_SWEEP_ID", "sweep")
+    monkeypatch.setenv("WANDB_RUN_ID", "trial")
+    run(world.sft, "--optim.lr=0.0005")
+    assert max(column("run/trial", "lr")) == 5e-4
+
+
+def test_compare_shows_what_differs_even_of_unfinished_runs(world):
+    run(world.sft, "out=slow", "optim.lr=1e-4", "train.eval_every=1", "train.stop_at=3")
+    run(world.sft, "out=fast", "train.eval_every=1")
+    output = run("compare", "slow", "fast")
+    table = {" ".join(words[:-2]): words[-2:] for words in map(str.split, output.splitlines())}
+    assert (table["optim.lr"], table["step"]) == (["0.0001", "0.003"], ["3", "4"])
+    assert table["final val/loss"][1] == f"{summary('fast')['val']['loss']:.4g}"
+    assert "seed" not in table
+    assert all(Path(name).read_bytes().startswith(b"\x89PNG") for name in ("compare.png", "fast/curves.png"))

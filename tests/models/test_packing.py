@@ -1,0 +1,53 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tiny
+from stillhouse.corpus.examples import Example
+from stillhouse.models import attention, causal, head, losses, trainable
+from stillhouse.tasks.causal_lm import NextToken
+
+CAUSAL = [family for family in tiny.FAMILIES if family not in ("t5", "bert")]
+
+
+def examples():
+    generator = torch.Generator().manual_seed(0)
+    found = []
+    for length in (23, 14, 14, 11, 3):
+        weights = torch.randint(3, (length,), generator=generator) / 2
+        weights[0], weights[2] = 0, 1
+        found.append(Example(torch.randint(tiny.VOCABULARY, (length,), generator=generator), "", weights))
+    return found
+
+
+@pytest.mark.parametrize("mode", ["as on a CPU", "as on a GPU", "checkpointed"])
+@pytest.mark.parametrize("family", CAUSAL)
+def test_a_batch_equals_its_examples_one_by_one_in_plain_transformers(family, mode, monkeypatch):
+    plain, model, batch = tiny.model(family), tiny.model(family), examples()
+    expected = [F.cross_entropy(plain(e.ids[None]).logits[0, :-1], e.ids[1:], reduction="none") @ e.weights[1:] for e in batch]
+    sum(expected).backward()
+
+    monkeypatch.setattr(head, "chunk_tokens", lambda _: 7)
+    if mode == "as on a GPU":
+        group = attention.group_documents
+        monkeypatch.setattr(attention, "group_documents", lambda lengths, device: group(lengths, device, pad=True))
+        monkeypatch.setattr(attention, "has_fast_gqa", lambda _: False)
+    module = NextToken(model, lambda _, targets: losses.cross_entropy(targets))
+    causal.check_head(model, causal.head_of(model))
+    module.packed = causal.enable_packing(model) is None
+    assert module.packed == (family != "qwen3_5_text")
+    trainable.set_up_training(model, mode == "checkpointed")
+    output = module.train()(batch, 8.0)
+    output.loss.backward()
+
+    assert output.per_example()[:, 0].tolist() == pytest.approx([loss.item() for loss in expected], rel=1e-5)
+    for (name, ours), theirs in zip(model.named_parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-4, rtol=1e-3, msg=name)
+
+
+def test_the_head_sees_only_chunks_of_trained_tokens(monkeypatch):
+    seen, logits = [], head.Head.logits
+    monkeypatch.setattr(head, "chunk_tokens", lambda _: 7)
+    monkeypatch.setattr(head.Head, "logits", lambda self, hidden: seen.append(len(hidden)) or logits(self, hidden))
+    NextToken(tiny.model(), lambda _, targets: losses.cross_entropy(targets))(examples())
+    assert (max(seen), sum(seen)) == (7, sum(int(example.weights.count_nonzero()) for example in examples()))

@@ -1,0 +1,183 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModel, T5EncoderModel
+
+import tiny
+from harness import MAIN, column, finish, folder_from, refusal, run, start
+from stillhouse import TargetCache, storage
+from stillhouse.errors import Failure
+from stillhouse.models import tower
+from stillhouse.targets.teacher import Teacher
+
+
+@pytest.fixture
+def cache(world):
+    return lambda *more, command=folder_from: command("cache", world.distill_hidden, "cache_dir=cache", *more)
+
+
+def shards(folder):
+    return {file.name: file.read_bytes() for file in Path(folder).glob("*.safetensors")}
+
+
+def assert_close(cache, expected, tolerance):
+    for example in cache:
+        wanted = expected(example)
+        assert ((example.y.float() - wanted).norm(dim=1) / wanted.norm(dim=1)).max() <= tolerance, example.source
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "t5", "bert", "multimodal"])
+def test_targets_equal_a_plain_forward(cache, family):
+    tiny.save(Path("teacher"), tiny.multimodal() if family == "multimodal" else tiny.model(family))
+    plain = (T5EncoderModel if family == "t5" else AutoModel).from_pretrained("teacher").requires_grad_(False)
+
+    def expected(example):
+        output = plain(input_ids=example.ids[None], output_hidden_states=True)
+        return torch.cat([output.hidden_states[1][0], output.last_hidden_state[0]], 1)
+
+    settings = ["teacher.name=teacher", "teacher.layers=[1, -1]", "teacher.precision=fp32", "data.limit=12"]
+    assert_close(batched := TargetCache(cache(*settings)), expected, 0.004)
+    assert batched.meta["teacher"]["causal"] == (family not in ("t5", "bert"))
+    assert_close(TargetCache(cache(*settings, "teacher.batch_size=1")), lambda example: expected(example).bfloat16().float(), 0)
+
+
+def test_splits_duplicates_templates_and_cuts(cache):
+    Path("p.txt").write_text("".join(f"prompt {i % 20}\n" for i in range(40)) + "very " * 50)
+    output = cache("data.sources=p.txt", "data.template=Describe: {prompt}", command=run)
+    examples = list(TargetCache(output.splitlines()[-1]))
+    assert [e.kind for e in examples] == ["pool"] * 14 + ["val"] * 7 + ["empty", "neg", "fox"]
+    assert len({e.text for e in examples}) == len(examples)
+    assert all(e.ids.tolist() == tiny.tokenizer()(f"Describe: {e.text}").input_ids[:32] for e in examples)
+    assert "20 duplicates dropped" in output
+    assert "1 prompts cut at max_len" in output
+
+
+def test_meta_describes_the_training_targets(cache):
+    targets = TargetCache(cache())
+    train = [example.y.float() for example in targets if example.kind == "pool"]
+    rest = torch.cat([y[1:] for y in train])
+    assert targets.meta["norms"]["p50"] == pytest.approx(torch.cat(train).norm(dim=1).quantile(0.5).item())
+    assert targets.meta["mean"] == pytest.approx(rest.mean(0).tolist(), abs=1e-5)
+    assert targets.meta["std"] == pytest.approx(rest.std(0, correction=0).tolist(), abs=1e-5)
+    assert [len(example.ids) for example in targets if example.kind == "empty"] == [1]
+
+
+def test_two_ranks_and_a_second_job_at_once_write_the_bytes_of_one(cache, world):
+    arguments = ["cache", world.distill_hidden, "teacher.shard_size=2", "teacher.cache=shared"]
+    jobs = [start(config, MAIN, *arguments) for config in ("ddp2", "one")]
+    assert all(finish(job).splitlines()[-1] == "shared" for job in jobs)
+    assert shards("shared") == shards(cache("teacher.shard_size=2"))
+
+
+def test_only_missing_and_damaged_shards_are_redone(cache):
+    folder = cache()
+    before, untouched = shards(folder), (folder / "shard_00002.safetensors").stat().st_mtime_ns
+    (folder / "shard_00000.safetensors").unlink()
+    (folder / "shard_00001.safetensors").write_bytes(before["shard_00001.safetensors"][:-4] + b"oops")
+    assert "2 of 7 shards to compute" in cache(command=run)
+    assert shards(folder) == before
+    assert (folder / "shard_00002.safetensors").stat().st_mtime_ns == untouched
+
+
+def test_the_self_check_catches_a_padding_bug(cache, monkeypatch):
+    tiny.save(Path("bert"), tiny.model("bert", initializer_range=0.3))
+    sound, pad = shards(cache("teacher.name=bert", "teacher.batch_size=1", "cache_dir=sound")), tower.pad
+    monkeypatch.setattr(tower, "pad", lambda *given: (ids := pad(*given)[0], torch.ones_like(ids)))
+    output = cache("teacher.name=bert", command=run)
+    assert "one prompt at a time" in output
+    assert shards(output.splitlines()[-1]) == sound
+
+
+def test_a_cache_that_differs_is_refused_with_the_difference(cache, world):
+    cache("teacher.cache=mine")
+    assert "data.max_len: 32 in the cache, 16 in the recipe" in cache("teacher.cache=mine", "data.max_len=16", command=refusal)
+    assert "the teacher's weights" in cache("teacher.cache=mine", f"teacher.name={world.student}", command=refusal)
+    assert cache("seed=5", "optim.lr=1") == cache() != cache("data.seed=1")
+
+
+def test_a_full_disk_and_nan_are_refused(cache, monkeypatch):
+    model = tiny.model()
+    model.model.norm.weight.data[0] = torch.nan
+    tiny.save(Path("sick"), model)
+    assert "NaN or inf" in refusal_of(cache, "teacher.name=sick")
+    monkeypatch.setattr(storage, "free_bytes", lambda _: 1000)
+    assert "free" in cache(command=refusal)
+    assert not list(Path("cache").rglob("shard*.safetensors"))
+
+
+def refusal_of(cache, *more):
+    return cache(*more, command=lambda *arguments: refusal(*arguments, kind=Failure))
+
+
+def test_ours_and_a_pt_cache_train_alone_and_alike(cache, world, monkeypatch):
+    shutil.copytree(world.teacher, "teacher")
+    shutil.copy(world.prompts, "p.txt")
+    cache("teacher.name=teacher", "data.sources=p.txt", "teacher.cache=ours", "--to-pt", "pt")
+    for gone in ("teacher", "pt/tokenizer"):
+        shutil.rmtree(gone)
+    Path("p.txt").unlink()
+    shard = torch.load("pt/shard_00000.pt", weights_only=True)
+    assert (shard["items"][0]["ids"].dtype, shard["items"][0]["y"].dtype, shard["kinds"][0]) == (torch.int32, torch.bfloat16, "pool")
+
+    for name in ("ours", "pt"):
+        alone = {"task": "distill_hidden", "model": {"name": str(world.student)}, "teacher": {"cache": name}}
+        Path(f"{name}.yaml").write_text(json.dumps(alone))
+        run(f"{name}.yaml", "train.steps=3", "seed=3", "train.precision=bf16", "adapter.width=8", "log.wandb.mode=disabled")
+    assert column("runs/ours", "loss") == pytest.approx(column("runs/pt", "loss"))
+    monkeypatch.setattr(Teacher, "__init__", None)
+    run(world.distill_hidden, "teacher.name=teacher", "data.sources=p.txt", "teacher.cache=ours", "adapter.cache_features=false")
+
+
+def test_a_pipeline_folder_is_a_teacher(cache, world):
+    AutoModel.from_pretrained(world.teacher).save_pretrained("pipeline/text_encoder")
+    tiny.tokenizer().save_pretrained("pipeline/tokenizer")
+    assert shards(cache("teacher.name=pipeline")) == shards(cache())
+
+
+def test_an_offloaded_teacher_gives_the_same_targets(cache, monkeypatch):
+    resident, forward = [], Teacher._forward
+
+    def watched(self, model, batch):
+        resident.append(sum(p.numel() for p in model.parameters() if not p.is_meta) / model.num_parameters())
+        return forward(self, model, batch)
+
+    whole = shards(cache("teacher.batch_size=1", "cache_dir=whole"))
+    monkeypatch.setattr(Teacher, "_forward", watched)
+    assert shards(cache("teacher.batch_size=1", "teacher.max_memory=100KB")) == whole
+    assert max(resident) < 0.5
+
+
+def test_running_out_of_memory_halves_the_batch_and_is_recorded(cache, monkeypatch):
+    whole, forward = TargetCache(cache("cache_dir=whole")), Teacher._forward
+
+    def tight(self, model, batch):
+        if len(batch) > 2:
+            raise torch.OutOfMemoryError
+        return forward(self, model, batch)
+
+    monkeypatch.setattr(Teacher, "_forward", tight)
+    halved = TargetCache(cache())
+    assert halved.meta["events"]["batches halved after running out of memory"] > 0
+    torch.testing.assert_close([e.y for e in halved], [e.y for e in whole], atol=0.05, rtol=0.05)
+
+
+def test_a_batch_that_overflows_fp16_is_redone_in_fp32(cache):
+    model = tiny.model()
+    model.model.layers[0].mlp.up_proj.weight.data *= 1e3
+    model.model.layers[0].mlp.down_proj.weight.data *= 1e3
+    tiny.save(Path("loud"), model)
+    targets = TargetCache(cache("teacher.name=loud", "teacher.precision=fp16"))
+    assert targets.meta["events"]["batches redone in fp32 after overflowing"] > 0
+    assert_close(targets, lambda example: model.model(example.ids[None]).last_hidden_state[0], 0.02)
+
+
+@pytest.mark.parametrize(("setting", "tolerance"), [("teacher.storage=int8", 0.02), ("teacher.quantize=8bit", 0.15), ("teacher.quantize=4bit", 0.8)])
+def test_smaller_forms_are_close_and_never_mixed(cache, setting, tolerance):
+    tiny.save(Path("wide"), model := tiny.model(hidden_size=64, intermediate_size=64, head_dim=16, initializer_range=0.05))
+    targets = TargetCache(cache("teacher.name=wide", "teacher.cache=mine", setting))
+    assert_close(targets, lambda example: model.model(example.ids[None]).last_hidden_state[0], tolerance)
+    assert 0 <= targets.meta["storage_error"] < 0.01
+    assert setting.partition("=")[0] in cache("teacher.name=wide", "teacher.cache=mine", command=refusal)

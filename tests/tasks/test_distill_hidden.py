@@ -1,0 +1,119 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tiny
+from harness import column, folder_from, refusal, run, summary
+from stillhouse import TargetCache, load_encoder, storage
+from stillhouse.corpus.sampler import Sampler
+from stillhouse.recipe_file import load_recipe
+from stillhouse.targets.teacher import Teacher
+from stillhouse.tasks import make_task
+
+VARIANTS = {
+    "frozen": [],
+    "lora": ["model.lora.rank=2", "adapter.attention_blocks=1"],
+    "full": ["adapter.train_student=true", "data.template=chat"],
+    "masked": ["teacher.padding=masked", "teacher.name=t5", "model.name=t5", "adapter.attention_blocks=1"],
+    "unmasked": ["teacher.padding=unmasked", "teacher.name=t5", "model.name=t5", "model.lora.rank=2"],
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_export_gives_the_validation_that_was_reported(world, variant):
+    tiny.save(Path("t5"), tiny.model("t5"))
+    shutil.copytree(world.student, "student")
+    recipe = [world.distill_hidden, "model.name=student", *VARIANTS[variant]]
+    output = run(*recipe)
+    cache = TargetCache(folder_from("cache", *recipe))
+    shutil.rmtree("student")
+    shutil.rmtree("t5")
+
+    encoder, val = load_encoder("run/model"), [example for example in cache if example.kind == "val"]
+    mean = torch.cat([example.y[1:] for example in cache if example.kind == "pool"]).float().mean(0)
+    encoded = encoder.encode([example.text for example in val])
+    predicted, y = torch.cat([rows[1:] for rows in encoded]), torch.cat([example.y[1:] for example in val]).float()
+    expected = {
+        "r2": 1 - (predicted - y).square().sum() / (y - mean).square().sum(),
+        "cosine": F.cosine_similarity(predicted, y).mean(),
+        "centred_cosine": F.cosine_similarity(predicted - mean, y - mean).mean(),
+        "relative_error": ((predicted - y).norm(dim=1) / y.norm(dim=1)).mean(),
+    }
+    assert {name: summary("run")["val"][name] for name in expected} == pytest.approx({name: value.item() for name, value in expected.items()}, abs=2e-3)
+    assert all(label in output for label in ("mean predictor", "ridge start", "probe fox", "load_encoder"))
+
+    ids = torch.nn.utils.rnn.pad_sequence([example.ids for example in val], batch_first=True)
+    mask = torch.arange(ids.shape[1]) < torch.tensor([len(example.ids) - example.masked for example in val])[:, None]
+    for rows, wanted in zip(encoder(ids, mask.long()).last_hidden_state, encoded, strict=True):
+        torch.testing.assert_close(rows[: len(wanted)], wanted, atol=1e-4, rtol=1e-4)
+
+
+def test_huge_first_tokens_are_predicted_and_spoil_nothing(world):
+    model = tiny.model("gpt2", initializer_range=0.1)
+    model.transformer.wpe.weight.data[0, 5] = 28_000
+    tiny.save(Path("sink"), model)
+    run(world.distill_hidden, "teacher.name=sink", "model.name=sink", "teacher.layers=[1]", "optim.lr=1e-4", "train.precision=fp16")
+    val = summary("run")["val"]
+    assert val["r2"] > 0.9
+    assert val["first_error"] < 0.01
+
+
+def test_special_prompts_come_at_their_rate(world):
+    task = make_task(load_recipe(world.distill_hidden, ["data.special_rate=0.2"]), torch.device("cpu"))
+    sampler = Sampler(task.mix(), 512, 0)
+    kinds = [draw.read().kind for _ in range(50) for draw in sampler.next_step()]
+    assert {kind: kinds.count(kind) / len(kinds) for kind in set(kinds)} == pytest.approx({"pool": 0.8, "empty": 0.1, "neg": 0.1}, abs=0.01)
+
+
+def test_features_are_cached_once_and_the_choice_outlives_a_resume(world, monkeypatch):
+    recipe = [world.distill_hidden, "cache_dir=cache"]
+    run("cache", *recipe)
+    with monkeypatch.context() as full:
+        full.setattr(storage, "free_bytes", lambda _: 0)
+        run(*recipe, "out=live", "train.stop_at=2")
+    run(*recipe, "out=live")
+    assert not list(Path("cache").glob("features-*"))
+
+    run(*recipe, "out=first")
+    monkeypatch.setattr(Teacher, "__init__", None)
+    run(*recipe, "out=second")
+    assert column("second", "loss") == column("first", "loss") == pytest.approx(column("live", "loss"), rel=0.01)
+
+
+def test_a_student_of_another_family_is_refused_before_the_teacher_runs(world):
+    tiny.save(Path("other"), tiny.model(), tiny.tokenizer(files=("text.txt",)))
+    assert "another vocabulary" in refusal(world.distill_hidden, "model.name=other", "cache_dir=cache")
+    assert not list(Path("cache").glob("targets-*"))
+
+
+def test_eval_adds_the_worst_prompts_and_lengths(world):
+    run(world.distill_hidden)
+    val = json.loads(folder_from("eval", "run").read_text())["val"]
+    assert val["r2"] == pytest.approx(summary("run")["val"]["r2"], abs=2e-3)
+    assert sum(row["prompts"] for row in val["by_length"].values()) == 7
+    assert [row["loss"] for row in val["worst"]] == sorted((row["loss"] for row in val["worst"]), reverse=True)
+    assert val["worst"][0]["text"] in world.prompts.read_text()
+
+
+def test_the_export_drops_into_a_diffusers_pipeline(world):
+    import diffusers
+
+    tiny.save(Path("t5"), tiny.model("t5"))
+    run(world.distill_hidden, "teacher.name=t5", "model.name=t5", "teacher.padding=masked", "optim.lr=1e-5")
+    encoder, teacher = load_encoder("run"), tiny.transformers.T5EncoderModel.from_pretrained("t5")
+    sizes = {"sample_size": 8, "num_layers": 1, "attention_head_dim": 8, "num_attention_heads": 3, "caption_channels": 32, "cross_attention_dim": 24}
+    parts = {"transformer": diffusers.PixArtTransformer2DModel(**sizes).eval(), "vae": diffusers.AutoencoderKL().eval(), "scheduler": diffusers.DDIMScheduler()}
+
+    def paint(text_encoder, prompt):
+        pipeline = diffusers.PixArtAlphaPipeline(tokenizer=encoder.tokenizer, text_encoder=text_encoder, **parts).to("cpu")
+        settings = {"num_inference_steps": 2, "output_type": "np", "use_resolution_binning": False, "clean_caption": False, "max_sequence_length": 32}
+        return pipeline(prompt, generator=torch.Generator().manual_seed(0), **settings).images
+
+    wanted = paint(teacher, "a fox in the snow")
+    assert np.abs(paint(encoder, "a fox in the snow") - wanted).mean() < 0.3 * np.abs(paint(teacher, "an iron key") - wanted).mean()
+    assert (encoder.half().dtype, encoder.config.d_model) == (torch.float16, 32)
