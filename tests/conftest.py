@@ -1,6 +1,13 @@
 import os
 
-os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1", ACCELERATE_USE_CPU="true", OMP_NUM_THREADS="1")
+os.environ.update(
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    HF_HUB_OFFLINE="1",
+    HF_DATASETS_OFFLINE="1",
+    ACCELERATE_USE_CPU="true",
+    OMP_NUM_THREADS="1",
+)
 
 import pytest
 from hypothesis import settings

@@ -21,7 +21,9 @@ def main(jobs):
     results = {}
     for name, arguments in json.loads(jobs.read_text()).items():
         with ExitStack() as stack, redirect_stdout(io.StringIO()) as output, suppress(SystemExit):
-            for fault, settings in (pair for argument in arguments if isinstance(argument, dict) for pair in argument.items()):
+            for fault, settings in (
+                pair for argument in arguments if isinstance(argument, dict) for pair in argument.items()
+            ):
                 stack.enter_context(getattr(faults, fault)(**settings))
             try:
                 cli.execute([argument for argument in arguments if not isinstance(argument, dict)])

@@ -27,7 +27,11 @@ def _during(step, context):
 
 def _in_backward(step, rank, action):
     def hook(stepper, draws):
-        return stepper.backend.parameters[-1].register_hook(lambda _: action()) if stepper.ranks.rank == rank else nullcontext()
+        return (
+            stepper.backend.parameters[-1].register_hook(lambda _: action())
+            if stepper.ranks.rank == rank
+            else nullcontext()
+        )
 
     return _during(step, hook)
 

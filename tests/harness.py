@@ -23,7 +23,13 @@ from stillhouse.errors import UserError
 from stillhouse.health.step_files import read_rows
 
 MAIN, DRIVER = bundled.ROOT / "trainer/main.py", Path(__file__).with_name("driver.py")
-LAUNCHES = {"one": ("cpu", 1), "ddp2": ("cpu_ddp", 2), "ddp3": ("cpu_ddp", 3), "zero1": ("cpu_zero2_offload", 1), "zero2": ("cpu_zero2_offload", 2)}
+LAUNCHES = {
+    "one": ("cpu", 1),
+    "ddp2": ("cpu_ddp", 2),
+    "ddp3": ("cpu_ddp", 3),
+    "zero1": ("cpu_zero2_offload", 1),
+    "zero2": ("cpu_zero2_offload", 2),
+}
 TIMINGS = ("step_ms", "tokens_per_s")
 
 
@@ -41,12 +47,30 @@ class World:
 
         student, teacher = {"name": str(self.student)}, {"name": str(self.teacher), "shard_size": 16}
         chats = {"sources": [{"path": str(self.chats)}], "max_len": 128, "val_size": 5}
-        scratch = {"model_type": "llama", "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
-        prompts = {"sources": [{"path": str(self.prompts)}], "max_len": 32, "val_size": 7, "negatives": ["blurry"], "probes": {"fox": "a fox in the snow"}}
-        self.distill_hidden = self._recipe("distill_hidden", model=student, teacher=teacher, data=prompts, adapter={"width": 32})
+        scratch = {
+            "model_type": "llama",
+            "hidden_size": 32,
+            "intermediate_size": 48,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 4,
+        }
+        prompts = {
+            "sources": [{"path": str(self.prompts)}],
+            "max_len": 32,
+            "val_size": 7,
+            "negatives": ["blurry"],
+            "probes": {"fox": "a fox in the snow"},
+        }
+        self.distill_hidden = self._recipe(
+            "distill_hidden", model=student, teacher=teacher, data=prompts, adapter={"width": 32}
+        )
         self.distill_logits = self._recipe("distill_logits", model=student, teacher=teacher, data=chats)
         self.sft = self._recipe("sft", model=student, data=chats)
-        self.pretrain = self._recipe("pretrain", model={"config": scratch, "tokenizer": str(self.student)}, data={"sources": [{"path": str(self.text)}], "max_len": 32})
+        self.pretrain = self._recipe(
+            "pretrain",
+            model={"config": scratch, "tokenizer": str(self.student)},
+            data={"sources": [{"path": str(self.text)}], "max_len": 32},
+        )
 
     def _recipe(self, task, **sections):
         common = {
@@ -101,7 +125,9 @@ def start(config, *arguments, options=(), cwd=None, python=sys.executable):
     command += [*(["--num_processes", ranks] if ranks else []), *options, *arguments]
     environment = {name: value for name, value in os.environ.items() if name != "ACCELERATE_USE_CPU"}
     environment |= {"GLOO_SOCKET_IFNAME": "lo"} | ({"CUDA_VISIBLE_DEVICES": ""} if ranks else {})
-    return subprocess.Popen(list(map(str, command)), cwd=cwd, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    return subprocess.Popen(
+        list(map(str, command)), cwd=cwd, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    )
 
 
 def finish(process, succeeds=True):
@@ -118,7 +144,10 @@ def launch(config, *arguments, succeeds=True, **settings):
 
 
 def launch_many(config, commands, cwd=None, succeeds=True):
-    """Runs {name: arguments} in one launch. A dict among the arguments names faults. Returns rank 0's output by name."""
+    """Runs {name: arguments} in one launch.
+
+    A dict among the arguments names faults. Returns rank 0's output by name.
+    """
     with tempfile.TemporaryDirectory() as folder:
         jobs = Path(folder, "jobs.json")
         jobs.write_text(json.dumps(commands, default=str))
@@ -155,7 +184,10 @@ def assert_identical(one, other):
         ours, theirs = tensors_in(part(one)), tensors_in(part(other))
         assert ours.keys() == theirs.keys()
         assert [name for name in ours if not torch.equal(ours[name], theirs[name])] == []
-    ours, theirs = ([{name: str(value) for name, value in row.items() if name not in TIMINGS} for row in metrics(folder)] for folder in (one, other))
+    ours, theirs = (
+        [{name: str(value) for name, value in row.items() if name not in TIMINGS} for row in metrics(folder)]
+        for folder in (one, other)
+    )
     assert ours == theirs
     assert summary(one)["val"] == summary(other)["val"]
     assert not list(Path(other).rglob("*.tmp"))

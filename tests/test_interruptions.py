@@ -22,7 +22,11 @@ def steps_saved(folder):
 
 @pytest.mark.parametrize(("config", "rank"), [("one", 0), ("zero2", 1)])
 def test_kills_signals_and_a_full_disk_lose_nothing(recipe, config, rank):
-    launch_many(config, {"whole": [*recipe, "out=unbroken"], "killed": [*recipe, {"killed_in_step": {"step": 5, "rank": rank}}]}, succeeds=False)
+    launch_many(
+        config,
+        {"whole": [*recipe, "out=unbroken"], "killed": [*recipe, {"killed_in_step": {"step": 5, "rank": rank}}]},
+        succeeds=False,
+    )
     assert steps_saved("run") == ["3"]
     launch_many(config, {"killed": [*recipe, {"killed_in_save": {"step": 6, "rank": rank}}]}, succeeds=False)
     assert steps_saved("run") == [".step-00000006.tmp", "3"]
@@ -57,7 +61,13 @@ def test_a_run_moves_between_folders_ranks_back_ends_and_precisions(world):
     run(*recipe, "out=first", "train.stop_at=3")
     shutil.move("first", "run")
     shutil.copytree("run", "half")
-    outputs = launch_many("zero2", {"moved": [*recipe, "train.stop_at=6"], "half": [*recipe, "out=half", "train.precision=fp16", "train.loss_scale=65536"]})
+    outputs = launch_many(
+        "zero2",
+        {
+            "moved": [*recipe, "train.stop_at=6"],
+            "half": [*recipe, "out=half", "train.precision=fp16", "train.loss_scale=65536"],
+        },
+    )
     assert "not bit-exact (ranks: 1 -> 2; back end: one process -> ZeRO-2 with offload" in outputs["moved"]
     assert "train.precision: fp32 -> fp16" in outputs["half"]
 
@@ -72,8 +82,19 @@ def test_a_run_moves_between_folders_ranks_back_ends_and_precisions(world):
 
 def test_two_launchers_train_and_resume_together(recipe):
     def on_two_machines(*more):
-        options = ["--num_machines", 2, "--num_processes", 2, "--main_process_ip", "127.0.0.1", "--main_process_port", free_port()]
-        launchers = [start("multi_node", MAIN, *recipe, *more, options=[*options, "--machine_rank", rank]) for rank in (0, 1)]
+        options = [
+            "--num_machines",
+            2,
+            "--num_processes",
+            2,
+            "--main_process_ip",
+            "127.0.0.1",
+            "--main_process_port",
+            free_port(),
+        ]
+        launchers = [
+            start("multi_node", MAIN, *recipe, *more, options=[*options, "--machine_rank", rank]) for rank in (0, 1)
+        ]
         return [finish(launcher) for launcher in launchers]
 
     on_two_machines("train.stop_at=5")
@@ -97,6 +118,16 @@ def test_the_slurm_script_waits_for_the_save_and_requeues():
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text(f"#!/usr/bin/env bash\n{text}\n")
         Path(name).chmod(0o755)
-    slurm = {"SLURM_JOB_ID": "7", "SLURM_NNODES": "2", "SLURM_JOB_NODELIST": "a,b", "PATH": f"{Path.cwd()}/bin:/usr/bin:/bin"}
+    slurm = {
+        "SLURM_JOB_ID": "7",
+        "SLURM_NNODES": "2",
+        "SLURM_JOB_NODELIST": "a,b",
+        "PATH": f"{Path.cwd()}/bin:/usr/bin:/bin",
+    }
     subprocess.run(["bash", bundled.ROOT / "launch/slurm.sbatch", "my.yaml"], env=slurm, check=True, timeout=60)
-    assert Path("calls").read_text().splitlines() == ["scontrol show", "scancel --signal=TERM 7", "saved my.yaml", "scontrol requeue"]
+    assert Path("calls").read_text().splitlines() == [
+        "scontrol show",
+        "scancel --signal=TERM 7",
+        "saved my.yaml",
+        "scontrol requeue",
+    ]

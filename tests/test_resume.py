@@ -21,7 +21,12 @@ FP16 = ["train.precision=fp16", "train.loss_scale=2097152"]  # so large that the
 CASES = {
     "adapter": ["distill_hidden"],
     "adapter_live_bf16": ["distill_hidden", "adapter.cache_features=false", "train.precision=bf16"],
-    "student_lora": ["distill_hidden", "model.lora={rank: 2, dropout: 0.1}", "adapter.attention_blocks=1", "teacher.storage=int8"],
+    "student_lora": [
+        "distill_hidden",
+        "model.lora={rank: 2, dropout: 0.1}",
+        "adapter.attention_blocks=1",
+        "teacher.storage=int8",
+    ],
     "student_full_padded": ["distill_hidden", "adapter.train_student=true", "teacher.padding=masked"],
     "logits": ["distill_logits", "distill.ce_weight=0.3"],
     "sft_second_epoch": ["sft", "data.limit=10", "train.micro_batch_tokens=128"],
@@ -49,13 +54,23 @@ def runs(world, tmp_path_factory):
     def command(case, out, *more):
         task, *settings = CASES[case]
         dropout = "model.config.attention_dropout=0.1" if task == "pretrain" else f"model.name={world.with_dropout}"
-        return [getattr(world, task), dropout, "train.steps=12", "optim.decay_steps=4", *settings, f"out={case}/{out}", *more]
+        return [
+            getattr(world, task),
+            dropout,
+            "train.steps=12",
+            "optim.decay_steps=4",
+            *settings,
+            f"out={case}/{out}",
+            *more,
+        ]
 
     def results(config):
         if config not in done:
             folder, cases = tmp_path_factory.mktemp(config), PLAN[config]
             first = {f"{case} whole": command(case, "unbroken") for case in cases}
-            first |= {f"{case} begun": command(case, "resumed", "train.stop_at=7", "train.eval_every=3") for case in cases}
+            first |= {
+                f"{case} begun": command(case, "resumed", "train.stop_at=7", "train.eval_every=3") for case in cases
+            }
             second = {f"{case} again": command(case, "resumed", "train.stop_at=10") for case in cases}
             second |= {f"{case} ended": command(case, "resumed", "train.eval_every=0") for case in cases}
             done[config] = None  # if a launch fails, the other cases do not repeat it

@@ -19,20 +19,31 @@ BATCH = {"several": 400, "lone": 128}  # most steps of 128 tokens hold one examp
 
 
 def summed_loss(model, examples):
-    losses = (F.cross_entropy(model(e.ids[None]).logits[0, :-1], e.ids[1:], reduction="none") @ e.weights[1:] for e in examples)
+    losses = (
+        F.cross_entropy(model(e.ids[None]).logits[0, :-1], e.ids[1:], reduction="none") @ e.weights[1:]
+        for e in examples
+    )
     return sum(losses), sum(float(example.weights.sum()) for example in examples)
 
 
 def figures(gradients):
     flat = torch.cat([gradient.flatten() for gradient in gradients]).double()
-    return {"grad_norm": flat.norm().item(), "grad_mean": flat.abs().mean().item(), "grad_std": flat.std(correction=0).item(), "grad_dead_pct": 100 * (flat.abs() < 1e-8).double().mean().item()}
+    return {
+        "grad_norm": flat.norm().item(),
+        "grad_mean": flat.abs().mean().item(),
+        "grad_std": flat.std(correction=0).item(),
+        "grad_dead_pct": 100 * (flat.abs() < 1e-8).double().mean().item(),
+    }
 
 
 def plain_pytorch(world, batch_tokens):
     corpus = prepare_tokens(load_recipe(world.sft)).corpus
     sampler, model = Sampler(shares(corpus, []), batch_tokens, 0), AutoModelForCausalLM.from_pretrained(world.student)
     parameters, block = list(model.parameters()), list(model.model.layers[1].parameters())
-    groups = [{"params": [p for p in parameters if (p.ndim > 1) == decays], "weight_decay": 0.1 * decays} for decays in (True, False)]
+    groups = [
+        {"params": [p for p in parameters if (p.ndim > 1) == decays], "weight_decay": 0.1 * decays}
+        for decays in (True, False)
+    ]
     optimizer, rows = torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=1e-5), []
     for lr in RATES:
         draws, row = sampler.next_step(), {}
@@ -43,7 +54,9 @@ def plain_pytorch(world, batch_tokens):
                 row |= {f"rank{rank}/{name}": value for name, value in own.items()}
         loss, weight = summed_loss(model, [draw.read() for draw in draws])
         (loss / weight).backward()
-        row |= {"loss": loss.item() / weight, "tokens": sum(draw.size for draw in draws)} | figures(p.grad for p in parameters)
+        row |= {"loss": loss.item() / weight, "tokens": sum(draw.size for draw in draws)} | figures(
+            p.grad for p in parameters
+        )
         row["layer/model.model.layers.1/grad_norm"] = figures(p.grad for p in block)["grad_norm"]
         row["clipped"] = int(torch.nn.utils.clip_grad_norm_(parameters, 1.0) > 1)
         before = torch.nn.utils.parameters_to_vector(block).detach()
@@ -51,7 +64,9 @@ def plain_pytorch(world, batch_tokens):
             group["lr"] = lr
         optimizer.step()
         optimizer.zero_grad()
-        row["layer/model.model.layers.1/update_ratio"] = ((torch.nn.utils.parameters_to_vector(block) - before).norm() / before.norm()).item()
+        row["layer/model.model.layers.1/update_ratio"] = (
+            (torch.nn.utils.parameters_to_vector(block) - before).norm() / before.norm()
+        ).item()
         rows.append(row)
     loss, weight = summed_loss(model, read_all(corpus.splits["val"]))
     return model, rows, loss.item() / weight
@@ -67,7 +82,9 @@ def runs(world, tmp_path_factory):
     folder = tmp_path_factory.mktemp("steps")
     for config, micro_batch in MICRO_BATCH.items():
         micro = f"train.micro_batch_tokens={micro_batch}"
-        commands = {case: [world.sft, *SETTINGS, f"train.batch_tokens={tokens}", micro] for case, tokens in BATCH.items()}
+        commands = {
+            case: [world.sft, *SETTINGS, f"train.batch_tokens={tokens}", micro] for case, tokens in BATCH.items()
+        }
         commands["uncut"] = [*commands["several"], "train.micro_batch_tokens=512"]
         commands["fp16"] = [*commands["several"], "train.precision=fp16", "train.loss_scale=1024"]
         commands["adapter"] = [world.distill_hidden, *SETTINGS, "adapter.dropout=0", micro]
@@ -87,7 +104,12 @@ def test_losses_statistics_and_weights_are_plain_pytorchs(runs, expected, config
         assert {name: found[name] for name in whole} == pytest.approx(whole, rel=1e-4)
     assert column(runs / config / case, "lr") == pytest.approx(RATES)
     assert summary(runs / config / case)["val"]["loss"] == pytest.approx(val_loss, rel=1e-5)
-    torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(runs / config / case / "model").state_dict(), model.state_dict(), atol=2e-6, rtol=1e-5)
+    torch.testing.assert_close(
+        AutoModelForCausalLM.from_pretrained(runs / config / case / "model").state_dict(),
+        model.state_dict(),
+        atol=2e-6,
+        rtol=1e-5,
+    )
     assert any(row["clipped"] for row in rows)
     assert (1 in column(runs / config / case, "examples")) == (case == "lone")
 
@@ -117,4 +139,6 @@ def test_fp16_statistics_are_unscaled(runs, expected, config):
 def test_distillation_follows_one_curve_on_every_back_end(runs, config, case):
     for name in ("loss", "grad_norm", "tokens"):
         assert column(runs / config / case, name) == pytest.approx(column(runs / "one" / case, name), rel=1e-4)
-    assert summary(runs / config / case)["val"]["loss"] == pytest.approx(summary(runs / "one" / case)["val"]["loss"], rel=1e-4)
+    assert summary(runs / config / case)["val"]["loss"] == pytest.approx(
+        summary(runs / "one" / case)["val"]["loss"], rel=1e-4
+    )

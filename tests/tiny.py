@@ -13,14 +13,37 @@ from stillhouse.corpus.template import CHATML
 DATA = bundled.ROOT / "data"
 VOCABULARY = 448
 COMMON = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 2, "pad_token_id": None}
-DECODER = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "max_position_embeddings": 512, "initializer_range": 0.1}
-LINEAR_ATTENTION = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+DECODER = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.1,
+}
+LINEAR_ATTENTION = {
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
 FAMILIES = {
     "llama": DECODER | {"tie_word_embeddings": True},
-    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 512, "resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0},
+    "gpt2": {
+        "n_embd": 32,
+        "n_layer": 2,
+        "n_head": 4,
+        "n_positions": 512,
+        "resid_pdrop": 0,
+        "embd_pdrop": 0,
+        "attn_pdrop": 0,
+    },
     "qwen3": DECODER,
     "mistral": DECODER | {"sliding_window": 4},
-    "gemma2": DECODER | {"sliding_window": 4, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 8},
+    "gemma2": DECODER
+    | {"sliding_window": 4, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 8},
     "gemma3_text": DECODER | {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]},
     "granite": DECODER | {"logits_scaling": 4.0},
     "phi": DECODER,
@@ -37,7 +60,9 @@ def config(family, **settings):
 def model(family="llama", seed=0, **settings):
     torch.manual_seed(seed)
     kind = transformers.AutoModel if family in ("t5", "bert") else transformers.AutoModelForCausalLM
-    return kind.from_config(config(family, **settings), attn_implementation="eager" if family == "gemma2" else None).eval()
+    return kind.from_config(
+        config(family, **settings), attn_implementation="eager" if family == "gemma2" else None
+    ).eval()
 
 
 def multimodal():
@@ -57,17 +82,33 @@ def save(folder, network, words=None):
 def _byte_level(size, specials, files):
     bpe = Tokenizer(models.BPE())
     bpe.pre_tokenizer, bpe.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    trainer = trainers.BpeTrainer(vocab_size=size, special_tokens=list(specials), initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False)
+    trainer = trainers.BpeTrainer(
+        vocab_size=size,
+        special_tokens=list(specials),
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
     bpe.train([str(DATA / name) for name in files], trainer)
     return bpe.to_str()
 
 
-def tokenizer(template=CHATML, adds_bos=False, specials=("<|endoftext|>", "<|im_start|>", "<|im_end|>"), files=("prompts.txt", "text.txt")):
+def tokenizer(
+    template=CHATML,
+    adds_bos=False,
+    specials=("<|endoftext|>", "<|im_start|>", "<|im_end|>"),
+    files=("prompts.txt", "text.txt"),
+):
     """Byte-level BPE whose BOS id is 0, and whose padding token is its EOS."""
     bpe = Tokenizer.from_str(_byte_level(VOCABULARY, specials, files))
     if adds_bos:
         bpe.post_processor = processors.TemplateProcessing(f"{specials[0]} $A", special_tokens=[(specials[0], 0)])
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=bpe, bos_token=specials[0], eos_token=specials[2], pad_token=specials[2], chat_template=template)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=bpe,
+        bos_token=specials[0],
+        eos_token=specials[2],
+        pad_token=specials[2],
+        chat_template=template,
+    )
 
 
 def byte_fallback_tokenizer():
@@ -76,10 +117,15 @@ def byte_fallback_tokenizer():
     draft.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never")
     specials = ["<bos>", "<unk>", "<eos>"]
     reserved = specials + [f"<0x{byte:02X}>" for byte in range(256)]
-    draft.train([str(DATA / "prompts.txt")], trainers.BpeTrainer(vocab_size=VOCABULARY, special_tokens=reserved, show_progress=False))
+    draft.train(
+        [str(DATA / "prompts.txt")],
+        trainers.BpeTrainer(vocab_size=VOCABULARY, special_tokens=reserved, show_progress=False),
+    )
     merges = [tuple(pair) for pair in json.loads(draft.to_str())["model"]["merges"]]
     bpe = Tokenizer(models.BPE(draft.get_vocab(), merges, unk_token="<unk>", byte_fallback=True))
     bpe.normalizer = normalizers.Replace(" ", "▁")
     bpe.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
     bpe.post_processor = processors.TemplateProcessing("<bos> $A", special_tokens=[("<bos>", 0)])
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=bpe, bos_token="<bos>", eos_token="<eos>", unk_token="<unk>")
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=bpe, bos_token="<bos>", eos_token="<eos>", unk_token="<unk>"
+    )

@@ -41,11 +41,17 @@ WRITERS = {
     "a.tsv": lambda rows: as_table(rows, "\t"),
 }
 COMPRESSORS = {"": bytes, ".gz": gzip.compress, ".xz": lzma.compress, ".zst": zstandard.compress}
-TEXTS = st.lists(st.text('ab ,;"\'\n\t{}\\é猫🦊', min_size=1).map(str.strip).filter(bool), min_size=1, max_size=6)
+TEXTS = st.lists(st.text("ab ,;\"'\n\t{}\\é猫🦊", min_size=1).map(str.strip).filter(bool), min_size=1, max_size=6)
 
 
 @pytest.mark.parametrize("name", WRITERS)
-@given(TEXTS, st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]), st.sampled_from(["\n", "\r\n"]), st.sampled_from(list(COMPRESSORS)), st.sampled_from(["prompt", "Prompt"]))
+@given(
+    TEXTS,
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    st.sampled_from(["\n", "\r\n"]),
+    st.sampled_from(list(COMPRESSORS)),
+    st.sampled_from(["prompt", "Prompt"]),
+)
 def test_texts_survive_however_the_file_was_saved(name, texts, encoding, newline, compression, key):
     content = WRITERS[name]([{"id": i, key: text} for i, text in enumerate(texts)]).replace("\n", newline)
     with tempfile.TemporaryDirectory() as folder:
@@ -84,7 +90,13 @@ def test_a_long_document_is_read_whole_in_pieces():
 
 @pytest.mark.parametrize(
     ("line", "message"),
-    [(b'{"prompt": ', "not valid JSON"), (b'{"prompt": "caf\xe9"}', "UTF-8"), (b'{"a": 1, "b": 2}', "no column"), (b"[" * 10**5, "nested deeper"), (b'"' + b"x" * formats.MAX_RECORD, "over the limit")],
+    [
+        (b'{"prompt": ', "not valid JSON"),
+        (b'{"prompt": "caf\xe9"}', "UTF-8"),
+        (b'{"a": 1, "b": 2}', "no column"),
+        (b"[" * 10**5, "nested deeper"),
+        (b'"' + b"x" * formats.MAX_RECORD, "over the limit"),
+    ],
     ids=["syntax", "encoding", "column", "depth", "size"],
 )
 def test_a_bad_record_is_reported_by_line_or_skipped(line, message):
@@ -94,7 +106,16 @@ def test_a_bad_record_is_reported_by_line_or_skipped(line, message):
     assert read("a.jsonl", bad_records="skip") == ["one", "two"]
 
 
-@pytest.mark.parametrize(("text", "kept"), [("n >= 3", True), ("n > 3 or lang == 'en'", True), ("not lang in ['en', 'de']", False), ("1 < n < 3", False), ("absent == 1", False)])
+@pytest.mark.parametrize(
+    ("text", "kept"),
+    [
+        ("n >= 3", True),
+        ("n > 3 or lang == 'en'", True),
+        ("not lang in ['en', 'de']", False),
+        ("1 < n < 3", False),
+        ("absent == 1", False),
+    ],
+)
 def test_filters_compare_columns(text, kept):
     assert Filter(text).keeps({"n": "3", "lang": "en"}) is kept
 

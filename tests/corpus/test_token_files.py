@@ -17,9 +17,14 @@ from stillhouse.corpus.documents import DocumentEncoder
 
 @pytest.fixture
 def prepare(world):
-    texts = {"short": "A fox, number {}.", "long": "The mill, number {}, stood where the river turned, and the village stood behind it."}
+    texts = {
+        "short": "A fox, number {}.",
+        "long": "The mill, number {}, stood where the river turned, and the village stood behind it.",
+    }
     for name, text in texts.items():
-        Path(f"{name}.jsonl").write_text("".join(json.dumps({"text": text.format(i) if i % 50 else " "}) + "\n" for i in range(1500)))
+        Path(f"{name}.jsonl").write_text(
+            "".join(json.dumps({"text": text.format(i) if i % 50 else " "}) + "\n" for i in range(1500))
+        )
     sources = "data.sources=[{path: short.jsonl, weight: 3}, {path: long.jsonl, weight: 1}]"
     return lambda *more, command=folder_from: command("prepare", world.pretrain, "cache_dir=cache", sources, *more)
 
@@ -39,7 +44,9 @@ def test_the_budget_and_the_mix_hold_and_no_document_is_shared(prepare):
     assert not {text for text in train if text.endswith("<|im_end|>")} & set(val)
     assert " <|im_end|>" not in train
     for texts, total in ((train, 12_000), (val, 2000)):
-        assert sum(1 + len(tiny.tokenizer()(text).input_ids) for text in texts if text.startswith("A")) / total == pytest.approx(0.75, abs=0.01)
+        assert sum(
+            1 + len(tiny.tokenizer()(text).input_ids) for text in texts if text.startswith("A")
+        ) / total == pytest.approx(0.75, abs=0.01)
 
 
 def test_weights_can_be_shares_of_documents(prepare):
@@ -94,7 +101,9 @@ def test_ready_made_token_files_train_without_a_tokenizer_and_predict_each_token
     ids[:100].tofile("bins/val.bin")
     recipe = [world.pretrain, "data.sources=bins", "model.tokenizer=null"]
     windows = [example for example in inspected(*recipe) if "train.bin" in example["source"]]
-    assert [i for window in windows for i, weight in zip(window["ids"], window["weights"], strict=True) if weight] == ids[1:].tolist()
+    assert [
+        i for window in windows for i, weight in zip(window["ids"], window["weights"], strict=True) if weight
+    ] == ids[1:].tolist()
     run(*recipe)
     assert json.loads(Path("run/model/config.json").read_text())["vocab_size"] == 65
     assert "bits_per_byte" not in summary("run")["val"]
@@ -102,9 +111,18 @@ def test_ready_made_token_files_train_without_a_tokenizer_and_predict_each_token
 
 
 def test_the_fineweb_recipe_streams_parquet_through_datasets_and_exits_cleanly(world):
-    recipe, paragraphs = yaml.safe_load((bundled.ROOT / "launch/recipes/fineweb_dclm.yaml").read_text()), (tiny.DATA / "prompts.txt").read_text().splitlines() * 30
+    recipe, paragraphs = (
+        yaml.safe_load((bundled.ROOT / "launch/recipes/fineweb_dclm.yaml").read_text()),
+        (tiny.DATA / "prompts.txt").read_text().splitlines() * 30,
+    )
     scores = [2 + i % 2 for i in range(len(paragraphs))]
-    tables = {"fineweb": {"text": paragraphs, "int_score": scores}, "dclm": {"text": [text if score > 2 else "REJECTED" for text, score in zip(paragraphs, scores, strict=True)], "edu_int_score": scores}}
+    tables = {
+        "fineweb": {"text": paragraphs, "int_score": scores},
+        "dclm": {
+            "text": [text if score > 2 else "REJECTED" for text, score in zip(paragraphs, scores, strict=True)],
+            "edu_int_score": scores,
+        },
+    }
     for source, (name, table) in zip(recipe["data"]["sources"], tables.items(), strict=True):
         Path(name).mkdir()
         pyarrow.parquet.write_table(pyarrow.table(table), f"{name}/train.parquet", row_group_size=500)

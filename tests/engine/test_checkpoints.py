@@ -85,7 +85,9 @@ def test_generator_states_reach_torch_as_cpu_bytes(monkeypatch):
     seen = []
     monkeypatch.setattr(torch, "set_rng_state", seen.append)
     monkeypatch.setattr(torch.cuda, "set_rng_state", lambda state, device: seen.append(state))
-    generators.restore_torch({"torch_manual_seed": OnAGpu(), "torch_cuda_manual_seed": [OnAGpu()]}, torch.device("cuda", 1))
+    generators.restore_torch(
+        {"torch_manual_seed": OnAGpu(), "torch_cuda_manual_seed": [OnAGpu()]}, torch.device("cuda", 1)
+    )
     assert [(state.device.type, state.dtype) for state in seen] == [("cpu", torch.uint8)] * 2
 
 
@@ -129,7 +131,11 @@ def test_extending_before_the_decay_equals_the_longer_run(recipe, begun):
 
 def test_the_best_is_kept_beside_the_newest(recipe):
     run(*recipe, "data.limit=2", "optim.lr=0.02", "train.eval_every=2", "checkpoint.keep=1")
-    losses = {row["step"]: row["val/loss"] for row in map(json.loads, Path("run/log.jsonl").read_text().splitlines()) if row["step"] and "val/loss" in row}
+    losses = {
+        row["step"]: row["val/loss"]
+        for row in map(json.loads, Path("run/log.jsonl").read_text().splitlines())
+        if row["step"] and "val/loss" in row
+    }
     assert saved() == [f"step-{min(losses, key=losses.get):08d}", "step-00000010"]
 
 
@@ -150,5 +156,8 @@ def test_auto_choices_and_the_ridge_start_are_not_made_again(world, monkeypatch)
     run(*recipe, "train.stop_at=2", "train.precision=fp16", "train.micro_batch_tokens=50", "train.threads=2")
     monkeypatch.setattr(distill_hidden, "fit_ridge", None)
     output = run(*recipe)
-    assert all(line in Path("run/recipe.yaml").read_text() for line in ("precision: fp16", "micro_batch_tokens: 50", "threads: 2"))
+    assert all(
+        line in Path("run/recipe.yaml").read_text()
+        for line in ("precision: fp16", "micro_batch_tokens: 50", "threads: 2")
+    )
     assert "not bit-exact" not in output

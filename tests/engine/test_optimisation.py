@@ -13,7 +13,11 @@ from stillhouse.recipe import Optim
 
 @pytest.mark.parametrize(
     ("kind", "rates"),
-    [("wsd", [0.5, 1, 1, 1, 1, 0.5]), ("constant", [0.5, 1, 1, 1, 1, 1]), ("cosine", [0.5, 1, *((1 + math.cos(math.pi * i / 4)) / 2 for i in range(4))])],
+    [
+        ("wsd", [0.5, 1, 1, 1, 1, 0.5]),
+        ("constant", [0.5, 1, 1, 1, 1, 1]),
+        ("cosine", [0.5, 1, *((1 + math.cos(math.pi * i / 4)) / 2 for i in range(4))]),
+    ],
 )
 def test_schedules(kind, rates):
     schedule = Schedule.of(Optim(lr=1, schedule=kind, warmup_steps=2, decay_steps=2), 6)
@@ -23,7 +27,10 @@ def test_schedules(kind, rates):
 def test_muon_follows_torchs_own():
     torch.manual_seed(0)
     ours, theirs = (torch.nn.Parameter(torch.zeros(48, 16)) for _ in range(2))
-    optimizers = [Muon([{"params": [ours], "lr": 0.01, "weight_decay": 0.1}]), torch.optim.Muon([theirs], 0.01, adjust_lr_fn="match_rms_adamw")]
+    optimizers = [
+        Muon([{"params": [ours], "lr": 0.01, "weight_decay": 0.1}]),
+        torch.optim.Muon([theirs], 0.01, adjust_lr_fn="match_rms_adamw"),
+    ]
     for _ in range(4):
         ours.grad = torch.randn(48, 16)
         theirs.grad = ours.grad.clone()
@@ -35,7 +42,9 @@ def test_muon_follows_torchs_own():
 def test_muon_leaves_embeddings_head_and_vectors_to_adamw():
     model = tiny.model("qwen3")
     muon = make_optimizers(model, Optim(name="muon"), {})[0]
-    assert {p for group in muon.param_groups for p in group["params"]} == {p for name, p in model.named_parameters() if "_proj" in name}
+    assert {p for group in muon.param_groups for p in group["params"]} == {
+        p for name, p in model.named_parameters() if "_proj" in name
+    }
 
 
 @pytest.mark.parametrize(("capability", "precision"), [((6, 1), "fp32"), ((7, 5), "fp16"), ((8, 6), "bf16")])

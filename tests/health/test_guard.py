@@ -16,10 +16,18 @@ from stillhouse.health.guard import OVERFLOW, Guard
 def test_a_nan_and_an_outlier_on_rank_1_are_skipped_and_named(world, config):
     base = [world.sft, "train.steps=9", "train.batch_tokens=400", "guard.spike_factor=10"]
     factors = {"nan": "nan", "outlier": 1000}
-    outputs = launch_many(config, {name: [*base, f"out={name}", {"spoiled_example": {"step": 7, "rank": 1, "factor": factor}}] for name, factor in factors.items()})
+    outputs = launch_many(
+        config,
+        {
+            name: [*base, f"out={name}", {"spoiled_example": {"step": 7, "rank": 1, "factor": factor}}]
+            for name, factor in factors.items()
+        },
+    )
     for name, reason in (("nan", "a non-finite loss or gradient"), ("outlier", "a gradient spike")):
         source = re.search(r"planted in (\S+)", outputs[name])[1]
-        assert re.search(rf"step 7 was skipped for {reason}\n  rank 1: .*worst examples: {re.escape(source)} ", outputs[name]), outputs[name]
+        assert re.search(
+            rf"step 7 was skipped for {reason}\n  rank 1: .*worst examples: {re.escape(source)} ", outputs[name]
+        ), outputs[name]
         assert "rank 0:" not in outputs[name]
         assert column(name, "skipped") == [0] * 6 + [1, 0, 0]
     # Whatever spoiled the step, it left nothing behind.
@@ -37,7 +45,14 @@ def test_a_run_of_skips_stops_names_the_layer_and_saves_nothing(world):
 
 
 def test_settling_overflows_and_loras_first_step_raise_no_alarm(world):
-    output = run(world.sft, "model.lora.rank=2", "train.precision=fp16", "train.loss_scale=1e8", "guard.max_skips=2", "train.steps=35")
+    output = run(
+        world.sft,
+        "model.lora.rank=2",
+        "train.precision=fp16",
+        "train.loss_scale=1e8",
+        "guard.max_skips=2",
+        "train.steps=35",
+    )
     assert column("run", "skipped")[:3] == [1, 1, 1]
     assert "warning" not in output
 
@@ -49,4 +64,6 @@ def test_slow_sicknesses_warn_once_each(capsys):
     for _ in range(6):
         scale.update(guard.judge(1.0, torch.inf, scale) == OVERFLOW)
     output = capsys.readouterr().out
-    assert [output.count(words) for words in ("layers.3 has had no gradient", "rank 1 is over", "has collapsed", "warning")] == [1, 1, 1, 3]
+    assert [
+        output.count(words) for words in ("layers.3 has had no gradient", "rank 1 is over", "has collapsed", "warning")
+    ] == [1, 1, 1, 3]

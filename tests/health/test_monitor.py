@@ -30,7 +30,9 @@ def test_its_figures_are_those_of_a_float64_calculation():
     monitor = TrainMonitor(csv_path=None)
     flat = train(monitor, [1])
     found = monitor.get_metrics()
-    assert [found[f"grad_{name}"] for name in ("norm", "mean", "std", "dead_pct")] == pytest.approx([flat.norm(), flat.abs().mean(), flat.std(correction=0), 100 * 32 / 45])
+    assert [found[f"grad_{name}"] for name in ("norm", "mean", "std", "dead_pct")] == pytest.approx(
+        [flat.norm(), flat.abs().mean(), flat.std(correction=0), 100 * 32 / 45]
+    )
     assert not list(Path().iterdir())
 
 
@@ -60,7 +62,9 @@ def test_the_summary_is_exact_in_bounded_memory(spread, verdict):
         trends.add({"loss": 2.0, "grad_norm": norm, "grad_dead_pct": 0, "step_ms": 1})
     found = trends.summary()
     assert (found["grad_norm_verdict"], found["loss_verdict"]) == (verdict, "stable")
-    assert [found[f"grad_norm_{name}"] for name in ("mean", "std", "min", "max")] == pytest.approx([1, spread, 1 - spread, 1 + spread])
+    assert [found[f"grad_norm_{name}"] for name in ("mean", "std", "min", "max")] == pytest.approx(
+        [1, spread, 1 - spread, 1 + spread]
+    )
     assert len(trends.spreads["grad_norm"].sample) <= MOST_SAMPLES
 
 
@@ -71,5 +75,8 @@ def test_the_smoothed_loss_and_its_fall():
 
 
 def test_it_loads_no_heavy_library():
-    code = "import sys; from stillhouse import TrainMonitor; print(*{'transformers', 'accelerate', 'wandb', 'pydantic', 'rich'} & set(sys.modules))"
+    code = (
+        "import sys; from stillhouse import TrainMonitor; "
+        "print(*{'transformers', 'accelerate', 'wandb', 'pydantic', 'rich'} & set(sys.modules))"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "\n"

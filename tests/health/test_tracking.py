@@ -29,18 +29,31 @@ def values(items):
 
 
 def test_a_resumed_run_on_two_ranks_is_one_wandb_run_with_every_row(world):
-    recipe = [world.sft, "log.wandb.mode=auto", "log.wandb.tags=mine", "log.every=2", "train.steps=6", "train.batch_tokens=400"]
+    recipe = [
+        world.sft,
+        "log.wandb.mode=auto",
+        "log.wandb.tags=mine",
+        "log.every=2",
+        "train.steps=6",
+        "train.batch_tokens=400",
+    ]
     outputs = launch_many("ddp2", {"begun": [*recipe, "train.stop_at=3"], "ended": recipe})
     assert "wandb sync" in outputs["begun"]
 
     found = [record for file in sorted(Path("run/wandb").glob("offline-run-*/*.wandb")) for record in records(file)]
     starts = [record.run for record in found if record.HasField("run")]
     assert len({start.run_id for start in starts}) == 1
-    assert (list(starts[0].tags), starts[0].run_group[:4], values(starts[0].config.update)["optim.lr"]) == (["sft", "mine"], "sft-", 3e-3)
+    assert (list(starts[0].tags), starts[0].run_group[:4], values(starts[0].config.update)["optim.lr"]) == (
+        ["sft", "mine"],
+        "sft-",
+        3e-3,
+    )
     rows = [values(record.history.item) for record in found if record.HasField("history")]
     steps = [row for row in rows if "loss" in row]
     assert [(row["step"], row["loss"]) for row in steps] == list(enumerate(column("run", "loss"), 1))
-    assert [row["step"] for row in steps if "rank1/grad_norm" in row and "layer/model.model.layers.0/update_ratio" in row] == [2, 4, 6]
+    assert [
+        row["step"] for row in steps if "rank1/grad_norm" in row and "layer/model.model.layers.0/update_ratio" in row
+    ] == [2, 4, 6]
     final = values(item for record in found for item in record.summary.update)
     assert final["val/loss"] == summary("run")["val"]["loss"]
 

@@ -24,7 +24,9 @@ def examples():
 @pytest.mark.parametrize("family", CAUSAL)
 def test_a_batch_equals_its_examples_one_by_one_in_plain_transformers(family, mode, monkeypatch):
     plain, model, batch = tiny.model(family), tiny.model(family), examples()
-    expected = [F.cross_entropy(plain(e.ids[None]).logits[0, :-1], e.ids[1:], reduction="none") @ e.weights[1:] for e in batch]
+    expected = [
+        F.cross_entropy(plain(e.ids[None]).logits[0, :-1], e.ids[1:], reduction="none") @ e.weights[1:] for e in batch
+    ]
     sum(expected).backward()
 
     monkeypatch.setattr(head, "chunk_tokens", lambda _: 7)

@@ -28,13 +28,22 @@ def test_a_trimmed_model_splits_the_data_alike_and_keeps_its_logits(recipe, fami
     original = tiny.model(family)
     tiny.save(Path("original"), original, words())
     run("trim-vocab", *recipe, "model.name=original", "--to", "trimmed")
-    old_to_new, model, trimmed = id_map("trimmed"), AutoModelForCausalLM.from_pretrained("trimmed", attn_implementation="eager"), AutoTokenizer.from_pretrained("trimmed")
+    old_to_new, model, trimmed = (
+        id_map("trimmed"),
+        AutoModelForCausalLM.from_pretrained("trimmed", attn_implementation="eager"),
+        AutoTokenizer.from_pretrained("trimmed"),
+    )
 
     assert len(trimmed) == len(old_to_new) == model.config.vocab_size < tiny.VOCABULARY
     assert trimmed.decode(trimmed(UNSEEN).input_ids, skip_special_tokens=True) == UNSEEN
-    for before, after in zip(inspected(*recipe, "model.name=original"), inspected(*recipe, "model.name=trimmed"), strict=True):
+    for before, after in zip(
+        inspected(*recipe, "model.name=original"), inspected(*recipe, "model.name=trimmed"), strict=True
+    ):
         assert [old_to_new[i] for i in before["ids"]] == after["ids"]
-        torch.testing.assert_close(model(torch.tensor([after["ids"]])).logits, original(torch.tensor([before["ids"]])).logits[..., list(old_to_new)])
+        torch.testing.assert_close(
+            model(torch.tensor([after["ids"]])).logits,
+            original(torch.tensor([before["ids"]])).logits[..., list(old_to_new)],
+        )
 
 
 def test_size_and_keep_steer_the_trim(recipe):
@@ -47,7 +56,9 @@ def test_size_and_keep_steer_the_trim(recipe):
 
 
 def test_other_tokenizers_are_refused(recipe):
-    PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.WordPiece({"[UNK]": 0, "a": 1}))).save_pretrained("pieces")
+    PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.WordPiece({"[UNK]": 0, "a": 1}))).save_pretrained(
+        "pieces"
+    )
     assert "WordPiece" in refusal("trim-vocab", *recipe, "model.tokenizer=pieces", "--to", "trimmed")
 
 
@@ -64,7 +75,9 @@ def test_a_vocab_map_trains_as_the_trimmed_tokenizer_does(recipe, world):
     assert "model.vocab_map" in refusal(*recipe, "model.name=elsewhere", "out=unmapped")
 
     new_to_old = {new: old for old, new in id_map("trimmed").items()}
-    for pieces, whole in zip(inspected(world.sft, *mapped, "data.max_len=512"), inspected(world.sft, "data.max_len=512"), strict=True):
+    for pieces, whole in zip(
+        inspected(world.sft, *mapped, "data.max_len=512"), inspected(world.sft, "data.max_len=512"), strict=True
+    ):
         assert tiny.tokenizer().decode([new_to_old[i] for i in pieces["ids"]]) == tiny.tokenizer().decode(whole["ids"])
 
 

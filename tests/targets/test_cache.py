@@ -41,7 +41,9 @@ def test_targets_equal_a_plain_forward(cache, family):
     settings = ["teacher.name=teacher", "teacher.layers=[1, -1]", "teacher.precision=fp32", "data.limit=12"]
     assert_close(batched := TargetCache(cache(*settings)), expected, 0.004)
     assert batched.meta["teacher"]["causal"] == (family not in ("t5", "bert"))
-    assert_close(TargetCache(cache(*settings, "teacher.batch_size=1")), lambda example: expected(example).bfloat16().float(), 0)
+    assert_close(
+        TargetCache(cache(*settings, "teacher.batch_size=1")), lambda example: expected(example).bfloat16().float(), 0
+    )
 
 
 def test_splits_duplicates_templates_and_cuts(cache):
@@ -93,7 +95,9 @@ def test_the_self_check_catches_a_padding_bug(cache, monkeypatch):
 
 def test_a_cache_that_differs_is_refused_with_the_difference(cache, world):
     cache("teacher.cache=mine")
-    assert "data.max_len: 32 in the cache, 16 in the recipe" in cache("teacher.cache=mine", "data.max_len=16", command=refusal)
+    assert "data.max_len: 32 in the cache, 16 in the recipe" in cache(
+        "teacher.cache=mine", "data.max_len=16", command=refusal
+    )
     assert "the teacher's weights" in cache("teacher.cache=mine", f"teacher.name={world.student}", command=refusal)
     assert cache("seed=5", "optim.lr=1") == cache() != cache("data.seed=1")
 
@@ -120,15 +124,32 @@ def test_ours_and_a_pt_cache_train_alone_and_alike(cache, world, monkeypatch):
         shutil.rmtree(gone)
     Path("p.txt").unlink()
     shard = torch.load("pt/shard_00000.pt", weights_only=True)
-    assert (shard["items"][0]["ids"].dtype, shard["items"][0]["y"].dtype, shard["kinds"][0]) == (torch.int32, torch.bfloat16, "pool")
+    assert (shard["items"][0]["ids"].dtype, shard["items"][0]["y"].dtype, shard["kinds"][0]) == (
+        torch.int32,
+        torch.bfloat16,
+        "pool",
+    )
 
     for name in ("ours", "pt"):
         alone = {"task": "distill_hidden", "model": {"name": str(world.student)}, "teacher": {"cache": name}}
         Path(f"{name}.yaml").write_text(json.dumps(alone))
-        run(f"{name}.yaml", "train.steps=3", "seed=3", "train.precision=bf16", "adapter.width=8", "log.wandb.mode=disabled")
+        run(
+            f"{name}.yaml",
+            "train.steps=3",
+            "seed=3",
+            "train.precision=bf16",
+            "adapter.width=8",
+            "log.wandb.mode=disabled",
+        )
     assert column("runs/ours", "loss") == pytest.approx(column("runs/pt", "loss"))
     monkeypatch.setattr(Teacher, "__init__", None)
-    run(world.distill_hidden, "teacher.name=teacher", "data.sources=p.txt", "teacher.cache=ours", "adapter.cache_features=false")
+    run(
+        world.distill_hidden,
+        "teacher.name=teacher",
+        "data.sources=p.txt",
+        "teacher.cache=ours",
+        "adapter.cache_features=false",
+    )
 
 
 def test_a_pipeline_folder_is_a_teacher(cache, world):
@@ -174,9 +195,14 @@ def test_a_batch_that_overflows_fp16_is_redone_in_fp32(cache):
     assert_close(targets, lambda example: model.model(example.ids[None]).last_hidden_state[0], 0.02)
 
 
-@pytest.mark.parametrize(("setting", "tolerance"), [("teacher.storage=int8", 0.02), ("teacher.quantize=8bit", 0.15), ("teacher.quantize=4bit", 0.8)])
+@pytest.mark.parametrize(
+    ("setting", "tolerance"),
+    [("teacher.storage=int8", 0.02), ("teacher.quantize=8bit", 0.15), ("teacher.quantize=4bit", 0.8)],
+)
 def test_smaller_forms_are_close_and_never_mixed(cache, setting, tolerance):
-    tiny.save(Path("wide"), model := tiny.model(hidden_size=64, intermediate_size=64, head_dim=16, initializer_range=0.05))
+    tiny.save(
+        Path("wide"), model := tiny.model(hidden_size=64, intermediate_size=64, head_dim=16, initializer_range=0.05)
+    )
     targets = TargetCache(cache("teacher.name=wide", "teacher.cache=mine", setting))
     assert_close(targets, lambda example: model.model(example.ids[None]).last_hidden_state[0], tolerance)
     assert 0 <= targets.meta["storage_error"] < 0.01

@@ -6,7 +6,9 @@ from stillhouse.targets import codec
 
 
 @given(st.integers(0, 10**6), st.integers(1, 300), st.floats(1e-3, 1e3), st.booleans())
-def test_int8_keeps_every_token_within_a_percent_or_so_despite_sinks_and_outlier_channels(seed, tokens, scale, constant):
+def test_int8_keeps_every_token_within_a_percent_or_so_despite_sinks_and_outlier_channels(
+    seed, tokens, scale, constant
+):
     generator = torch.Generator().manual_seed(seed)
     y = torch.randn(tokens, 256, generator=generator) * torch.randn(256, generator=generator).exp()
     y[:, 7] += 80

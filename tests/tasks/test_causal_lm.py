@@ -18,24 +18,46 @@ IDS = torch.arange(5, 20)[None]
 def test_the_export_answers_and_stops_on_its_end_marker(world, specials):
     tiny.save(Path("base"), tiny.model(), tiny.tokenizer(None, specials=specials))
     Path("a.jsonl").write_text('{"prompt": "Who?", "completion": "A fox."}\n')
-    output = run(world.sft, "model.name=base", "data.sources=a.jsonl", "data.val_size=0", "data.probes.who=Who?", "train.steps=50", "train.batch_tokens=128", "optim.lr=1e-2", "log.probe_tokens=40", "train.eval_every=0")
+    output = run(
+        world.sft,
+        "model.name=base",
+        "data.sources=a.jsonl",
+        "data.val_size=0",
+        "data.probes.who=Who?",
+        "train.steps=50",
+        "train.batch_tokens=128",
+        "optim.lr=1e-2",
+        "log.probe_tokens=40",
+        "train.eval_every=0",
+    )
     assert summary("run")["val"]["probes"] == {"who": "A fox."}
 
     model, words = AutoModelForCausalLM.from_pretrained("run/model"), AutoTokenizer.from_pretrained("run/model")
-    ids = words.apply_chat_template([{"role": "user", "content": "Who?"}], add_generation_prompt=True, return_tensors="pt")["input_ids"]
-    assert words.decode(model.generate(ids, max_new_tokens=40, tokenizer=words)[0, ids.shape[1] :]) == "A fox.<|im_end|>"
+    ids = words.apply_chat_template(
+        [{"role": "user", "content": "Who?"}], add_generation_prompt=True, return_tensors="pt"
+    )["input_ids"]
+    assert (
+        words.decode(model.generate(ids, max_new_tokens=40, tokenizer=words)[0, ids.shape[1] :]) == "A fox.<|im_end|>"
+    )
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert "Steps: 50" in Path("run/model/README.md").read_text()
     exec(output.partition("To use it:")[2])
 
 
-@pytest.mark.parametrize("more", [["train.precision=bf16"], ["model.quantize=4bit", "optim.name=adamw_8bit"]], ids=["bf16", "4bit"])
+@pytest.mark.parametrize(
+    "more", [["train.precision=bf16"], ["model.quantize=4bit", "optim.name=adamw_8bit"]], ids=["bf16", "4bit"]
+)
 def test_a_lora_is_merged_onto_the_exact_weights_and_also_kept(world, more):
     run(world.sft, "model.lora.rank=2", *more)
-    merged, base = AutoModelForCausalLM.from_pretrained("run/model"), AutoModelForCausalLM.from_pretrained(world.student)
+    merged, base = (
+        AutoModelForCausalLM.from_pretrained("run/model"),
+        AutoModelForCausalLM.from_pretrained(world.student),
+    )
     assert torch.equal(merged.lm_head.weight, base.lm_head.weight)
     assert not torch.allclose(merged(IDS).logits, base(IDS).logits, atol=1e-2)
-    torch.testing.assert_close(merged(IDS).logits, PeftModel.from_pretrained(base, "run/model/adapter")(IDS).logits, atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(
+        merged(IDS).logits, PeftModel.from_pretrained(base, "run/model/adapter")(IDS).logits, atol=1e-5, rtol=1e-4
+    )
     assert all("lora" in name for name in tensors_in("run/checkpoints"))
 
 
@@ -53,7 +75,12 @@ def test_eval_and_export_work_from_any_checkpoint_and_any_directory(world, monke
     Path("elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
     assert json.loads(folder_from("eval", "../run", "--checkpoint", 2).read_text())["val"] == summary("../short")["val"]
-    torch.testing.assert_close(tensors_in(folder_from("export", "../run/checkpoints/step-00000002")), tensors_in("../short/model"), atol=0, rtol=0)
+    torch.testing.assert_close(
+        tensors_in(folder_from("export", "../run/checkpoints/step-00000002")),
+        tensors_in("../short/model"),
+        atol=0,
+        rtol=0,
+    )
     assert "it has step-00000002, step-00000004" in refusal("export", "../run", "--checkpoint", 3)
     assert "not the model that this run started from" in refusal("export", "../run", f"model.name={world.with_dropout}")
 
@@ -66,7 +93,9 @@ def test_pretraining_validates_on_every_token_and_continues_from_its_export(worl
     targets = torch.cat([ids[1:] for ids in windows])
     val = summary("run")["val"]
     assert val["loss"] == pytest.approx(nats / len(targets))
-    assert val["bits_per_byte"] == pytest.approx(nats / math.log(2) / len(tiny.tokenizer().decode(targets, skip_special_tokens=True).encode()))
+    assert val["bits_per_byte"] == pytest.approx(
+        nats / math.log(2) / len(tiny.tokenizer().decode(targets, skip_special_tokens=True).encode())
+    )
 
     run(world.pretrain, "model={name: run/model}", "out=further")
     assert summary("further")["val_at_start"]["loss"] == pytest.approx(val["loss"])
@@ -74,4 +103,6 @@ def test_pretraining_validates_on_every_token_and_continues_from_its_export(worl
 
 def test_epochs_end_with_a_short_step_and_repeat_nothing(world):
     run(world.sft, "train.epochs=2", "data.val_size=0")
-    assert sum(column("run", "tokens")) == 2 * sum(len(example["ids"]) for example in inspected(world.sft, "data.val_size=0"))
+    assert sum(column("run", "tokens")) == 2 * sum(
+        len(example["ids"]) for example in inspected(world.sft, "data.val_size=0")
+    )

@@ -44,7 +44,9 @@ def test_the_export_gives_the_validation_that_was_reported(world, variant):
         "centred_cosine": F.cosine_similarity(predicted - mean, y - mean).mean(),
         "relative_error": ((predicted - y).norm(dim=1) / y.norm(dim=1)).mean(),
     }
-    assert {name: summary("run")["val"][name] for name in expected} == pytest.approx({name: value.item() for name, value in expected.items()}, abs=2e-3)
+    assert {name: summary("run")["val"][name] for name in expected} == pytest.approx(
+        {name: value.item() for name, value in expected.items()}, abs=2e-3
+    )
     assert all(label in output for label in ("mean predictor", "ridge start", "probe fox", "load_encoder"))
 
     ids = torch.nn.utils.rnn.pad_sequence([example.ids for example in val], batch_first=True)
@@ -57,7 +59,14 @@ def test_huge_first_tokens_are_predicted_and_spoil_nothing(world):
     model = tiny.model("gpt2", initializer_range=0.1)
     model.transformer.wpe.weight.data[0, 5] = 28_000
     tiny.save(Path("sink"), model)
-    run(world.distill_hidden, "teacher.name=sink", "model.name=sink", "teacher.layers=[1]", "optim.lr=1e-4", "train.precision=fp16")
+    run(
+        world.distill_hidden,
+        "teacher.name=sink",
+        "model.name=sink",
+        "teacher.layers=[1]",
+        "optim.lr=1e-4",
+        "train.precision=fp16",
+    )
     val = summary("run")["val"]
     assert val["r2"] > 0.9
     assert val["first_error"] < 0.01
@@ -67,7 +76,9 @@ def test_special_prompts_come_at_their_rate(world):
     task = make_task(load_recipe(world.distill_hidden, ["data.special_rate=0.2"]), torch.device("cpu"))
     sampler = Sampler(task.mix(), 512, 0)
     kinds = [draw.read().kind for _ in range(50) for draw in sampler.next_step()]
-    assert {kind: kinds.count(kind) / len(kinds) for kind in set(kinds)} == pytest.approx({"pool": 0.8, "empty": 0.1, "neg": 0.1}, abs=0.01)
+    assert {kind: kinds.count(kind) / len(kinds) for kind in set(kinds)} == pytest.approx(
+        {"pool": 0.8, "empty": 0.1, "neg": 0.1}, abs=0.01
+    )
 
 
 def test_features_are_cached_once_and_the_choice_outlives_a_resume(world, monkeypatch):
@@ -106,14 +117,36 @@ def test_the_export_drops_into_a_diffusers_pipeline(world):
     tiny.save(Path("t5"), tiny.model("t5"))
     run(world.distill_hidden, "teacher.name=t5", "model.name=t5", "teacher.padding=masked", "optim.lr=1e-5")
     encoder, teacher = load_encoder("run"), tiny.transformers.T5EncoderModel.from_pretrained("t5")
-    sizes = {"sample_size": 8, "num_layers": 1, "attention_head_dim": 8, "num_attention_heads": 3, "caption_channels": 32, "cross_attention_dim": 24}
-    parts = {"transformer": diffusers.PixArtTransformer2DModel(**sizes).eval(), "vae": diffusers.AutoencoderKL().eval(), "scheduler": diffusers.DDIMScheduler()}
+    sizes = {
+        "sample_size": 8,
+        "num_layers": 1,
+        "attention_head_dim": 8,
+        "num_attention_heads": 3,
+        "caption_channels": 32,
+        "cross_attention_dim": 24,
+    }
+    parts = {
+        "transformer": diffusers.PixArtTransformer2DModel(**sizes).eval(),
+        "vae": diffusers.AutoencoderKL().eval(),
+        "scheduler": diffusers.DDIMScheduler(),
+    }
 
     def paint(text_encoder, prompt):
-        pipeline = diffusers.PixArtAlphaPipeline(tokenizer=encoder.tokenizer, text_encoder=text_encoder, **parts).to("cpu")
-        settings = {"num_inference_steps": 2, "output_type": "np", "use_resolution_binning": False, "clean_caption": False, "max_sequence_length": 32}
+        pipeline = diffusers.PixArtAlphaPipeline(tokenizer=encoder.tokenizer, text_encoder=text_encoder, **parts).to(
+            "cpu"
+        )
+        settings = {
+            "num_inference_steps": 2,
+            "output_type": "np",
+            "use_resolution_binning": False,
+            "clean_caption": False,
+            "max_sequence_length": 32,
+        }
         return pipeline(prompt, generator=torch.Generator().manual_seed(0), **settings).images
 
     wanted = paint(teacher, "a fox in the snow")
-    assert np.abs(paint(encoder, "a fox in the snow") - wanted).mean() < 0.3 * np.abs(paint(teacher, "an iron key") - wanted).mean()
+    assert (
+        np.abs(paint(encoder, "a fox in the snow") - wanted).mean()
+        < 0.3 * np.abs(paint(teacher, "an iron key") - wanted).mean()
+    )
     assert (encoder.half().dtype, encoder.config.d_model) == (torch.float16, 32)

@@ -1,10 +1,11 @@
 """What every kind of corpus hands to the sampler and the tasks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 
 SPLITS = ("train", "val", "special", "probe")
@@ -82,6 +83,12 @@ class Corpus:
     def all_tokens(self) -> int:
         """An estimate, from the training examples' mean length."""
         return self.train_tokens * sum(map(len, self.splits.values())) // len(self.splits["train"])
+
+
+def in_one_row(tensors: Iterable[Tensor | None], device: torch.device) -> Tensor:
+    """Examples' stored tensors, joined and on their way to the device."""
+    with torch.autocast("cpu", enabled=False):  # under fp16 it refuses to join bf16 tensors
+        return torch.cat([tensor for tensor in tensors if tensor is not None]).to(device, non_blocking=True)
 
 
 def read_all(examples: Examples) -> list[Example]:

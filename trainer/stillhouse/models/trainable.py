@@ -43,7 +43,8 @@ def set_up_training(model: Any, gradient_checkpointing: bool) -> None:
             raise UserError(
                 f"{type(model).__name__} has no gradient checkpointing; set train.gradient_checkpointing=false"
             )
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        renamed = getattr(model, "activation_checkpointing_enable", None)  # only recent transformers have it
+        (renamed or model.gradient_checkpointing_enable)({"use_reentrant": False})
         model.disable_input_require_grads()  # only the reentrant kind needs that
     _cast_lora_inputs(model, False)
 

@@ -43,7 +43,8 @@ class VocabMap:
         """A copy with the model's ids for the tokenizer's special tokens. Tools that trim often leave the old ones."""
         config = copy.deepcopy(config)
         for name in SPECIAL_IDS:
-            setattr(config.get_text_config(), name, self.old_to_new.get(getattr(self.tokenizer, name)))
+            if getattr(config.get_text_config(), name, None) is not None:
+                setattr(config.get_text_config(), name, self.old_to_new.get(getattr(self.tokenizer, name)))
         return config
 
     def pieces(self, ids: list[int]) -> list[list[int]]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from stillhouse import console
-from stillhouse.corpus.examples import Corpus
+from stillhouse.corpus.examples import Corpus, in_one_row
 from stillhouse.corpus.sampler import Sampler, Share
 from stillhouse.engine.ranks import Ranks
 from stillhouse.errors import UserError
@@ -158,7 +158,7 @@ class DistillHidden(Task):
             room -= sum(lengths)
             with trainable.without_autocast(self.module):
                 features = self.module.features(examples)
-            yield features, torch.cat([example.y for example in examples if example.y is not None]), lengths
+            yield features, in_one_row((example.y for example in examples), torch.device("cpu")), lengths
 
     def validate(self, measure: Measure, ranks: Ranks, thorough: bool = False) -> dict[str, Any]:
         return agreement.validate(self.corpus.splits, measure, thorough)

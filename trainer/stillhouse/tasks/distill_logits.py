@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stillhouse.corpus.examples import Corpus, Example
+from stillhouse.corpus.examples import Corpus, Example, in_one_row
 from stillhouse.engine.precision import DTYPES
 from stillhouse.errors import UserError
 from stillhouse.models import losses
@@ -109,7 +109,5 @@ class DistillLogits(CausalLm):
         return self.cache.head().apply(lambda x: x[rows].to(self.device, DTYPES[self.recipe.train.precision]))
 
     def _loss(self, examples: list[Example], targets: Tensor) -> TokenLoss:
-        hidden = torch.cat([example.y for example in examples if example.y is not None]).to(
-            self.device, non_blocking=True
-        )
+        hidden = in_one_row((example.y for example in examples), self.device)
         return losses.distillation(targets, hidden, self._teachers_head, self.recipe.distill)

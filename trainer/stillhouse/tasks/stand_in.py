@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from stillhouse import recipe
 from stillhouse.corpus.batching import group_by_length
-from stillhouse.corpus.examples import Example
+from stillhouse.corpus.examples import Example, in_one_row
 from stillhouse.models.adapter import Adapter
 from stillhouse.models.tower import layer_states
 from stillhouse.tasks.agreement import Targets
@@ -40,9 +40,7 @@ class StandIn(nn.Module):
         """The student's layers at every token, in one row: [N, F]."""
         device = self.adapter.up.weight.device
         if not (self.student or self._frozen):
-            return torch.cat([example.features for example in examples if example.features is not None]).to(
-                device, non_blocking=True
-            )
+            return in_one_row((example.features for example in examples), device)
         lengths, states = [len(example.ids) for example in examples], dict[int, Tensor]()
         for group in group_by_length(lengths, sum(lengths)):
             ids, masked = [examples[i].ids for i in group], [examples[i].masked for i in group]
@@ -54,11 +52,7 @@ class StandIn(nn.Module):
     def forward(self, examples: list[Example], grad_scale: float = 1.0) -> Output:
         lengths = [len(example.ids) for example in examples]
         predicted = self.adapter(self.features(examples), lengths)
-        y = (
-            torch.cat([example.y for example in examples if example.y is not None])
-            .to(predicted.device, non_blocking=True)
-            .float()
-        )
+        y = in_one_row((example.y for example in examples), predicted.device).float()
 
         excess = (y.norm(dim=1) / (LARGE_NORM * self.targets.median_norm)).clamp(min=1)
         squared = ((predicted - y) / excess[:, None]).square().sum(1) / self.targets.variance

@@ -1,0 +1,60 @@
+"""Writes docs/recipe.md from the typed recipe."""
+
+import json
+from typing import Literal, get_args, get_origin
+
+from stillhouse import bundled
+from stillhouse.recipe import TASK_DEFAULTS
+from stillhouse.recipe_file import recipe_keys
+
+INTRODUCTION = """# Recipe reference
+
+<!-- Generated from trainer/stillhouse/recipe.py by `python tests/reference.py`. -->
+
+A recipe is a YAML file. It needs `task`, `model`, `data.sources` and, to distil, `teacher`. Overrides follow it on
+the command line, as `optim.lr=3e-4` or `--optim.lr=3e-4`; values are YAML, and items of a list go by number, as in
+`data.sources.0.path=my.jsonl`. Relative paths start from the working directory. A run's `recipe.yaml` has every key
+as it was resolved.
+
+## Defaults by task
+
+A language model that starts from `model.name` has an `optim.lr` of 5e-5, or 3e-4 with a LoRA. Otherwise these
+replace the defaults in the tables below:
+"""
+
+
+def choices(annotation):
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return (
+        [] if get_origin(annotation) is dict else [choice for part in get_args(annotation) for choice in choices(part)]
+    )
+
+
+def page():
+    lines = [INTRODUCTION]
+    lines += [
+        f"- `{task}`: " + ", ".join(f"`{key}={value}`" for key, value in keys.items())
+        for task, keys in TASK_DEFAULTS.items()
+    ]
+    sections = {}
+    for name, field in recipe_keys():
+        if field.description:
+            default = (
+                "required"
+                if field.is_required()
+                else ""
+                if field.default in (None, [], {})
+                else f"`{json.dumps(field.default)}`".replace('"', "")
+            )
+            options = f" One of `{'`, `'.join(found)}`." if len(found := choices(field.annotation)) > 1 else ""
+            sections.setdefault(name.partition(".")[0] if "." in name else "Top level", []).append(
+                f"| `{name}` | {default} | {field.description}{options} |"
+            )
+    for title, rows in sections.items():
+        lines += ["", f"## {title}", "", "| Key | Default | Meaning |", "|---|---|---|", *rows]
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    (bundled.ROOT / "docs/recipe.md").write_text(page())

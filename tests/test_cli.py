@@ -1,0 +1,132 @@
+"""The command line and the recipe, and the mistakes that people make with them."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+import reference
+import tiny
+from harness import MAIN, finish, launch, refusal, run, start
+from stillhouse import bundled, cli
+from stillhouse.recipe_file import load_recipe
+
+
+@pytest.mark.parametrize(
+    ("task", "overrides", "message"),
+    [
+        ("sft", "optim.learning_rate=1", "unknown key optim.learning_rate"),
+        ("sft", "train.lr=1", "did you mean optim.lr?"),
+        ("sft", "train.steps=many", "train.steps is 'many'"),
+        ("sft", "data.sources=chat.jsonl", "chat.jsonl does not exist"),
+        ("sft", "data.sources=empty.jsonl", "nothing to train on in empty.jsonl"),
+        ("sft", "data.sources=qa.jsonl", "qa.jsonl:1: a record with question, answer"),
+        ("sft", "data.sources=[{path: qa.jsonl, columns: {prompt: q, completion: answer}}]", "no column 'q'"),
+        ("sft", "data.val_size=1000", "data.val_size is 1000"),
+        ("sft", "data.max_len=4096", "reads at most 512 tokens"),
+        ("sft", "train.batch_tokens=64", "less than data.max_len"),
+        ("sft", "model.name=./nowhere", "./nowhere: no such folder"),
+        ("sft", "model.name=some/model", "launch/recipes/pretrain.yaml needs no download"),
+        ("sft", "model=null", "model"),
+        ("sft", "out=qa.jsonl", "cannot make the folder"),
+        ("pretrain", "model.config.hiden_size=8", "did you mean hidden_size?"),
+        ("pretrain", "data.sources=empty.jsonl", "too few"),
+        ("distill_hidden", "teacher.layers=[9]", "there is no layer 9"),
+        ("distill_logits", "teacher.name=other", "another vocabulary"),
+    ],
+)
+def test_a_mistake_is_named(world, task, overrides, message):
+    Path("empty.jsonl").touch()
+    Path("qa.jsonl").write_text('{"question": "Why?", "answer": "So."}\n')
+    tiny.save(Path("other"), tiny.model(), tiny.tokenizer(files=("text.txt",)))
+    assert message in refusal(getattr(world, task), overrides)
+
+
+def test_a_recipe_error_exits_with_2_before_torch_is_imported(world):
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", MAIN, world.sft, "sed=1"], capture_output=True, text=True
+    )
+    assert result.returncode == 2
+    assert result.stderr.endswith("unknown key sed: did you mean seed?\n")
+    assert not re.search(r"Traceback| torch\n", result.stderr)
+
+
+@pytest.mark.parametrize("config", ["one", "ddp2"])
+def test_under_a_launcher_an_error_is_printed_once(world, config):
+    assert launch(config, world.sft, "data.val_size=1000", succeeds=False).count("distinct examples; lower it") == 1
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_recipe_may_be_typed_and_saved_as_people_do(encoding):
+    text = (
+        "task: pretrain\r\nout: ~/runs\r\noptim: {lr: 3e-4}\r\ntrain:\r\ndata: {sources: a.txt, train_tokens: "
+        "20_000_000}\r\n"
+    )
+    Path("a.yaml").write_bytes(text.encode(encoding))
+    recipe = load_recipe(Path("a.yaml"), ["--data.val_tokens=1e6", "data.sources[0].filter=score >= 3"])
+    assert (recipe.optim.lr, recipe.data.train_tokens, recipe.data.val_tokens) == (3e-4, 20_000_000, 1_000_000)
+    assert (recipe.out, recipe.data.sources[0].filter) == (str(Path.home() / "runs"), "score >= 3")
+
+
+def test_remote_code_runs_only_if_the_recipe_allows_it(world):
+    folder = tiny.save(Path("custom"), tiny.model())
+    (folder / "mine.py").write_text(
+        "import pathlib\nimport transformers\npathlib.Path('ran').touch()\n"
+        "class Config(transformers.LlamaConfig):\n    model_type = 'mine'\n"
+        "class Model(transformers.LlamaForCausalLM):\n    config_class = Config\n"
+    )
+    classes = {"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config", "AutoModelForCausalLM": "mine.Model"}}
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | classes))
+    assert "trust_remote_code" in refusal(world.sft, "model.name=custom")
+    assert not Path("ran").exists()
+    run(world.sft, "model.name=custom", "model.trust_remote_code=true")
+    assert Path("ran").exists()
+
+
+def test_no_arguments_mean_the_demo():
+    command, file, *overrides = cli.with_command([])
+    recipe = load_recipe(Path(file), overrides)
+    assert (command, recipe.task, recipe.out) == ("train", "distill_hidden", "runs/demo")
+    assert Path(recipe.data.sources[0].path).is_file()
+    assert "did you mean train?" in refusal("trian")
+
+
+@pytest.mark.parametrize("file", sorted(bundled.ROOT.glob("launch/recipes/*.yaml")), ids=lambda file: file.stem)
+def test_every_shipped_recipe_is_valid(file):
+    for source in load_recipe(file).data.sources:
+        assert (bundled.ROOT / source.path).exists() or file.stem in ("fineweb_dclm", "shakespeare_char")
+
+
+@pytest.mark.parametrize("file", sorted(bundled.ROOT.glob("accelerate_configs/*.yaml")), ids=lambda file: file.stem)
+def test_every_shipped_config_is_valid(file):
+    from accelerate.commands.config.config_args import load_config_from_file
+    from deepspeed.runtime.zero.config import get_zero_config
+
+    if name := load_config_from_file(str(file)).deepspeed_config.get("deepspeed_config_file"):
+        assert get_zero_config(json.loads((bundled.ROOT / name).read_text())).stage == 2
+
+
+def test_a_gpu_config_needs_no_count_of_cards(world):
+    """`num_processes: auto` goes through the real launcher, which here finds no card and starts what it is told."""
+    output = finish(start("zero2_offload", MAIN, "plan", world.sft))
+    assert "ZeRO-2 with offload" in output
+
+
+def test_the_sweeps_parameters_are_recipe_keys():
+    for key, choices in yaml.safe_load((bundled.ROOT / "launch/sweep.yaml").read_text())["parameters"].items():
+        assert load_recipe(bundled.DEMO, [f"--{key}={choices['values'][0]}"]).flat()[key] == choices["values"][0]
+
+
+def test_the_recipe_reference_is_current():
+    assert (bundled.ROOT / "docs/recipe.md").read_text() == reference.page(), "run `python tests/reference.py`"
+
+
+def test_init_never_overwrites_an_edited_file():
+    run("init", "mine")
+    Path("mine/launch/recipes/sft.yaml").write_text("edited")
+    assert "differs" in refusal("init", "mine")
+    assert Path("mine/launch/recipes/sft.yaml").read_text() == "edited"
