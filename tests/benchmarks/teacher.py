@@ -1,0 +1,85 @@
+"""SmolLM2-360M as a teacher: the speed of caching, the cost of int8, and offloading to disk."""
+
+import argparse
+import random
+from pathlib import Path
+
+import torch
+
+from benchmarks.common import LARGE, absolute, now, scratch
+from stillhouse import recipe
+from stillhouse.corpus.examples import Example
+from stillhouse.engine.precision import DTYPES, native_precision
+from stillhouse.models import locate
+from stillhouse.models.tokenizer import load_tokenizer
+from stillhouse.targets.shard import Shard, write_shard
+from stillhouse.targets.teacher import Teacher
+
+SHARD, SINGLES = 512, 64
+
+
+def tokens_per_second(examples, work):
+    started = now()
+    result = work(examples)
+    return sum(len(example.ids) for example in examples) / (now() - started), result
+
+
+def ceiling(model, device, dtype):
+    """Tokens per second if the teacher's linear layers were all, at the speed of one large product."""
+    x, weight = torch.randn(2048, 960, device=device, dtype=dtype), torch.randn(2560, 960, device=device, dtype=dtype)
+    times = []
+    for _ in range(20):
+        started = now()
+        x @ weight.T
+        times.append(now() - started)
+    linear = sum(layer.weight.numel() for layer in model.modules() if isinstance(layer, torch.nn.Linear))
+    return len(x) * weight.numel() / sorted(times)[10] / linear
+
+
+def store(name, examples, targets, kind):
+    error, rows = write_shard(Path(name), examples, targets, [len(example.ids) for example in examples], kind)
+    shard = Shard(Path(name))
+    return error / rows, Path(name).stat().st_size, [shard[i].y.float() for i in range(len(examples))]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("prompts", type=absolute)
+    texts = random.Random(0).sample(parser.parse_args().prompts.read_text().splitlines(), SHARD)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    spec, precision = recipe.Teacher(name=LARGE), native_precision(device)
+    folder = locate.fetch_model(spec)
+    examples = [Example(torch.tensor(ids), "") for ids in load_tokenizer(folder)(texts).input_ids]
+    teacher = Teacher(folder, spec, precision, device)
+    batching, _ = teacher.self_check(examples[:64])
+
+    with scratch(), torch.no_grad():
+        batched, targets = tokens_per_second(examples, lambda batch: teacher.targets(batch, batching))
+        single, _ = tokens_per_second(examples[:SINGLES], lambda batch: [teacher.model(e.ids[None].to(device)).last_hidden_state.cpu() for e in batch])
+        most = ceiling(teacher.model, device, DTYPES[precision])
+        print(f"{precision}: {batched:.0f} tokens/s, {batched / single:.2f}x one prompt per forward, {batched / most:.0%} of the ceiling")
+
+        error, size, decoded = store("int8", examples, targets, "int8")
+        head = teacher.model.embed_tokens.weight.float().cpu()  # tied
+        exact, rounded = ((torch.cat(rows[:128]).float() @ head.T).log_softmax(1) for rows in (targets, decoded))
+        kl = (exact.exp() * (exact - rounded)).sum(1).mean()
+        print(f"int8: {size / store('bf16', examples, targets, 'bf16')[1]:.3f} of bf16's bytes, error {error:.2%}, mean KL {kl:.1e}")
+
+        few, before = examples[:128], teacher.targets(examples[:32], batching)
+        spec.layers = [16]
+        middle = teacher.targets(few, batching)
+        error, _, decoded = store("middle", few, middle, "int8")
+        first = max(float((ours[0] - theirs[0]).norm() / theirs[0].norm()) for ours, theirs in zip(decoded, middle, strict=True))
+        print(f"int8 at layer 16: error {error:.2%}, and at most {first:.2%} on first tokens")
+
+        weights = sum(p.nbytes for p in teacher.model.parameters())
+        offloaded, present = Teacher(folder, recipe.Teacher(name=LARGE, max_memory=weights // 4), precision, device), []
+        for layer in offloaded.model.layers:
+            layer.mlp.act_fn.register_forward_hook(lambda *_: present.append(sum(p.nbytes for p in offloaded.model.parameters() if p.device.type == device.type)))
+        same = all(map(torch.equal, before, offloaded.targets(examples[:32], batching)))
+        largest = offloaded.model.layers[0].mlp.up_proj.weight.nbytes
+        print(f"offloaded: targets {'bit-equal' if same else 'DIFFER'}, at most {(max(present) + largest) / weights:.0%} of the weights on the device")
+
+
+if __name__ == "__main__":
+    main()
