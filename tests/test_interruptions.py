@@ -111,8 +111,8 @@ def test_the_slurm_script_waits_for_the_save_and_requeues():
     scripts = {
         "launch/setup.sh": "",
         "bin/scontrol": 'echo "scontrol $1" >> calls; [ "$1" = show ] && echo 127.0.0.1',
-        "bin/scancel": 'echo "scancel $*" >> calls; touch signalled',
-        "bin/srun": 'sleep 0.5; kill -TERM $PPID; until [ -e signalled ]; do sleep 0.1; done; echo "saved ${@: -1}" >> calls',
+        "bin/scancel": 'echo "scancel $*" >> calls; touch sent',
+        "bin/srun": 'sleep 1; kill -TERM $PPID; until [ -e sent ]; do sleep .1; done; echo "saved ${@: -1}" >> calls',
     }
     for name, text in scripts.items():
         Path(name).parent.mkdir(exist_ok=True)

@@ -58,7 +58,10 @@ def ours(options, meter):
     model = {"name": SMALL, "lora": {"rank": 16} if options.lora else None}
     train = {"steps": 100, "batch_tokens": 2048, "precision": options.precision}
     with patch.object(Stepper, "take", measured):
-        run(write_recipe(task="sft", model=model, data=gsm8k(options.gsm8k, val_size=0, limit=EXAMPLES), train=train), *OURS[options.side])
+        run(
+            write_recipe(task="sft", model=model, data=gsm8k(options.gsm8k, val_size=0, limit=EXAMPLES), train=train),
+            *OURS[options.side],
+        )
 
 
 def trl(options, meter):
@@ -70,7 +73,9 @@ def trl(options, meter):
 
     class Counting(SFTTrainer):
         def training_step(self, model, inputs, *rest, **named):
-            meter.tokens += int(inputs["attention_mask"].sum()) if "attention_mask" in inputs else inputs["input_ids"].numel()
+            meter.tokens += (
+                int(inputs["attention_mask"].sum()) if "attention_mask" in inputs else inputs["input_ids"].numel()
+            )
             return super().training_step(model, inputs, *rest, **named)
 
     class Marking(TrainerCallback):
@@ -81,9 +86,25 @@ def trl(options, meter):
             meter.end_step()
 
     records = map(json.loads, options.gsm8k.read_text().splitlines()[:EXAMPLES])
-    rows = [{"prompt": [{"role": "user", "content": r["question"]}], "completion": [{"role": "assistant", "content": r["answer"]}]} for r in records]
-    numerics = {name: options.precision == name for name in ("bf16", "fp16")} | {"model_init_kwargs": {"dtype": torch.float32}}
-    settings = SFTConfig("run", max_steps=100, use_cpu=not torch.cuda.is_available(), report_to="none", disable_tqdm=True, **numerics, **TRL[options.side])
+    rows = [
+        {
+            "prompt": [{"role": "user", "content": r["question"]}],
+            "completion": [{"role": "assistant", "content": r["answer"]}],
+        }
+        for r in records
+    ]
+    numerics = {name: options.precision == name for name in ("bf16", "fp16")} | {
+        "model_init_kwargs": {"dtype": torch.float32}
+    }
+    settings = SFTConfig(
+        "run",
+        max_steps=100,
+        use_cpu=not torch.cuda.is_available(),
+        report_to="none",
+        disable_tqdm=True,
+        **numerics,
+        **TRL[options.side],
+    )
     lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM") if options.lora else None
     Counting(SMALL, settings, train_dataset=Dataset.from_list(rows), peft_config=lora, callbacks=[Marking()]).train()
 
@@ -105,8 +126,19 @@ def main():
             (ours if options.side in OURS else trl)(options, meter)
         print(f"\n{meter.result()}")
         return
-    shared = [options.gsm8k, "--precision", options.precision, "--steps", options.steps, *["--lora"] * options.lora, *["--memory"] * options.memory]
-    rounds = [{side: in_a_process("benchmarks.against_trl", *shared, "--side", side) for side in options.sides} for _ in range(options.rounds)]
+    shared = [
+        options.gsm8k,
+        "--precision",
+        options.precision,
+        "--steps",
+        options.steps,
+        *["--lora"] * options.lora,
+        *["--memory"] * options.memory,
+    ]
+    rounds = [
+        {side: in_a_process("benchmarks.against_trl", *shared, "--side", side) for side in options.sides}
+        for _ in range(options.rounds)
+    ]
     for side in options.sides:
         print(f"{side}: {median(results[side] for results in rounds):.4g} {'GiB' if options.memory else 'tokens/s'}")
 

@@ -31,7 +31,11 @@ def attempt(context, arguments, seconds):
 
 
 def stored(folder):
-    files = {str(file.relative_to(folder)): file.read_bytes() for file in Path(folder).rglob("*") if file.is_file() and ".locks" not in file.parts}
+    files = {
+        str(file.relative_to(folder)): file.read_bytes()
+        for file in Path(folder).rglob("*")
+        if file.is_file() and ".locks" not in file.parts
+    }
     assert files
     return files
 
@@ -43,14 +47,29 @@ def main():
     parser.add_argument("--kills", type=int, default=100)
     options, chance = parser.parse_args(), random.Random(0)
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.common", "harness", "stillhouse.run", "transformers.models.llama.modeling_llama", "transformers.models.auto.tokenization_auto", "matplotlib.figure"])
+    context.set_forkserver_preload(
+        [
+            "benchmarks.common",
+            "harness",
+            "stillhouse.run",
+            "transformers.models.llama.modeling_llama",
+            "transformers.models.auto.tokenization_auto",
+            "matplotlib.figure",
+        ]
+    )
 
     with scratch():
         world = World(Path.cwd())
         training = ["train.steps=40", "checkpoint.every=2", "train.threads=1"]
         jobs = {
             "prepare": ["prepare", world.pretrain, f"data.sources={options.text}"],
-            "cache": ["cache", world.distill_hidden, f"data.sources={options.prompts}", "teacher.shard_size=256", "train.threads=1"],
+            "cache": [
+                "cache",
+                world.distill_hidden,
+                f"data.sources={options.prompts}",
+                "teacher.shard_size=256",
+                "train.threads=1",
+            ],
             "train distill_hidden": [world.distill_hidden, *training],
             "train distill_logits": [world.distill_logits, f"model.name={world.with_dropout}", *training],
             "train sft": [world.sft, f"model.name={world.with_dropout}", *training],
@@ -62,7 +81,9 @@ def main():
             whole, kills, results = time.perf_counter() - started, 0, 0
             while kills < options.kills // len(jobs):
                 broken = [*arguments, "out=broken/run", "cache_dir=broken/cache"]
-                while not attempt(context, broken, chance.uniform(0, 0.7 * whole) if kills < options.kills // len(jobs) else None):
+                while not attempt(
+                    context, broken, chance.uniform(0, 0.7 * whole) if kills < options.kills // len(jobs) else None
+                ):
                     kills += 1
                 assert stored("whole/cache") == stored("broken/cache")
                 if name.startswith("train"):

@@ -27,7 +27,13 @@ def main():
             outcome = take(self, step, draws, *rest)
         else:
             teachers[:] = teachers or [Teacher(locate.fetch_model(spec), spec, spec.precision, self.ranks.device, True)]
-            live = dict(zip((draw.row for draw in draws), teachers[0].targets(list(map(read, draws)), teachers[0].batching()), strict=True))
+            live = dict(
+                zip(
+                    (draw.row for draw in draws),
+                    teachers[0].targets(list(map(read, draws)), teachers[0].batching()),
+                    strict=True,
+                )
+            )
             with patch.object(Draw, "read", lambda draw: replace(read(draw), y=live[draw.row])):
                 outcome = take(self, step, draws, *rest)
         spent["cached" if step % 2 else "live"].append((now() - started, outcome.row["tokens"]))
@@ -36,7 +42,9 @@ def main():
     with scratch(), patch.object(Stepper, "take", take), suppress(Enough):
         data, train = gsm8k(options.gsm8k, val_size=0, limit=20), {"batch_tokens": 1024, "steps": 100}
         run(write_recipe(task="distill_logits", model={"name": SMALL}, teacher={"name": LARGE}, data=data, train=train))
-    cached, live = (sum(tokens for _, tokens in steps[1:]) / sum(seconds for seconds, _ in steps[1:]) for steps in spent.values())
+    cached, live = (
+        sum(tokens for _, tokens in steps[1:]) / sum(seconds for seconds, _ in steps[1:]) for steps in spent.values()
+    )
     print(f"cached {cached:.0f} tokens/s, live {live:.0f}: {cached / live:.2f}x")
 
 

@@ -19,7 +19,12 @@ def on_the_device(stepper, draws):
         stepper._accumulate(draws, None)
     stepper.backend.discard_gradients()
     tracer = WithoutProducts(*existing_tensors())
-    host = tracer.now - WithoutProducts(*stepper.task.module.parameters(), [bucket.buffer for bucket in stepper.backend.zero.ipg_buckets.values()]).now
+    host = (
+        tracer.now
+        - WithoutProducts(
+            *stepper.task.module.parameters(), [bucket.buffer for bucket in stepper.backend.zero.ipg_buckets.values()]
+        ).now
+    )
     with tracer:
         stepper._accumulate(draws, None)
     return tracer.peak - host
@@ -46,7 +51,10 @@ def main():
 
     with patch.object(memory.Estimate, "choose", choose), patch.object(Stepper, "take", take), suppress(Enough):
         cli.execute([*sys.argv[1:], "data.val_size=0", "data.probes={}", "train.steps=3", "log.wandb.mode=disabled"])
-    console.say(f"planned {console.size(found['planned'])}, measured {console.size(found['measured'])}: {found['planned'] / found['measured'] - 1:+.1%}")
+    console.say(
+        f"planned {console.size(found['planned'])}, measured {console.size(found['measured'])}: "
+        f"{found['planned'] / found['measured'] - 1:+.1%}"
+    )
 
 
 if __name__ == "__main__":

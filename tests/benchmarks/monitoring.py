@@ -12,8 +12,16 @@ from stillhouse.health.updates import UpdateSample
 from stillhouse.loop import Loop
 from stillhouse.step import Stepper
 
-# The hooks call gradient_sums directly. All else goes through the others, including the norm that clipping needs anyway.
-PARTS = [(gradients, "gradient_sums"), (Stepper, "_exchange"), (Stepper, "_layer_figures"), (UpdateSample, "__init__"), (Guard, "watch"), (Loop, "_record")]
+# The hooks call gradient_sums directly. All else goes through the others, including the norm that clipping needs
+# anyway.
+PARTS = [
+    (gradients, "gradient_sums"),
+    (Stepper, "_exchange"),
+    (Stepper, "_layer_figures"),
+    (UpdateSample, "__init__"),
+    (Guard, "watch"),
+    (Loop, "_record"),
+]
 
 
 def main():
@@ -44,7 +52,11 @@ def main():
         for owner, name in PARTS:
             patches.enter_context(patch.object(owner, name, timed(getattr(owner, name))))
         patches.enter_context(patch.object(Stepper, "take", take))
-        run(write_recipe(task="sft", model={"name": SMALL}, data=gsm8k(options.gsm8k, val_size=0), train={"batch_tokens": 2048}))
+        run(
+            write_recipe(
+                task="sft", model={"name": SMALL}, data=gsm8k(options.gsm8k, val_size=0), train={"batch_tokens": 2048}
+            )
+        )
     print(f"{1000 * sum(spent) / options.steps:.0f} ms a step, {sum(spent) / (marks[-1] - marks[0]):.2%} of it")
 
 

@@ -8,19 +8,37 @@ from torch.utils._pytree import tree_map_only
 from tracing import TensorPeak
 
 aten = torch.ops.aten
-PRODUCTS = {aten.mm, aten.addmm, aten.addmm_, aten.bmm, aten._scaled_dot_product_flash_attention_for_cpu, aten._scaled_dot_product_flash_attention_for_cpu_backward}
+PRODUCTS = {
+    aten.mm,
+    aten.addmm,
+    aten.addmm_,
+    aten.bmm,
+    aten._scaled_dot_product_flash_attention_for_cpu,
+    aten._scaled_dot_product_flash_attention_for_cpu_backward,
+}
 
 
 class WithoutProducts(TensorPeak):
-    """Matrix products return zeros of their shape. That takes the same memory, and spares a CPU hours of 16-bit sums."""
+    """Matrix products return zeros of their shape.
+
+    That takes the same memory, and spares a CPU hours of 16-bit sums.
+    """
 
     def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
         if operation.overloadpacket not in PRODUCTS:
             return super().__torch_dispatch__(operation, types, arguments, keywords)
         if operation._schema.is_mutable:
             return (keywords or {}).get("out", arguments[0])
-        on_meta, named = tree_map_only(torch.Tensor, lambda x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta"), (arguments, keywords or {}))
-        result = tree_map_only(torch.Tensor, lambda x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype).zero_(), operation(*on_meta, **named))
+        on_meta, named = tree_map_only(
+            torch.Tensor,
+            lambda x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta"),
+            (arguments, keywords or {}),
+        )
+        result = tree_map_only(
+            torch.Tensor,
+            lambda x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype).zero_(),
+            operation(*on_meta, **named),
+        )
         self.note((arguments, result))
         return result
 

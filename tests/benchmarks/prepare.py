@@ -24,7 +24,9 @@ def loop(tokenizer):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("texts", type=absolute, nargs="+")
-    paragraphs = [text for path in parser.parse_args().texts for text in path.read_text("utf-8-sig").split("\n\n") if text.strip()]
+    paragraphs = [
+        text for path in parser.parse_args().texts for text in path.read_text("utf-8-sig").split("\n\n") if text.strip()
+    ]
     with scratch():
         for times in (1, 10):
             Path(f"{times}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in paragraphs) * times)
@@ -37,7 +39,10 @@ def main():
             ours.append(now() - started)
             loop(tokenizer)
             theirs.append(now() - started - ours[-1])
-    print(f"{len(paragraphs):,} paragraphs: {median(ours):.2f} s against the loop's {median(theirs):.2f} s, {median(theirs) / median(ours):.2f}x")
+    print(
+        f"{len(paragraphs):,} paragraphs: {median(ours):.2f} s against the loop's {median(theirs):.2f} s, "
+        f"{median(theirs) / median(ours):.2f}x"
+    )
     print(f"peak memory {peaks[0]:.0f} MiB, and {peaks[1]:.0f} MiB at ten times the input")
 
 

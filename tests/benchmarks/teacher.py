@@ -55,30 +55,48 @@ def main():
 
     with scratch(), torch.no_grad():
         batched, targets = tokens_per_second(examples, lambda batch: teacher.targets(batch, batching))
-        single, _ = tokens_per_second(examples[:SINGLES], lambda batch: [teacher.model(e.ids[None].to(device)).last_hidden_state.cpu() for e in batch])
+        single, _ = tokens_per_second(
+            examples[:SINGLES],
+            lambda batch: [teacher.model(e.ids[None].to(device)).last_hidden_state.cpu() for e in batch],
+        )
         most = ceiling(teacher.model, device, DTYPES[precision])
-        print(f"{precision}: {batched:.0f} tokens/s, {batched / single:.2f}x one prompt per forward, {batched / most:.0%} of the ceiling")
+        print(
+            f"{precision}: {batched:.0f} tokens/s, {batched / single:.2f}x one prompt per forward, "
+            f"{batched / most:.0%} of the ceiling"
+        )
 
         error, size, decoded = store("int8", examples, targets, "int8")
         head = teacher.model.embed_tokens.weight.float().cpu()  # tied
         exact, rounded = ((torch.cat(rows[:128]).float() @ head.T).log_softmax(1) for rows in (targets, decoded))
         kl = (exact.exp() * (exact - rounded)).sum(1).mean()
-        print(f"int8: {size / store('bf16', examples, targets, 'bf16')[1]:.3f} of bf16's bytes, error {error:.2%}, mean KL {kl:.1e}")
+        print(
+            f"int8: {size / store('bf16', examples, targets, 'bf16')[1]:.3f} of bf16's bytes, error {error:.2%}, "
+            f"mean KL {kl:.1e}"
+        )
 
         few, before = examples[:128], teacher.targets(examples[:32], batching)
         spec.layers = [16]
         middle = teacher.targets(few, batching)
         error, _, decoded = store("middle", few, middle, "int8")
-        first = max(float((ours[0] - theirs[0]).norm() / theirs[0].norm()) for ours, theirs in zip(decoded, middle, strict=True))
+        first = max(
+            float((ours[0] - theirs[0]).norm() / theirs[0].norm()) for ours, theirs in zip(decoded, middle, strict=True)
+        )
         print(f"int8 at layer 16: error {error:.2%}, and at most {first:.2%} on first tokens")
 
         weights = sum(p.nbytes for p in teacher.model.parameters())
         offloaded, present = Teacher(folder, recipe.Teacher(name=LARGE, max_memory=weights // 4), precision, device), []
         for layer in offloaded.model.layers:
-            layer.mlp.act_fn.register_forward_hook(lambda *_: present.append(sum(p.nbytes for p in offloaded.model.parameters() if p.device.type == device.type)))
+            layer.mlp.act_fn.register_forward_hook(
+                lambda *_: present.append(
+                    sum(p.nbytes for p in offloaded.model.parameters() if p.device.type == device.type)
+                )
+            )
         same = all(map(torch.equal, before, offloaded.targets(examples[:32], batching)))
         largest = offloaded.model.layers[0].mlp.up_proj.weight.nbytes
-        print(f"offloaded: targets {'bit-equal' if same else 'DIFFER'}, at most {(max(present) + largest) / weights:.0%} of the weights on the device")
+        print(
+            f"offloaded: targets {'bit-equal' if same else 'DIFFER'}, "
+            f"at most {(max(present) + largest) / weights:.0%} of the weights on the device"
+        )
 
 
 if __name__ == "__main__":

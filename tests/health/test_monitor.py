@@ -18,7 +18,7 @@ def train(monitor, steps):
         loss = model(torch.tensor([1, 2])).square().mean()
         loss.backward()
         monitor.step(loss, model, step)
-    return torch.cat([p.grad.flatten() for p in model.parameters()]).double()
+    return torch.cat([p.grad.flatten() for p in model.parameters()]).double().numpy()
 
 
 def rows(path):
@@ -31,7 +31,7 @@ def test_its_figures_are_those_of_a_float64_calculation():
     flat = train(monitor, [1])
     found = monitor.get_metrics()
     assert [found[f"grad_{name}"] for name in ("norm", "mean", "std", "dead_pct")] == pytest.approx(
-        [flat.norm(), flat.abs().mean(), flat.std(correction=0), 100 * 32 / 45]
+        [np.linalg.norm(flat), abs(flat).mean(), flat.std(), 100 * 32 / 45]
     )
     assert not list(Path().iterdir())
 

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 import tiny
 from stillhouse.corpus.examples import Example
-from stillhouse.models import attention, causal, head, losses, trainable
+from stillhouse.models import attention, causal, head, losses, packing, trainable
 from stillhouse.tasks.causal_lm import NextToken
 
 CAUSAL = [family for family in tiny.FAMILIES if family not in ("t5", "bert")]
@@ -17,7 +17,14 @@ def examples():
         weights = torch.randint(3, (length,), generator=generator) / 2
         weights[0], weights[2] = 0, 1
         found.append(Example(torch.randint(tiny.VOCABULARY, (length,), generator=generator), "", weights))
+    found[1].ids[:6], found[3].ids[:9], found[4].ids[:] = found[0].ids[:6], found[0].ids[:9], found[0].ids[:3]
     return found
+
+
+def test_a_shared_beginning_is_in_the_row_once():
+    pack = packing.Pack([torch.tensor(ids) for ids in ([5, 6, 7, 8], [5, 6, 9], [6, 7])], torch.device("cpu"))
+    assert (pack.ids.tolist(), pack.positions.tolist()) == ([5, 6, 7, 8, 9, 6, 7], [0, 1, 2, 3, 2, 0, 1])
+    assert pack.spread(pack.ids).tolist() == [5, 6, 7, 8, 5, 6, 9, 6, 7]
 
 
 @pytest.mark.parametrize("mode", ["as on a CPU", "as on a GPU", "checkpointed"])
@@ -31,8 +38,8 @@ def test_a_batch_equals_its_examples_one_by_one_in_plain_transformers(family, mo
 
     monkeypatch.setattr(head, "chunk_tokens", lambda _: 7)
     if mode == "as on a GPU":
-        group = attention.group_documents
-        monkeypatch.setattr(attention, "group_documents", lambda lengths, device: group(lengths, device, pad=True))
+        group = packing.group_documents
+        monkeypatch.setattr(packing, "group_documents", lambda lengths, device: group(lengths, device, pad=True))
         monkeypatch.setattr(attention, "has_fast_gqa", lambda _: False)
     module = NextToken(model, lambda _, targets: losses.cross_entropy(targets))
     causal.check_head(model, causal.head_of(model))

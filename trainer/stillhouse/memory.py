@@ -14,8 +14,8 @@ from stillhouse.engine import launch_config
 from stillhouse.engine.precision import DTYPES
 from stillhouse.engine.ranks import Ranks
 from stillhouse.errors import Failure, UserError
-from stillhouse.models import footprint, tower
-from stillhouse.models.adapter import Adapter, AdapterShape, default_layers
+from stillhouse.models import footprint
+from stillhouse.models.adapter import Adapter, AdapterShape
 from stillhouse.models.head import chunk_tokens
 from stillhouse.recipe import Recipe
 from stillhouse.tasks.base import Task
@@ -24,7 +24,8 @@ USABLE = 0.9  # of the device's memory; the allocator loses the rest to fragment
 CPU_MICRO_BATCH = 2048  # a larger one is no faster on a CPU
 OPTIMIZER_BYTES = {"adamw": 8.0, "adamw_8bit": 2.1, "muon": 6.0}
 OFFLOAD_HOST_BYTES = 20
-LOGIT_BUFFERS = {"sft": 1, "pretrain": 1, "forward_kl": 5, "reverse_kl": 6, "jsd": 9}
+LAYER_GRADIENTS = 0.4  # what a layer's backward pass adds to its activations
+LOGIT_BUFFERS = {"forward_kl": 5, "reverse_kl": 6, "jsd": 9}
 
 
 @dataclass(frozen=True)
@@ -49,79 +50,61 @@ class Estimate:
 
     def _add_adapter(self, config: Any) -> None:
         settings, model = self.recipe.adapter, self.model
-        layers = settings.layers or default_layers(tower.depth(config))
-        shape = AdapterShape(
-            layers,
-            model.width,
-            self.teacher_width,
-            settings.width,
-            0.0,
-            settings.attention_blocks,
-            True,
-            self.recipe.data.max_len,
-        )
+        shape = AdapterShape.of(settings, config, self.teacher_width, causal=True, max_len=self.recipe.data.max_len)
         with torch.device("meta"):
             sizes = [p.numel() for p in Adapter(shape).parameters()]
         model.trained, model.largest = model.trained + sum(sizes), max(model.largest, *sizes)
         model.copies += 2 * sum(sizes) * (self.dtype != torch.float32 and not self.launch.zero)
-        values = (
-            5 * len(layers) * model.width
-            + 3 * settings.width
-            + 8 * self.teacher_width
-            + 8192 * settings.attention_blocks
-        )
-        model.per_token += 4 * values
-        model.per_token_checkpointed += 4 * values
+        per_token = 4 * shape.values_per_token
+        model.per_token += per_token
+        model.per_token_checkpointed += per_token
 
     @property
     def resident(self) -> float:
         """Weights and optimizer state."""
         model, launch, size = self.model, self.launch, self.dtype.itemsize
-        teachers_head = model.head_rows * self.teacher_width * size
-        if not launch.zero:
-            buckets = (
-                4 * model.trained * (launch.ranks > 1)
-            )  # DDP's, beside the gradients of a step's first micro-batches
-            return (
-                model.frozen_bytes
-                + teachers_head
-                + model.trained * (4 + OPTIMIZER_BYTES[self.recipe.optim.name])
-                + buckets
-            )
-        return (
-            model.frozen_bytes + teachers_head + model.trained * (size + (0 if launch.offload else 12 / launch.ranks))
-        )
+        frozen = model.frozen_bytes + model.head_rows * self.teacher_width * size
+        if launch.zero:
+            return frozen + model.trained * (size + (0 if launch.offload else 12 / launch.ranks))
+        ddp_buckets = 4 * (launch.ranks > 1)
+        return frozen + model.trained * (4 + OPTIMIZER_BYTES[self.recipe.optim.name] + ddp_buckets)
 
     @property
     def host(self) -> float:
         """What offloading keeps in host memory, over all ranks."""
         return OFFLOAD_HOST_BYTES * self.model.trained * self.launch.offload
 
-    def _head(self, tokens: int) -> float:
-        model, size = self.model, self.dtype.itemsize
+    def _head(self, tokens: int) -> tuple[float, float]:
+        """What the head needs while it works, and the gradient that it leaves until the backward pass."""
+        model, size, recipe = self.model, self.dtype.itemsize, self.recipe
         if not model.head_rows:
-            return 0
-        buffers = LOGIT_BUFFERS[
-            self.recipe.distill.divergence if self.recipe.task == "distill_logits" else self.recipe.task
-        ]
-        logits = min(tokens, chunk_tokens(model.head_rows)) * model.head_rows * (4 * buffers + size % 4)
-        # Its gradient; and under autocast a 16-bit copy of it, and each chunk's part of the gradient.
-        per_weight = (size if self.launch.zero else 4 + 2 * (size % 4)) * model.head_trained
-        return logits + per_weight * model.head_rows * model.width
+            return 0, 0
+        rounded = 0 if size == 4 else size
+        buffers = LOGIT_BUFFERS[recipe.distill.divergence] if recipe.task == "distill_logits" else 1
+        logits = min(tokens, chunk_tokens(model.head_rows)) * model.head_rows * (4 * buffers + rounded)
+        weights = model.head_rows * model.width * model.head_trained
+        if self.launch.zero:
+            return logits, weights * size
+        return logits + 2 * rounded * weights, 4 * weights  # autocast's copy, and each chunk's part of the gradient
 
     def peak(self, tokens: int, checkpointing: bool) -> float:
+        """The largest of three moments: in the head, in a layer's backward pass, and at the embedding's gradient."""
         model, launch, size = self.model, self.launch, self.dtype.itemsize
-        kept = tokens * (model.per_token_checkpointed if checkpointing else model.per_token) + model.copies
-        forward = kept + max(self._head(tokens), tokens * model.layer_per_token)
+        head, head_gradient = self._head(tokens)
+        kept = (
+            tokens * (model.per_token_checkpointed if checkpointing else model.per_token) + model.copies + head_gradient
+        )
+        layer = tokens * model.layer_per_token * (LAYER_GRADIENTS + checkpointing)
         if launch.zero:
             partition = 0 if launch.offload else 4 * model.trained / launch.ranks
             bucket = min(launch_config.BUCKET, model.trained) * size
-            return self.resident + partition + bucket + max(forward, 3 * size * model.largest, partition)
-        gradients = 4 * model.trained
-        accumulates = tokens * launch.ranks < self.recipe.train.batch_tokens
-        return self.resident + max(
-            forward + gradients * accumulates, gradients + 4 * model.largest * (2 if accumulates else 1)
-        )
+            return (
+                self.resident + partition + bucket + max(kept + max(head, layer), 3 * size * model.largest, partition)
+            )
+        gradients, embedding = 4 * model.trained, 4 * model.largest
+        if tokens * launch.ranks < self.recipe.train.batch_tokens:  # earlier micro-batches have left their gradients
+            return self.resident + gradients + max(kept + max(head, layer), 2 * embedding)
+        return self.resident + max(kept + head, max(kept, gradients) + layer, gradients + embedding)
 
     def choose(self, capacity: float, longest: int, cpu: bool) -> tuple[int, bool]:
         """The fastest micro-batch size and checkpointing that fit, within what the recipe fixes.

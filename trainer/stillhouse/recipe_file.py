@@ -84,9 +84,11 @@ def _apply(tree: dict[str, Any], override: str) -> None:
     *parents, last = re.sub(r"\[(\d+)\]", r".\1", name).split(".")
     node: Any = tree
     try:
-        for part in parents:
+        for part, following in zip(parents, [*parents, last][1:], strict=True):
             slot: Any = int(part) if isinstance(node, list) else part
             child = node[slot] if isinstance(node, list) else node.get(slot)
+            if part == "sources" and following.isdigit() and not isinstance(child, list):
+                child = [child]  # a lone source needs no list around it
             if isinstance(node, list) and isinstance(child, str):
                 child = {"path": child}
             node[slot] = {} if child is None else child

@@ -1,12 +1,15 @@
 """The adapter, which maps a student's hidden states to the teacher's."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from stillhouse.models.attention import Group, make_group
+from stillhouse import recipe
+from stillhouse.models import tower
+from stillhouse.models.packing import Group, make_group
 
 HEAD_WIDTH = 64
 BLOCK_WIDTH = 512
@@ -23,6 +26,25 @@ class AdapterShape:
     attention_blocks: int
     causal: bool
     max_len: int
+
+    @classmethod
+    def of(
+        cls, settings: recipe.Adapter, student: Any, teacher_width: int, causal: bool, max_len: int
+    ) -> "AdapterShape":
+        """`student` is its config."""
+        layers, width = settings.layers or default_layers(tower.depth(student)), student.get_text_config().hidden_size
+        return cls(
+            layers, width, teacher_width, settings.width, settings.dropout, settings.attention_blocks, causal, max_len
+        )
+
+    @property
+    def features(self) -> int:
+        return len(self.layers) * self.student_width
+
+    @property
+    def values_per_token(self) -> int:
+        """About how many activations training keeps."""
+        return 5 * self.features + 3 * self.width + 8 * self.teacher_width + 16 * BLOCK_WIDTH * self.attention_blocks
 
 
 def default_layers(depth: int) -> list[int]:
@@ -48,7 +70,7 @@ class Adapter(nn.Module):
     def __init__(self, shape: AdapterShape) -> None:
         super().__init__()
         self.shape = shape
-        features = len(shape.layers) * shape.student_width
+        features = shape.features
         self.register_buffer("feature_mean", torch.zeros(2, features))
         self.register_buffer("feature_std", torch.ones(2, features))
         self.register_buffer("target_mean", torch.zeros(2, shape.teacher_width))

@@ -2,48 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import groupby
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from stillhouse.models.packing import Pack
+
 NAME = "per_document"
-
-
-@dataclass
-class Group:
-    """Neighbouring documents that go through one SDPA call, as a batch of shape [count, length]."""
-
-    count: int
-    length: int
-    tokens: int
-    gather: Tensor | None = None  # [count * length] positions in the group, for documents of unequal length
-    real: Tensor | None = None  # [tokens] positions in the padded batch
-
-    def pad(self, x: Tensor) -> Tensor:
-        """[tokens, ...] to [count, length, ...]. Padding repeats a document's last token."""
-        return (x if self.gather is None else x[self.gather]).unflatten(0, (self.count, self.length))
-
-    def unpad(self, x: Tensor) -> Tensor:
-        return x.flatten(0, 1) if self.real is None else x.flatten(0, 1)[self.real]
-
-
-def make_group(lengths: list[int], device: torch.device) -> Group:
-    group = Group(len(lengths), max(lengths), sum(lengths))
-    if min(lengths) < group.length:
-        sizes, steps = torch.tensor(lengths)[:, None], torch.arange(group.length)
-        group.gather = (sizes.cumsum(0) - sizes + steps.minimum(sizes - 1)).flatten().to(device, non_blocking=True)
-        group.real = (steps < sizes).flatten().nonzero()[:, 0].to(device, non_blocking=True)
-    return group
-
-
-def group_documents(lengths: list[int], device: torch.device, pad: bool | None = None) -> list[Group]:
-    """A CPU pays for padding and a GPU for kernel launches, so only on a GPU do lengths within 2x share a call."""
-    pad = device.type != "cpu" if pad is None else pad
-    return [make_group(list(run), device) for _, run in groupby(lengths, lambda n: (n - 1).bit_length() if pad else n)]
 
 
 def has_fast_gqa(x: Tensor) -> bool:
@@ -58,7 +25,7 @@ def per_document_attention(
     value: Tensor,
     attention_mask: int | None,
     *,
-    documents: list[Group],
+    pack: Pack,
     dropout: float = 0.0,
     scaling: float | None = None,
     softcap: float | None = None,
@@ -68,9 +35,10 @@ def per_document_attention(
     window, repeats = attention_mask, query.shape[1] // key.shape[1]
     if repeats > 1 and (softcap or window or not has_fast_gqa(value)):
         key, value, repeats = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1), 1
-    parts = [x.squeeze(0).transpose(0, 1).split([group.tokens for group in documents]) for x in (query, key, value)]
+    sizes = [group.tokens for group in pack.groups]
+    parts = [pack.spread(x.squeeze(0).transpose(0, 1)).split(sizes) for x in (query, key, value)]
     outputs = []
-    for group, *inputs in zip(documents, *parts, strict=True):
+    for group, *inputs in zip(pack.groups, *parts, strict=True):
         q, k, v = (group.pad(x).transpose(1, 2) for x in inputs)
         mask = None
         if softcap or (window and group.length > window):
@@ -78,16 +46,14 @@ def per_document_attention(
         if softcap:
             assert mask is not None
             scores = torch.tanh(q @ k.mT * (scaling or q.shape[-1] ** -0.5) / softcap) * softcap
-            out = (
-                F.dropout(scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=torch.float32), dropout).to(v.dtype)
-                @ v
-            )
+            shares = scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=torch.float32)
+            out = F.dropout(shares, dropout).to(v.dtype) @ v
         else:
             out = F.scaled_dot_product_attention(
                 q, k, v, mask, dropout, is_causal=mask is None, scale=scaling, enable_gqa=repeats > 1
             )
         outputs.append(group.unpad(out.transpose(1, 2)))
-    return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).unsqueeze(0), None
+    return pack.merge(torch.cat(outputs) if len(outputs) > 1 else outputs[0]).unsqueeze(0), None
 
 
 def _window_as_mask(local_size: int | None = None, **_: Any) -> int | None:

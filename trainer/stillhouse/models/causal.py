@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from stillhouse.errors import UserError, first_line
 from stillhouse.models import attention
 from stillhouse.models.head import Head
+from stillhouse.models.packing import Pack, make_group
 
 PROBE_LENGTHS = (7, 5, 3)
 
@@ -30,15 +31,14 @@ def head_inputs(model: Any, **inputs: Any) -> Tensor:
 
 def hidden_states(model: Any, documents: list[Tensor], packed: bool) -> Tensor:
     """The head's input at every token of the documents, in one row: [N, D]."""
-    device, lengths = model.device, [len(ids) for ids in documents]
+    device = model.device
     if packed:
-        ids, positions = torch.cat(documents), torch.cat([torch.arange(n) for n in lengths])
-        ids, positions = (x[None].to(device, non_blocking=True) for x in (ids, positions))
-        groups = attention.group_documents(lengths, device)
-        return head_inputs(model, input_ids=ids, position_ids=positions, documents=groups).squeeze(0)
+        pack = Pack(documents, device)
+        states = head_inputs(model, input_ids=pack.ids[None], position_ids=pack.positions[None], pack=pack)
+        return pack.spread(states.squeeze(0))
     # No token reads those after it, so padding on the right needs no mask.
     ids = pad_sequence(documents, batch_first=True).to(device, non_blocking=True)
-    return attention.make_group(lengths, device).unpad(head_inputs(model, input_ids=ids))
+    return make_group(list(map(len, documents)), device).unpad(head_inputs(model, input_ids=ids))
 
 
 def head_of(model: Any) -> Head:
@@ -48,8 +48,11 @@ def head_of(model: Any) -> Head:
 
 
 def _probe_documents(model: Any) -> list[Tensor]:
-    generator = torch.Generator().manual_seed(0)
-    return [torch.randint(model.config.get_text_config().vocab_size, (n,), generator=generator) for n in PROBE_LENGTHS]
+    """The first has no token in common with the others, which begin alike."""
+    spacing = max(model.config.get_text_config().vocab_size // (sum(PROBE_LENGTHS) + 1), 1)
+    ids = torch.arange(1, sum(PROBE_LENGTHS) + 1) * spacing % model.config.get_text_config().vocab_size
+    first, second, third = ids.split(PROBE_LENGTHS)
+    return [first, second, torch.cat([second[:2], third])]
 
 
 def _agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:

@@ -22,7 +22,7 @@ class Footprint:
     largest: int = 0  # the largest trained parameter
     copies: float = 0  # bytes of the 16-bit copies of weights that autocast keeps for the backward pass
     per_token: float = 0  # bytes kept for the backward pass
-    per_token_checkpointed: float = 0
+    per_token_checkpointed: float = 0  # each layer's input, and what the final norm keeps
     layer_per_token: float = 0  # one layer's share of `per_token`
     head_rows: int = 0
     head_trained: bool = False
@@ -85,9 +85,7 @@ def measure(config: Any, spec: Model, dtype: torch.dtype, causal: bool, trained:
         found.per_token = (long - short) / (TRACED_LENGTHS[1] - TRACED_LENGTHS[0])
         found.copies = max(short - found.per_token * TRACED_LENGTHS[0], 0)
         found.layer_per_token = found.per_token / depth
-        found.per_token_checkpointed = (
-            depth * found.width * model.get_input_embeddings().weight.itemsize + found.layer_per_token
-        )
+        found.per_token_checkpointed = (depth + 3) * found.width * model.get_input_embeddings().weight.itemsize
     return found
 
 

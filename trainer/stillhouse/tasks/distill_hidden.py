@@ -113,19 +113,8 @@ class DistillHidden(Task):
 
     def build(self) -> None:
         recipe, meta, settings = self.recipe, self.cache.meta, self.recipe.adapter
-        width, teacher = self.config.get_text_config().hidden_size, meta["teacher"]
-        adapter = Adapter(
-            AdapterShape(
-                settings.layers,
-                width,
-                meta["width"],
-                settings.width,
-                settings.dropout,
-                settings.attention_blocks,
-                teacher["causal"],
-                recipe.data.max_len,
-            )
-        )
+        causal = meta["teacher"]["causal"]
+        adapter = Adapter(AdapterShape.of(settings, self.config, meta["width"], causal, recipe.data.max_len))
         model = self._load_student().eval().requires_grad_(recipe.trains_student)
         self._peft = trainable.add_lora(model, recipe.model.lora) if recipe.model.lora else None
         trainable.freeze_unread(model)
