@@ -14,7 +14,7 @@ from stillhouse.step import Stepper
 
 
 def on_the_device(stepper, draws):
-    """On a CPU, the host's part of an offload has to be left out: all that outlives a step but the model and buckets."""
+    """Leaves out the host's part of an offload: all that outlives a step but the model and the buckets."""
     with WithoutProducts():
         stepper._accumulate(draws, None)
     stepper.backend.discard_gradients()

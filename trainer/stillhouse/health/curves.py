@@ -1,5 +1,6 @@
 """A run's curves, read back from its record, and pictures of them."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -45,7 +46,8 @@ def read_curves(run: Path) -> Curves:
 def plot(runs: dict[str, Curves], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(13, 6.5), layout="constrained")
+    figure = Figure(figsize=(13, 6.5))
+    figure.subplots_adjust(0.05, 0.08, 0.98, 0.93 - 0.035 * math.ceil(min(len(runs), 24) / 4), 0.2, 0.18)
     for axes, (name, title) in zip(figure.subplots(2, 3, sharex=True).flat, PANELS.items(), strict=True):
         for number, (label, curves) in enumerate(runs.items()):
             style: dict[str, Any] = {
@@ -62,11 +64,11 @@ def plot(runs: dict[str, Curves], path: Path) -> None:
                 markersize=3,
                 **style,
             )
-        axes.set_title(title, fontsize=10)
+        axes.set_title(title, fontsize=10, y=1)
         axes.grid(alpha=0.25)
         if name in ("grad_norm", "grad_dead_pct", "lr", "tokens_per_s"):
             axes.set_ylim(bottom=0)
     figure.supxlabel("step", fontsize=10)
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="upper center", ncols=4, frameon=False)
     with storage.atomic(path) as draft:
         figure.savefig(draft, format="png", dpi=100)
