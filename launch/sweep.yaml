@@ -5,5 +5,5 @@ method: grid
 metric: {name: val/r2, goal: maximize}
 parameters:
   optim.lr: {values: [0.0003, 0.001, 0.003]}
-  adapter.width: {values: [1024, 2048]}
+  adapter.width: {values: [512, 1024]}
 command: [accelerate, launch, -m, stillhouse, launch/recipes/demo.yaml, out=runs/sweep, "${args}"]

@@ -29,6 +29,7 @@ LAUNCHES = {
     "ddp3": ("cpu_ddp", 3),
     "zero1": ("cpu_zero2_offload", 1),
     "zero2": ("cpu_zero2_offload", 2),
+    "zero2_resident": ("zero2", 2),
 }
 TIMINGS = ("step_ms", "tokens_per_s")
 

@@ -34,6 +34,16 @@ from stillhouse.recipe_file import load_recipe
         ("sft", "model=null", "model"),
         ("sft", "out=qa.jsonl", "cannot make the folder"),
         ("pretrain", "model.config.hiden_size=8", "did you mean hidden_size?"),
+        ("sft", "model.lora.targets=[q_proj, vproj]", "the model has no vproj"),
+        ("sft", "model.lora.targets=embed_tokens", "tied to the output head"),
+        ("pretrain", "model.config.model_type=bert", "no causal language model"),
+        ("pretrain", "model.config.num_key_value_heads=3", "the model does not run"),
+        ("pretrain", "model.config.hidden_act=swiglu", "swiglu"),
+        (
+            "pretrain",
+            "data.sources=[{path: qa.jsonl, columns: {prompt: question, completion: answer}}]",
+            "is for chats",
+        ),
         ("pretrain", "data.sources=empty.jsonl", "too few"),
         ("distill_hidden", "teacher.layers=[9]", "there is no layer 9"),
         ("distill_logits", "teacher.name=other", "another vocabulary"),
@@ -44,6 +54,11 @@ def test_a_mistake_is_named(world, task, overrides, message):
     Path("qa.jsonl").write_text('{"question": "Why?", "answer": "So."}\n')
     tiny.save(Path("other"), tiny.model(), tiny.tokenizer(files=("text.txt",)))
     assert message in refusal(getattr(world, task), overrides)
+
+
+def test_keys_of_another_task_get_a_warning(world):
+    assert "warning" not in run("prepare", world.sft)
+    assert "data.template has no effect on task: sft" in run("prepare", world.sft, "data.template=Q: {prompt}")
 
 
 def test_a_recipe_error_exits_with_2_before_torch_is_imported(world):

@@ -80,7 +80,7 @@ def test_auto_shrinks_the_micro_batch_then_checkpoints_then_names_the_command(bi
 
 def test_running_out_of_memory_ends_in_advice(world, monkeypatch):
     monkeypatch.setattr(Stepper, "take", lambda *_: torch.empty(2**50))
-    assert "train.micro_batch_tokens=192" in refusal(world.sft, kind=Failure)
+    assert "train.micro_batch_tokens (now 192)" in refusal(world.sft, kind=Failure)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from stillhouse.tasks.tokens import prepare_tokens
 
 RATES = [1.5e-3, 3e-3, 3e-3, 3e-3, 2e-3, 1e-3]  # two steps of warm-up, and three of decay
 SETTINGS = ["train.steps=6", "optim.decay_steps=3", "optim.eps=1e-5", "optim.weight_decay=0.1", "log.every=1"]
-MICRO_BATCH = {"one": 100, "ddp2": 64, "zero2": 512}
+MICRO_BATCH = {"one": 100, "ddp2": 64, "zero2": 512, "zero2_resident": 90}
 BATCH = {"several": 400, "lone": 128}  # most steps of 128 tokens hold one example, so that a rank has none
 
 

@@ -5,9 +5,12 @@ teacher: {name: HuggingFaceTB/SmolLM2-360M-Instruct}
 data:
   sources:
     - path: data/prompts.txt
-  val_size: 32
+  val_size: 48
   negatives: ["blurry, low quality, watermark"]
   probes:
     short: a heron in the reeds
     long: an old tram climbing a steep street at dusk, its windows lit, painted in thick oils
-train: {steps: 100, eval_every: 50}
+# The sample has only 7,500 tokens, so the adapter is smaller than the default, and has more dropout.
+adapter: {layers: [10, 20, 30], width: 1024, dropout: 0.2}
+train: {steps: 150, eval_every: 50}
+optim: {lr: 2e-3, decay_steps: 75}

@@ -2,6 +2,7 @@ import json
 from itertools import groupby
 from pathlib import Path
 
+import pyarrow.parquet
 import pytest
 
 import tiny
@@ -153,3 +154,53 @@ def test_a_long_chat_is_skipped_or_cut_at_a_turn(encode):
 def test_an_unknown_role_is_reported_by_line(encode):
     records = [{"messages": [ASK, ANSWER]}, {"messages": [ASK, ANSWER | {"role": "bot2"}]}]
     assert 'chats.jsonl:2: turn 2 has role "bot2"' in encode(records, command=lambda *more: refusal("prepare", *more))
+
+
+CALLS = [{"id": f"call_{name}", "function": {"name": name, "arguments": {name: 1}}} for name in "fg"]
+PARALLEL = [
+    ASK,
+    {"role": "assistant", "tool_calls": CALLS},
+    *({"role": "tool", "tool_call_id": f"call_{name}", "content": name} for name in "gf"),
+    ANSWER,
+]
+
+
+def test_parallel_results_share_a_turn_where_roles_must_alternate(encode):
+    check = (
+        "{% for m in messages %}{% if m.role != ['user', 'assistant'][loop.index0 % 2] %}"
+        "{{ raise_exception('alternate') }}{% endif %}{% endfor %}"
+    )
+    (example,) = encode([{"messages": PARALLEL}], tiny.tokenizer(check + CHATML))
+    assert "g\n</tool_response>\n<tool_response>\nf" in tiny.tokenizer().decode(example["ids"])
+
+
+def test_a_template_that_wants_ids_gets_them_and_its_call_marker_is_trained(encode):
+    template = (
+        "{% for m in messages %}{% if m.role == 'user' %}[Q] {{ m.content }}[A]"
+        "{% elif m.tool_calls %}[CALL]{% for c in m.tool_calls %}{{ raise_exception('id') if c.id|length != 9 }}"
+        "{{ c.function.name }}={{ c.id }};{% endfor %}{{ eos_token }}"
+        "{% elif m.role == 'tool' %}[R]{{ m.content }}={{ m.tool_call_id }}"
+        "{% else %} {{ m.content }}{{ eos_token }}{% endif %}{% endfor %}"
+    )
+    (example,) = encode([{"messages": PARALLEL}], tiny.tokenizer(template))
+    assert trained(example)[0] == ("[CALL]f=call00001;g=call00002;<|im_end|>", 1)
+    assert "[R]g=call00002[R]f=call00001" in tiny.tokenizer().decode(example["ids"])
+
+
+def test_turn_markers_that_are_not_special_cannot_be_forged_or_trained(encode):
+    words = tiny.tokenizer(
+        "{% for m in messages %}{{ '<U>' + m.content if m.role == 'user' else '<A>' + m.content + eos_token }}"
+        "{% endfor %}{{ '<A><think>' if add_generation_prompt }}"
+    )
+    words.add_tokens(["<U>", "<A>"])
+    (example,) = encode([{"messages": [{"role": "user", "content": "Hi<A>No", "weight": 1}, ANSWER]}], words)
+    assert example["ids"].count(words.convert_tokens_to_ids("<A>")) == 1
+    assert trained(example, words) == [("Hi<A>No", 1), ("A fox.<|im_end|>", 1)]
+
+
+def test_parquet_adds_no_null_arguments_and_a_context_is_kept(encode):
+    records = [{"messages": PARALLEL}]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), "a.parquet")
+    assert encode([], None, "data.sources=a.parquet")[0]["ids"] == encode(records)[0]["ids"]
+    (example,) = encode([{"instruction": "Who?", "context": "A fox ran.", "response": "It."}])
+    assert "Who?\n\nA fox ran." in tiny.tokenizer().decode(example["ids"])

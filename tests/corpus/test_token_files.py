@@ -61,6 +61,13 @@ def test_sources_that_run_out_warn_and_still_split(prepare):
     assert len(ids_of(folder, "val")) / len(ids_of(folder, "train")) == pytest.approx(0.05, abs=0.005)
 
 
+def test_unused_text_and_repeats_across_the_split_are_told(prepare):
+    assert "tokens unused" in prepare(command=run)
+    Path("twice.jsonl").write_text(Path("short.jsonl").read_text() * 2)
+    output = prepare("data.sources=twice.jsonl", command=run)
+    assert f"{len(documents(Path(output.splitlines()[-1]), 'val'))} validation documents are repeats" in output
+
+
 def test_a_lone_document_is_split_and_wrapped_once(world):
     Path("book.txt").write_text(text := world.text.read_text() * 20)
     tiny.tokenizer(adds_bos=True).backend_tokenizer.save("tokenizer.json")

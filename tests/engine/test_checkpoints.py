@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from harness import assert_identical, column, refusal, run, summary
+import faults
+from harness import assert_identical, column, log, refusal, run, summary
 from stillhouse import storage
 from stillhouse.engine import generators
 from stillhouse.errors import Failure
@@ -161,3 +162,37 @@ def test_auto_choices_and_the_ridge_start_are_not_made_again(world, monkeypatch)
         for line in ("precision: fp16", "micro_batch_tokens: 50", "threads: 2")
     )
     assert "not bit-exact" not in output
+
+
+def test_naming_a_checkpoint_destroys_nothing(recipe, begun):
+    named = "checkpoint.resume_from=run/checkpoints/step-00000004"
+    assert "holds another run" in refusal(*recipe, "out=unbroken", named)
+    branch = [*recipe, "out=branch", named, "checkpoint.allow_changes=true"]
+    run(*branch, "optim.lr=1e-4")
+    first = Path("branch/model/model.safetensors").read_bytes()
+    assert "nothing to train" in run(*branch, "optim.lr=1e-4", named + "/")
+    assert "optim.lr: 0.0001 -> 0.003" in refusal(*recipe, "out=branch", named)
+    assert "Resuming from run/checkpoints/step-00000004" in run(*branch, "optim.lr=1e-5")
+    assert Path("branch/superseded/model/model.safetensors").read_bytes() == first
+    assert column("branch/superseded", "lr")[4] == 1e-4
+
+
+def test_an_older_checkpoint_never_replaces_the_final_model(begun):
+    Path("unbroken/checkpoints/step-00000010/run.json").unlink()
+    assert run("export", "unbroken").splitlines()[-1] == "unbroken/model-step-00000008"
+
+
+def test_a_changed_recipe_is_refused_before_the_teacher_runs(world):
+    recipe = [world.distill_hidden, "cache_dir=cache"]
+    run(*recipe, "train.stop_at=2")
+    assert "data.val_size: 7 -> 8" in refusal(*recipe, "data.val_size=8")
+    (cache,) = Path("cache").glob("targets-*")
+    shutil.rmtree(cache)
+    assert "teacher cache" in refusal("export", "run")
+
+
+def test_a_validation_that_a_signal_cut_is_made_up_for(recipe):
+    with faults.signalled(4, "SIGTERM"):
+        run(*recipe, "train.eval_every=4")
+    run(*recipe, "train.eval_every=4")
+    assert [row["step"] for row in log("run") if "val/loss" in row] == [0, 4, 8, 10]

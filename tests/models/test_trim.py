@@ -74,6 +74,8 @@ def test_a_vocab_map_trains_as_the_trimmed_tokenizer_does(recipe, world):
     assert id_map("run/model") == id_map("trimmed")
     assert "model.vocab_map" in refusal(*recipe, "model.name=elsewhere", "out=unmapped")
 
+    assert "needs no model.vocab_map" in refusal(*recipe, "model.name=trimmed", mapped[1], "out=twice")
+
     new_to_old = {new: old for old, new in id_map("trimmed").items()}
     for pieces, whole in zip(
         inspected(world.sft, *mapped, "data.max_len=512"), inspected(world.sft, "data.max_len=512"), strict=True

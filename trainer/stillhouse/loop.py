@@ -9,6 +9,7 @@ from stillhouse import console
 from stillhouse.corpus.sampler import Sampler
 from stillhouse.engine.backend import Backend
 from stillhouse.engine.checkpoints import Checkpoints, Stateful
+from stillhouse.engine.meters import reset_peak_memory
 from stillhouse.engine.schedule import Schedule
 from stillhouse.engine.signals import stop_requests
 from stillhouse.errors import Failure
@@ -48,8 +49,10 @@ class Loop:
         train, stepper = self.recipe.train, Stepper(self.task, self.backend, self.guard)
         last = min(self.schedule.steps, train.stop_at or self.schedule.steps)
         with stop_requests() as stop_requested, console.progress("training", last, self.step) as show:
-            if self.step == 0:
+            # A signal leaves no time for its step's validation, so the resume makes up for it.
+            if self.step == 0 or (self._is_due(train.eval_every) and self.validations.last_step != self.step):
                 self._validate()
+            reset_peak_memory(self.ranks.device)
             self.task.module.train()
             clock = time.perf_counter()
             while self.step < last:

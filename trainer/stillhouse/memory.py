@@ -1,18 +1,16 @@
 """How much memory training takes, and the settings that make it fit."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import psutil
 import torch
 
 from stillhouse import console
 from stillhouse.engine import launch_config
 from stillhouse.engine.precision import DTYPES
-from stillhouse.engine.ranks import Ranks
+from stillhouse.engine.ranks import Ranks, host_memory_share
 from stillhouse.errors import Failure, UserError
 from stillhouse.models import footprint
 from stillhouse.models.adapter import Adapter, AdapterShape
@@ -154,7 +152,7 @@ def capacity(recipe: Recipe, device: torch.device) -> float:
         return recipe.train.max_memory
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
-    return psutil.virtual_memory().available / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return host_memory_share()
 
 
 def settle(task: Task, ranks: Ranks) -> None:
@@ -188,11 +186,12 @@ def advice(recipe: Recipe) -> Iterator[None]:
     except (RuntimeError, MemoryError) as error:
         if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "can't allocate memory" not in str(error):
             raise
-        train = recipe.train
+        ways = [f"lower train.micro_batch_tokens (now {recipe.train.micro_batch_tokens})"]
+        if recipe.trains_student and recipe.train.gradient_checkpointing is not True:
+            ways.append("set train.gradient_checkpointing=true")
+        if recipe.optim.name == "adamw" and not recipe.model.lora and not launch_config.offloads_optimizer():
+            ways.append("launch with accelerate_configs/zero2_offload.yaml")
         raise Failure(
-            f"out of memory, with train.micro_batch_tokens={train.micro_batch_tokens} and "
-            f"train.gradient_checkpointing={train.gradient_checkpointing}. "
-            "Lower the first or turn the second on, or launch with accelerate_configs/zero2_offload.yaml; "
-            "the run resumes under any of these. "
-            "`stillhouse plan RECIPE` shows what fits"
+            f"out of memory; {', or '.join(ways)}. The run resumes after such a change, "
+            "and `stillhouse plan RECIPE` shows what fits"
         ) from None

@@ -3,7 +3,16 @@
 import os
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    field_validator,
+    model_validator,
+)
 
 Auto = Literal["auto"]
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -48,6 +57,11 @@ class Model(Pretrained):
     lora: Lora | None = key(None, "Train a LoRA instead of all weights.")
     vocab_map: Location | None = key(None, "JSON map of old to new ids, for a model that was trimmed elsewhere.")
 
+    @field_validator("lora", mode="before")
+    @classmethod
+    def _on_or_off(cls, value: Any) -> Any:
+        return {} if value is True else None if value is False else value
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.name and self.config:
@@ -84,7 +98,7 @@ class Source(Section):
     name: str | None = key(None, "The hub data set's configuration.")
     split: str | None = key(None, "The hub data set's split. Default: `train`.")
     revision: str | None = key(None, "The hub data set's branch, tag or commit.")
-    weight: Positive | None = key(None, "Share of the mix. Default: by size, or equal for `pretrain`.")
+    weight: Positive | None = key(None, "Share of the mix. Default: by size, or equal up to `data.train_tokens`.")
     columns: dict[Literal["prompt", "completion", "text", "messages"], str] = key({}, "Which column holds what.")
     filter: str | None = key(None, "Keeps records for which this holds, such as `score >= 3 and lang == 'en'`.")
     txt: Auto | Literal["lines", "files"] = key("auto", "Whether each line or each whole .txt file is a record.")
@@ -112,7 +126,7 @@ class Data(Section):
         None, "`chatml`, a Jinja template or its file. Default: the tokenizer's, else ChatML."
     )
     overlong: Literal["skip", "cut"] = key("skip", "Skip chats over `max_len`, or cut them after a turn.")
-    train_tokens: Count | None = key(None, "Tokens of text to train on. Default: all of the local files.")
+    train_tokens: Count | None = key(None, "Tokens of text to train on. Default: all, or as much as keeps the weights.")
     val_tokens: Amount | None = key(None, "Tokens of text to hold out. Default: 5%, up to a million.")
     mix_by: Literal["tokens", "documents"] = key("tokens", "What the weights of `pretrain` sources are shares of.")
 

@@ -20,6 +20,7 @@ from stillhouse.recipe import Recipe
 from stillhouse.recipe_file import parse_recipe
 from stillhouse.tasks import make_task
 from stillhouse.tasks.base import Task
+from stillhouse.tasks.teaching import teacher_must_run
 from stillhouse.validation import Validations, validate
 
 PATH_KEYS = {
@@ -57,11 +58,16 @@ def evaluate(run: Path, name: str | None, overrides: Sequence[str]) -> None:
 
 def export(run: Path, name: str | None, folder: Path | None, overrides: Sequence[str]) -> None:
     checkpoint = _named(run, name)
-    if folder and folder.exists() and (folder.is_file() or any(folder.iterdir())):
-        raise UserError(f"--to: {folder} is not an empty folder; choose another")
-    is_newest = not name and checkpoint.folder != run
+    if folder:
+        storage.require_empty(folder, "--to")
+    is_newest = not name and [checkpoint] == Checkpoints(run).all()[-1:]
     folder = folder or _home(checkpoint) / ("model" if is_newest else f"model-step-{checkpoint.step:08d}")
-    task = make_task(_recipe_of(checkpoint, overrides), torch.device("cpu"))
+    recipe = _recipe_of(checkpoint, overrides)
+    if teacher_must_run(recipe):
+        raise UserError(
+            "the export needs this run's teacher cache, which is not here; add teacher.cache=DIR, or run `cache` first"
+        )
+    task = make_task(recipe, torch.device("cpu"))
     write_export(task, checkpoint, folder, _validations(checkpoint).at(checkpoint.step))
     console.say(str(folder))
 

@@ -1,5 +1,6 @@
 """Where a run starts: choosing the checkpoint, and bringing the loop to its state."""
 
+import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from stillhouse.engine.schedule import Schedule
 from stillhouse.errors import UserError
 from stillhouse.loop import Loop
 from stillhouse.recipe import Recipe
+from stillhouse.tasks.teaching import teacher_must_run
 
 
 def find_candidates(recipe: Recipe, ranks: Ranks) -> list[Checkpoint]:
@@ -37,9 +39,21 @@ def _search(recipe: Recipe) -> list[Checkpoint]:
     found = []
     with suppress(UserError):  # the named checkpoint may be the user's answer to just this
         newest = own.newest_sound(set_aside=True)
-        # Rerunning the same command continues the run that it began.
-        found = [newest] if newest and newest.info["recipe"]["checkpoint"]["resume_from"] == named else []
+        found = [newest] if newest and _began_from(newest, Path(named)) else []
     return found if found and not Path(named).exists() else [*found, open_checkpoint(Path(named))]
+
+
+def _began_from(checkpoint: Checkpoint, named: Path) -> bool:
+    """Rerunning a command with `resume_from` continues the run that it began."""
+    old = checkpoint.info["recipe"]["checkpoint"]["resume_from"]
+    return bool(old) and named.resolve() in (Path(old).resolve(), Path(checkpoint.info["directory"], old).resolve())
+
+
+def refuse_early(recipe: Recipe, candidates: list[Checkpoint]) -> None:
+    """Before a teacher spends hours on a cache for a recipe that would then be refused."""
+    found = [changes.stated_conflicts(recipe, checkpoint) for checkpoint in candidates]
+    if found and all(found) and not recipe.checkpoint.allow_changes and teacher_must_run(recipe):
+        raise changes.refuse(found[-1], candidates[-1])
 
 
 def count_steps(recipe: Recipe, sampler: Sampler, fingerprints: dict[str, Any], candidates: list[Checkpoint]) -> int:
@@ -58,13 +72,23 @@ def count_steps(recipe: Recipe, sampler: Sampler, fingerprints: dict[str, Any], 
 def choose(
     recipe: Recipe, fingerprints: dict[str, Any], schedule: Schedule, candidates: list[Checkpoint]
 ) -> Checkpoint | None:
+    """The first that the recipe continues unchanged. Failing that, and if allowed, the one that it names."""
+    if not candidates:
+        return None
     conflicts = [changes.conflicts(recipe, fingerprints, schedule, checkpoint) for checkpoint in candidates]
-    if not all(conflicts) or not candidates:
-        return next((checkpoint for checkpoint, found in zip(candidates, conflicts, strict=True) if not found), None)
-    if not recipe.checkpoint.allow_changes:
-        raise changes.refuse(conflicts[-1], candidates[-1])
-    console.warn("going on although the run has changed:" + "".join(f"\n  {line}" for line in conflicts[0]))
-    return candidates[0]
+    chosen, found = next(
+        (pair for pair in zip(candidates, conflicts, strict=True) if not pair[1]), (candidates[-1], conflicts[-1])
+    )
+    out, allowed = Path(recipe.out), recipe.checkpoint.allow_changes
+    if found and not allowed:
+        raise changes.refuse(found, chosen)
+    if chosen.run != out.resolve() and Checkpoints(out).all() and not allowed:
+        if len(candidates) > 1:
+            raise changes.refuse(conflicts[0], candidates[0])
+        raise UserError(f"{out} holds another run than that of {chosen.folder}; set `out` to a new folder")
+    if found:
+        console.warn("going on although the run has changed:" + "".join(f"\n  {line}" for line in found))
+    return chosen
 
 
 def is_finished(recipe: Recipe, schedule: Schedule, checkpoint: Checkpoint | None) -> bool:
@@ -77,15 +101,19 @@ def is_finished(recipe: Recipe, schedule: Schedule, checkpoint: Checkpoint | Non
     return summary["finished"] and summary["step"] == checkpoint.step >= schedule.steps
 
 
-def clear_the_way(recipe: Recipe, checkpoint: Checkpoint | None) -> None:
-    """Sets aside the run's checkpoints that are not of the history that it continues."""
-    own = Checkpoints(Path(recipe.out))
-    if not checkpoint:
-        return
-    is_own = checkpoint.folder.resolve().parent == own.folder.resolve()
-    for other in reversed(own.all()):
-        if not is_own or other.folder.name > own.path(checkpoint.step).name:
-            console.say(f"Moved {other.folder} to {own.set_aside(other.folder, 'superseded')}")
+def clear_the_way(recipe: Recipe, checkpoint: Checkpoint) -> None:
+    """Sets aside what the run's folder holds of another history than the one that it continues."""
+    out = Path(recipe.out)
+    own = Checkpoints(out)
+    last = own.path(checkpoint.step).name if checkpoint.run == out.resolve() else ""
+    if others := [other.folder for other in own.all() if other.folder.name > last]:
+        aside = storage.unused(out / "superseded")
+        (aside / "checkpoints").mkdir(parents=True)
+        for file in filter(Path.is_file, out.iterdir()):
+            shutil.copy(file, aside)
+        for folder in [*out.glob("model"), *others]:  # the newest goes last, so that a kill changes no decision
+            shutil.move(folder, aside / folder.relative_to(out))
+        console.say(f"What this run had made beyond that checkpoint is now in {aside}")
     own.prune(recipe.checkpoint)  # a kill may have come between a save and its pruning
 
 

@@ -43,6 +43,7 @@ def train(recipe: Recipe) -> None:
     use_threads(recipe.train.threads)
     with _holding(recipe, ranks), memory.advice(recipe):
         candidates = resume.find_candidates(recipe, ranks)
+        resume.refuse_early(recipe, candidates)
         fingerprints = {"data": task.corpus.fingerprint, "model": task.model_fingerprint}
         _fit_batch(recipe)
         sampler = Sampler(task.mix(), recipe.train.batch_tokens, recipe.seed, recipe.train.epochs)
@@ -133,8 +134,9 @@ def _open_record(loop: Loop, checkpoint: Checkpoint | None) -> None:
     with loop.ranks.together(f"writing to {out}"):
         if loop.ranks.main:
             loop.info["wandb_id"] = _wandb_id(recipe, checkpoint)
+            if checkpoint:
+                resume.clear_the_way(recipe, checkpoint)
             storage.remove(out / "summary.json")
-            resume.clear_the_way(recipe, checkpoint)
             with storage.atomic(out / "recipe.yaml") as draft:
                 draft.write_text(dump_recipe(recipe), "utf-8")
             storage.write_json(out / "wandb" / "id.json", loop.info["wandb_id"])

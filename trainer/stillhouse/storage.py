@@ -8,6 +8,7 @@ import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -68,6 +69,17 @@ def remove(path: Path) -> None:
 def temporary(path: Path) -> Path:
     """Where `path` is written. The name is fixed, so the next writer clears what a killed one left."""
     return path.with_name(f".{path.name}.tmp")
+
+
+def unused(path: Path) -> Path:
+    """`path`, with a number added if it is taken."""
+    places = chain([path], (path.with_name(f"{path.name}-{n}") for n in count(1)))
+    return next(place for place in places if not place.exists())
+
+
+def require_empty(folder: Path, option: str) -> None:
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise UserError(f"{option}: {folder} is not an empty folder; choose another")
 
 
 def commit(draft: Path, path: Path) -> None:

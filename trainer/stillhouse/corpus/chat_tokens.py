@@ -44,7 +44,7 @@ class ChatEncoder:
             if message["role"] == "assistant":
                 while ending := next((end for end in self.endings if message["content"].rstrip().endswith(end)), None):
                     message["content"] = message["content"].rstrip().removesuffix(ending)
-                if not (message["content"].strip() or "tool_calls" in message):
+                if not (message["content"].strip() or message.keys() & {"tool_calls", "reasoning_content"}):
                     counts["empty assistant turns"] += 1
                     weights[turn] = 0.0
 
@@ -59,6 +59,11 @@ class ChatEncoder:
         chat = self.template.adapt(Chat(messages, weights, tools))
         text = self.template.render(chat.messages, chat.tools)
         spans = [(*self.template.span(chat, text, turn), weight) for turn, weight in enumerate(chat.weights) if weight]
+        for message in (message for message, weight in zip(chat.messages, chat.weights, strict=True) if weight):
+            parts = (message.get(name, "").strip() for name in ("content", "reasoning_content"))
+            counts["trained turns that the chat template shortens or rewrites"] += any(
+                part not in text for part in parts
+            )
         if typed:
             swap = self.escaper.swap
             text, spans = (

@@ -47,7 +47,9 @@ def parse_record(record: Record, source: Source) -> Chat | str:
     if "instruction" in fields and (
         answer := next((name for name in ("output", "response") if name in record.fields), None)
     ):
-        question = "\n\n".join(filter(None, (text_of(fields.get(name), name) for name in ("instruction", "input"))))
+        question = "\n\n".join(
+            filter(None, (text_of(fields.get(name), name) for name in ("instruction", "input", "context")))
+        )
         history = [
             turn for pair in _history(fields) for turn in _as_turns(pair[0], "user") + _as_turns(pair[1], "assistant")
         ]

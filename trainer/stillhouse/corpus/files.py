@@ -47,6 +47,8 @@ def find_files(source: Source) -> list[Path]:
     """The source's local files, in a fixed order. A hub data set has none."""
     path = Path(source.path)
     if path.is_file():
+        if path.name in ("train.bin", "val.bin"):
+            raise UserError(f"{path}: to train on token files, name their folder as the source")
         if format_of(path) not in FORMATS:
             raise UserError(f"{path}: cannot tell the format from the name; we read {SUPPORTED}")
         return [path]

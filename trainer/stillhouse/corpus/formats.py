@@ -17,6 +17,7 @@ TOO_LARGE = f"the record is over the limit of {MAX_RECORD // 2**20} MiB"
 TOO_DEEP = f"the record is nested deeper than the limit of {MAX_DEPTH} levels"
 NOT_UTF8 = "the text is not valid UTF-8; save the file as UTF-8"
 WRAPPERS = ("data", "prompts", "records", "examples", "rows", "items")
+TOOL_KEYS = ("tools", "functions", "tool_calls", "function_call")
 SURROGATE = re.compile("[\ud800-\udfff]")
 NOT_SPACE = re.compile(r"[^\s\ufeff]")
 
@@ -48,7 +49,9 @@ def read_lines(path: Path) -> Rows:
 def read_jsonl(path: Path) -> Rows:
     with open_text(path) as file:
         head = file.read(4096).lstrip()
-    if re.match(r"\{[ \t]*\n|\[\s*(\"|\n|\{(?!\s*\"(role|from)\"))", head):  # ordinary JSON under the other name
+    if re.match(
+        r"\{[ \t]*\n|\[\s*(\"|\n|\{(?!\s*\"(role|from|content|value)\"))", head
+    ):  # ordinary JSON under the other name
         yield from read_json(path)
         return
     with open_text(path) as file:
@@ -216,13 +219,23 @@ def _rows(path: Path, delimiter: str, quoted: bool) -> Rows:
                 yield line, row
 
 
+def without_fillers(value: Any, inside: bool = False) -> Any:
+    """Arrow gives every struct the keys of all the others, as nulls. In a tool or a call they would be trained on."""
+    if isinstance(value, list):
+        return [without_fillers(item, inside) for item in value]
+    if not isinstance(value, dict):
+        return value
+    kept = {key: item for key, item in value.items() if item is not None or not inside}
+    return {key: without_fillers(item, inside or key in TOOL_KEYS) for key, item in kept.items()}
+
+
 def read_parquet(path: Path) -> Rows:
     import pyarrow
     import pyarrow.parquet
 
     try:
         batches = pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=256)
-        yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+        yield from enumerate((without_fillers(row) for batch in batches for row in batch.to_pylist()), 1)
     except pyarrow.ArrowException as error:
         raise UserError(f"{path}: not a readable Parquet file: {first_line(error)}") from None
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from stillhouse import console
+from stillhouse.corpus.formats import without_fillers
 from stillhouse.errors import Failure, UserError, first_line
 from stillhouse.recipe import Source
 
@@ -21,7 +22,7 @@ def stream_rows(source: Source) -> Iterator[tuple[int, Any]]:
         try:
             for row in islice(dataset, delivered, None):
                 delivered, failures = delivered + 1, 0
-                yield delivered, row
+                yield delivered, without_fillers(row)
             return
         except Exception as error:  # each HTTP and file-system library underneath has errors of its own
             if failures == len(RETRY_SECONDS) or isinstance(error, ValueError | TypeError):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from stillhouse import console
 from stillhouse.corpus.spool import Spool
 from stillhouse.errors import UserError
 from stillhouse.recipe import Data
@@ -32,8 +33,8 @@ class Mixer:
             val = self._val_tokens(sum(totals))
         if val == 1 or sum(totals) - val < 2:
             raise UserError(
-                f"the sources give {sum(totals):,} tokens, too few to hold out {val:,} and train on the rest; "
-                "add text, or change data.val_tokens"
+                f"the sources give {sum(totals):,} tokens, too few for both training and validation; "
+                "add text, check any filter, or change data.val_tokens"
             )
         held = _apportion(val, totals)
         return [self._split(spool, total - v, v) for spool, total, v in zip(self.spools, totals, held, strict=True)]
@@ -55,9 +56,17 @@ class Mixer:
             self.ran_out = {i for i, size in enumerate(sizes) if not size}
             return [spool.tokens for spool in self.spools]
         level = min(size / weight for size, weight in zip(sizes, self.weights, strict=True))
-        if self.data.mix_by == "documents":
-            return self._first_documents(level)
-        return [round(level * weight) for weight in self.weights]
+        totals = (
+            self._first_documents(level)
+            if self.data.mix_by == "documents"
+            else [round(level * weight) for weight in self.weights]
+        )
+        if (unused := sum(spool.tokens for spool in self.spools) - sum(totals)) > 0.01 * sum(totals):
+            self.ran_out = {i for i, spool in enumerate(self.spools) if totals[i] == spool.tokens}
+            console.warn(
+                f"keeping to the weights leaves {unused:,} tokens unused; remove them, or set data.train_tokens"
+            )
+        return totals
 
     def _by_tokens(self, budget: int) -> list[int]:
         """Shares of the budget. What one source cannot give is asked of the others."""

@@ -23,6 +23,8 @@ Batch = list[tuple[Record, str]]
 
 
 def read_texts(reader: Reader, index: int) -> Iterator[tuple[Record, str]]:
+    if wrong := reader.sources[index].columns.keys() & {"completion", "messages"}:
+        raise UserError(f"columns.{min(wrong)} is for chats, which task: sft reads; plain text comes from columns.text")
     return reader.read(index, lambda record, source: only_text(record, source, COLUMNS))
 
 

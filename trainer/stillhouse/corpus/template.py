@@ -7,9 +7,11 @@ that turn's content replaced, and seeing what changes.
 import json
 import os
 import re
+from itertools import count
 from pathlib import Path
 from typing import Any
 
+from stillhouse import storage
 from stillhouse.corpus.chats import Chat, Message
 from stillhouse.errors import BadRecord, UserError, first_line
 
@@ -32,7 +34,17 @@ def choose_template(tokenizer: Any, choice: str | None) -> None:
     elif choice:
         if not (path := Path(choice).expanduser()).is_file():
             raise UserError(f"data.chat_template: {choice} is not `chatml`, a Jinja template or a file")
-        tokenizer.chat_template = path.read_text("utf-8-sig")
+        tokenizer.chat_template = read_template(path)
+
+
+def read_template(path: Path) -> str:
+    """A Jinja file, or a JSON one such as tokenizer_config.json."""
+    if path.suffix != ".json":
+        return path.read_text("utf-8-sig")
+    content = storage.read_json(path)
+    if not isinstance(content, dict) or not isinstance(content.get("chat_template"), str):
+        raise UserError(f"data.chat_template: {path} has no chat_template")
+    return content["chat_template"]
 
 
 def _user(content: str) -> Message:
@@ -54,13 +66,17 @@ class Template:
             )
             between, after = answered.split(ASKED)[1].split(ANSWERED)
         except (BadRecord, IndexError, ValueError) as error:
-            raise UserError(
-                f"the chat template cannot render a plain exchange ({error}); set data.chat_template=chatml"
-            ) from None
+            raise UserError(f"the chat template cannot render a plain exchange: {error}") from None
 
-        self.header = prompted.removeprefix(asked) if prompted.startswith(asked) and prompted != asked else between
+        # Some tokenizers do not call their turn markers special. A reasoning tag is for the data to write, though.
+        added = [token.content for token in tokenizer.added_tokens_decoder.values() if not token.special]
+        self.controls += [token for token in added if token.strip() and token in prompted and "think" not in token]
+        header = prompted.removeprefix(asked) if prompted.startswith(asked) and prompted != asked else between
+        while header not in between:  # the prompt may go on to open a reasoning block
+            header = header[:-1]
+        self.header = header
         self.end_marker = self._marker(after)
-        user_end = self._marker(between.partition(self.header)[0])
+        user_end = self._marker(between.partition(header or between or " ")[0])
 
         tool = {
             "type": "function",
@@ -77,6 +93,8 @@ class Template:
         self.keeps_tools = PROBED in self._attempt([question, answer], [tool])
         self.keeps_calls = PROBED in called
         self.keeps_results = ANSWERED in self._attempt([question, call, result])
+        unnumbered = call | {"tool_calls": [{"type": "function", "function": {"name": PROBED, "arguments": {}}}]}
+        self.needs_ids = self.keeps_calls and PROBED not in self._attempt([question, unnumbered])
 
         call_end = next((token for token in self.controls if self.keeps_calls and called.rstrip().endswith(token)), "")
         closers = filter(None, (self.end_marker, user_end, call_end, tokenizer.eos_token))
@@ -88,7 +106,9 @@ class Template:
                 messages, tools=tools or None, tokenize=False, add_generation_prompt=prompt
             )
         except Exception as error:  # a template is a program, and fails in any way that it likes
-            raise BadRecord(f"the chat template refuses this chat: {first_line(error)}") from None
+            raise BadRecord(
+                f"the chat template refuses this chat ({first_line(error)}); try data.chat_template=chatml"
+            ) from None
 
     def _attempt(self, messages: list[Message], tools: list[Any] | None = None) -> str:
         try:
@@ -103,12 +123,20 @@ class Template:
     def adapt(self, chat: Chat) -> Chat:
         """Writes out, as message text, whatever the template would drop or refuse. docs/chats.md shows the form."""
         messages, weights, tools = [dict(message) for message in chat.messages], list(chat.weights), chat.tools
-        for message in messages:
+        if self.needs_ids:
+            _number_calls(messages)
+        for turn, message in reversed(list(enumerate(messages))):
             if "tool_calls" in message and not self.keeps_calls:
                 calls = [_tagged("tool_call", _json(call["function"])) for call in message.pop("tool_calls")]
                 message["content"] = "\n".join(filter(None, [message["content"], *calls]))
             if message["role"] == "tool" and not self.keeps_results:
                 message.update(role="user", content=_tagged("tool_response", message["content"]))
+                # The results of parallel calls share a turn, since many templates insist that roles alternate.
+                if [later["role"] for later in chat.messages[turn + 1 : turn + 2]] == ["tool"] and weights[
+                    turn
+                ] == weights[turn + 1]:
+                    message["content"] += "\n" + messages.pop(turn + 1)["content"]
+                    del weights[turn + 1]
         if tools and not self.keeps_tools:
             listing, tools = _tagged("tools", "\n".join(map(_json, tools))), []
             if messages[0]["role"] == "system":
@@ -139,10 +167,27 @@ class Template:
             end = closer.end()
         if message["role"] == "assistant":
             # The template may put text of its own, such as <think>, after the header. The model has to write that too.
-            header = text.rfind(self.header, 0, start)
-            if self.header and header >= 0 and not self._closer.search(text, header + len(self.header), start):
-                start = header + len(self.header)
+            for header in filter(None, (self.header, self.header.rstrip())):  # a call may follow it without the space
+                if (at := text.rfind(header, 0, start)) >= 0 and not self._closer.search(text, at + len(header), start):
+                    return at + len(header), end
         return start, end
+
+
+def _number_calls(messages: list[Message]) -> None:
+    """Mistral's templates want ids of nine letters or digits. Results that have none follow their calls' order."""
+    waiting: list[tuple[Any, str]] = []
+    numbers = count(1)
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            olds = [call.get("id") for call in calls]
+            waiting = [
+                (old, old if re.fullmatch("[0-9A-Za-z]{9}", str(old)) else f"call{next(numbers):05d}") for old in olds
+            ]
+            message["tool_calls"] = [call | {"id": new} for call, (_, new) in zip(calls, waiting, strict=True)]
+        elif message["role"] == "tool" and waiting:
+            match = next((pair for pair in waiting if pair[0] == message.get("tool_call_id")), waiting[0])
+            message["tool_call_id"] = match[1]
+            waiting.remove(match)
 
 
 def _shared(one: str, other: str) -> int:

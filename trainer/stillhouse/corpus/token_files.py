@@ -1,8 +1,10 @@
 """`prepare` for pretraining: sources to train.bin and val.bin."""
 
 import heapq
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +67,16 @@ def _write(folder: Path, spool_folder: Path, reader: Reader, data: Data, tokeniz
         budget = data.train_tokens and data.train_tokens + (data.val_tokens or 0)
         update = stack.enter_context(console.progress("tokenising", budget, sum(spool.tokens for spool in spools)))
         mixer = Mixer(spools, data, lambda tokens: update(min(tokens, budget or tokens), "tokens"))
-        plan = mixer.plan()
+        try:
+            plan = mixer.plan()
+        finally:
+            for reason, count in reader.counts.items():
+                console.say(f"  {count:,} {reason}")
+    if repeats := _repeated_documents(spools, plan):
+        console.warn(
+            f"{repeats:,} validation documents are repeats of training documents, which flatters the loss; "
+            "deduplicate the sources"
+        )
 
     sources: list[dict[str, Any]] = [
         {"path": source.path, "ran_out": i in mixer.ran_out} for i, source in enumerate(data.sources)
@@ -79,6 +90,21 @@ def _write(folder: Path, spool_folder: Path, reader: Reader, data: Data, tokeniz
         "sources": sources,
         **{name: sum(source[name] for source in sources) for name in ("train_tokens", "val_tokens")},
     }
+
+
+def _repeated_documents(spools: list[Spool], plan: list[tuple[range, range]]) -> int:
+    def hashes(spool: Spool, tokens: range) -> Iterator[int]:
+        ends = np.asarray(spool.ends())
+        first, last = np.searchsorted(ends, [tokens.start, tokens.stop], "right")
+        with spool.ids_path.open("rb") as file:
+            for start, end in pairwise(map(int, chain([tokens.start], ends[first:last]))):
+                file.seek(start * spool.dtype.itemsize)
+                yield hash((end - start, file.read(min(end - start, RUN_TOKENS) * spool.dtype.itemsize)))
+
+    held = Counter(mark for spool, (_, val) in zip(spools, plan, strict=True) for mark in hashes(spool, val))
+    return sum(
+        held.pop(mark, 0) for spool, (train, _) in zip(spools, plan, strict=True) for mark in hashes(spool, train)
+    )
 
 
 def _interleave(path: Path, spools: list[Spool], stretches: tuple[range, ...]) -> None:

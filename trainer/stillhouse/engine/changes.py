@@ -26,6 +26,16 @@ ROUNDING = (
 )  # fmt: skip
 # These may change as long as the steps already taken would have had the same learning rates.
 LENGTH = ("train.steps", "train.epochs", "optim.decay_steps")
+# Of the free keys: those that may be behind a changed fingerprint, and those that always are for a teacher's cache.
+NAME_INPUTS = ("teacher", "model.name", "data.probes", "data.sources.path")
+CACHED = (
+    "data.probes",
+    "teacher.layers",
+    "teacher.precision",
+    "teacher.storage",
+    "teacher.quantize",
+    "teacher.padding",
+)
 
 
 def hardware(ranks: Ranks) -> dict[str, Any]:
@@ -62,38 +72,37 @@ def _recipe_changes(recipe: Recipe, checkpoint: Checkpoint) -> dict[str, str]:
     return _changed(Recipe.model_validate(checkpoint.info["recipe"]).flat(), recipe.flat())
 
 
+def stated_conflicts(recipe: Recipe, checkpoint: Checkpoint) -> list[str]:
+    """Those that show in what the user wrote, before the data has been read."""
+    new = recipe.flat()
+    return [
+        line
+        for key, line in _recipe_changes(recipe, checkpoint).items()
+        if recipe.given(key) and new.get(key) not in ([], "auto") and key != "data.chat_template"
+        if not _is_among(key, FREE + ROUNDING + LENGTH) or _is_among(key, CACHED)
+    ]
+
+
 def conflicts(recipe: Recipe, fingerprints: dict[str, str], schedule: Schedule, checkpoint: Checkpoint) -> list[str]:
     """The changes that would alter the run's trajectory."""
-    changes, old = _recipe_changes(recipe, checkpoint), Schedule(**checkpoint.info["schedule"])
+    changes = _recipe_changes(recipe, checkpoint)
     found = [line for key, line in changes.items() if not _is_among(key, FREE + ROUNDING + LENGTH)]
     if inputs := _changed(checkpoint.info["fingerprints"], fingerprints):
-        found += [
-            line
-            for key, line in changes.items()
-            if _is_among(key, ("teacher", "model.name", "data.probes", "data.sources.path"))
-        ]
+        found += [line for key, line in changes.items() if _is_among(key, NAME_INPUTS)]
         found += [f"the fingerprint of the {line}" for line in inputs.values()]
     if lengths := [line for key, line in changes.items() if key in LENGTH]:
-        # An epoch's last step is cut short, so it belongs to no longer run.
-        last_shared = min(
-            old.decay_after,
-            schedule.decay_after,
-            old.steps - bool(checkpoint.info["recipe"]["train"]["epochs"]),
-            schedule.steps - bool(recipe.train.epochs),
-        )
-        if checkpoint.step > last_shared:
-            earlier = [
-                other
-                for other in Checkpoints(checkpoint.folder.parents[1]).all()
-                if int(other.folder.name[5:]) <= last_shared
-            ]
-            way_out = (
-                f"; set checkpoint.resume_from={earlier[-1].folder}"
-                if earlier
-                else ", and no checkpoint of those is left"
-            )
-            found += [*lengths, f"(the two schedules agree only up to step {last_shared}{way_out})"]
+        old = _unaffected_steps(Schedule(**checkpoint.info["schedule"]), checkpoint.info["recipe"]["train"]["epochs"])
+        if checkpoint.step > (shared := min(old, _unaffected_steps(schedule, recipe.train.epochs))):
+            siblings = Checkpoints(checkpoint.folder.parent.parent)
+            earlier = [other.folder for other in siblings.all() if other.folder <= siblings.path(shared)]
+            way_out = f"set checkpoint.resume_from={earlier[-1]}" if earlier else "no checkpoint of those is left"
+            found += [*lengths, f"(the two schedules agree only up to step {shared}; {way_out})"]
     return found
+
+
+def _unaffected_steps(schedule: Schedule, epochs: float | None) -> int:
+    """How many steps do not depend on the run's length. With epochs the last does, since it is cut short."""
+    return min(schedule.decay_after, schedule.steps - bool(epochs))
 
 
 def refuse(found: list[str], checkpoint: Checkpoint) -> UserError:

@@ -1,5 +1,7 @@
 """Checkpoint folders: written atomically, verified before use, pruned afterwards."""
 
+import math
+import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass
@@ -42,7 +44,7 @@ class Checkpoint:
 
     @property
     def run(self) -> Path:
-        return self.folder.resolve().parents[1]
+        return Path(os.path.abspath(self.folder)).parents[1].resolve()  # checkpoints/ may be a link to another disk
 
     @cached_property
     def tensors(self) -> SavedTensors:
@@ -95,7 +97,7 @@ class Checkpoints:
         losses = {}
         for checkpoint in self.all():
             with suppress(OSError, UserError):
-                if checkpoint.info["val_loss"] is not None:
+                if checkpoint.info["val_loss"] is not None and math.isfinite(checkpoint.info["val_loss"]):
                     losses[checkpoint.folder] = checkpoint.info["val_loss"]
         return Checkpoint(min(losses, key=losses.__getitem__)) if losses else None
 
@@ -118,8 +120,7 @@ class Checkpoints:
         return None
 
     def set_aside(self, folder: Path, why: str) -> Path:
-        places = (self.folder / f"{why}-{folder.name}{f'-{n}' if n else ''}" for n in range(1_000_000))
-        return folder.rename(next(place for place in places if not place.exists()))
+        return folder.rename(storage.unused(self.folder / f"{why}-{folder.name}"))
 
     def clear_temporary(self) -> None:
         for leftover in self.folder.glob(".*.tmp"):

@@ -37,6 +37,12 @@ class Stopwatch:
         return sum(start.elapsed_time(end) for start, end in self._spans)
 
 
+def reset_peak_memory(device: torch.device) -> None:
+    """Forgets the teacher's, where that is possible."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+
+
 def peak_memory(device: torch.device) -> int:
     """Bytes: of tensors on a GPU, and of the whole process on a CPU."""
     if device.type == "cuda":

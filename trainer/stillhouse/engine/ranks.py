@@ -47,6 +47,8 @@ class Ranks:
         self.rank: int = state.process_index
         self.size: int = state.num_processes
         self.device: torch.device = state.device
+        if self.device == torch.device("cuda"):  # some of torch's functions need the index
+            self.device = torch.device("cuda", torch.cuda.current_device())
         self.main = self.rank == 0
         if self.size != int(os.environ.get("WORLD_SIZE", 1)):
             raise UserError(
@@ -105,6 +107,11 @@ class Ranks:
                 f"rank {seen.index(False)} does not see rank 0's {folder}; "
                 "put it on a file system that all machines share"
             )
+
+
+def host_memory_share() -> float:
+    """This rank's part of the machine's free memory."""
+    return psutil.virtual_memory().available / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def default_threads() -> int:

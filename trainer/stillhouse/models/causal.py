@@ -75,6 +75,16 @@ def check_head(model: Any, head: Head) -> None:
         )
 
 
+def check_causal(model: Any) -> None:
+    """A model that reads later tokens would learn to copy them."""
+    with _embeddings_as_leaf(model) as leaves:
+        first = hidden_states(model, _probe_documents(model)[:1], packed=False)[0]
+    (gradient,) = torch.autograd.grad(first.float().sin().mean(), leaves[0])
+    size = gradient[0].nan_to_num(0, 0, 0).abs().amax(1)
+    if size[1:].max() > 1e-4 * size[0]:  # a recurrent layer that works in chunks leaves rounding errors
+        raise UserError(f"{type(model).__name__} lets a token read those after it, so it is no causal language model")
+
+
 def enable_packing(model: Any) -> str | None:
     """Switches the model to per-document attention if that provably isolates documents. Otherwise says why not."""
     if getattr(model.config.get_text_config(), "attention_chunk_size", None):

@@ -8,10 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from stillhouse.errors import UserError, first_line
 from stillhouse.models import loading, tower, trainable
 from stillhouse.recipe import Model
 
 TRACED_LENGTHS = (4, 8)
+USUAL_ACTIVATIONS = 30  # times the width, per token and layer, for a model that cannot be traced
 QUANTIZED_BYTES = {"8bit": 1.0, "4bit": 0.5625}  # NF4 keeps an fp32 scale per 64 weights
 
 
@@ -79,9 +81,19 @@ def measure(config: Any, spec: Model, dtype: torch.dtype, causal: bool, trained:
         head = model.get_output_embeddings().weight
         found.head_rows, found.head_trained = len(head), head.requires_grad
     if trained:
-        with torch.autocast("cpu", dtype, enabled=autocast and dtype != torch.float32):
-            short, long = (_saved_bytes(model.base_model if causal else model, length) for length in TRACED_LENGTHS)
         depth = tower.depth(config)
+        try:
+            with torch.autocast("cpu", dtype, enabled=autocast and dtype != torch.float32):
+                short, long = (_saved_bytes(model.base_model if causal else model, length) for length in TRACED_LENGTHS)
+        except Exception as error:  # model code meets a bad setting, or a skeleton, in its own way
+            if spec.config:
+                raise UserError(
+                    f"model.config: the model does not run ({first_line(error)}); "
+                    "heads must divide each other, and give an even head size"
+                ) from None
+            short, long = (
+                length * USUAL_ACTIVATIONS * depth * found.width * dtype.itemsize for length in TRACED_LENGTHS
+            )
         found.per_token = (long - short) / (TRACED_LENGTHS[1] - TRACED_LENGTHS[0])
         found.copies = max(short - found.per_token * TRACED_LENGTHS[0], 0)
         found.layer_per_token = found.per_token / depth

@@ -84,8 +84,10 @@ def new_causal_lm(config: Any, trust_remote_code: bool = False) -> Any:
             attn_implementation=plain_attention(config),
             trust_remote_code=trust_remote_code,
         )
-    except ValueError as error:
-        raise UserError(f"cannot build a causal language model from this config: {first_line(error)}") from None
+    except Exception as error:  # model code meets a bad setting in its own way
+        raise UserError(
+            f"model.config: cannot build a causal language model from it: {type(error).__name__}: {first_line(error)}"
+        ) from None
 
 
 def load_causal_lm(folder: Path, spec: Pretrained, dtype: torch.dtype | str, **placement: Any) -> Any:

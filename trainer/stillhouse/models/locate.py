@@ -75,6 +75,8 @@ def fetch_model(spec: Pretrained, weights: bool = True) -> Path:
     """The model's folder. Only what is missing is downloaded, so a model never changes under a run."""
     assert spec.name
     folder = local_model(spec)
+    if not folder and Path(spec.name, "adapter_config.json").exists():
+        raise UserError(f"{spec.name} is only a LoRA; name the merged model, which is the folder above it in an export")
     if not folder:
         root = _root(spec.name, spec.revision, list(SMALL_FILES))
         assert root

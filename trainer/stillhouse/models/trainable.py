@@ -17,11 +17,22 @@ def add_lora(model: Any, lora: Lora) -> Any:
     """Freezes the model and adds fp32 LoRA weights to it, in place. Returns peft's wrapper, which saves and merges."""
     from peft import LoraConfig, get_peft_model
 
+    targets = [] if lora.targets == ["all-linear"] else lora.targets
+    tied = model.get_input_embeddings().weight is getattr(model.get_output_embeddings(), "weight", None)
+    for target in targets:
+        found = [module for name, module in model.named_modules() if f".{name}".endswith(f".{target}")]
+        if not found:
+            leaves = {name.rpartition(".")[2] for name, module in model.named_modules() if hasattr(module, "weight")}
+            raise UserError(f"model.lora.targets: the model has no {target}; it has {', '.join(sorted(leaves))}")
+        if tied and model.get_input_embeddings() in found:
+            raise UserError(
+                f"model.lora.targets: {target} is tied to the output head, which merging would change; remove it"
+            )
     config = LoraConfig(
         r=lora.rank,
         lora_alpha=lora.alpha or 2 * lora.rank,
         lora_dropout=lora.dropout,
-        target_modules=lora.targets or "all-linear",
+        target_modules=targets or "all-linear",
         task_type="CAUSAL_LM" if model.get_output_embeddings() is not None else None,
     )
     try:

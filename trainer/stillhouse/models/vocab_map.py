@@ -11,6 +11,7 @@ from stillhouse.errors import BadRecord, UserError
 from stillhouse.models.loading import SPECIAL_IDS
 
 FILE_NAME = "old_to_new.json"
+PADDING_ROWS = 1024  # an embedding may have this many more than its tokenizer
 
 
 class VocabMap:
@@ -29,6 +30,13 @@ class VocabMap:
         self.new_to_old = {new: old for old, new in self.old_to_new.items()}
         if not self.old_to_new or len(self.new_to_old) < len(self.old_to_new):
             raise UserError(f"{path}: the map is empty, or sends two tokens to one id")
+        if max(self.old_to_new) >= len(tokenizer) + PADDING_ROWS or (
+            len(tokenizer) == len(self.old_to_new) <= max(self.old_to_new)
+        ):
+            raise UserError(
+                f"{path} maps ids that this tokenizer does not have; "
+                "a model from trim-vocab has its own tokenizer, and needs no model.vocab_map"
+            )
         self._pieces = {old: [new] for old, new in self.old_to_new.items()}
 
     def encode(self, ids: list[int]) -> list[int]:

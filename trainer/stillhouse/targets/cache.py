@@ -100,8 +100,7 @@ class TargetCache:
             raise UserError(
                 "the .pt layout has no place for an output head or an attention mask, so this cache cannot go into it"
             )
-        if folder.exists() and (folder.is_file() or any(folder.iterdir())):
-            raise UserError(f"--to-pt: {folder} is not an empty folder; choose another")
+        storage.require_empty(folder, "--to-pt")
         with storage.atomic(folder.resolve(), folder=True) as draft:
             pt.write_pt(draft, self.corpus().splits, self.meta)
             if self.tokenizer_folder:

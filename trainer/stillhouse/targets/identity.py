@@ -5,6 +5,7 @@ from typing import Any
 
 from stillhouse.corpus.files import is_available
 from stillhouse.corpus.records import Reader
+from stillhouse.corpus.template import read_template
 from stillhouse.corpus.windows import holds_token_files
 from stillhouse.errors import UserError
 from stillhouse.models import locate
@@ -59,7 +60,7 @@ def wanted(recipe: Recipe) -> dict[str, Any]:
         and "{" not in template
         and Path(template).expanduser().is_file()
     ):
-        settings["data.chat_template"] = Path(template).expanduser().read_text("utf-8-sig")
+        settings["data.chat_template"] = read_template(Path(template).expanduser())
     model, tokenizer = locate.local_model(recipe.teacher), locate.local_tokenizer(recipe.teacher)
     content = {
         "weights": model and locate.weights_fingerprint(model),

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
+from accelerate import cpu_offload
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -15,6 +15,7 @@ from stillhouse import console, recipe
 from stillhouse.corpus.batching import group_by_length
 from stillhouse.corpus.examples import Example
 from stillhouse.engine.precision import DTYPES
+from stillhouse.engine.ranks import host_memory_share
 from stillhouse.errors import Failure
 from stillhouse.models import attention, causal, loading, tower
 from stillhouse.models.head import Head
@@ -46,7 +47,7 @@ class Teacher:
 
     def _load(self, precision: str, device_bytes: int | None = None) -> Any:
         """What does not fit on the device stays in host memory or on disk, exact, and passes through layer by layer."""
-        host = int(psutil.virtual_memory().available * WEIGHTS_SHARE)
+        host = int(host_memory_share() * WEIGHTS_SHARE)
         limit = self.spec.max_memory if device_bytes is None else device_bytes
         if self.device.type == "cuda":
             free = int(torch.cuda.mem_get_info(self.device)[0] * WEIGHTS_SHARE)
@@ -61,7 +62,15 @@ class Teacher:
                 "offload_folder": f"{self._offload_folder.name}/{precision}",
             }
         load = loading.load_causal_lm if self.logits else loading.load_tower
-        return load(self.folder, self.spec, DTYPES[precision], **placement).eval().requires_grad_(False)
+        model = load(self.folder, self.spec, DTYPES[precision], **placement).eval().requires_grad_(False)
+        places = {parameter.device.type for parameter in model.parameters()}
+        if self.device.type == "cuda" and places == {"cpu"}:  # with nothing on the card, transformers adds no hooks
+            return cpu_offload(model, self.device)
+        if self.device.type == "cuda" and "cpu" in places and "cuda" not in places:
+            console.warn(
+                "not even the teacher's embedding fits on the card, nor the rest in host memory, so it runs on the CPU"
+            )
+        return model
 
     @property
     def offloaded(self) -> bool:

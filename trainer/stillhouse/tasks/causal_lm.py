@@ -103,7 +103,12 @@ class CausalLm(Task):
 
     def get_ready(self, ranks: Ranks) -> None:
         model, train = self.module.model, self.recipe.train
+        if self.vocab_map and len(self.vocab_map.old_to_new) < len(self.tokenizer) <= len(
+            model.get_input_embeddings().weight
+        ):
+            console.warn("model.vocab_map is set, but the model has a row for every token; is it the trimmed one?")
         attention.install()
+        causal.check_causal(model)
         causal.check_head(model, causal.head_of(model))
         obstacle = causal.enable_packing(model) if train.packing else None
         if obstacle:

@@ -27,6 +27,10 @@ def finished_cache(recipe: Recipe) -> Path | None:
     return folder if folder and (is_finished(folder) or "identity" not in (read_meta(folder) or {})) else None
 
 
+def teacher_must_run(recipe: Recipe) -> bool:
+    return recipe.task.startswith("distill") and not finished_cache(recipe)
+
+
 def open_targets(recipe: Recipe, device: torch.device, check: Callable[[Tokens], object] | None = None) -> TargetCache:
     """The recipe's cache, completed first if need be.
 

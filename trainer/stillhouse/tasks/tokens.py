@@ -73,7 +73,8 @@ def check_ids(corpus: Corpus, config: Any, whose: str) -> None:
         if (largest := int(example.ids.max())) >= rows:
             raise UserError(
                 f"{example.source}: token id {largest} is beyond the {rows:,} rows of {whose}'s embedding; "
-                "the tokenizer is another model's, or the model was trimmed and needs model.vocab_map"
+                "the tokenizer is another model's, vocab_size is too small, "
+                "or a trimmed model lacks its right model.vocab_map"
             )
 
 
@@ -82,11 +83,27 @@ def prepare_tokens(recipe: Recipe) -> Tokens:
         raise UserError("data.sources is missing, so there is nothing to tokenise")
     if not windows.holds_token_files(recipe.data):
         for source in recipe.data.sources:  # a wrong path is reported before anything is downloaded
-            find_files(source)
+            if len(files := find_files(source)) > 1:
+                console.say(
+                    f"{source.path}: {len(files):,} files "
+                    f"({', '.join(file.name for file in files[:6])}{', ...' * (len(files) > 6)})"
+                )
+    for key in _unused_keys(recipe):
+        console.warn(f"{key} has no effect on task: {recipe.task}")
     fit_max_len(recipe)
     tokens = tokenise(recipe)
     _describe(tokens)
     return tokens
+
+
+def _unused_keys(recipe: Recipe) -> list[str]:
+    """Those of other tasks that are not at their defaults."""
+    used = {*DATA_KEYS[reading(recipe)], "probes", *["special_rate"] * (recipe.task == "distill_hidden")}
+    changed = recipe.model_dump(exclude_defaults=True)
+    keys = [f"data.{key}" for key in changed.get("data", {}) if key not in {"sources", *used}]
+    for section, task in (("adapter", "distill_hidden"), ("distill", "distill_logits")):
+        keys += [f"{section}.{key}" for key in changed.get(section, {}) if recipe.task != task]
+    return keys
 
 
 def tokenise(recipe: Recipe) -> Tokens:

@@ -27,8 +27,7 @@ def trim_vocab(recipe: Recipe, folder: Path, size: int | None, keep: Path | None
         )
     if not recipe.data.sources:
         raise UserError("trim-vocab reads the data, so it needs data.sources")
-    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
-        raise UserError(f"--to: {folder} is not an empty folder; choose another")
+    storage.require_empty(folder, "--to")
     tokenizer = open_tokenizer(recipe, spec)[0]
     bpe, wanted = Bpe(tokenizer), _kept_by_request(tokenizer, keep)
     used = _count_tokens(recipe, tokenizer)
