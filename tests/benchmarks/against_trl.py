@@ -53,7 +53,9 @@ def ours(options, meter):
     def measured(self, step, draws, *rest, take=Stepper.take):
         meter.begin() if step == 1 else meter.end_step()
         meter.tokens += sum(draw.size for draw in draws)
-        return take(self, step, draws, *rest)
+        outcome = take(self, step, draws, *rest)
+        assert options.precision == "fp16" or not outcome.row["skipped"]
+        return outcome
 
     model = {"name": SMALL, "lora": {"rank": 16} if options.lora else None}
     train = {"steps": 100, "batch_tokens": 2048, "precision": options.precision}

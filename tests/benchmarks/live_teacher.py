@@ -30,7 +30,7 @@ def main():
             live = dict(
                 zip(
                     (draw.row for draw in draws),
-                    teachers[0].targets(list(map(read, draws)), teachers[0].batching()),
+                    teachers[0].targets(list(map(read, draws)), replace(teachers[0].batching(), packed=True)),
                     strict=True,
                 )
             )

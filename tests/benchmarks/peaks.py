@@ -28,7 +28,7 @@ class WithoutProducts(TensorPeak):
         if operation.overloadpacket not in PRODUCTS:
             return super().__torch_dispatch__(operation, types, arguments, keywords)
         if operation._schema.is_mutable:
-            return (keywords or {}).get("out", arguments[0])
+            return keywords["out"].zero_() if keywords and "out" in keywords else arguments[0]
         on_meta, named = tree_map_only(
             torch.Tensor,
             lambda x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta"),

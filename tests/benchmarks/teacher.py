@@ -65,6 +65,9 @@ def main():
             f"{batched / most:.0%} of the ceiling"
         )
 
+        padded, _ = tokens_per_second(examples, lambda batch: teacher.targets(batch, teacher.batching()))
+        print(f"in padded batches instead: {padded / single:.2f}x, {padded / most:.0%} of the ceiling")
+
         error, size, decoded = store("int8", examples, targets, "int8")
         head = teacher.model.embed_tokens.weight.float().cpu()  # tied
         exact, rounded = ((torch.cat(rows[:128]).float() @ head.T).log_softmax(1) for rows in (targets, decoded))

@@ -29,7 +29,7 @@ def assert_close(cache, expected, tolerance):
         assert ((example.y.float() - wanted).norm(dim=1) / wanted.norm(dim=1)).max() <= tolerance, example.source
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "t5", "bert", "multimodal"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3_text", "t5", "bert", "multimodal"])
 def test_targets_equal_a_plain_forward(cache, family):
     tiny.save(Path("teacher"), tiny.multimodal() if family == "multimodal" else tiny.model(family))
     plain = (T5EncoderModel if family == "t5" else AutoModel).from_pretrained("teacher").requires_grad_(False)
@@ -41,6 +41,7 @@ def test_targets_equal_a_plain_forward(cache, family):
     settings = ["teacher.name=teacher", "teacher.layers=[1, -1]", "teacher.precision=fp32", "data.limit=12"]
     assert_close(batched := TargetCache(cache(*settings)), expected, 0.004)
     assert batched.meta["teacher"]["causal"] == (family not in ("t5", "bert"))
+    assert batched.meta["batching"]["packed"] == (family in ("llama", "gpt2", "gemma3_text"))
     assert_close(
         TargetCache(cache(*settings, "teacher.batch_size=1")), lambda example: expected(example).bfloat16().float(), 0
     )
@@ -161,23 +162,25 @@ def test_a_pipeline_folder_is_a_teacher(cache, world):
 def test_an_offloaded_teacher_gives_the_same_targets(cache, monkeypatch):
     resident, forward = [], Teacher._forward
 
-    def watched(self, model, batch):
+    def watched(self, model, batch, packed):
         resident.append(sum(p.numel() for p in model.parameters() if not p.is_meta) / model.num_parameters())
-        return forward(self, model, batch)
+        return forward(self, model, batch, packed)
 
     whole = shards(cache("teacher.batch_size=1", "cache_dir=whole"))
+    shards_packed = shards(cache("cache_dir=resident"))
     monkeypatch.setattr(Teacher, "_forward", watched)
     assert shards(cache("teacher.batch_size=1", "teacher.max_memory=100KB")) == whole
+    assert shards(cache("teacher.max_memory=100KB", "cache_dir=packed")) == shards_packed
     assert max(resident) < 0.5
 
 
 def test_running_out_of_memory_halves_the_batch_and_is_recorded(cache, monkeypatch):
     whole, forward = TargetCache(cache("cache_dir=whole")), Teacher._forward
 
-    def tight(self, model, batch):
+    def tight(self, model, batch, packed):
         if len(batch) > 2:
             raise torch.OutOfMemoryError
-        return forward(self, model, batch)
+        return forward(self, model, batch, packed)
 
     monkeypatch.setattr(Teacher, "_forward", tight)
     halved = TargetCache(cache())

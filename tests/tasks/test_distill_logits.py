@@ -96,6 +96,12 @@ def test_a_model_distilled_from_itself_starts_at_zero(world, data):
     assert start["cross_entropy"] > 5
 
 
+def test_an_offloaded_teacher_gives_the_same_loss(world):
+    run(world.distill_logits, "cache_dir=resident", "out=resident")
+    run(world.distill_logits, "cache_dir=offloaded", "teacher.max_memory=100KB")
+    assert column("run", "loss") == pytest.approx(column("resident", "loss"), rel=1e-3)
+
+
 def test_a_trimmed_student_learns_from_the_whole_teachers_cache(world):
     Path("few.jsonl").write_text("".join(world.chats.read_text().splitlines(True)[:4]))
     recipe = [world.distill_logits, f"teacher.name={world.student}", "teacher.precision=fp32", "data.val_size=1"]

@@ -18,6 +18,11 @@ def has_fast_gqa(x: Tensor) -> bool:
     return not x.is_cuda or (x.dtype != torch.float32 and torch.cuda.get_device_capability(x.device) >= (8, 0))
 
 
+def works_in_chunks(config: Any) -> bool:
+    """Such a model's mask has a size like a sliding window's, and another meaning."""
+    return bool(getattr(config.get_text_config(), "attention_chunk_size", None))
+
+
 def per_document_attention(
     module: nn.Module,
     query: Tensor,

@@ -29,13 +29,12 @@ def head_inputs(model: Any, **inputs: Any) -> Tensor:
     return seen[0]
 
 
-def hidden_states(model: Any, documents: list[Tensor], packed: bool) -> Tensor:
+def hidden_states(model: Any, documents: list[Tensor], packed: bool, device: torch.device | None = None) -> Tensor:
     """The head's input at every token of the documents, in one row: [N, D]."""
-    device = model.device
+    device = device or model.device
     if packed:
         pack = Pack(documents, device)
-        states = head_inputs(model, input_ids=pack.ids[None], position_ids=pack.positions[None], pack=pack)
-        return pack.spread(states.squeeze(0))
+        return pack.spread(head_inputs(model, **pack.inputs()).squeeze(0))
     # No token reads those after it, so padding on the right needs no mask.
     ids = pad_sequence(documents, batch_first=True).to(device, non_blocking=True)
     return make_group(list(map(len, documents)), device).unpad(head_inputs(model, input_ids=ids))
@@ -47,7 +46,7 @@ def head_of(model: Any) -> Head:
     return Head(layer.weight, layer.bias, scale, getattr(config, "final_logit_softcapping", None))
 
 
-def _probe_documents(model: Any) -> list[Tensor]:
+def probe_documents(model: Any) -> list[Tensor]:
     """The first has no token in common with the others, which begin alike."""
     spacing = max(model.config.get_text_config().vocab_size // (sum(PROBE_LENGTHS) + 1), 1)
     ids = torch.arange(1, sum(PROBE_LENGTHS) + 1) * spacing % model.config.get_text_config().vocab_size
@@ -63,7 +62,7 @@ def _agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
 @torch.no_grad()
 def check_head(model: Any, head: Head) -> None:
     """Refuses a model whose logits are not those of `head` on its hidden states."""
-    ids = _probe_documents(model)[0][None].to(head.weight.device)
+    ids = probe_documents(model)[0][None].to(head.weight.device)
     expected = model(input_ids=ids, use_cache=False).logits[0]
     found = head.logits(head_inputs(model, input_ids=ids)[0].to(head.weight.device))
     if type(model.get_output_embeddings()) is not nn.Linear or not _agree(
@@ -78,7 +77,7 @@ def check_head(model: Any, head: Head) -> None:
 def check_causal(model: Any) -> None:
     """A model that reads later tokens would learn to copy them."""
     with _embeddings_as_leaf(model) as leaves:
-        first = hidden_states(model, _probe_documents(model)[:1], packed=False)[0]
+        first = hidden_states(model, probe_documents(model)[:1], packed=False)[0]
     (gradient,) = torch.autograd.grad(first.float().sin().mean(), leaves[0])
     size = gradient[0].nan_to_num(0, 0, 0).abs().amax(1)
     if size[1:].max() > 1e-4 * size[0]:  # a recurrent layer that works in chunks leaves rounding errors
@@ -87,10 +86,10 @@ def check_causal(model: Any) -> None:
 
 def enable_packing(model: Any) -> str | None:
     """Switches the model to per-document attention if that provably isolates documents. Otherwise says why not."""
-    if getattr(model.config.get_text_config(), "attention_chunk_size", None):
+    if attention.works_in_chunks(model.config):
         return "its attention works in chunks"
     attention.install()
-    documents = _probe_documents(model)
+    documents = probe_documents(model)
     with torch.no_grad():
         alone = torch.cat([hidden_states(model, [ids], packed=False) for ids in documents])
     try:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -58,6 +59,10 @@ class Pack:
             self._places, self._firsts = (torch.tensor(x).to(device, non_blocking=True) for x in (places, firsts))
         ids, positions = torch.cat(documents), torch.cat([torch.arange(n) for n in lengths])
         self.ids, self.positions = (self.merge(x.to(device, non_blocking=True)) for x in (ids, positions))
+
+    def inputs(self) -> dict[str, Any]:
+        """A model's arguments. transformers hands `pack` on to the attention function."""
+        return {"input_ids": self.ids[None], "position_ids": self.positions[None], "pack": self}
 
     def spread(self, x: Tensor) -> Tensor:
         """From one entry per place in the row to one per token of the documents."""

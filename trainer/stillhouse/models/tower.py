@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from stillhouse.errors import UserError
+from stillhouse.models.packing import Pack
 
 
 def depth(config: Any) -> int:
@@ -32,9 +33,17 @@ def layer_states(
 ) -> list[Tensor]:
     """One forward pass. For each example, the chosen layers side by side: [L, len(layers) * D]."""
     padded, mask = (x.to(device, non_blocking=True) for x in pad(ids, masked))
-    options = {"use_cache": False} if getattr(tower.config, "use_cache", False) else {}
-    output = tower(input_ids=padded, attention_mask=mask, output_hidden_states=list(layers) != [-1], **options)
-    states = torch.cat(
-        [output.last_hidden_state if layer == -1 else output.hidden_states[layer] for layer in layers], -1
-    )
+    states = _side_by_side(tower, layers, input_ids=padded, attention_mask=mask)
     return [row[: len(example)] for row, example in zip(states.unbind(), ids, strict=True)]
+
+
+def packed_states(tower: Any, ids: list[Tensor], layers: Sequence[int], device: torch.device) -> Tensor:
+    """The same in one row, [N, len(layers) * D], for a tower with per-document attention."""
+    pack = Pack(ids, device)
+    return pack.spread(_side_by_side(tower, layers, **pack.inputs()).squeeze(0))
+
+
+def _side_by_side(tower: Any, layers: Sequence[int], **inputs: Any) -> Tensor:
+    options = {"use_cache": False} if getattr(tower.config, "use_cache", False) else {}
+    output = tower(**inputs, output_hidden_states=list(layers) != [-1], **options)
+    return torch.cat([output.last_hidden_state if i == -1 else output.hidden_states[i] for i in layers], -1)

@@ -2,14 +2,15 @@
 
 import tempfile
 from collections import Counter
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import cpu_offload
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from stillhouse import console, recipe
 from stillhouse.corpus.batching import group_by_length
@@ -29,7 +30,8 @@ TOLERANCE = {"fp32": 1e-3, "bf16": 3e-2, "fp16": 3e-2}
 class Batching:
     tokens: int
     size: int | None
-    tight: bool
+    tight: bool  # whether padding is kept small, at the price of more batches
+    packed: bool = False
 
 
 class Teacher:
@@ -82,15 +84,14 @@ class Teacher:
 
     def targets(self, examples: list[Example], batching: Batching) -> list[Tensor]:
         results: dict[int, Tensor] = {}
-        for group in group_by_length(
-            [len(example.ids) for example in examples], batching.tokens, batching.size, batching.tight
-        ):
-            results.update(zip(group, self._run([examples[i] for i in group]), strict=True))
+        lengths, tight = [len(example.ids) for example in examples], batching.tight and not batching.packed
+        for group in group_by_length(lengths, batching.tokens, batching.size, tight):
+            results.update(zip(group, self._run([examples[i] for i in group], batching.packed), strict=True))
         return [results[i] for i in range(len(examples))]
 
-    def _run(self, batch: list[Example]) -> list[Tensor]:
+    def _run(self, batch: list[Example], packed: bool = False) -> list[Tensor]:
         try:
-            targets = self._forward(self.model, batch)
+            targets = self._forward(self.model, batch, packed)
         except torch.OutOfMemoryError:
             if len(batch) == 1:
                 raise Failure(
@@ -99,11 +100,11 @@ class Teacher:
             targets = []
         if not targets:  # retried out here, where the exception has let go of the failed pass's tensors
             self.events["batches halved after running out of memory"] += 1
-            return self._run(batch[: len(batch) // 2]) + self._run(batch[len(batch) // 2 :])
+            return self._run(batch[: len(batch) // 2], packed) + self._run(batch[len(batch) // 2 :], packed)
         if self.precision == "fp16" and not all(target.isfinite().all() for target in targets):
             self.events["batches redone in fp32 after overflowing"] += 1
             self._in_fp32 = self._in_fp32 or self._load("fp32", 0 if self.device.type == "cpu" else None)
-            targets = self._forward(self._in_fp32, batch)
+            targets = self._forward(self._in_fp32, batch, packed)
         for example, target in zip(batch, targets, strict=True):
             if not target.bfloat16().isfinite().all():
                 raise Failure(
@@ -113,43 +114,75 @@ class Teacher:
         return targets
 
     @torch.no_grad()
-    def _forward(self, model: Any, batch: list[Example]) -> list[Tensor]:
-        if not self.logits:
-            ids, masked = [example.ids for example in batch], [example.masked for example in batch]
+    def _forward(self, model: Any, batch: list[Example], packed: bool) -> list[Tensor]:
+        ids, masked = (
+            [example.ids[:-1] if self.logits else example.ids for example in batch],
+            [example.masked for example in batch],
+        )
+        packed = packed and not any(masked)
+        with attention.using_attention(model, attention.NAME) if packed else nullcontext():
+            if self.logits:
+                rows = causal.hidden_states(model, ids, packed, self.device).cpu().split(list(map(len, ids)))
+                return [row[example.trained] for row, example in zip(rows, batch, strict=True)]
+            if packed:
+                return list(
+                    tower.packed_states(model, ids, self.spec.layers, self.device).cpu().split(list(map(len, ids)))
+                )
             return [y.cpu() for y in tower.layer_states(model, ids, masked, self.spec.layers, self.device)]
-        inputs = pad_sequence([example.ids[:-1] for example in batch], batch_first=True).to(self.device)
-        hidden = causal.head_inputs(model, input_ids=inputs).cpu()
-        return [row[example.trained] for row, example in zip(hidden, batch, strict=True)]
+
+    def _probe(self, documents: list[Tensor], packed: bool = False) -> list[Tensor]:
+        return self._run(
+            [Example(ids, "a start-up check", torch.ones(len(ids)) if self.logits else None) for ids in documents],
+            packed,
+        )
+
+    @cached_property
+    def is_causal(self) -> bool:
+        ids = causal.probe_documents(self.model)[0]
+        before, after = (self._probe([row])[0][0] for row in (ids, torch.cat([ids[:1], ids[1:].flip(0) // 2])))
+        return torch.allclose(before, after, rtol=1e-4, atol=1e-6)
+
+    def _can_pack(self) -> bool:
+        """Whether, in one row, changing a document leaves the others exactly as they were."""
+        if not self.is_causal or attention.works_in_chunks(self.model.config):
+            return False
+        first, *others = causal.probe_documents(self.model)
+        try:
+            before, after = (torch.cat(self._probe([ids, *others], packed=True)[1:]) for ids in (first, first.flip(0)))
+        except Exception:  # model code that does not expect packing fails in its own way
+            return False
+        return torch.equal(before, after)
 
     def self_check(self, examples: list[Example]) -> tuple[Batching, float | None]:
-        """Batches if they give what single examples give. The figure is the largest difference over the mean norm."""
+        """The fastest batching that gives what single examples give, and its largest difference over the mean norm."""
         batching = self.batching()
         if batching.size == 1:
             return batching, None
         by_length = sorted(examples, key=lambda example: len(example.ids))
         count = min(max(batching.tokens // len(by_length[-1].ids), 2), 8, len(by_length))
         sample = [by_length[i] for i in torch.linspace(0, len(by_length) - 1, count).round().long().tolist()]
-        together = torch.cat(self._run(sample)).float()
         alone = torch.cat([self._run([example])[0] for example in sample]).float()
-        figure = float((together - alone).abs().max() / alone.norm(dim=1).mean())
-        console.say(f"Self-check: batched and single targets differ by {figure:.4%} of the mean norm")
-        if figure > TOLERANCE[self.precision]:
-            console.warn(f"that is over {TOLERANCE[self.precision]:.1%}, so the teacher reads one prompt at a time")
-            batching.size = 1
-        return batching, figure
+        for packed in (True, False) if self._can_pack() else (False,):
+            figure = float(
+                (torch.cat(self._run(sample, packed)).float() - alone).abs().max() / alone.norm(dim=1).mean()
+            )
+            console.say(
+                f"Self-check: {'packed' if packed else 'padded'} batches differ from single prompts by "
+                f"{figure:.4%} of the mean norm"
+            )
+            if figure <= TOLERANCE[self.precision]:
+                return replace(batching, packed=packed), figure
+        console.warn(f"that is over {TOLERANCE[self.precision]:.1%}, so the teacher reads one prompt at a time")
+        return replace(batching, size=1), figure
 
-    def describe(self, example: Example) -> dict[str, Any]:
+    def describe(self) -> dict[str, Any]:
         """What the student and the export need to know of this model."""
-        ids = example.ids[:1].repeat(3)
-        changed = torch.cat([ids[:2], (ids[:1] + 1) % self.model.config.get_text_config().vocab_size])
-        probes = [Example(row, example.source, torch.ones(3) if self.logits else None) for row in (ids, changed)]
-        before, after = (self._run([probe])[0] for probe in probes)
         return {
             "config": self.model.config.get_text_config().to_diff_dict(),
             "layers": self.spec.layers,
             "depth": tower.depth(self.model.config),
-            "causal": torch.allclose(before[0], after[0], rtol=1e-4, atol=1e-6),
-            "width": before.shape[1],
+            "causal": self.is_causal,
+            "width": self._probe(causal.probe_documents(self.model)[:1])[0].shape[1],
         }
 
     def head(self) -> Head:

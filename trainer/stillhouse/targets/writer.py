@@ -148,7 +148,7 @@ def _plan(folder: Path, order: Order, teacher: Callable[[], Teacher]) -> dict[st
         sample: list[Example] = [train[i] for i in range(min(len(train), 64))]
         batching, figure = model.self_check(sample)
         by_tokens = max(SHARD_TOKENS * len(train) // order.corpus.train_tokens, 1)
-        plan = {"version": VERSION, **order.header, "teacher": model.describe(sample[0]), "self_check": figure}
+        plan = {"version": VERSION, **order.header, "teacher": model.describe(), "self_check": figure}
         plan |= {"batching": asdict(batching), "shard_size": order.shard_size or min(SHARD_EXAMPLES, by_tokens)}
     if order.tokenizer:
         with storage.atomic(folder / "tokenizer", folder=True) as draft:
