@@ -43,7 +43,7 @@ class World:
         self.student = tiny.save(folder / "student", tiny.model())
         self.with_dropout = tiny.save(folder / "with_dropout", tiny.model(attention_dropout=0.1))
         self.prompts = folder / "prompts.txt"
-        self.prompts.write_text("".join((tiny.DATA / "prompts.txt").read_text().splitlines(True)[::6]))
+        self.prompts.write_text("".join((tiny.DATA / "prompts.txt").read_text().splitlines(True)[:342:6]))
         self.chats, self.text = tiny.DATA / "chats.jsonl", tiny.DATA / "text.txt"
 
         student, teacher = {"name": str(self.student)}, {"name": str(self.teacher), "shard_size": 16}

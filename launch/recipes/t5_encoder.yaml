@@ -6,4 +6,6 @@ teacher: {name: google/flan-t5-base}
 data:
   sources:
     - path: data/prompts.txt
-adapter: {attention_blocks: 2}
+adapter: {attention_blocks: 1, layers: [2, 4, 6, 8], width: 1024}
+train: {steps: 400}
+optim: {decay_steps: 200}

@@ -79,11 +79,12 @@ def progress(label: str, total: int | None, done: int = 0) -> Iterator[Callable[
         return
 
     started = printed = time.monotonic()
+    shown = done
 
     def update(now: int, note: str = "") -> None:
-        nonlocal printed
-        if now > done and (now == total or time.monotonic() - printed > PLAIN_LINE_SECONDS):
-            printed = time.monotonic()
+        nonlocal printed, shown
+        if now > shown and (now == total or time.monotonic() - printed > PLAIN_LINE_SECONDS):
+            printed, shown = time.monotonic(), now
             count = f"{now:,}"
             if total:
                 left = (printed - started) / (now - done) * max(total - now, 0)
