@@ -1,0 +1,42 @@
+"""Files of format version 1 still open and resume. tests/format_v1/README.md says what they are."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from harness import column, run
+from stillhouse import TargetCache, load_encoder
+from stillhouse.corpus.store import TokenStore
+from stillhouse.targets.teacher import Teacher
+
+STORED = Path(__file__).with_name("format_v1")
+EXPECTED = json.loads((STORED / "expected.json").read_text())
+
+
+@pytest.fixture(autouse=True)
+def stored(in_a_scratch_folder):
+    shutil.copytree(STORED, ".", dirs_exist_ok=True)
+
+
+@pytest.mark.parametrize("task", ["distill_hidden", "distill_logits", "sft", "pretrain"])
+def test_a_stored_run_resumes_from_its_stored_stages(task, monkeypatch):
+    monkeypatch.setattr(Teacher, "__init__", None)
+    stages = set(Path("cache").iterdir())
+    assert "step-00000002" in run(f"{task}.yaml")
+    assert column(f"runs/{task}", "loss") == pytest.approx(EXPECTED[task], rel=1e-3)
+    assert {path for path in Path("cache").iterdir() if path.name != ".locks"} == stages
+
+
+def test_stored_stores_and_caches_open_whole():
+    for folder in Path("cache").glob("tokens-*"):
+        store = TokenStore(folder)
+        assert sum(int(store.example(row).ids.sum()) for row in range(len(store.index))) == EXPECTED[folder.name]
+    for folder in Path("cache").glob("targets-*"):
+        assert sum(float(example.y.double().abs().sum()) for example in TargetCache(folder)) == pytest.approx(EXPECTED[folder.name])
+
+
+def test_a_stored_encoder_loads():
+    torch.testing.assert_close(load_encoder("encoder").encode("a fox")[0], torch.tensor(EXPECTED["encoder"]), atol=1e-4, rtol=1e-4)
