@@ -35,8 +35,12 @@ def test_stored_stores_and_caches_open_whole():
         store = TokenStore(folder)
         assert sum(int(store.example(row).ids.sum()) for row in range(len(store.index))) == EXPECTED[folder.name]
     for folder in Path("cache").glob("targets-*"):
-        assert sum(float(example.y.double().abs().sum()) for example in TargetCache(folder)) == pytest.approx(EXPECTED[folder.name])
+        assert sum(float(example.y.double().abs().sum()) for example in TargetCache(folder)) == pytest.approx(
+            EXPECTED[folder.name]
+        )
 
 
 def test_a_stored_encoder_loads():
-    torch.testing.assert_close(load_encoder("encoder").encode("a fox")[0], torch.tensor(EXPECTED["encoder"]), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        load_encoder("encoder").encode("a fox")[0], torch.tensor(EXPECTED["encoder"]), atol=1e-4, rtol=1e-4
+    )

@@ -85,7 +85,8 @@ def main():
                     context, broken, chance.uniform(0, 0.7 * whole) if kills < options.kills // len(jobs) else None
                 ):
                     kills += 1
-                assert stored("whole/cache") == stored("broken/cache")
+                ours, theirs = stored("broken/cache"), stored("whole/cache")
+                assert ours == theirs, [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
                 if name.startswith("train"):
                     assert_identical("whole/run", "broken/run")
                 results += 1

@@ -96,9 +96,9 @@ class Estimate:
         if launch.zero:
             partition = 0 if launch.offload else 4 * model.trained / launch.ranks
             bucket = min(launch_config.BUCKET, model.trained) * size
-            return (
-                self.resident + partition + bucket + max(kept + max(head, layer), 3 * size * model.largest, partition)
-            )
+            # A tied embedding has two gradients and their sum. With offload, a trace shows 4 more bytes a weight.
+            largest = (3 * size + 4 * launch.offload) * model.largest
+            return self.resident + partition + bucket + max(kept + max(head, layer), largest, partition)
         gradients, embedding = 4 * model.trained, 4 * model.largest
         if tokens * launch.ranks < self.recipe.train.batch_tokens:  # earlier micro-batches have left their gradients
             return self.resident + gradients + max(kept + max(head, layer), 2 * embedding)

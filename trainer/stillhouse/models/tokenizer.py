@@ -59,6 +59,7 @@ class PromptFormat:
                 ids = self.tokenizer(
                     text, add_special_tokens=special, truncation=True, max_length=self.max_len
                 ).input_ids
+                self.tokenizer.backend_tokenizer.no_truncation()  # or it would be saved with the tokenizer
             ids = ids or [filler_id(self.tokenizer)]
             extra = 0 if self.padding == "none" else self.max_len - len(ids)
             results.append(
