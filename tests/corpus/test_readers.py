@@ -77,6 +77,20 @@ def test_a_tsv_without_quoting_keeps_its_quotes():
     assert read("a.tsv") == ['"OPEN" on a sign', 'the word "no"']
 
 
+@pytest.mark.parametrize(
+    ("above", "below"), [("# Source: a, b\n", ""), ("My prompts;\n\n", ""), ("```csv\n", "```\n"), ("sep=;\n", "")]
+)
+def test_lines_around_a_table_are_not_data(above, below):
+    Path("a.csv").write_text(f"{above}id;Prompt\n1;a fox\n2;text\n{below}")
+    assert read("a.csv") == ["a fox", "text"]
+
+
+def test_a_table_without_a_header_does_not_lose_its_first_text():
+    Path("a.csv").write_text("a fox in the snow\na dog\n")
+    with pytest.raises(UserError, match="not a header"):
+        read("a.csv")
+
+
 def test_a_key_may_first_appear_on_line_50000():
     Path("a.jsonl").write_text('{"prompt": "early"}\n' * 49_999 + '{"prompt": "late", "score": 4}\n')
     assert read("a.jsonl", filter="score >= 3") == ["late"]

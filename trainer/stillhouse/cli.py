@@ -189,5 +189,6 @@ def execute(arguments: list[str]) -> None:
 
 def main() -> None:
     console.quiet_libraries()
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # not every terminal takes UTF-8
     with reporting_failures():
         execute(sys.argv[1:])

@@ -117,15 +117,19 @@ def _assemble(
     generators.seed_rank(recipe.seed, ranks.rank, 0)
     if checkpoint:
         resume.restore(loop, checkpoint)
-    train, hardware = recipe.train, info["hardware"]
-    console.say(
-        f"Training {sum(p.numel() for p in backend.parameters):,} parameters for {loop.schedule.steps:,} steps of "
-        f"{train.batch_tokens:,} tokens, "
-        f"in {train.precision} on {ranks.size} x {hardware['device']} ({hardware['back end']}), "
-        "in micro-batches of "
-        f"{train.micro_batch_tokens:,}{' with gradient checkpointing' * bool(train.gradient_checkpointing)}"
-    )
+    _announce(loop)
     return loop
+
+
+def _announce(loop: Loop) -> None:
+    train, hardware = loop.recipe.train, loop.info["hardware"]
+    parameters = sum(parameter.numel() for parameter in loop.backend.parameters)
+    checkpointing = " with gradient checkpointing" if train.gradient_checkpointing else ""
+    console.say(
+        f"Training {parameters:,} parameters for {loop.schedule.steps:,} steps of {train.batch_tokens:,} tokens, "
+        f"in {train.precision} on {hardware['ranks']} x {hardware['device']} ({hardware['back end']}), "
+        f"in micro-batches of {train.micro_batch_tokens:,}{checkpointing}"
+    )
 
 
 def _open_record(loop: Loop, checkpoint: Checkpoint | None) -> None:
@@ -198,7 +202,6 @@ def _conclude(task: Task, summary: dict[str, Any]) -> None:
         console.say(f"\nThe model is in {out / 'model'}, and the curves are in {out / 'curves.png'}. To use it:\n")
         console.say(task.usage(out / "model"))
     else:
-        again = (
-            "without train.stop_at" if summary["step"] >= (task.recipe.train.stop_at or summary["steps"]) else "again"
-        )
+        as_asked = summary["step"] >= (task.recipe.train.stop_at or summary["steps"])
+        again = "without train.stop_at" if as_asked else "again"
         console.say(f"Saved at step {summary['step']} of {summary['steps']}. To go on, run the same command {again}")

@@ -4,7 +4,7 @@ import csv
 import json
 import re
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -17,6 +17,7 @@ TOO_LARGE = f"the record is over the limit of {MAX_RECORD // 2**20} MiB"
 TOO_DEEP = f"the record is nested deeper than the limit of {MAX_DEPTH} levels"
 NOT_UTF8 = "the text is not valid UTF-8; save the file as UTF-8"
 WRAPPERS = ("data", "prompts", "records", "examples", "rows", "items")
+USUAL_COLUMNS = {"prompt", "text", "caption", "messages", "conversations", "instruction", "question"}
 TOOL_KEYS = ("tools", "functions", "tool_calls", "function_call")
 SURROGATE = re.compile("[\ud800-\udfff]")
 NOT_SPACE = re.compile(r"[^\s\ufeff]")
@@ -163,34 +164,45 @@ def read_json(path: Path) -> Rows:
             yield from ((line, item) for item in (inner[0] if len(inner) == 1 else [value]))
 
 
+def _find_header(path: Path) -> tuple[int, str]:
+    """The header's line and the delimiter. A title or comments may come before a header that has a usual column."""
+    with open_text(path) as file:
+        lines = enumerate(iter(lambda: file.readline(MAX_RECORD), ""), 1)
+        top = list(islice(((number, line) for number, line in lines if line.strip(" ,;\t\n")), 10)) or [(1, "")]
+    hint = re.fullmatch(r'"?sep=(.)"?\n', top[0][1])  # Excel's
+    top = top[bool(hint) :] or top
+    is_title = top[0][1].startswith("#") or not re.search(r"[^,;\t][,;\t]+[^,;\t\n]", top[0][1])
+    usual = (
+        pair for pair in top if USUAL_COLUMNS & {cell.strip('" \n').lower() for cell in re.split("[,;\t]", pair[1])}
+    )
+    number, line = next(usual, top[0]) if is_title else top[0]
+    bare = re.sub(r'"[^"]*"', "", line)
+    return number, hint[1] if hint else max("\t,;" if ".tsv" in path.name.lower() else ",;\t", key=bare.count)
+
+
 def read_table(path: Path) -> Rows:
     """CSV or TSV. The header decides between commas, semicolons and tabs."""
     csv.field_size_limit(MAX_RECORD)
-    with open_text(path) as file:
-        first = next((line for line in iter(lambda: file.readline(MAX_RECORD), "") if line.strip(" ,;\t\n")), "")
-    if hint := re.fullmatch(r'"?sep=(.)"?\n', first):  # Excel's
-        delimiter = hint[1]
-    else:
-        bare = re.sub(r'"[^"]*"', "", first)
-        delimiter = max("\t,;" if ".tsv" in path.name.lower() else ",;\t", key=bare.count)
+    header_line, delimiter = _find_header(path)
     # Many TSV files use no quoting, so a quote there is text. They give themselves away by breaking its rules.
     quoted = delimiter != "\t" or not any(isinstance(row, BadRecord) for _, row in _rows(path, delimiter, True))
 
     header: list[str] = []
     for line, row in _rows(path, delimiter, quoted):
+        if line < header_line or row == ["```"]:
+            continue
         if isinstance(row, BadRecord):
             yield line, row
         elif not header:
-            header = [] if row[0].startswith("sep=") else row
+            header = row
+            if len(row) == 1 and len(row[0].split()) > 3:
+                yield line, BadRecord("this reads like a text, not a header; put a line that says `text` above it")
         elif not is_unicode("".join(row)):
             yield line, BadRecord(NOT_UTF8)
         elif len(header) == 1:
             yield line, {header[0]: delimiter.join(row)}
         elif any(row[len(header) :]):
-            yield (
-                line,
-                BadRecord(f"{len(row)} cells under a header of {len(header)}; quote text that holds {delimiter!r}"),
-            )
+            yield line, BadRecord(f"{len(row)} cells under a header of {len(header)}; quote text with {delimiter!r}")
         else:
             yield line, dict(zip(header, chain((cell or None for cell in row), [None] * len(header)), strict=False))
 
