@@ -16,4 +16,8 @@ if [ ! -f "$file" ]; then
     echo "error: no config named $config; choose from:" $(basename -s .yaml "$root"/accelerate_configs/*.yaml) >&2
     exit 2
 fi
+if [ "$config" = cpu ]; then  # the launcher would choose as many, and warn that it had
+    cores='import os, psutil; print(min(len(os.sched_getaffinity(0)), max(psutil.cpu_count(False) or 0, 2)))'
+    export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$(python -c "$cores")}
+fi
 exec accelerate launch --quiet --config_file "$file" "$root/trainer/main.py" "$@"
