@@ -115,6 +115,8 @@ def test_the_rtx_2060_recipes_fit_by_a_plan_that_has_no_weights(world, monkeypat
         "6GiB",
     )
     assert ("It fits" in output, "zero2_offload.yaml" in output) == (fits, not fits), output
+    export = float(re.search(r"export .* ([\d.]+) GiB", output)[1])
+    assert export == pytest.approx({"rtx2060_full": 0.596e9, "rtx2060_qlora": 4.055e9}[name] * 4 / 2**30, rel=0.01)
 
 
 @pytest.mark.parametrize("task", ["distill_hidden", "distill_logits"])

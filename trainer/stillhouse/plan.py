@@ -74,10 +74,11 @@ def plan(recipe: Recipe, card: int | None) -> None:
                 facts.tokens * 2 * len(layers) * estimate.model.width,
             )
         )
-    whole = 4 * estimate.model.trained + estimate.model.frozen_bytes * 4 / DTYPES[precision].itemsize
+    loaded = 4 * estimate.model.trained + estimate.model.frozen_bytes
+    whole = 4 * (estimate.model.trained + estimate.model.frozen)  # an export is in fp32
     saved = estimate.model.trained * (4 + memory.OPTIMIZER_BYTES[recipe.optim.name]) * (recipe.checkpoint.keep + 2)
     stages += [
-        Stage("training", peak, (PROCESS + whole) * ranks.size + estimate.host, saved),
+        Stage("training", peak, (PROCESS + loaded) * ranks.size + estimate.host, saved),
         Stage("export", 0, PROCESS + whole + estimate.host, whole),
     ]
 

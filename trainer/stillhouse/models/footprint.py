@@ -29,6 +29,7 @@ class Footprint:
     head_rows: int = 0
     head_trained: bool = False
     width: int = 0
+    frozen: int = 0  # parameters
 
 
 def skeleton(config: Any, dtype: torch.dtype, causal: bool, trust_remote_code: bool) -> Any:
@@ -76,6 +77,7 @@ def measure(config: Any, spec: Model, dtype: torch.dtype, causal: bool, trained:
         weight_bytes(model, spec.quantize),
         max(sizes, default=0),
         width=config.get_text_config().hidden_size,
+        frozen=sum(p.numel() for p in model.parameters() if not p.requires_grad),
     )
     if causal:
         head = model.get_output_embeddings().weight
