@@ -196,3 +196,14 @@ def test_a_validation_that_a_signal_cut_is_made_up_for(recipe):
         run(*recipe, "train.eval_every=4")
     run(*recipe, "train.eval_every=4")
     assert [row["step"] for row in log("run") if "val/loss" in row] == [0, 4, 8, 10]
+
+
+def test_a_disk_that_fills_between_saves_is_named_and_loses_nothing(recipe, begun, monkeypatch):
+    def fail(*_):
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as full:
+        full.setattr("stillhouse.health.step_files.append_json", fail)
+        assert "writing the metrics to run failed" in refusal(*recipe, kind=Failure)
+    run(*recipe)
+    assert_identical("unbroken", "run")

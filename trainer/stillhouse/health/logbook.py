@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from stillhouse import storage
+from stillhouse.errors import Failure
 from stillhouse.health import step_files
 from stillhouse.health.tracking import Tracking
 from stillhouse.recipe import Recipe
@@ -58,9 +59,12 @@ class Logbook:
     def write(self, step: int, row: dict[str, Any]) -> None:
         """A row with a loss is a training step; any other is a validation."""
         self._step, row = step, {"step": step} | row
-        if "loss" in row:
-            step_files.append_csv(self.folder / METRICS, COLUMNS, row)
-        step_files.append_json(self.folder / LOG, step, row)
+        try:
+            if "loss" in row:
+                step_files.append_csv(self.folder / METRICS, COLUMNS, row)
+            step_files.append_json(self.folder / LOG, step, row)
+        except OSError as error:  # a full disk's error names no file
+            raise Failure(f"writing the metrics to {self.folder} failed (checkpoints are intact): {error}") from None
         self._tracking.log(row)
 
     def sync(self) -> None:
