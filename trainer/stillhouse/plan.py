@@ -15,7 +15,7 @@ from stillhouse.engine.precision import DTYPES, native_precision
 from stillhouse.engine.ranks import Ranks
 from stillhouse.errors import UserError
 from stillhouse.models import footprint, tower
-from stillhouse.models.adapter import default_layers
+from stillhouse.models.adapter import student_layers
 from stillhouse.recipe import Recipe
 from stillhouse.targets import teacher, writer
 from stillhouse.targets.identity import reading
@@ -65,7 +65,7 @@ def plan(recipe: Recipe, card: int | None) -> None:
     if recipe.teacher.name and not facts.cached:
         stages.append(_teacher_stage(recipe, facts, room))
     if not recipe.trains_student and recipe.adapter.cache_features:
-        layers = recipe.adapter.layers or default_layers(tower.depth(facts.config))
+        layers = student_layers(recipe.adapter, facts.config)
         stages.append(
             Stage(
                 "student's features",

@@ -174,14 +174,9 @@ class Stepper:
         with non_finite_outputs(self.task.module) as bad_outputs:
             work = self._accumulate(draws, own)
         self.backend.discard_gradients()
-        bad_gradient = own.first_non_finite()
-        layer = (
-            None
-            if bad_gradient is None
-            else bad_outputs[0]
-            if bad_outputs
-            else gradients.layer_of(self.backend.names[bad_gradient])
-        )
+        layer = None
+        if (row := own.first_non_finite()) is not None:
+            layer = bad_outputs[0] if bad_outputs else gradients.layer_of(self.backend.names[row])
         diagnosis = what + diagnose(
             self.ranks.gather(Evidence(own.figures().get("grad_norm", 0.0), work.example_losses(), layer)),
             largest_layer,

@@ -32,7 +32,7 @@ class AdapterShape:
         cls, settings: recipe.Adapter, student: Any, teacher_width: int, causal: bool, max_len: int
     ) -> "AdapterShape":
         """`student` is its config."""
-        layers, width = settings.layers or default_layers(tower.depth(student)), student.get_text_config().hidden_size
+        layers, width = student_layers(settings, student), student.get_text_config().hidden_size
         return cls(
             layers, width, teacher_width, settings.width, settings.dropout, settings.attention_blocks, causal, max_len
         )
@@ -47,8 +47,10 @@ class AdapterShape:
         return 5 * self.features + 3 * self.width + 8 * self.teacher_width + 16 * BLOCK_WIDTH * self.attention_blocks
 
 
-def default_layers(depth: int) -> list[int]:
-    return sorted({max(round(depth * k / DEFAULT_LAYERS), 1) for k in range(1, DEFAULT_LAYERS + 1)})
+def student_layers(settings: recipe.Adapter, student: Any) -> list[int]:
+    """The recipe's, or evenly spaced ones. `student` is its config."""
+    depth = tower.depth(student)
+    return settings.layers or sorted({max(round(depth * k / DEFAULT_LAYERS), 1) for k in range(1, DEFAULT_LAYERS + 1)})
 
 
 def first_positions(lengths: list[int]) -> Tensor:

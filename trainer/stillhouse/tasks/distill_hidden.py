@@ -15,7 +15,7 @@ from stillhouse.corpus.sampler import Sampler, Share
 from stillhouse.engine.ranks import Ranks
 from stillhouse.errors import UserError
 from stillhouse.models import attention, loading, locate, tower, trainable
-from stillhouse.models.adapter import Adapter, AdapterShape, default_layers
+from stillhouse.models.adapter import Adapter, AdapterShape, student_layers
 from stillhouse.models.encoder import Encoder
 from stillhouse.models.ridge import fit_ridge
 from stillhouse.models.tokenizer import PromptFormat, load_tokenizer
@@ -77,7 +77,7 @@ class DistillHidden(Task):
             raise student.refuse_vocabulary(self.recipe, difference)
         check_ids(corpus, config, "the student")
         student.check_context(corpus, config)
-        self.recipe.adapter.layers = self.recipe.adapter.layers or default_layers(tower.depth(config))
+        self.recipe.adapter.layers = student_layers(self.recipe.adapter, config)
         tower.check_layers(self.recipe.adapter.layers, config, "adapter.layers")
 
     @cached_property
