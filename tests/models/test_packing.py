@@ -54,6 +54,24 @@ def test_a_batch_equals_its_examples_one_by_one_in_plain_transformers(family, mo
         torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-4, rtol=1e-3, msg=name)
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3", "mistral", "gemma2", "gpt2"])
+def test_under_bf16_autocast_gradients_are_as_near_the_exact_ones_as_transformers_are(family):
+    exact, plain, model, batch = tiny.model(family), tiny.model(family), tiny.model(family), examples()
+    for network in (exact, plain):
+        for e in batch:
+            with torch.autocast("cpu", torch.bfloat16, enabled=network is plain):
+                logits = network(e.ids[None]).logits[0, :-1].float()
+            (F.cross_entropy(logits, e.ids[1:], reduction="none") @ e.weights[1:]).backward()
+    module = NextToken(model, lambda _, targets: losses.cross_entropy(targets))
+    module.packed = causal.enable_packing(model) is None
+    trainable.set_up_training(model, gradient_checkpointing=family == "qwen3")
+    with torch.autocast("cpu", torch.bfloat16):
+        output = module.train()(batch)
+    output.loss.backward()
+    truth, theirs, ours = (torch.cat([p.grad.flatten() for p in one.parameters()]) for one in (exact, plain, model))
+    assert (ours - truth).norm() < 1.5 * (theirs - truth).norm()
+
+
 def test_the_head_sees_only_chunks_of_trained_tokens(monkeypatch):
     seen, logits = [], head.Head.logits
     monkeypatch.setattr(head, "chunk_tokens", lambda _: 7)

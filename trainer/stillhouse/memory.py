@@ -83,7 +83,7 @@ class Estimate:
         weights = model.head_rows * model.width * model.head_trained
         if self.launch.zero:
             return logits, weights * size
-        return logits + 2 * rounded * weights, 4 * weights  # autocast's copy, and each chunk's part of the gradient
+        return logits + rounded * weights, 4 * weights  # with autocast's copy
 
     def peak(self, tokens: int, checkpointing: bool) -> float:
         """The largest of three moments: in the head, in a layer's backward pass, and at the embedding's gradient."""

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from stillhouse.models import cpu_attention
 from stillhouse.models.packing import Pack
 
 NAME = "per_document"
@@ -40,6 +41,9 @@ def per_document_attention(
     window, repeats = attention_mask, query.shape[1] // key.shape[1]
     if repeats > 1 and (softcap or window or not has_fast_gqa(value)):
         key, value, repeats = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1), 1
+    scale = scaling or query.shape[-1] ** -0.5
+    suits_cpu_attention = value.is_cpu and value.dtype == torch.bfloat16 and value.shape[-1] == query.shape[-1]
+    query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotary positions leave them in fp32
     sizes = [group.tokens for group in pack.groups]
     parts = [pack.spread(x.squeeze(0).transpose(0, 1)).split(sizes) for x in (query, key, value)]
     outputs = []
@@ -50,12 +54,14 @@ def per_document_attention(
             mask = q.new_ones(group.length, group.length, dtype=torch.bool).tril().triu(1 - (window or group.length))
         if softcap:
             assert mask is not None
-            scores = torch.tanh(q @ k.mT * (scaling or q.shape[-1] ** -0.5) / softcap) * softcap
+            scores = torch.tanh(q @ k.mT * scale / softcap) * softcap
             shares = scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=torch.float32)
             out = F.dropout(shares, dropout).to(v.dtype) @ v
+        elif mask is None and not dropout and suits_cpu_attention:
+            out = cpu_attention.causal_attention(q, k, v, scale)
         else:
             out = F.scaled_dot_product_attention(
-                q, k, v, mask, dropout, is_causal=mask is None, scale=scaling, enable_gqa=repeats > 1
+                q, k, v, mask, dropout, is_causal=mask is None, scale=scale, enable_gqa=repeats > 1
             )
         outputs.append(group.unpad(out.transpose(1, 2)))
     return pack.merge(torch.cat(outputs) if len(outputs) > 1 else outputs[0]).unsqueeze(0), None

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 CHUNK_LOGITS = 2**24  # 64 MiB in fp32
+CPU_SLICE, GPU_SLICE = 2**21, 2**24  # values of the head's gradient
 
 # (fp32 logits [n, V], which it may overwrite; the chunk's rows; whether a gradient is wanted)
 #   -> figures per token [n, K] with the loss first, and the loss's gradient by the logits [n, V]
@@ -34,6 +35,12 @@ class Head:
         return replace(self, weight=change(self.weight), bias=None if self.bias is None else change(self.bias))
 
 
+def computing_dtype(weight: Tensor) -> torch.dtype:
+    """What a product with this weight gives."""
+    device = weight.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+
+
 def chunk_tokens(vocabulary: int) -> int:
     return max(CHUNK_LOGITS // vocabulary, 128)
 
@@ -46,6 +53,16 @@ def chunked_loss(
     `grad_scale` is what the sum will be multiplied by before its backward pass.
     """
     return _ChunkedLoss.apply(hidden, head.weight, head.bias, head, weights, loss, grad_scale, torch.is_grad_enabled())
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """A 16-bit product goes into an fp32 total in slices, so that there is no temporary as large as the head."""
+    if total.dtype == left.dtype:
+        total.addmm_(left, right)
+        return
+    rows = (CPU_SLICE if total.is_cpu else GPU_SLICE) // total.shape[1]
+    for part, factor in zip(total.split(rows), left.split(rows), strict=True):
+        part += factor @ right
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -67,7 +84,7 @@ class _ChunkedLoss(torch.autograd.Function):
         training: bool,
     ) -> tuple[Tensor, Tensor]:
         device = hidden.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        dtype = computing_dtype(weight)
         head, hidden = head.apply(lambda x: x.to(dtype)), hidden.to(dtype)
         grad_hidden = torch.empty_like(hidden) if training else None
         grad_weight, grad_bias = (
@@ -86,10 +103,8 @@ class _ChunkedLoss(torch.autograd.Function):
                 grad *= weights[rows, None] * (grad_scale * head.scale)
                 grad = (grad if slope is None else grad.mul_(slope)).to(dtype)
                 torch.mm(grad, head.weight, out=grad_hidden[rows])
-                if grad_weight is not None and grad_weight.dtype == dtype:
-                    grad_weight.addmm_(grad.T, hidden[rows])
-                elif grad_weight is not None:
-                    grad_weight += grad.T @ hidden[rows]
+                if grad_weight is not None:
+                    _add_product(grad_weight, grad.T, hidden[rows])
                 if grad_bias is not None:
                     grad_bias += grad.sum(0)
         per_token = torch.cat(figures)

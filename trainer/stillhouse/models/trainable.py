@@ -1,13 +1,15 @@
 """Choosing which of a model's weights are trained, and setting it up for that."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
-from torch import nn
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from stillhouse.errors import UserError, first_line
+from stillhouse.models.norm import use_lean_norms
 from stillhouse.recipe import Lora
 
 UNREAD = re.compile(r"(^|\.)(vision|visual|audio|multi_modal|embed_vision|embed_audio|pooler)")
@@ -36,9 +38,21 @@ def add_lora(model: Any, lora: Lora) -> Any:
         task_type="CAUSAL_LM" if model.get_output_embeddings() is not None else None,
     )
     try:
-        return get_peft_model(model, config)
+        wrapper = get_peft_model(model, config)
     except ValueError as error:
         raise UserError(f"model.lora.targets: {first_line(error)}") from None
+    for layer in model.modules():
+        if getattr(layer, "lora_A", None) and isinstance(layer.lora_A.default, nn.Linear):
+            layer.forward = partial(_lora_forward, layer)
+    return wrapper
+
+
+def _lora_forward(layer: Any, x: Tensor) -> Tensor:
+    """peft's result, without its copy of the input to fp32 and its passes over the output to scale and add."""
+    frozen = layer.base_layer(x)
+    down, up = (part.default.weight.to(frozen.dtype) for part in (layer.lora_A, layer.lora_B))
+    narrow = F.linear(layer.lora_dropout.default(x).to(frozen.dtype), down) * layer.scaling["default"]
+    return torch.addmm(frozen.flatten(0, -2), narrow.flatten(0, -2), up.T).view_as(frozen)
 
 
 def freeze_unread(model: nn.Module) -> None:
@@ -57,21 +71,4 @@ def set_up_training(model: Any, gradient_checkpointing: bool) -> None:
         renamed = getattr(model, "activation_checkpointing_enable", None)  # only recent transformers have it
         (renamed or model.gradient_checkpointing_enable)({"use_reentrant": False})
         model.disable_input_require_grads()  # only the reentrant kind needs that
-    _cast_lora_inputs(model, False)
-
-
-def _cast_lora_inputs(model: nn.Module, enabled: bool) -> None:
-    """peft copies each input to the LoRA's fp32, only for autocast to copy it back."""
-    for layer in model.modules():
-        if hasattr(layer, "lora_A"):
-            layer.cast_input_dtype_enabled = enabled  # type: ignore[assignment]
-
-
-@contextmanager
-def without_autocast(model: nn.Module) -> Iterator[None]:
-    """Lets a model that is set up for training run outside the back end."""
-    _cast_lora_inputs(model, True)
-    try:
-        yield
-    finally:
-        _cast_lora_inputs(model, False)
+    use_lean_norms(model)

@@ -145,9 +145,8 @@ class DistillHidden(Task):
         while room > 0 and (examples := [draw.read() for draw in sampler.next_step()]):
             lengths = [len(example.ids) for example in examples]
             room -= sum(lengths)
-            with trainable.without_autocast(self.module):
-                features = self.module.features(examples)
-            yield features, in_one_row((example.y for example in examples), torch.device("cpu")), lengths
+            targets = in_one_row((example.y for example in examples), torch.device("cpu"))
+            yield self.module.features(examples), targets, lengths
 
     def validate(self, measure: Measure, ranks: Ranks, thorough: bool = False) -> dict[str, Any]:
         return agreement.validate(self.corpus.splits, measure, thorough)
