@@ -2,11 +2,11 @@
 
 import argparse
 import json
+import sys
 from contextlib import suppress
-from statistics import median
 from unittest.mock import patch
 
-from benchmarks.common import SMALL, Enough, absolute, gsm8k, in_a_process, now, scratch, write_recipe
+from benchmarks.common import SMALL, Enough, absolute, gsm8k, in_turns, now, scratch, take_turns, write_recipe
 
 WARM_UP, EXAMPLES = 3, 400
 PACKED = {"packing": True, "max_length": 512, "gradient_checkpointing": False}
@@ -24,26 +24,25 @@ OURS = {
 
 
 class Meter:
+    """Reports after each step, and then waits for its turn."""
+
     def __init__(self, options):
         from benchmarks.peaks import Peak
 
-        self.steps, self.peak = 2 if options.memory else WARM_UP + options.steps, Peak() if options.memory else None
-        self.tokens, self.marks = 0, []
+        self.peak, self.steps = Peak() if options.memory else None, 0
 
     def begin(self):
-        if self.peak:
+        if self.peak and not self.steps:
             self.peak.start()
+        self.tokens, self.started = 0, now()
 
     def end_step(self):
-        self.marks.append((now(), self.tokens))
-        if len(self.marks) == self.steps:
-            raise Enough
-
-    def result(self):
-        if self.peak:
-            return self.peak.read() / 2**30
-        (start, before), (end, after) = self.marks[WARM_UP - 1], self.marks[-1]
-        return (after - before) / (end - start)
+        self.steps += 1
+        if not self.peak:
+            take_turns([self.tokens, now() - self.started])
+        elif self.steps == 2:
+            take_turns(self.peak.read() / 2**30)
+        self.begin()
 
 
 def ours(options, meter):
@@ -118,31 +117,23 @@ def main():
     parser.add_argument("--precision", default="bf16", choices=["fp32", "bf16", "fp16"])
     parser.add_argument("--lora", action="store_true")
     parser.add_argument("--memory", action="store_true")
-    parser.add_argument("--steps", type=int, default=5)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--apart", action="store_true", help="one side after another, where they do not fit together")
     parser.add_argument("--side", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.side:
-        meter = Meter(options)
         with scratch(), suppress(Enough):
-            (ours if options.side in OURS else trl)(options, meter)
-        print(f"\n{meter.result()}")
+            (ours if options.side in OURS else trl)(options, Meter(options))
         return
-    shared = [
-        options.gsm8k,
-        "--precision",
-        options.precision,
-        "--steps",
-        options.steps,
-        *["--lora"] * options.lora,
-        *["--memory"] * options.memory,
-    ]
-    rounds = [
-        {side: in_a_process("benchmarks.against_trl", *shared, "--side", side) for side in options.sides}
-        for _ in range(options.rounds)
-    ]
-    for side in options.sides:
-        print(f"{side}: {median(results[side] for results in rounds):.4g} {'GiB' if options.memory else 'tokens/s'}")
+    commands = {side: ["benchmarks.against_trl", *sys.argv[1:], "--side", side] for side in options.sides}
+    for group in [{side: commands[side]} for side in commands] if options.apart or options.memory else [commands]:
+        for side, reports in in_turns(group, 1 if options.memory else WARM_UP + options.steps).items():
+            print(f"{side}: {reports[0]:.3g} GiB" if options.memory else f"{side}: {speed(reports[WARM_UP:])}")
+
+
+def speed(steps):
+    rates = " ".join(f"{tokens / seconds:.0f}" for tokens, seconds in steps)
+    return f"{sum(tokens for tokens, _ in steps) / sum(seconds for _, seconds in steps):.4g} tokens/s ({rates})"
 
 
 if __name__ == "__main__":

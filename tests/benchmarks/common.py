@@ -4,7 +4,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import chdir, contextmanager
+from contextlib import ExitStack, chdir, contextmanager
 from pathlib import Path
 
 from stillhouse import console
@@ -15,6 +15,7 @@ console.quiet_libraries()
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 # Page faults can halve a trainer's speed on a CPU, so every side of a comparison gets these.
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "20000000000"}
+REPORT = "report: "
 
 
 def absolute(path):
@@ -37,11 +38,29 @@ def gsm8k(path, **settings):
     return {"sources": [source], "max_len": 512} | settings
 
 
-def in_a_process(module, *arguments):
-    """Runs a benchmark's one side by itself, and returns the JSON on its last line."""
-    command = [sys.executable, "-m", module, *map(str, arguments)]
-    output = subprocess.check_output(command, cwd=Path(__file__).parents[1], env=os.environ | ALLOCATOR, text=True)
-    return json.loads(output.splitlines()[-1])
+def in_turns(commands, turns):
+    """Runs each module in a process of its own, one turn at a time, and returns what each passed to `take_turns`.
+
+    So a machine whose speed drifts slows all sides alike.
+    """
+    processes, reports = {}, {name: [] for name in commands}
+    with ExitStack() as stack:
+        for name in list(commands) * turns:
+            if name in processes:
+                print(file=processes[name].stdin, flush=True)
+            else:
+                pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+                command = [sys.executable, "-m", *commands[name]]
+                processes[name] = stack.enter_context(subprocess.Popen(command, env=os.environ | ALLOCATOR, **pipes))
+            line = next(line for line in processes[name].stdout if line.startswith(REPORT))
+            reports[name].append(json.loads(line.removeprefix(REPORT)))
+    return reports
+
+
+def take_turns(report):
+    print(f"\n{REPORT}{json.dumps(report)}", file=sys.__stdout__, flush=True)
+    if not sys.stdin.readline():
+        raise Enough
 
 
 def cost_of(*arguments):
