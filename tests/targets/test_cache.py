@@ -1,5 +1,6 @@
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -167,6 +168,7 @@ def test_an_offloaded_teacher_gives_the_same_targets(cache, monkeypatch):
         resident.append(sum(p.numel() for p in model.parameters() if not p.is_meta) / model.num_parameters())
         return forward(self, model, batch, packed)
 
+    cache = partial(cache, "teacher.precision=fp32")  # in a CPU's native bf16, most of the teacher would fit
     whole = shards(cache("teacher.batch_size=1", "cache_dir=whole"))
     shards_packed = shards(cache("cache_dir=resident"))
     monkeypatch.setattr(Teacher, "_forward", watched)

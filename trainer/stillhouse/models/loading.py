@@ -139,6 +139,10 @@ def _load(auto_class: Any, folder: Path, spec: Pretrained, dtype: torch.dtype | 
         raise UserError(
             f"{spec.name} lacks {len(missing)} weights that {type(model).__name__} needs, such as {missing[0]}"
         )
+    for layer in model.modules():
+        # On such a CPU, bitsandbytes would repack the weights at the first validation, for a kernel with no gradient.
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False
     return model
 
 
