@@ -81,7 +81,7 @@ class TargetCache:
         It reads no targets unless there is one.
         """
         for number, file in enumerate(self.meta["files"]):
-            if marked[Shard(self.folder / file["name"]).file.get_tensor("ids").long()].any():
+            if marked[Shard(self.folder / file["name"]).read("ids").long()].any():
                 for example in map(self.__getitem__, range(*self._starts[number : number + 2])):
                     if len(found := example.ids[marked[example.ids]]):
                         return example.source, int(found[0])

@@ -1,17 +1,28 @@
 """One safetensors file of examples with their targets."""
 
 import json
+from functools import cached_property
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor
 
 from stillhouse import storage
 from stillhouse.corpus.examples import Example
+from stillhouse.errors import UserError
 from stillhouse.models.adapter import first_positions
 from stillhouse.targets import codec, statistics
+
+DTYPES = {
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
 
 
 def write_shard(path: Path, examples: list[Example], targets: list[Tensor], sizes: list[int], kind: str) -> list[float]:
@@ -38,22 +49,39 @@ def write_shard(path: Path, examples: list[Example], targets: list[Tensor], size
 
 
 class Shard:
-    def __init__(self, path: Path) -> None:
-        self.file = safe_open(path, "pt")
-        self._has_weights = "weights" in self.file.keys()  # noqa: SIM118 (not a mapping)
-        self._bounds = self.file.get_tensor("bounds").tolist()
-        self._labels = json.loads(self.file.get_tensor("labels").numpy().tobytes())
+    """Reads rows straight from the file.
 
-    def _read(self, name: str, rows: slice) -> Tensor:
-        return self.file.get_slice(name)[rows]
+    safetensors would either map it, which leaves every page that was ever read resident, or read whole tensors.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with path.open("rb") as file:
+            self._header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            self._start = file.tell()
+
+    def read(self, name: str, rows: slice = slice(None)) -> Tensor:
+        entry = self._header[name]
+        (count, *shape), (begin, end) = entry["shape"], entry["data_offsets"]
+        wanted = range(count)[rows]
+        tensor = torch.empty(len(wanted), *shape, dtype=DTYPES[entry["dtype"]])
+        with self.path.open("rb") as file:
+            file.seek(self._start + begin + (end - begin) * wanted.start // max(count, 1))
+            if file.readinto(tensor.view(torch.uint8).numpy().data) != tensor.nbytes:
+                raise UserError(f"{self.path} was cut short while in use; run the same command again")
+        return tensor
+
+    @cached_property
+    def _labels(self) -> list[str]:
+        """Each stays JSON until it is wanted, which takes a third of the memory."""
+        return list(map(json.dumps, json.loads(self.read("labels").numpy().tobytes())))
 
     def __getitem__(self, position: int) -> Example:
-        tokens, rows = map(slice, self._bounds[position], self._bounds[position + 1])
-        text, kind, masked, source = self._labels[position]
-        weights = self._read("weights", tokens) if self._has_weights else None
-        return Example(
-            self._read("ids", tokens).long(), source, weights, text, kind, masked, codec.decode(self._read, rows)
-        )
+        tokens, rows = map(slice, *self.read("bounds", slice(position, position + 2)).tolist())
+        text, kind, masked, source = json.loads(self._labels[position])
+        weights = self.read("weights", tokens) if "weights" in self._header else None
+        y = codec.decode(self.read, rows)
+        return Example(self.read("ids", tokens).long(), source, weights, text, kind, masked, y)
 
     def summary(self) -> dict[str, Tensor]:
-        return {name: self.file.get_tensor(name) for name in ("norms", "sums")}
+        return {name: self.read(name) for name in ("norms", "sums")}

@@ -167,9 +167,7 @@ def _plan(folder: Path, order: Order, teacher: Callable[[], Teacher]) -> dict[st
 def _finish(folder: Path, corpus: Corpus, plan: dict[str, Any], receipts: list[dict[str, Any]]) -> None:
     if is_finished(folder):
         return
-    columns = np.concatenate(
-        [Shard(folder / receipt["name"]).file.get_tensor("index").numpy() for receipt in receipts], 1
-    )
+    columns = np.concatenate([Shard(folder / receipt["name"]).read("index").numpy() for receipt in receipts], 1)
     index = np.empty(columns.shape[1], INDEX)
     index["size"], index["weight"] = columns
     with storage.atomic(folder / "index.npy") as draft, draft.open("wb") as file:
