@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import tiny
-from harness import column, folder_from, refusal, run, summary
+from harness import assert_identical, column, folder_from, refusal, run, summary
 from stillhouse import TargetCache, load_encoder, storage
 from stillhouse.corpus.sampler import Sampler
 from stillhouse.recipe_file import load_recipe
@@ -81,7 +81,7 @@ def test_special_prompts_come_at_their_rate(world):
     )
 
 
-def test_features_are_cached_once_and_the_choice_outlives_a_resume(world, monkeypatch):
+def test_features_and_the_ridge_start_are_cached_once_and_the_choice_outlives_a_resume(world, monkeypatch):
     recipe = [world.distill_hidden, "cache_dir=cache"]
     run("cache", *recipe)
     with monkeypatch.context() as full:
@@ -92,8 +92,14 @@ def test_features_are_cached_once_and_the_choice_outlives_a_resume(world, monkey
 
     run(*recipe, "out=first")
     monkeypatch.setattr(Teacher, "__init__", None)
-    run(*recipe, "out=second")
+    assert "Fitting the ridge" not in run(*recipe, "out=second")
     assert column("second", "loss") == column("first", "loss") == pytest.approx(column("live", "loss"), rel=0.01)
+    for number, change in enumerate(["seed=1", "adapter.ridge_tokens=100", "data.special_rate=0.3"]):
+        assert "Fitting the ridge" in run(*recipe, change, f"out={number}", "train.stop_at=1")
+    for folder in Path("cache").glob("ridge-*"):
+        (folder / "start.safetensors").write_bytes(b"")
+    run(*recipe, "out=mended")
+    assert_identical("first", "mended")
 
 
 def test_a_student_of_another_family_is_refused_before_the_teacher_runs(world):

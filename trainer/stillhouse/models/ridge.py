@@ -7,6 +7,7 @@ from torch import Tensor
 
 from stillhouse.models.adapter import Adapter, first_positions
 
+VERSION = 1  # stored fits are named by it, so a better method must raise it
 # In standardised units. The best was 1,000 to 3,000 for SmolLM2 on 4,000 to 90,000 tokens.
 PENALTIES = (1e-1, 1e1, 1e2, 5e2, 2e3, 1e4)
 HOLD_OUT_EVERY = 8
@@ -50,6 +51,11 @@ class Sums:
         cross = (self.xy - self.n * x_mean.outer(y_mean)) / (x_std[:, None] * y_std)
         eye = torch.eye(len(gram), dtype=gram.dtype)
         return [torch.cholesky_solve(cross, torch.linalg.cholesky(gram + penalty * eye)) for penalty in penalties]
+
+
+def fitted_tensors(adapter: Adapter) -> dict[str, Tensor]:
+    """What `fit_ridge` sets, by its name in the adapter."""
+    return dict(adapter.named_buffers()) | adapter.linear.state_dict(prefix="linear.")
 
 
 @torch.no_grad()

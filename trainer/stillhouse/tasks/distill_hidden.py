@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from stillhouse import console
+from stillhouse import console, storage
 from stillhouse.corpus.examples import Corpus, in_one_row
 from stillhouse.corpus.sampler import Sampler, Share
 from stillhouse.engine.ranks import Ranks
@@ -17,7 +18,7 @@ from stillhouse.errors import UserError
 from stillhouse.models import attention, loading, locate, tower, trainable
 from stillhouse.models.adapter import Adapter, AdapterShape, student_layers
 from stillhouse.models.encoder import Encoder
-from stillhouse.models.ridge import fit_ridge
+from stillhouse.models.ridge import VERSION, fit_ridge, fitted_tensors
 from stillhouse.models.tokenizer import PromptFormat, load_tokenizer
 from stillhouse.recipe import Recipe
 from stillhouse.targets.cache import TargetCache
@@ -133,11 +134,29 @@ class DistillHidden(Task):
     def initialise(self, ranks: Ranks) -> None:
         self.module.to(self.device).eval()
         with ranks.together("fitting the ridge start"):
-            if ranks.main:
-                console.say("Fitting the ridge start")
-                fit_ridge(self.module.adapter, self._ridge_sample())
+            if ranks.main and self._features:
+                self._reuse_ridge(self._features)
+            elif ranks.main:
+                self._fit_ridge()
         for tensor in self.module.adapter.state_dict().values():
             ranks.copy_from_main(tensor)
+
+    def _fit_ridge(self) -> None:
+        console.say("Fitting the ridge start")
+        fit_ridge(self.module.adapter, self._ridge_sample())
+
+    def _reuse_ridge(self, features: TargetCache) -> None:
+        """Runs that draw the same sample of the same features share one fit."""
+        recipe, adapter = self.recipe, self.module.adapter
+        sample = [recipe.seed, recipe.adapter.ridge_tokens, [share.tokens for share in self.mix()]]
+        folder = Path(recipe.cache_dir, f"ridge-{storage.fingerprint([VERSION, features.meta['fingerprint'], sample])}")
+        with storage.build_once(folder) as missing:
+            if missing:
+                self._fit_ridge()
+                with storage.atomic(folder, folder=True) as draft:
+                    save_file(fitted_tensors(adapter), draft / "start.safetensors")
+                    storage.seal(draft)
+        adapter.load_state_dict(load_file(folder / "start.safetensors"), strict=False)
 
     def _ridge_sample(self) -> Iterator[tuple[Tensor, Tensor, list[int]]]:
         room = self.recipe.adapter.ridge_tokens
