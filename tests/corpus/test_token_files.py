@@ -118,10 +118,8 @@ def test_ready_made_token_files_train_without_a_tokenizer_and_predict_each_token
 
 
 def test_the_fineweb_recipe_streams_parquet_through_datasets_and_exits_cleanly(world):
-    recipe, paragraphs = (
-        yaml.safe_load((bundled.ROOT / "launch/recipes/fineweb_dclm.yaml").read_text()),
-        (tiny.DATA / "prompts.txt").read_text().splitlines() * 30,
-    )
+    recipe = yaml.safe_load((bundled.ROOT / "launch/recipes/fineweb_dclm.yaml").read_text())
+    paragraphs = (tiny.DATA / "prompts.txt").read_text().splitlines() * 30
     scores = [2 + i % 2 for i in range(len(paragraphs))]
     tables = {
         "fineweb": {"text": paragraphs, "int_score": scores},

@@ -28,11 +28,9 @@ def test_a_trimmed_model_splits_the_data_alike_and_keeps_its_logits(recipe, fami
     original = tiny.model(family)
     tiny.save(Path("original"), original, words())
     run("trim-vocab", *recipe, "model.name=original", "--to", "trimmed")
-    old_to_new, model, trimmed = (
-        id_map("trimmed"),
-        AutoModelForCausalLM.from_pretrained("trimmed", attn_implementation="eager"),
-        AutoTokenizer.from_pretrained("trimmed"),
-    )
+    old_to_new = id_map("trimmed")
+    model = AutoModelForCausalLM.from_pretrained("trimmed", attn_implementation="eager")
+    trimmed = AutoTokenizer.from_pretrained("trimmed")
 
     assert len(trimmed) == len(old_to_new) == model.config.vocab_size < tiny.VOCABULARY
     assert trimmed.decode(trimmed(UNSEEN).input_ids, skip_special_tokens=True) == UNSEEN

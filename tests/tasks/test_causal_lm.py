@@ -49,10 +49,8 @@ def test_the_export_answers_and_stops_on_its_end_marker(world, specials):
 )
 def test_a_lora_is_merged_onto_the_exact_weights_and_also_kept(world, more):
     run(world.sft, "model.lora.rank=2", *more)
-    merged, base = (
-        AutoModelForCausalLM.from_pretrained("run/model"),
-        AutoModelForCausalLM.from_pretrained(world.student),
-    )
+    merged = AutoModelForCausalLM.from_pretrained("run/model")
+    base = AutoModelForCausalLM.from_pretrained(world.student)
     assert torch.equal(merged.lm_head.weight, base.lm_head.weight)
     assert not torch.allclose(merged(IDS).logits, base(IDS).logits, atol=1e-2)
     torch.testing.assert_close(

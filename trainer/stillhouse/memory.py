@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from stillhouse import console
 from stillhouse.engine import launch_config
+from stillhouse.engine.launch_config import Launch
 from stillhouse.engine.precision import DTYPES
 from stillhouse.engine.ranks import Ranks, host_memory_share
 from stillhouse.errors import Failure, UserError
@@ -24,13 +24,6 @@ OPTIMIZER_BYTES = {"adamw": 8.0, "adamw_8bit": 2.1, "muon": 6.0}
 OFFLOAD_HOST_BYTES = 20
 LAYER_GRADIENTS = 0.4  # what a layer's backward pass adds to its activations
 LOGIT_BUFFERS = {"forward_kl": 5, "reverse_kl": 6, "jsd": 9}
-
-
-@dataclass(frozen=True)
-class Launch:
-    ranks: int
-    zero: bool
-    offload: bool
 
 
 class Estimate:
@@ -163,9 +156,7 @@ def settle(task: Task, ranks: Ranks) -> None:
         torch.cuda.set_per_process_memory_fraction(
             min(room / torch.cuda.mem_get_info(ranks.device)[1], 1.0), ranks.device
         )
-    estimate = Estimate(
-        recipe, task.config, task.teacher_width, Launch(ranks.size, ranks.deepspeed, launch_config.offloads_optimizer())
-    )
+    estimate = Estimate(recipe, task.config, task.teacher_width, Launch.of(ranks))
     tokens, checkpointing = estimate.choose(room, longest, ranks.device.type == "cpu")
     peak = estimate.peak(max(tokens, longest), checkpointing)
     verdict = (

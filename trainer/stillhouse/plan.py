@@ -13,17 +13,17 @@ from stillhouse.corpus.windows import holds_token_files
 from stillhouse.engine import launch_config
 from stillhouse.engine.precision import DTYPES, native_precision
 from stillhouse.engine.ranks import Ranks
-from stillhouse.errors import UserError
 from stillhouse.models import footprint, tower
 from stillhouse.models.adapter import student_layers
 from stillhouse.recipe import Recipe
 from stillhouse.targets import teacher, writer
 from stillhouse.targets.identity import reading
 from stillhouse.tasks import student, teaching, tokens
+from stillhouse.tasks.base import require_model
 
 PROCESS = 0.7 * 2**30  # Python and the libraries, per rank
 CUDA_CONTEXT = 0.4 * 2**30
-OPTIONAL = ("bitsandbytes", "flash-attn", "flash-linear-attention", "causal-conv1d")
+OPTIONAL = ("bitsandbytes", "flash-linear-attention", "causal-conv1d")
 
 
 @dataclass
@@ -47,8 +47,7 @@ class Facts:
 
 
 def plan(recipe: Recipe, card: int | None) -> None:
-    if not (recipe.model.name or recipe.model.config):
-        raise UserError("model is missing; set model.name to a hub id or a folder, or model.config")
+    require_model(recipe)
     launch_config.check_deepspeed(recipe)
     ranks = Ranks()
     imagined = bool(card) and ranks.device.type != "cuda"
@@ -56,7 +55,7 @@ def plan(recipe: Recipe, card: int | None) -> None:
     recipe.set("train.precision", precision)
     room = card - CUDA_CONTEXT if card else memory.capacity(recipe, ranks.device)
     facts = _facts(recipe)
-    launch = memory.Launch(ranks.size, ranks.deepspeed, launch_config.offloads_optimizer())
+    launch = launch_config.Launch.of(ranks)
     estimate = memory.Estimate(recipe, facts.config, facts.teacher_width, launch)
     micro_batch, checkpointing = estimate.choose(room, facts.longest, cpu=not card and ranks.device.type == "cpu")
     peak = estimate.peak(max(micro_batch, facts.longest), checkpointing)
@@ -66,14 +65,8 @@ def plan(recipe: Recipe, card: int | None) -> None:
         stages.append(_teacher_stage(recipe, facts, room))
     if not recipe.trains_student and recipe.adapter.cache_features:
         layers = student_layers(recipe.adapter, facts.config)
-        stages.append(
-            Stage(
-                "student's features",
-                estimate.model.frozen_bytes * 1.2,
-                PROCESS,
-                facts.tokens * 2 * len(layers) * estimate.model.width,
-            )
-        )
+        features = facts.tokens * 2 * len(layers) * estimate.model.width
+        stages.append(Stage("student's features", estimate.model.frozen_bytes * 1.2, PROCESS, features))
     loaded = 4 * estimate.model.trained + estimate.model.frozen_bytes
     whole = 4 * (estimate.model.trained + estimate.model.frozen)  # an export is in fp32
     saved = estimate.model.trained * (4 + memory.OPTIMIZER_BYTES[recipe.optim.name]) * (recipe.checkpoint.keep + 2)
@@ -113,17 +106,12 @@ def plan(recipe: Recipe, card: int | None) -> None:
 
 
 def _facts(recipe: Recipe) -> Facts:
-    data, distils = recipe.data, recipe.task.startswith("distill")
-    if distils and (teaching.finished_cache(recipe) or not (recipe.teacher.name and data.sources)):
+    data = recipe.data
+    if recipe.distils and (teaching.finished_cache(recipe) or not (recipe.teacher.name and data.sources)):
         meta = teaching.open_targets(recipe, torch.device("cpu")).meta
         vocabulary = (meta["teacher"]["config"] or {}).get("vocab_size", meta["largest_id"] + 1)
-        return Facts(
-            meta["tokens"],
-            meta["longest"],
-            student.student_config(recipe, None, vocabulary),
-            meta["width"],
-            cached=True,
-        )
+        config = student.student_config(recipe, None, vocabulary)
+        return Facts(meta["tokens"], meta["longest"], config, meta["width"], cached=True)
     corpus = None
     if reading(recipe) == "text" and data.train_tokens and not holds_token_files(data):  # a stream takes hours to read
         tokens.fit_max_len(recipe)
@@ -135,7 +123,7 @@ def _facts(recipe: Recipe) -> Facts:
         count, longest = corpus.all_tokens, corpus.longest
         vocabulary = len(prepared.tokenizer) if prepared.tokenizer else corpus.largest_id + 1
     facts = Facts(count, longest, student.student_config(recipe, None, vocabulary))
-    if distils:
+    if recipe.distils:
         facts.teacher_width = teaching.teacher_width(recipe, tokens.config_of(recipe.teacher))
         per_token = writer.bytes_per_token(corpus, facts.teacher_width, recipe.teacher.storage)
         facts.target_bytes = count * per_token
@@ -144,10 +132,8 @@ def _facts(recipe: Recipe) -> Facts:
 
 def _teacher_stage(recipe: Recipe, facts: Facts, room: float) -> Stage:
     spec, config = recipe.teacher, tokens.config_of(recipe.teacher)
-    dtype, logits = (
-        DTYPES[recipe.train.precision if spec.precision == "auto" else spec.precision],
-        recipe.task == "distill_logits",
-    )
+    dtype = DTYPES[recipe.train.precision if spec.precision == "auto" else spec.precision]
+    logits = recipe.task == "distill_logits"
     model = footprint.skeleton(config, dtype, logits, spec.trust_remote_code).requires_grad_(False)
     weights = footprint.weight_bytes(model, spec.quantize)
     resident = weights if spec.quantize else min(weights, spec.max_memory or teacher.WEIGHTS_SHARE * room)
@@ -167,7 +153,7 @@ def _teacher_stage(recipe: Recipe, facts: Facts, room: float) -> Stage:
     )
 
 
-def _environment(ranks: Ranks, launch: memory.Launch, precision: str) -> None:
+def _environment(ranks: Ranks, launch: launch_config.Launch, precision: str) -> None:
     def installed(name: str) -> str:
         try:
             return f"{name} {version(name)}"
@@ -179,13 +165,10 @@ def _environment(ranks: Ranks, launch: memory.Launch, precision: str) -> None:
         f"{card.name} ({console.size(card.total_memory)}, compute capability {card.major}.{card.minor})"
         for card in cards
     )
-    backend = (
-        "ZeRO-2" + " with offload" * launch.offload if launch.zero else "DDP" if ranks.size > 1 else "no DeepSpeed"
-    )
     console.say(
         f"\nDevices: {devices or 'no GPU'}; "
         f"{psutil.cpu_count()} CPU threads, {console.size(psutil.virtual_memory().total)} of host memory"
     )
-    console.say(f"Launch: {ranks.size} x {ranks.device.type}, {backend}; precision {precision}")
+    console.say(f"Launch: {ranks.size} x {ranks.device.type}, {launch.back_end}; precision {precision}")
     console.say(f"Libraries: {', '.join(map(installed, ('torch', 'transformers', 'accelerate', 'deepspeed')))}")
     console.say(f"Optional kernels: {', '.join(map(installed, OPTIONAL))}\n")

@@ -248,10 +248,9 @@ class Recipe(Section):
     @model_validator(mode="after")
     def _complete(self) -> Self:
         self._given = frozenset(flatten(self.model_dump(exclude_unset=True)))
-        distils = self.task.startswith("distill")
-        if distils and not (self.teacher.name or self.teacher.cache):
+        if self.distils and not (self.teacher.name or self.teacher.cache):
             raise ValueError(f"{self.task} needs teacher.name, or teacher.cache for a finished cache")
-        if not distils and (self.teacher.name or self.teacher.cache):
+        if not self.distils and (self.teacher.name or self.teacher.cache):
             raise ValueError(f"{self.task} has no teacher; remove `teacher`, or use task: distill_logits")
         if not self.data.sources and not self.teacher.cache:
             raise ValueError("data.sources is missing; add, say, `data: {sources: [{path: my.jsonl}]}`")
@@ -284,6 +283,10 @@ class Recipe(Section):
             is_length = name in ("train.steps", "train.epochs")
             if not (self.train.steps or self.train.epochs if is_length else self.given(name)):
                 self.set(name, value)
+
+    @property
+    def distils(self) -> bool:
+        return self.task.startswith("distill")
 
     @property
     def trains_student(self) -> bool:

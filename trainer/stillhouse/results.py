@@ -50,9 +50,8 @@ def evaluate(run: Path, name: str | None, overrides: Sequence[str]) -> None:
     same_data = task.corpus.fingerprint == checkpoint.info["fingerprints"]["data"]
     task.report(val, _validations(checkpoint).start if same_data else {})
     if ranks.main:
-        storage.write_json(
-            path := _home(checkpoint) / f"eval-step-{checkpoint.step:08d}.json", {"step": checkpoint.step, "val": val}
-        )
+        path = _home(checkpoint) / f"eval-step-{checkpoint.step:08d}.json"
+        storage.write_json(path, {"step": checkpoint.step, "val": val})
         console.say(str(path))
 
 
@@ -117,12 +116,8 @@ def _recipe_of(checkpoint: Checkpoint, overrides: Sequence[str]) -> Recipe:
     places = [(tree, "cache_dir"), *((source, "path") for source in tree["data"]["sources"])]
     for section, key in places + [(tree[name], key) for name, keys in PATH_KEYS.items() for key in keys]:
         value = section[key]
-        if (
-            directory != Path.cwd()
-            and value
-            and "{" not in value
-            and glob.glob(value, root_dir=directory, recursive=True)
-        ):
+        is_path = value and "{" not in value  # a chat template may be given as itself
+        if is_path and directory != Path.cwd() and glob.glob(value, root_dir=directory, recursive=True):
             section[key] = str(directory / value)
     return parse_recipe(tree, overrides, str(checkpoint.folder))
 

@@ -13,12 +13,11 @@ from filelock import Timeout
 from stillhouse import console, memory, resume, storage
 from stillhouse.corpus.sampler import Sampler
 from stillhouse.engine import changes, generators, launch_config
-from stillhouse.engine.backend import make_backend
 from stillhouse.engine.checkpoints import Checkpoint
 from stillhouse.engine.optimizers import make_optimizers
 from stillhouse.engine.ranks import Ranks
 from stillhouse.engine.schedule import Schedule
-from stillhouse.engine.settings import settle_device, use_threads
+from stillhouse.engine.settings import make_backend, settle_device, use_threads
 from stillhouse.errors import UserError
 from stillhouse.health.curves import plot, read_curves
 from stillhouse.health.logbook import Logbook
@@ -164,9 +163,9 @@ def _run(loop: Loop, checkpoint: Checkpoint | None) -> None:
     task, out, first = loop.task, Path(loop.recipe.out), loop.step
     try:
         undisturbed = loop.run()
-        val = loop.validations.at(loop.step) or (
-            validate(task, loop.ranks, loop.backend.computing()) if undisturbed else {}
-        )
+        val = loop.validations.at(loop.step)
+        if undisturbed and not val:
+            val = validate(task, loop.ranks, loop.backend.computing())
     except Exception:
         if loop.logbook:
             loop.logbook.close({}, failed=True)
@@ -186,10 +185,8 @@ def _run(loop: Loop, checkpoint: Checkpoint | None) -> None:
             if undisturbed:  # after a signal, the launcher allows only seconds
                 plot({out.resolve().name: read_curves(out)}, out / "curves.png")
             if finished:
-                newest = (
-                    checkpoint if checkpoint and loop.step == first else Checkpoint(loop.checkpoints.path(loop.step))
-                )
-                write_export(task, newest, out / "model", val)
+                saved_now = Checkpoint(loop.checkpoints.path(loop.step))
+                write_export(task, checkpoint if checkpoint and loop.step == first else saved_now, out / "model", val)
             storage.write_json(out / "summary.json", summary)
     console.say(f"\n{loop.trends.report()}\n")
     _conclude(task, summary)

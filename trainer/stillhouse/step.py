@@ -44,10 +44,8 @@ class Work:
     outputs: list[tuple[list[Draw], Output]] = field(default_factory=list)
 
     def figures(self) -> dict[str, float]:
-        draws, losses = (
-            [draw for batch, _ in self.outputs for draw in batch],
-            [output.loss for _, output in self.outputs],
-        )
+        draws = [draw for batch, _ in self.outputs for draw in batch]
+        losses = [output.loss for _, output in self.outputs]
         return (self.own.figures() if self.own else {}) | {
             "loss_sum": sum(torch.stack(losses).tolist()) if losses else 0.0,
             "weight": sum(draw.weight for draw in draws),
@@ -57,12 +55,11 @@ class Work:
         }
 
     def example_losses(self) -> list[tuple[float, str]]:
-        pairs = (
-            pair
+        return [
+            (loss / draw.weight, draw.read().source)
             for batch, output in self.outputs
-            for pair in zip(batch, output.per_example()[:, 0].tolist(), strict=True)
-        )
-        return [(loss / draw.weight, draw.read().source) for draw, loss in pairs]
+            for draw, loss in zip(batch, output.per_example()[:, 0].tolist(), strict=True)
+        ]
 
 
 class Stepper:
@@ -84,22 +81,17 @@ class Stepper:
         problem = self.guard.judge(loss, whole["grad_norm"], backend.loss_scale)
 
         shrink = min(recipe.optim.clip / (whole["grad_norm"] + 1e-6), 1.0) if recipe.optim.clip and not problem else 1.0
-        update = (
-            UpdateSample(self._counted(backend.pieces), [p.numel() for p in backend.parameters]) if detailed else None
-        )
+        update = UpdateSample(self._counted(backend.pieces), backend.parameters) if detailed else None
         if problem:
             backend.discard_gradients()
         else:
             backend.step(lr, shrink)
-            self.guard.watch(
-                [name for name, sums in zip(self.layers, layers.tolist(), strict=True) if sums[DEAD] == sums[COUNT]],
-                ranks,
-            )
+            dead = [name for name, sums in zip(self.layers, layers.tolist(), strict=True) if sums[DEAD] == sums[COUNT]]
+            self.guard.watch(dead, ranks)
         if problem not in (None, OVERFLOW):
             generators.restore_torch(random_state, self.ranks.device)
-            self._report(
-                f"step {step} was skipped for {problem}", draws, list(self.layers)[int(layers[:, SQUARES].argmax())]
-            )
+            largest_layer = list(self.layers)[int(layers[:, SQUARES].argmax())]
+            self._report(f"step {step} was skipped for {problem}", draws, largest_layer)
         backend.loss_scale.update(overflowed=problem == OVERFLOW)
 
         row = {"loss": loss, **whole, "lr": lr, "tokens": sum(draw.size for draw in draws), "examples": len(draws)}
@@ -140,19 +132,14 @@ class Stepper:
         backend = self.backend
         parts = self._counted(list(zip(backend.pieces, backend.gradients(), strict=True)))
         sums = {piece.index: gradients.gradient_sums(gradient, backend.loss_scale.value) for piece, gradient in parts}
-        table = gradients.sums_table(
-            sums, {piece.index: len(gradient) for piece, gradient in parts}, len(backend.parameters)
-        )
+        sizes = {piece.index: len(gradient) for piece, gradient in parts}
+        table = gradients.sums_table(sums, sizes, len(backend.parameters))
 
-        told = (
-            work.figures()
-            | {"peak_memory_mib": peak_memory(self.ranks.device) / 2**20}
-            | {name: test() for name, test in wishes.items()}
-        )
+        told = work.figures() | {"peak_memory_mib": peak_memory(self.ranks.device) / 2**20}
+        told |= {name: test() for name, test in wishes.items()}
         numbers = torch.tensor([float(told.get(name, math.nan)) for name in SHARED], dtype=torch.float64)
-        tables, everyone = self.ranks.stack(torch.cat([table.flatten(), numbers])).split(
-            [table.numel(), len(SHARED)], 1
-        )
+        stacked = self.ranks.stack(torch.cat([table.flatten(), numbers]))
+        tables, everyone = stacked.split([table.numel(), len(SHARED)], 1)
         return tables.sum(0).view_as(table), [dict(zip(SHARED, row, strict=True)) for row in everyone.tolist()]
 
     def _by_layer(self, table: Tensor) -> Tensor:
@@ -177,10 +164,8 @@ class Stepper:
         layer = None
         if (row := own.first_non_finite()) is not None:
             layer = bad_outputs[0] if bad_outputs else gradients.layer_of(self.backend.names[row])
-        diagnosis = what + diagnose(
-            self.ranks.gather(Evidence(own.figures().get("grad_norm", 0.0), work.example_losses(), layer)),
-            largest_layer,
-        )
+        evidence = Evidence(own.figures().get("grad_norm", 0.0), work.example_losses(), layer)
+        diagnosis = what + diagnose(self.ranks.gather(evidence), largest_layer)
         if self.guard.gives_up:
             raise Failure(
                 f"stopping after {self.guard.memory.skips_in_a_row} skipped steps in a row; "

@@ -51,12 +51,9 @@ def validate(
 def _measure(task: Task, ranks: Ranks, examples: Examples) -> Tensor:
     found: dict[int, list[float]] = {}
     for start in range(0, len(examples), DEALT_AT_ONCE):
-        draws = [
-            Draw(examples, row, examples.size(row)) for row in range(start, min(start + DEALT_AT_ONCE, len(examples)))
-        ]
-        for batch in filter(
-            None, deal(draws, ranks.size, int(task.recipe.train.micro_batch_tokens), task.padded)[ranks.rank]
-        ):
+        draws = [Draw(examples, row, examples.size(row)) for row in range(len(examples))[start:][:DEALT_AT_ONCE]]
+        batches = deal(draws, ranks.size, int(task.recipe.train.micro_batch_tokens), task.padded)[ranks.rank]
+        for batch in filter(None, batches):
             figures = task.module([draw.read() for draw in batch]).per_example()
             found.update(zip((draw.row for draw in batch), figures.tolist(), strict=True))
     everyone = {row: figures for part in ranks.gather(found) for row, figures in part.items()}

@@ -1,9 +1,11 @@
 """A chat's token ids and their loss weights."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,11 +13,13 @@ from tokenizers import AddedToken, Tokenizer
 
 from stillhouse.corpus.chats import Chat
 from stillhouse.corpus.template import CHATML_MARKERS, Template
+from stillhouse.errors import BadRecord
 
 END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>")
 # Private-use characters. While the template renders, a control token typed in a message is hidden as TYPED + its
 # number. Then the template's own control tokens become REAL + their number, and the typed ones turn back into text.
 TYPED, REAL, BREAK = 0xF0000, 0x100000, "\U0010ffe0"
+PRIVATE_USE = re.compile(f"[{chr(TYPED)}-\U0010ffff]")
 
 
 @dataclass
@@ -35,7 +39,6 @@ class ChatEncoder:
         self.controls = sorted({*self.template.controls, *spelled}, key=lambda token: (-len(token), token))
         self._numbers = {token: number for number, token in enumerate(self.controls)}
         self._any_control = re.compile("|".join(map(re.escape, self.controls)) or "(?!)")
-        self._escaper: _Escaper | None = None
 
     def render(self, chat: Chat, count: bool = True) -> Rendered:
         counts = self.counts if count else Counter()
@@ -54,7 +57,8 @@ class ChatEncoder:
             typed.append(match.group())
             return chr(TYPED + self._numbers[match.group()])
 
-        messages, tools = _map_strings([messages, chat.tools], lambda text: self._any_control.sub(hide, text))
+        written = [messages, chat.tools]
+        messages, tools = _map_strings(written, lambda text: self._any_control.sub(hide, text))
         counts["control tokens encoded as text"] += len(typed)
         chat = self.template.adapt(Chat(messages, weights, tools))
         text = self.template.render(chat.messages, chat.tools)
@@ -65,11 +69,11 @@ class ChatEncoder:
                 part not in text for part in parts
             )
         if typed:
+            if PRIVATE_USE.search(json.dumps(written, ensure_ascii=False, default=str)):
+                raise BadRecord("the chat has both a control token and characters from U+F0000 on; remove either")
             swap = self.escaper.swap
-            text, spans = (
-                swap(text),
-                [(len(swap(text[:start])), len(swap(text[:end])), weight) for start, end, weight in spans],
-            )
+            spans = [(len(swap(text[:start])), len(swap(text[:end])), weight) for start, end, weight in spans]
+            text = swap(text)
         return Rendered(text, spans, bool(typed))
 
     def encode(self, batch: list[Rendered]) -> list[tuple[list[int], np.ndarray]]:
@@ -86,10 +90,9 @@ class ChatEncoder:
             results.append((ids, weights))
         return results
 
-    @property
+    @cached_property
     def escaper(self) -> "_Escaper":
-        self._escaper = self._escaper or _Escaper(self.backend, self.controls)
-        return self._escaper
+        return _Escaper(self.backend, self.controls)
 
 
 class _Escaper:

@@ -16,6 +16,7 @@ ROLES = {
     "tool": ("tool", "function", "observation"),
 }
 ROLE_OF = {alias: role for role, aliases in ROLES.items() for alias in aliases}
+WEIGHT_KEYS = ("weight", "loss_weight")
 Message = dict[str, Any]
 
 
@@ -44,12 +45,10 @@ def parse_record(record: Record, source: Source) -> Chat | str:
     for name in ("messages", "conversations", "conversation"):
         if name in fields:
             return _chat(fields[name], fields)
-    if "instruction" in fields and (
-        answer := next((name for name in ("output", "response") if name in record.fields), None)
-    ):
-        question = "\n\n".join(
-            filter(None, (text_of(fields.get(name), name) for name in ("instruction", "input", "context")))
-        )
+    answer = next((name for name in ("output", "response") if name in record.fields), None)
+    if "instruction" in fields and answer:
+        parts = (text_of(fields.get(name), name) for name in ("instruction", "input", "context"))
+        question = "\n\n".join(filter(None, parts))
         history = [
             turn for pair in _history(fields) for turn in _as_turns(pair[0], "user") + _as_turns(pair[1], "assistant")
         ]
@@ -60,8 +59,7 @@ def parse_record(record: Record, source: Source) -> Chat | str:
         return text_of(fields["text"], "text")
     raise BadRecord(
         f"a record with {', '.join(fields) or 'nothing'} is no shape that we know (messages, conversations, "
-        "instruction "
-        "and output, prompt and completion, text). Name its columns in the source, as in "
+        "instruction and output, prompt and completion, text). Name its columns in the source, as in "
         "`columns: {prompt: NAME, completion: NAME}`"
     )
 
@@ -115,7 +113,7 @@ def _turn(turn: Any, what: str) -> tuple[Message, float]:
         name: text_of(turn[name], name) for name in ("name", "tool_call_id", "reasoning_content") if turn.get(name)
     }
 
-    given = _first(turn, "weight", "loss_weight")
+    given = _first(turn, *WEIGHT_KEYS)
     try:
         weight = float(message["role"] == "assistant" if given is None else given)
     except (TypeError, ValueError):
@@ -136,6 +134,8 @@ def _content(content: Any, what: str) -> str:
     for part in parts:
         if str(part.get("type", "text")).lower() not in ("text", "input_text", "output_text"):
             raise BadRecord(f'{what} has a part of type "{part["type"]}"; only text can be trained on')
+        if _first(part, *WEIGHT_KEYS) is not None:
+            raise BadRecord(f"{what} has a weight on one of its parts; put it on the turn, beside the role")
     return "".join(text_of(_first(part, "text", "value"), f"a part of {what}") for part in parts)
 
 

@@ -22,8 +22,7 @@ class DocumentEncoder:
         results: list[list[int]] = []
         for (record, _), text, encoding in zip(pieces, texts, encodings, strict=True):
             if record.before:
-                # It was tokenised behind the end of the piece before, because tokenizers treat a text's start
-                # specially.
+                # Tokenizers treat a text's start specially, so this came behind the end of the piece before.
                 ids = encoding.ids[len(self.backend.encode(record.before, add_special_tokens=False)) :]
             elif record.more or (text and not text.isspace()):
                 ids = self.bos + encoding.ids

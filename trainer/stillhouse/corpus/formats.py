@@ -21,6 +21,8 @@ USUAL_COLUMNS = {"prompt", "text", "caption", "messages", "conversations", "inst
 TOOL_KEYS = ("tools", "functions", "tool_calls", "function_call")
 SURROGATE = re.compile("[\ud800-\udfff]")
 NOT_SPACE = re.compile(r"[^\s\ufeff]")
+# The start of an indented object, or of an array of records, saved under the other name.
+ORDINARY_JSON = re.compile(r"\{[ \t]*\n|\[\s*(\"|\n|\{(?!\s*\"(role|from|content|value)\"))")
 
 Rows = Iterator[tuple[int, Any]]
 _decoder = json.JSONDecoder(strict=False)
@@ -50,9 +52,7 @@ def read_lines(path: Path) -> Rows:
 def read_jsonl(path: Path) -> Rows:
     with open_text(path) as file:
         head = file.read(4096).lstrip()
-    if re.match(
-        r"\{[ \t]*\n|\[\s*(\"|\n|\{(?!\s*\"(role|from|content|value)\"))", head
-    ):  # ordinary JSON under the other name
+    if ORDINARY_JSON.match(head):
         yield from read_json(path)
         return
     with open_text(path) as file:
@@ -156,11 +156,8 @@ def read_json(path: Path) -> Rows:
                 yield from stream.array()
                 continue
             line, value = stream.value()
-            inner = (
-                [v for k, v in value.items() if k.lower() in WRAPPERS and isinstance(v, list)]
-                if isinstance(value, dict)
-                else []
-            )
+            fields = value if isinstance(value, dict) else {}
+            inner = [item for key, item in fields.items() if key.lower() in WRAPPERS and isinstance(item, list)]
             yield from ((line, item) for item in (inner[0] if len(inner) == 1 else [value]))
 
 

@@ -113,10 +113,8 @@ class Mixer:
         while (ends := spool.ends())[-1:].sum() < train and spool.tokens <= 2 * train and not spool.exhausted:
             self._reach(spool, spool.tokens + 1)
         crossing = int(np.searchsorted(ends, train))
-        start, end = (
-            int(ends[crossing - 1]) if crossing else 0,
-            int(ends[crossing]) if crossing < len(ends) else math.inf,
-        )
+        start = int(ends[crossing - 1]) if crossing else 0
+        end = int(ends[crossing]) if crossing < len(ends) else math.inf
         if end <= 2 * train:
             self._reach(spool, end + val)
             if spool.tokens >= end + val:  # there is text to spare, so both sizes can be exact

@@ -115,13 +115,10 @@ class Reader:
                 yield Record(lower_keys(value), file, line)
             elif isinstance(value, str | list):
                 yield Record({"text" if isinstance(value, str) else "messages": value}, file, line)
+            elif isinstance(value, BadRecord):
+                self.reject(Record({}, file, line), value)
             else:
-                error = (
-                    value
-                    if isinstance(value, BadRecord)
-                    else BadRecord(f"expected an object or a text, found {value!r}")
-                )
-                self.reject(Record({}, file, line), error)
+                self.reject(Record({}, file, line), BadRecord(f"expected an object or a text, found {value!r}"))
 
     def _whole_txt(self, source: Source, files: list[Path]) -> bool:
         """Whether a .txt file is one record. Among prompts that takes a folder of captions."""

@@ -22,11 +22,9 @@ def split_rows(index: np.ndarray, data: Data, counts: Counter[str], unique: bool
         pool = distinct
     if not len(pool):
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in (+counts).items()) or "there are no records"
-        hint = (
-            "; raise data.max_len" + ", or set data.overlong=cut" * (data.overlong != "cut")
-            if counts["chats over max_len skipped"]
-            else ""
-        )
+        hint = ""
+        if counts["chats over max_len skipped"]:
+            hint = "; raise data.max_len" + ", or set data.overlong=cut" * (data.overlong != "cut")
         raise UserError(f"nothing to train on in {', '.join(source.path for source in data.sources)}: {reasons}{hint}")
 
     _, first, copies = np.unique(keys[pool], return_index=True, return_counts=True)

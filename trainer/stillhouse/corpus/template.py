@@ -59,11 +59,9 @@ class Template:
         self.controls = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         question, answer = _user(ASKED), {"role": "assistant", "content": ANSWERED}
         try:
-            asked, prompted, answered = (
-                self.render([question]),
-                self.render([question], prompt=True),
-                self.render([question, answer]),
-            )
+            asked = self.render([question])
+            prompted = self.render([question], prompt=True)
+            answered = self.render([question, answer])
             between, after = answered.split(ASKED)[1].split(ANSWERED)
         except (BadRecord, IndexError, ValueError) as error:
             raise UserError(f"the chat template cannot render a plain exchange: {error}") from None
@@ -132,9 +130,8 @@ class Template:
             if message["role"] == "tool" and not self.keeps_results:
                 message.update(role="user", content=_tagged("tool_response", message["content"]))
                 # The results of parallel calls share a turn, since many templates insist that roles alternate.
-                if [later["role"] for later in chat.messages[turn + 1 : turn + 2]] == ["tool"] and weights[
-                    turn
-                ] == weights[turn + 1]:
+                following = [later["role"] for later in chat.messages[turn + 1 : turn + 2]]
+                if following == ["tool"] and weights[turn] == weights[turn + 1]:
                     message["content"] += "\n" + messages.pop(turn + 1)["content"]
                     del weights[turn + 1]
         if tools and not self.keeps_tools:

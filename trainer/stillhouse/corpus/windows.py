@@ -65,10 +65,8 @@ def open_token_files(folder: Path, data: Data, vocabulary: int | None) -> Corpus
         raise UserError(f"{folder} has train.bin but no val.bin; add it (it may be empty)")
     meta = read_meta(folder)
     dtype = meta.get("dtype") or id_type(vocabulary or 0)
-    train, val = (
-        Windows(paths[0], dtype, data.max_len, data.limit),
-        Windows(paths[1], dtype, data.max_len, data.val_size),
-    )
+    train = Windows(paths[0], dtype, data.max_len, data.limit)
+    val = Windows(paths[1], dtype, data.max_len, data.val_size)
     if not len(train):
         raise UserError(f"{paths[0]} holds fewer than two tokens")
     largest = meta["vocab_size"] - 1 if meta else max(_largest_id(path, dtype) for path in paths)

@@ -114,11 +114,3 @@ class Backend:
         return next(
             o for o in self.optimizers if any(parameter is p for group in o.param_groups for p in group["params"])
         )
-
-
-def make_backend(module: nn.Module, optimizers: list[Optimizer], recipe: Recipe, ranks: Ranks) -> Backend:
-    if not ranks.deepspeed:
-        return Backend(module, optimizers, recipe, ranks)
-    from stillhouse.engine.zero import ZeroBackend
-
-    return ZeroBackend(module, optimizers, recipe, ranks)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from stillhouse.engine.checkpoints import Checkpoint, Checkpoints
-from stillhouse.engine.launch_config import offloads_optimizer
+from stillhouse.engine.launch_config import Launch
 from stillhouse.engine.ranks import Ranks
 from stillhouse.engine.schedule import Schedule
 from stillhouse.errors import UserError
@@ -18,8 +18,7 @@ FREE = (
     "model.name", "model.subfolder", "model.revision", "model.tokenizer", "model.vocab_map", "model.trust_remote_code",
     "teacher", "data.sources.path",
 )  # fmt: skip
-# These keep each step's examples and change only the rounding. `auto` takes the checkpoint's value on the same
-# hardware.
+# These keep each step's examples and change only the rounding. On the same hardware, `auto` stays as it was.
 ROUNDING = (
     "train.precision", "train.micro_batch_tokens", "train.gradient_checkpointing", "train.threads", "train.packing",
     "train.deterministic", "adapter.cache_features",
@@ -41,14 +40,8 @@ CACHED = (
 def hardware(ranks: Ranks) -> dict[str, Any]:
     cuda = ranks.device.type == "cuda"
     device = torch.cuda.get_device_name(ranks.device) if cuda else f"CPU ({torch.backends.cpu.get_cpu_capability()})"
-    backend = (
-        "ZeRO-2" + " with offload" * offloads_optimizer()
-        if ranks.deepspeed
-        else "DDP"
-        if ranks.size > 1
-        else "one process"
-    )
-    return {"device": ", ".join(sorted(set(ranks.gather(device)))), "ranks": ranks.size, "back end": backend}
+    devices = ", ".join(sorted(set(ranks.gather(device))))
+    return {"device": devices, "ranks": ranks.size, "back end": Launch.of(ranks).back_end}
 
 
 def reuse_choices(recipe: Recipe, checkpoint: Checkpoint, now: dict[str, Any]) -> None:

@@ -1,10 +1,12 @@
 """Reconciling the user's accelerate and DeepSpeed configs with the recipe."""
 
 import os
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from stillhouse import bundled, console, storage
+from stillhouse.engine.ranks import Ranks
 from stillhouse.errors import UserError
 from stillhouse.recipe import Recipe, flatten
 
@@ -21,6 +23,23 @@ COUNTERPARTS = {
     "scheduler.params.total_num_steps": "train.steps",
 }
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+
+
+@dataclass(frozen=True)
+class Launch:
+    ranks: int
+    zero: bool
+    offload: bool
+
+    @classmethod
+    def of(cls, ranks: Ranks) -> "Launch":
+        return cls(ranks.size, ranks.deepspeed, offloads_optimizer())
+
+    @property
+    def back_end(self) -> str:
+        if self.zero:
+            return "ZeRO-2 with offload" if self.offload else "ZeRO-2"
+        return "DDP" if self.ranks > 1 else "one process"
 
 
 def _users_config() -> tuple[str, dict[str, Any]]:

@@ -27,9 +27,7 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    """Nesterov momentum, orthogonalised and scaled to the size of an AdamW update, so that one learning rate serves
-    both.
-    """
+    """Nesterov momentum, orthogonalised and scaled to AdamW's size of update, so that one learning rate serves both."""
 
     def __init__(self, groups: list[dict[str, Any]], momentum: float = 0.95) -> None:
         super().__init__(groups, {"lr": 0.0, "momentum": momentum})

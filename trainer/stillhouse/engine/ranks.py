@@ -119,9 +119,8 @@ def default_threads() -> int:
     if threads := os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]:
         try:
             launcher = psutil.Process(os.getppid())
-            chosen = "OMP_NUM_THREADS" in launcher.environ() or "--num_cpu_threads_per_process" in " ".join(
-                launcher.cmdline()
-            )
+            command = " ".join(launcher.cmdline())
+            chosen = "OMP_NUM_THREADS" in launcher.environ() or "--num_cpu_threads_per_process" in command
         except psutil.Error:
             chosen = True
         if chosen or not console.under_launcher():

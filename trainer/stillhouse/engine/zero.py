@@ -73,10 +73,8 @@ class ZeroBackend(Backend):
 
     def _partition(self, piece: Piece) -> tuple[Tensor, dict[str, Any], slice]:
         mapping = self._mappings[piece.index]
-        flat, start = (
-            self.zero.single_partition_of_fp32_groups[mapping.param_group_index],
-            mapping.hp_fragment_address.start,
-        )
+        flat = self.zero.single_partition_of_fp32_groups[mapping.param_group_index]
+        start = mapping.hp_fragment_address.start
         return flat, self.optimizers[0].state[flat], slice(start, start + len(piece.master))
 
     def optimizer_state(self, piece: Piece) -> dict[str, Any]:

@@ -13,11 +13,11 @@ SAMPLE = 8192  # values of each parameter
 class UpdateSample:
     """Make it before the optimizer's step, and read it after."""
 
-    def __init__(self, pieces: Sequence[Piece], sizes: Sequence[int]) -> None:
-        self.rows = len(sizes)
+    def __init__(self, pieces: Sequence[Piece], parameters: Sequence[Tensor]) -> None:
+        self.rows = len(parameters)
         self._samples = []
         for piece in pieces:
-            stride = sizes[piece.index] // SAMPLE | 1  # odd, so that it does not keep to a few columns
+            stride = parameters[piece.index].numel() // SAMPLE | 1  # odd, so that it does not keep to a few columns
             view = piece.master[-piece.start % stride :: stride]
             self._samples.append((piece.index, stride, view, view.clone()))
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from stillhouse import recipe
 from stillhouse.models import tower
-from stillhouse.models.packing import Group, make_group
+from stillhouse.models.packing import Group, first_positions, make_group
 
 HEAD_WIDTH = 64
 BLOCK_WIDTH = 512
@@ -53,10 +53,6 @@ def student_layers(settings: recipe.Adapter, student: Any) -> list[int]:
     return settings.layers or sorted({max(round(depth * k / DEFAULT_LAYERS), 1) for k in range(1, DEFAULT_LAYERS + 1)})
 
 
-def first_positions(lengths: list[int]) -> Tensor:
-    return torch.tensor([0, *lengths[:-1]]).cumsum(0)
-
-
 class Adapter(nn.Module):
     """A linear map plus a residual MLP, which starts at zero, between standardised features and targets.
 
@@ -87,29 +83,23 @@ class Adapter(nn.Module):
 
         In fp32, as squares overflow fp16.
         """
-        return F.rms_norm(
-            features.float().unflatten(1, (len(self.shape.layers), -1)), [self.shape.student_width]
-        ).flatten(1)
+        by_layer = features.float().unflatten(1, (len(self.shape.layers), -1))
+        return F.rms_norm(by_layer, [self.shape.student_width]).flatten(1)
 
     def forward(self, features: Tensor, lengths: list[int]) -> Tensor:
         """The texts' tokens in one row: features [N, F] to fp32 [N, D]."""
         firsts = first_positions(lengths).to(features.device, non_blocking=True)
         normal = self.normalise(features)
         x_first = (normal[firsts] - self.feature_mean[1]) / self.feature_std[1]
-        x = (
-            ((normal - self.feature_mean[0]) / self.feature_std[0])
-            .index_copy(0, firsts, x_first)
-            .to(self.up.weight.dtype)
-        )
+        x = ((normal - self.feature_mean[0]) / self.feature_std[0]).index_copy(0, firsts, x_first)
+        x = x.to(self.up.weight.dtype)
         hidden = F.gelu(self.up(F.dropout(x, self.shape.dropout, self.training)))
         if self.context:
             hidden = hidden + self.context(hidden, lengths)
         residual = self.down(hidden).float()
         y = (F.linear(x, self.linear["rest"]) + residual) * self.target_std[0] + self.target_mean[0]
-        y_first = (F.linear(x[firsts], self.linear["first"]) + residual[firsts]) * self.target_std[
-            1
-        ] + self.target_mean[1]
-        return y.index_copy(0, firsts, y_first)
+        y_first = F.linear(x[firsts], self.linear["first"]) + residual[firsts]
+        return y.index_copy(0, firsts, y_first * self.target_std[1] + self.target_mean[1])
 
 
 class Context(nn.Module):

@@ -40,31 +40,33 @@ def per_document_attention(
     """query [1, H, N, D], key and value [1, H_kv, N, D] to [1, N, H, D]. In place of a mask it gets the window."""
     window, repeats = attention_mask, query.shape[1] // key.shape[1]
     if repeats > 1 and (softcap or window or not has_fast_gqa(value)):
-        key, value, repeats = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1), 1
+        key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
     scale = scaling or query.shape[-1] ** -0.5
-    suits_cpu_attention = value.is_cpu and value.dtype == torch.bfloat16 and value.shape[-1] == query.shape[-1]
     query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotary positions leave them in fp32
     sizes = [group.tokens for group in pack.groups]
     parts = [pack.spread(x.squeeze(0).transpose(0, 1)).split(sizes) for x in (query, key, value)]
     outputs = []
     for group, *inputs in zip(pack.groups, *parts, strict=True):
         q, k, v = (group.pad(x).transpose(1, 2) for x in inputs)
-        mask = None
-        if softcap or (window and group.length > window):
-            mask = q.new_ones(group.length, group.length, dtype=torch.bool).tril().triu(1 - (window or group.length))
-        if softcap:
-            assert mask is not None
-            scores = torch.tanh(q @ k.mT * scale / softcap) * softcap
-            shares = scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=torch.float32)
-            out = F.dropout(shares, dropout).to(v.dtype) @ v
-        elif mask is None and not dropout and suits_cpu_attention:
-            out = cpu_attention.causal_attention(q, k, v, scale)
-        else:
-            out = F.scaled_dot_product_attention(
-                q, k, v, mask, dropout, is_causal=mask is None, scale=scale, enable_gqa=repeats > 1
-            )
-        outputs.append(group.unpad(out.transpose(1, 2)))
+        outputs.append(group.unpad(_attend(q, k, v, scale, dropout, window, softcap).transpose(1, 2)))
     return pack.merge(torch.cat(outputs) if len(outputs) > 1 else outputs[0]).unsqueeze(0), None
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: float, window: int | None, softcap: float | None
+) -> Tensor:
+    """Causal attention over a batch of documents, [B, H, L, D], by the fastest means that has these settings."""
+    length, grouped = q.shape[2], q.shape[1] > k.shape[1]
+    if not softcap and length <= (window or length):
+        if v.is_cpu and v.dtype == torch.bfloat16 and v.shape[-1] == q.shape[-1] and not dropout:
+            return cpu_attention.causal_attention(q, k, v, scale)
+        return F.scaled_dot_product_attention(q, k, v, None, dropout, is_causal=True, scale=scale, enable_gqa=grouped)
+    mask = q.new_ones(length, length, dtype=torch.bool).tril().triu(1 - (window or length))
+    if not softcap:
+        return F.scaled_dot_product_attention(q, k, v, mask, dropout, scale=scale)
+    scores = torch.tanh(q @ k.mT * scale / softcap) * softcap
+    shares = scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=torch.float32)
+    return F.dropout(shares, dropout).to(v.dtype) @ v
 
 
 def _window_as_mask(local_size: int | None = None, **_: Any) -> int | None:

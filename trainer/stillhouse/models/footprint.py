@@ -38,10 +38,8 @@ def skeleton(config: Any, dtype: torch.dtype, causal: bool, trust_remote_code: b
 
     with init_empty_weights(include_buffers=False):
         model = (loading.new_causal_lm if causal else loading.new_tower)(copy.deepcopy(config), trust_remote_code)
-    # NumPy's zeros take no memory until they are written.
-    zeros = torch.from_numpy(np.zeros(max(p.numel() for p in model.parameters()) * dtype.itemsize, np.uint8)).view(
-        dtype
-    )
+    size = max(p.numel() for p in model.parameters()) * dtype.itemsize
+    zeros = torch.from_numpy(np.zeros(size, np.uint8)).view(dtype)  # NumPy's take no memory until they are written
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
             setattr(module, name, nn.Parameter(zeros[: parameter.numel()].view(parameter.shape)))

@@ -10,6 +10,15 @@ from torch import Tensor
 WORTH_SHARING = 0.04  # of the tokens; below that, the copies around attention cost more than is saved
 
 
+def first_positions(lengths: list[int]) -> Tensor:
+    return torch.tensor([0, *lengths[:-1]]).cumsum(0)
+
+
+def first_tokens(lengths: list[int]) -> Tensor:
+    """For each token in the row, whether it begins a document."""
+    return torch.zeros(sum(lengths), dtype=torch.bool).index_fill_(0, first_positions(lengths), True)
+
+
 @dataclass
 class Group:
     """Neighbouring documents that go through one SDPA call, as a batch of shape [count, length]."""

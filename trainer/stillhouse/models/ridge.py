@@ -5,7 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from stillhouse.models.adapter import Adapter, first_positions
+from stillhouse.models.adapter import Adapter
+from stillhouse.models.packing import first_tokens
 
 VERSION = 1  # stored fits are named by it, so a better method must raise it
 # In standardised units. The best was 1,000 to 3,000 for SmolLM2 on 4,000 to 90,000 tokens.
@@ -65,7 +66,7 @@ def fit_ridge(adapter: Adapter, batches: Iterable[tuple[Tensor, Tensor, list[int
     held: list[list[tuple[Tensor, Tensor]]] = [[], []]
     for features, y, lengths in batches:
         x, y = adapter.normalise(features).cpu(), y.float().cpu()
-        is_first = torch.zeros(len(x), dtype=torch.bool).index_fill_(0, first_positions(lengths), True)
+        is_first = first_tokens(lengths)
         is_held = (torch.arange(len(lengths)) % HOLD_OUT_EVERY == 1).repeat_interleave(torch.tensor(lengths))
         sound = x.isfinite().all(1) & y.isfinite().all(1)
         for row, rows in enumerate((sound & ~is_first, sound & is_first)):

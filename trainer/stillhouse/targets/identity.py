@@ -55,11 +55,8 @@ def wanted(recipe: Recipe) -> dict[str, Any]:
         settings.pop("teacher.precision", None)
     if recipe.teacher.batch_size == 1:
         settings["teacher.batch_size"] = 1
-    if (
-        (template := settings.get("data.chat_template"))
-        and "{" not in template
-        and Path(template).expanduser().is_file()
-    ):
+    template = settings.get("data.chat_template")
+    if template and "{" not in template and Path(template).expanduser().is_file():
         settings["data.chat_template"] = read_template(Path(template).expanduser())
     model, tokenizer = locate.local_model(recipe.teacher), locate.local_tokenizer(recipe.teacher)
     content = {

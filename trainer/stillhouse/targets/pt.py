@@ -12,7 +12,7 @@ from stillhouse import storage
 from stillhouse.corpus.examples import Example, Examples, read_all
 from stillhouse.corpus.prompts import batched
 from stillhouse.errors import UserError, first_line
-from stillhouse.models.adapter import first_positions
+from stillhouse.models.packing import first_tokens
 from stillhouse.targets import statistics
 
 INDEX = np.dtype([("size", "<u4"), ("weight", "<f8")])
@@ -51,9 +51,8 @@ class PtShard:
         return Example(item["ids"].long(), source, text=self.texts[position], kind=self.kinds[position], y=item["y"])
 
     def summary(self) -> dict[str, Tensor]:
-        y = torch.cat([item["y"] for item in self.items])
-        firsts = first_positions([len(item["y"]) for item in self.items])
-        return statistics.summarise(y, torch.zeros(len(y), dtype=torch.bool).index_fill_(0, firsts, True))
+        targets = [item["y"] for item in self.items]
+        return statistics.summarise(torch.cat(targets), first_tokens(list(map(len, targets))))
 
 
 def describe(folder: Path, meta: dict[str, Any]) -> tuple[dict[str, Any], np.ndarray]:
@@ -79,9 +78,7 @@ def describe(folder: Path, meta: dict[str, Any]) -> tuple[dict[str, Any], np.nda
     if not train or len(widths) > 1:
         raise UserError(f"{folder} has no training examples, or targets of different widths")
     count = sum(file["examples"] for file in train)
-    prompts = {"template": None, "max_len": max(int(meta.get("len") or 0), *sizes), "padding": "none"} | meta.get(
-        "prompts", {}
-    )
+    prompts = {"template": None, "max_len": max(int(meta.get("len") or 0), *sizes), "padding": "none"}
     completed = meta | statistics.combine((PtShard(folder / file["name"]).summary() for file in train), sum(sizes))
     completed |= {
         "fingerprint": storage.fingerprint(files),
@@ -91,7 +88,7 @@ def describe(folder: Path, meta: dict[str, Any]) -> tuple[dict[str, Any], np.nda
         "longest": max(sizes),
         "largest_id": largest_id,
         "width": widths.pop(),
-        "prompts": prompts,
+        "prompts": prompts | meta.get("prompts", {}),
         "teacher": meta.get("teacher_model", {"config": None, "layers": [-1], "depth": 1, "causal": True}),
     }
     return completed, np.array([(size, size) for size in sizes], INDEX)

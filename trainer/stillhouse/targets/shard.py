@@ -11,7 +11,7 @@ from torch import Tensor
 from stillhouse import storage
 from stillhouse.corpus.examples import Example
 from stillhouse.errors import UserError
-from stillhouse.models.adapter import first_positions
+from stillhouse.models.packing import first_tokens
 from stillhouse.targets import codec, statistics
 
 DTYPES = {
@@ -28,7 +28,7 @@ DTYPES = {
 def write_shard(path: Path, examples: list[Example], targets: list[Tensor], sizes: list[int], kind: str) -> list[float]:
     """Returns the sum of the tokens' relative storage errors, and the number of tokens."""
     y, rows = torch.cat(targets), [len(target) for target in targets]
-    is_first = torch.zeros(len(y), dtype=torch.bool).index_fill_(0, first_positions(rows), True)
+    is_first = first_tokens(rows)
     tensors = codec.encode(y, is_first, kind)
     stored = codec.decode(lambda name, part: tensors[name][part], slice(None))
     labels = json.dumps([[example.text, example.kind, example.masked, example.source] for example in examples])

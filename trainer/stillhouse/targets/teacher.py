@@ -115,10 +115,8 @@ class Teacher:
 
     @torch.no_grad()
     def _forward(self, model: Any, batch: list[Example], packed: bool) -> list[Tensor]:
-        ids, masked = (
-            [example.ids[:-1] if self.logits else example.ids for example in batch],
-            [example.masked for example in batch],
-        )
+        ids = [example.ids[:-1] if self.logits else example.ids for example in batch]
+        masked = [example.masked for example in batch]
         packed = packed and not any(masked)
         with attention.using_attention(model, attention.NAME) if packed else nullcontext():
             if self.logits:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from stillhouse import console
 from stillhouse.corpus.examples import Examples, read_all
-from stillhouse.models.adapter import first_positions
+from stillhouse.models.packing import first_tokens
 from stillhouse.tasks.base import Measure
 
 SUMS = (
@@ -58,25 +58,11 @@ class Targets:
         error, spread, norm = (predicted - y).norm(dim=1), (y - self.mean).norm(dim=1), y.norm(dim=1).clamp(min=1e-12)
         cosine, one = F.cosine_similarity(predicted, y), torch.ones_like(norm)
         centred = F.cosine_similarity(predicted - self.mean, y - self.mean)
-        rest = torch.stack(
-            [
-                one,
-                error**2,
-                spread**2,
-                cosine,
-                centred,
-                error / norm,
-                F.cosine_similarity(self.mean[None], y),
-                spread / norm,
-            ],
-            1,
-        )
-        is_first = torch.zeros_like(one, dtype=torch.bool).index_fill_(0, first_positions(lengths).to(y.device), True)[
-            :, None
-        ]
-        return torch.cat(
-            [rest.masked_fill(is_first, 0), torch.stack([one, cosine, error / norm], 1).masked_fill(~is_first, 0)], 1
-        )
+        mean_cosine = F.cosine_similarity(self.mean[None], y)
+        rest = torch.stack([one, error**2, spread**2, cosine, centred, error / norm, mean_cosine, spread / norm], 1)
+        first = torch.stack([one, cosine, error / norm], 1)
+        is_first = first_tokens(lengths).to(y.device)[:, None]
+        return torch.cat([rest.masked_fill(is_first, 0), first.masked_fill(~is_first, 0)], 1)
 
 
 def summarise(rows: Tensor) -> dict[str, Any]:
@@ -130,10 +116,9 @@ def _details(examples: Examples, rows: Tensor) -> dict[str, Any]:
 
 def report(val: dict[str, Any], start: dict[str, Any]) -> None:
     def table(title: str, rows: dict[str, dict[str, Any]]) -> None:
-        if found := [
-            [label, *(figures.get(name) for name in SHOWN)] for label, figures in rows.items() if figures.keys() & SHOWN
-        ]:
-            console.table([title, *SHOWN.values()], found)
+        measured = {label: figures for label, figures in rows.items() if figures.keys() & SHOWN}
+        if measured:
+            console.table([title, *SHOWN.values()], [[label, *map(row.get, SHOWN)] for label, row in measured.items()])
 
     probes = {f"probe {name}": figures for name, figures in val.get("probes", {}).items()}
     table(

@@ -15,6 +15,7 @@ from stillhouse.engine.ranks import Ranks
 from stillhouse.errors import UserError
 from stillhouse.models import locate
 from stillhouse.recipe import Recipe
+from stillhouse.tasks.tokens import open_tokenizer
 
 # Runs the module over a split, on all ranks together, and gives each example's summed figures: [examples, K].
 Measure = Callable[[Examples], Tensor]
@@ -35,6 +36,13 @@ class Output(NamedTuple):
         return torch.stack([rows.sum(0) for rows in self.figures.detach().cpu().double().split(self.counts)])
 
 
+def require_model(recipe: Recipe) -> None:
+    if not (recipe.model.name or recipe.model.config):
+        raise UserError(
+            "model is missing; set model.name to a hub id or a folder, or model.config to start from random weights"
+        )
+
+
 class Task(ABC):
     """Nothing is read until it is asked for, so an export runs no stage that it does not need."""
 
@@ -42,10 +50,7 @@ class Task(ABC):
     padded = False  # whether a micro-batch costs its longest example times their number
 
     def __init__(self, recipe: Recipe, device: torch.device) -> None:
-        if not (recipe.model.name or recipe.model.config):
-            raise UserError(
-                "model is missing; set model.name to a hub id or a folder, or model.config to start from random weights"
-            )
+        require_model(recipe)
         self.recipe, self.device = recipe, device
         self.lr_scales: dict[str, float] = {}
 
@@ -62,6 +67,14 @@ class Task(ABC):
     @property
     def teacher_width(self) -> int:
         return 0
+
+    @cached_property
+    def own_tokenizer(self) -> Any:
+        """The student's, if it has one."""
+        model = self.recipe.model
+        if model.name:
+            locate.fetch_model(model, weights=False)
+        return open_tokenizer(self.recipe, model)[0] if model.tokenizer or locate.local_tokenizer(model) else None
 
     @cached_property
     def model_fingerprint(self) -> str | None:
@@ -107,6 +120,6 @@ class Task(ABC):
         facts |= {f"Validation {name}": f"{value:.4g}" for name, value in val.items() if isinstance(value, float)}
         listing = "".join(f"- {name}: {value}\n" for name, value in facts.items() if value)
         return (
-            f"# {Path(recipe.out).resolve().name}\n\nTrained with "
-            f"Stillhouse.\n\n{listing}\n```python\n{self.usage(Path('.'))}\n```\n"
+            f"# {Path(recipe.out).resolve().name}\n\nTrained with Stillhouse.\n\n"
+            f"{listing}\n```python\n{self.usage(Path('.'))}\n```\n"
         )

@@ -13,8 +13,8 @@ from stillhouse import console
 from stillhouse.corpus.examples import Corpus, Example, Examples
 from stillhouse.engine.ranks import Ranks
 from stillhouse.models import attention, causal, loading, locate, losses, trainable
-from stillhouse.models.adapter import first_positions
 from stillhouse.models.head import TokenLoss, chunked_loss
+from stillhouse.models.packing import first_positions
 from stillhouse.models.vocab_map import VocabMap
 from stillhouse.recipe import Recipe
 from stillhouse.targets.identity import reading
@@ -69,11 +69,9 @@ class CausalLm(Task):
 
     @cached_property
     def tokenizer(self) -> Any:
-        return (
-            self.tokens.tokenizer
-            if self.recipe.task == "pretrain"
-            else open_tokenizer(self.recipe, self.recipe.model)[0]
-        )
+        if self.recipe.task == "pretrain":
+            return self.tokens.tokenizer
+        return open_tokenizer(self.recipe, self.recipe.model)[0]
 
     @cached_property
     def vocab_map(self) -> VocabMap | None:
@@ -103,9 +101,8 @@ class CausalLm(Task):
 
     def get_ready(self, ranks: Ranks) -> None:
         model, train = self.module.model, self.recipe.train
-        if self.vocab_map and len(self.vocab_map.old_to_new) < len(self.tokenizer) <= len(
-            model.get_input_embeddings().weight
-        ):
+        rows = len(model.get_input_embeddings().weight)
+        if self.vocab_map and len(self.vocab_map.old_to_new) < len(self.tokenizer) <= rows:
             console.warn("model.vocab_map is set, but the model has a row for every token; is it the trimmed one?")
         attention.install()
         causal.check_causal(model)

@@ -55,14 +55,13 @@ class DistillHidden(Task):
         teacher = self.recipe.teacher
         if place := self.cache.tokenizer_folder or locate.local_tokenizer(teacher):
             return load_tokenizer(place, trust_remote_code=teacher.trust_remote_code)
-        if not (tokenizer := student.own_tokenizer(self.recipe)):
+        if not (tokenizer := self.own_tokenizer):
             raise UserError(
                 f"neither {self.cache.folder} nor the student has a tokenizer; set model.tokenizer to the teacher's"
             )
         example = self.cache[0]
-        if not self.cache.meta["prompts"]["template"] and not set(tokenizer(example.text).input_ids) & set(
-            example.ids.tolist()
-        ):
+        shared_ids = set(tokenizer(example.text).input_ids) & set(example.ids.tolist())
+        if not shared_ids and not self.cache.meta["prompts"]["template"]:
             console.warn(
                 f"{self.cache.folder} has no tokenizer, and the student's gives other ids for its first prompt; "
                 "are they of one family?"
@@ -70,10 +69,8 @@ class DistillHidden(Task):
         return tokenizer
 
     def _check_student(self, tokenizer: Any, corpus: Corpus) -> None:
-        ours, config = (
-            student.own_tokenizer(self.recipe),
-            student.student_config(self.recipe, tokenizer, len(tokenizer)),
-        )
+        ours = self.own_tokenizer
+        config = student.student_config(self.recipe, tokenizer, len(tokenizer))
         if ours and (difference := student.vocabulary_difference(tokenizer, ours)):
             raise student.refuse_vocabulary(self.recipe, difference)
         check_ids(corpus, config, "the student")

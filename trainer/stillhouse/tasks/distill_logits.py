@@ -36,7 +36,7 @@ class DistillLogits(CausalLm):
     @cached_property
     def tokenizer(self) -> Any:
         """The student's own, but with the chat template that it has been trained on."""
-        ours, theirs = student.own_tokenizer(self.recipe), self._teachers_tokenizer
+        ours, theirs = self.own_tokenizer, self._teachers_tokenizer
         if not (ours and theirs):
             return ours or theirs
         if self._kept is None and theirs.get_vocab() != ours.get_vocab():
@@ -46,11 +46,8 @@ class DistillLogits(CausalLm):
 
     @cached_property
     def config(self) -> Any:
-        return student.student_config(
-            self.recipe,
-            self.tokenizer,
-            self.cache.meta["teacher"]["config"].get("vocab_size") or len(self.cache.head().weight),
-        )
+        vocabulary = self.cache.meta["teacher"]["config"].get("vocab_size") or len(self.cache.head().weight)
+        return student.student_config(self.recipe, self.tokenizer, vocabulary)
 
     @property
     def teacher_width(self) -> int:
@@ -58,7 +55,7 @@ class DistillLogits(CausalLm):
 
     def _teacher_ids(self, theirs: Any) -> Tensor | None:
         """For a trimmed student, the teacher's id of each of its tokens. None where the ids are the same."""
-        ours = student.own_tokenizer(self.recipe)
+        ours = self.own_tokenizer
         difference = ours and theirs and student.vocabulary_difference(theirs, ours)
         if self.recipe.model.vocab_map and not difference:
             old = VocabMap(self.recipe.model.vocab_map, ours or theirs).new_to_old

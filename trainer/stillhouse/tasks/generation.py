@@ -70,11 +70,8 @@ class Writer:
             settings.bos_token_id, settings.pad_token_id = (
                 next(iter(self._kept([i])), None) for i in (self.tokenizer.bos_token_id, self.tokenizer.pad_token_id)
             )
-        before = (
-            []
-            if self.vocab_map or settings.eos_token_id is None
-            else torch.tensor(settings.eos_token_id).view(-1).tolist()
-        )
+        keeps_own = settings.eos_token_id is not None and not self.vocab_map
+        before = torch.tensor(settings.eos_token_id).view(-1).tolist() if keeps_own else []
         ids = list(dict.fromkeys(self.stop_ids + before))
         settings.eos_token_id = ids[0] if len(ids) == 1 else ids or None
         if self.spelled and not self.vocab_map:
@@ -96,18 +93,16 @@ class Writer:
             )
         else:
             lines.append('ids = tokenizer("Once").input_ids')
-        if not self.vocab_map:
-            return "\n".join(
-                [
-                    *lines,
-                    "print(tokenizer.decode(model.generate(torch.tensor([ids]), max_new_tokens=40, "
-                    "tokenizer=tokenizer)[0]))",
-                ]
-            )
-        lines += [
-            "from stillhouse import VocabMap",
-            f'vocab = VocabMap("{folder / FILE_NAME}", tokenizer)',
-            "output = model.generate(torch.tensor([vocab.encode(ids)]), max_new_tokens=40)",
-            "print(tokenizer.decode(vocab.decode(output[0].tolist())))",
-        ]
+        if self.vocab_map:
+            lines += [
+                "from stillhouse import VocabMap",
+                f'vocab = VocabMap("{folder / FILE_NAME}", tokenizer)',
+                "output = model.generate(torch.tensor([vocab.encode(ids)]), max_new_tokens=40)",
+                "print(tokenizer.decode(vocab.decode(output[0].tolist())))",
+            ]
+        else:
+            lines += [
+                "output = model.generate(torch.tensor([ids]), max_new_tokens=40, tokenizer=tokenizer)",
+                "print(tokenizer.decode(output[0]))",
+            ]
         return "\n".join(lines)

@@ -64,11 +64,8 @@ def _coloured(example: Example, tokenizer: Any, vocab_map: VocabMap | None) -> T
     text = Text()
     for weight, pairs in groupby(zip(example.ids.tolist(), _weights(example), strict=True), lambda pair: pair[1]):
         ids = [i for i, _ in pairs]
-        words = (
-            tokenizer.decode(vocab_map.decode(ids) if vocab_map else ids)
-            if tokenizer
-            else " ".join(map(str, ids)) + " "
-        )
+        ids = vocab_map.decode(ids) if vocab_map else ids
+        words = tokenizer.decode(ids) if tokenizer else "".join(f"{i} " for i in ids)
         if weight and (weight != 1 or not console.terminal.is_terminal):
             words = f"⟦{words}⟧" + (f"x{weight:g}" if weight != 1 else "")
         text.append(words, "green" if weight else "dim")
@@ -82,17 +79,8 @@ def _statistics(recipe: Recipe, corpus: Corpus) -> None:
         sizes = np.fromiter(map(part.size, range(len(part))), np.int64)
         trained = sum(len(e.ids if e.weights is None else e.trained) for e in map(part.__getitem__, range(len(part))))
         if len(sizes):
-            rows.append(
-                [
-                    split,
-                    f"{len(sizes):,}",
-                    f"{sizes.sum():,}",
-                    f"{trained:,}",
-                    f"{trained / sizes.sum():.1%}",
-                    int(np.median(sizes)),
-                    int(sizes.max()),
-                ]
-            )
+            counts = (f"{count:,}" for count in (len(sizes), sizes.sum(), trained))
+            rows.append([split, *counts, f"{trained / sizes.sum():.1%}", int(np.median(sizes)), int(sizes.max())])
     console.say()
     console.table(["", "kept examples", "tokens", "trained tokens", "trained share", "median length", "longest"], rows)
 
@@ -103,7 +91,6 @@ def _statistics(recipe: Recipe, corpus: Corpus) -> None:
         for draws in islice(iter(sampler.next_step, []), SAMPLED_STEPS)
         for batch in deal(draws, 1, budget, padded=True)[0]
     ]
-    padding = 1 - sum(draw.size for batch in batches for draw in batch) / sum(
-        batch[0].size * len(batch) for batch in batches
-    )
+    real = sum(draw.size for batch in batches for draw in batch)
+    padding = 1 - real / sum(batch[0].size * len(batch) for batch in batches)
     console.say(f"Share of padding: 0% when packed, {padding:.1%} in length-grouped batches")

@@ -56,9 +56,8 @@ class StandIn(nn.Module):
 
         excess = (y.norm(dim=1) / (LARGE_NORM * self.targets.median_norm)).clamp(min=1)
         squared = ((predicted - y) / excess[:, None]).square().sum(1) / self.targets.variance
-        losses = self.settings.mse_weight * squared + self.settings.cosine_weight * (
-            1 - F.cosine_similarity(predicted, y)
-        )
+        turned = 1 - F.cosine_similarity(predicted, y)
+        losses = self.settings.mse_weight * squared + self.settings.cosine_weight * turned
         figures = losses.detach()[:, None]
         if not torch.is_grad_enabled():
             figures = torch.cat([figures, self.targets.compare(predicted, y, lengths)], 1)

@@ -7,9 +7,9 @@ import torch
 from stillhouse.corpus.examples import Corpus
 from stillhouse.engine.precision import DTYPES
 from stillhouse.errors import UserError
-from stillhouse.models import loading, locate
+from stillhouse.models import loading
 from stillhouse.recipe import Recipe
-from stillhouse.tasks.tokens import config_of, open_tokenizer
+from stillhouse.tasks.tokens import config_of
 
 
 def student_config(recipe: Recipe, tokenizer: Any, vocabulary: int) -> Any:
@@ -17,14 +17,6 @@ def student_config(recipe: Recipe, tokenizer: Any, vocabulary: int) -> Any:
     if recipe.model.config is None:
         return config_of(recipe.model)
     return loading.new_config(recipe.model.config, tokenizer, vocabulary, recipe.data.max_len)
-
-
-def own_tokenizer(recipe: Recipe) -> Any:
-    """The student's tokenizer, if it has one."""
-    model = recipe.model
-    if model.name:
-        locate.fetch_model(model, weights=False)
-    return open_tokenizer(recipe, model)[0] if model.tokenizer or locate.local_tokenizer(model) else None
 
 
 def ordinary_tokens(tokenizer: Any) -> dict[str, int]:

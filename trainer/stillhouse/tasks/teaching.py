@@ -28,7 +28,7 @@ def finished_cache(recipe: Recipe) -> Path | None:
 
 
 def teacher_must_run(recipe: Recipe) -> bool:
-    return recipe.task.startswith("distill") and not finished_cache(recipe)
+    return recipe.distils and not finished_cache(recipe)
 
 
 def open_targets(recipe: Recipe, device: torch.device, check: Callable[[Tokens], object] | None = None) -> TargetCache:
@@ -56,7 +56,7 @@ def open_targets(recipe: Recipe, device: torch.device, check: Callable[[Tokens],
 
 def cache_targets(recipe: Recipe, pt_folder: Path | None) -> Path:
     """The `cache` command."""
-    if not recipe.task.startswith("distill"):
+    if not recipe.distils:
         raise UserError(f"task: {recipe.task} has no teacher to cache; `prepare` tokenises its data")
     ranks = Ranks()
     use_threads(recipe.train.threads)

@@ -33,7 +33,7 @@ class Tokens:
 
 def first_reader(recipe: Recipe) -> Pretrained:
     """The model whose tokenizer and context the data has to suit."""
-    return recipe.teacher if recipe.task.startswith("distill") else recipe.model
+    return recipe.teacher if recipe.distils else recipe.model
 
 
 def config_of(spec: Pretrained) -> Any:

@@ -22,8 +22,8 @@ def trim_vocab(recipe: Recipe, folder: Path, size: int | None, keep: Path | None
     spec = recipe.model
     if not spec.name or spec.vocab_map or recipe.task == "distill_hidden":
         raise UserError(
-            "trim-vocab needs a language model's recipe (sft, "
-            "pretrain or distill_logits) with model.name and no model.vocab_map"
+            "trim-vocab needs a language model's recipe (sft, pretrain or distill_logits) "
+            "with model.name and no model.vocab_map"
         )
     if not recipe.data.sources:
         raise UserError("trim-vocab reads the data, so it needs data.sources")

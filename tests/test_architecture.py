@@ -1,0 +1,25 @@
+import ast
+import re
+from graphlib import TopologicalSorter
+
+from stillhouse import bundled
+
+PACKAGE = bundled.ROOT / "trainer/stillhouse"
+
+
+def imported_by(file):
+    """The package's own modules, each as the parts of its path."""
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("stillhouse"):
+            parent = tuple(node.module.split(".")[1:])
+            for name in (alias.name for alias in node.names):
+                yield (*parent, name) if PACKAGE.joinpath(*parent, f"{name}.py").exists() else parent
+
+
+def test_imports_point_down_the_architectures_table_and_never_in_a_circle():
+    rows = re.findall(r"^\| (`.*?) \|", (bundled.ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
+    level = {name: number for number, row in enumerate(rows) for name in re.findall(r"\w+", row)}
+    files = {file.relative_to(PACKAGE).with_suffix("").parts: file for file in PACKAGE.rglob("*.py")}
+    graph = {module: set(imported_by(file)) for module, file in files.items() if not module[0].startswith("_")}
+    assert [(one, other) for one in graph for other in graph[one] if level[other[0]] < level[one[0]]] == []
+    TopologicalSorter(graph).prepare()
