@@ -48,6 +48,7 @@ FAMILIES = {
     "granite": DECODER | {"logits_scaling": 4.0},
     "phi": DECODER,
     "qwen3_5_text": DECODER | LINEAR_ATTENTION | {"layer_types": ["linear_attention", "full_attention"]},
+    "qwen3_moe": DECODER | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
     "t5": {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4, "pad_token_id": 0},
     "bert": {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4},
 }

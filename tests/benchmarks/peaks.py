@@ -25,7 +25,7 @@ class WithoutProducts(TensorPeak):
     """
 
     def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
-        if operation.overloadpacket not in PRODUCTS:
+        if operation.overloadpacket not in PRODUCTS and not operation.name().startswith("bitsandbytes::gemm"):
             return super().__torch_dispatch__(operation, types, arguments, keywords)
         if operation._schema.is_mutable:
             return keywords["out"].zero_() if keywords and "out" in keywords else arguments[0]

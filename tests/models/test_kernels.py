@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from peft import LoraConfig, get_peft_model
+from transformers import Llama4ForCausalLM, Llama4TextConfig
 
 import tiny
 from stillhouse.models import cpu_attention, head, losses, norm, trainable
@@ -35,6 +36,11 @@ def test_cpu_attention_is_as_exact_as_sdpa(length, key_heads, offset, monkeypatc
     ours, theirs = results(cpu_attention.causal_attention, torch.bfloat16), results(sdpa, torch.bfloat16)
     for found, usual, exact in zip(ours, theirs, results(sdpa, torch.float64), strict=True):
         assert (found - exact).norm() <= 2 * (usual - exact).norm() + 0.01
+
+
+def test_cpu_attention_leaves_strided_channels_to_sdpa():
+    x = torch.ones(1, 2, 8, 8, dtype=torch.bfloat16)
+    assert (cpu_attention.takes(x, x, x), cpu_attention.takes(x, x.mT, x)) == (True, False)
 
 
 @pytest.mark.parametrize(("family", "count"), [("llama", 5), ("qwen3", 9), ("gemma2", 0), ("qwen3_5_text", 0)])
@@ -69,18 +75,27 @@ def test_the_lean_norm_equals_torchs_on_values_whose_squares_overflow_fp16(dtype
     assert max(error(one.grad, other.grad) for one, other in zip(ours, exact, strict=True)) < tolerance
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_lora_layers_equal_pefts_with_dropout_on(family):
+@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe"])
+def test_lora_layers_equal_pefts(family):
+    dropout = 0 if family == "qwen3_moe" else 0.2  # peft has none for stacked experts
     ours = tiny.model(family)
-    settings = LoraConfig(r=4, lora_alpha=12, lora_dropout=0.2, target_modules="all-linear", task_type="CAUSAL_LM")
+    settings = LoraConfig(r=4, lora_alpha=12, lora_dropout=dropout, target_modules="all-linear", task_type="CAUSAL_LM")
     theirs = get_peft_model(copy.deepcopy(ours), settings).get_base_model()
-    trainable.add_lora(ours, Lora(rank=4, alpha=12, dropout=0.2))
+    trainable.add_lora(ours, Lora(rank=4, alpha=12, dropout=dropout))
     gradients, ids = [], torch.arange(24).view(2, 12)
     for model in (ours, theirs):
         torch.manual_seed(0)
         trained = [torch.nn.init.normal_(p, std=0.1) for p in model.parameters() if p.requires_grad]
         gradients.append(torch.autograd.grad(model.train()(ids, labels=ids).loss, trained))
     torch.testing.assert_close(*gradients)
+
+
+def test_a_lora_leaves_out_routers_that_are_linear_layers():
+    settings = tiny.COMMON | tiny.DECODER | {"intermediate_size_mlp": 48, "num_local_experts": 2}
+    model, ids = Llama4ForCausalLM(Llama4TextConfig(**settings)).eval(), torch.arange(12)[None]
+    before = model(ids).logits
+    trainable.add_lora(model, Lora(rank=4))
+    torch.testing.assert_close(model(ids).logits, before)
 
 
 def test_under_autocast_the_heads_gradient_adds_up_over_chunks_and_slices(monkeypatch):

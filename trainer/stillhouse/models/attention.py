@@ -58,7 +58,7 @@ def _attend(
     """Causal attention over a batch of documents, [B, H, L, D], by the fastest means that has these settings."""
     length, grouped = q.shape[2], q.shape[1] > k.shape[1]
     if not softcap and length <= (window or length):
-        if v.is_cpu and v.dtype == torch.bfloat16 and v.shape[-1] == q.shape[-1] and not dropout:
+        if cpu_attention.takes(q, k, v) and not dropout:
             return cpu_attention.causal_attention(q, k, v, scale)
         return F.scaled_dot_product_attention(q, k, v, None, dropout, is_causal=True, scale=scale, enable_gqa=grouped)
     mask = q.new_ones(length, length, dtype=torch.bool).tril().triu(1 - (window or length))

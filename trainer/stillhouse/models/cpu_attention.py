@@ -10,6 +10,12 @@ BLOCK = 256  # queries at a time, which keeps memory linear and skips most of wh
 DIGITS = 4  # bf16 numbers that add up to an fp32 one: three would do, but the CPU multiplies in pairs
 
 
+def takes(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """The kernel underneath checks nothing, and gives NaN for strided channels."""
+    usual = value.shape[-1] == query.shape[-1] and all(x.stride(-1) == 1 for x in (query, key, value))
+    return usual and value.is_cpu and value.dtype == torch.bfloat16
+
+
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     """query [B, H, L, D], key and value [B, H_kv, L, D] to [B, H, L, D]."""
     return _Attention.apply(query, key, value, scale)

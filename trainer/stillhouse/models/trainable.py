@@ -13,6 +13,7 @@ from stillhouse.models.norm import use_lean_norms
 from stillhouse.recipe import Lora
 
 UNREAD = re.compile(r"(^|\.)(vision|visual|audio|multi_modal|embed_vision|embed_audio|pooler)")
+PLAIN_LORA_LAYERS = ("Linear", "Linear4bit", "Linear8bitLt")  # not peft's for embeddings, or for stacked experts
 
 
 def add_lora(model: Any, lora: Lora) -> Any:
@@ -30,11 +31,14 @@ def add_lora(model: Any, lora: Lora) -> Any:
             raise UserError(
                 f"model.lora.targets: {target} is tied to the output head, which merging would change; remove it"
             )
+    # Llama 4's routers count as linear layers, but return more than a tensor.
+    routers = [name for name, m in model.named_modules() if isinstance(m, nn.Linear) and "Router" in type(m).__name__]
     config = LoraConfig(
         r=lora.rank,
         lora_alpha=lora.alpha or 2 * lora.rank,
         lora_dropout=lora.dropout,
         target_modules=targets or "all-linear",
+        exclude_modules=routers or None,
         task_type="CAUSAL_LM" if model.get_output_embeddings() is not None else None,
     )
     try:
@@ -42,7 +46,7 @@ def add_lora(model: Any, lora: Lora) -> Any:
     except ValueError as error:
         raise UserError(f"model.lora.targets: {first_line(error)}") from None
     for layer in model.modules():
-        if getattr(layer, "lora_A", None) and isinstance(layer.lora_A.default, nn.Linear):
+        if hasattr(layer, "lora_A") and type(layer).__name__ in PLAIN_LORA_LAYERS:
             layer.forward = partial(_lora_forward, layer)
     return wrapper
 

@@ -1,5 +1,6 @@
 """`distill_hidden`: a student and an adapter that stand in for the teacher's hidden states."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -131,7 +132,7 @@ class DistillHidden(Task):
     def initialise(self, ranks: Ranks) -> None:
         self.module.to(self.device).eval()
         with ranks.together("fitting the ridge start"):
-            if ranks.main and self._features:
+            if ranks.main and self._features and os.access(self.recipe.cache_dir, os.W_OK):
                 self._reuse_ridge(self._features)
             elif ranks.main:
                 self._fit_ridge()
