@@ -1,5 +1,6 @@
 """What `harness.launch_many` launches: it runs each command as main.py would, and keeps what each printed."""
 
+import gc
 import io
 import json
 import os
@@ -13,6 +14,7 @@ from stillhouse.exits import reporting_failures
 
 
 def main(jobs):
+    gc.set_threshold(100_000)  # collecting during the imports takes a second of every rank's start
     console.quiet_libraries()
     from accelerate.state import AcceleratorState
 
