@@ -13,7 +13,7 @@ from torch import Tensor
 DEAD_BELOW = 1e-8
 SUM, MAGNITUDE, SQUARES, DEAD, COUNT = range(5)
 FIGURES = ("grad_norm", "grad_mean", "grad_std", "grad_dead_pct")
-CPU_CHUNK, GPU_CHUNK = 2**18, 2**23  # a CPU's chunk stays in its cache through all four sums
+CPU_CHUNK, GPU_CHUNK = 2**20, 2**23  # a CPU's chunk stays in its cache through all four sums
 
 
 @torch.no_grad()
