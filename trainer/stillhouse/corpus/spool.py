@@ -74,9 +74,9 @@ class Spool:
             with path.open("ab") as file:
                 file.write(values.tobytes())
             storage.sync(path)
-        self.records = self.records + len(batch)
-        self.tokens = self.tokens + len(ids)
-        self.documents = self.documents + len(ends)
+        self.records += len(batch)
+        self.tokens += len(ids)
+        self.documents += len(ends)
         self.exhausted = not batch
         storage.write_json(
             self._state_path, {name: getattr(self, name) for name in ("records", "tokens", "documents", "exhausted")}

@@ -140,7 +140,7 @@ def _load(auto_class: Any, folder: Path, spec: Pretrained, dtype: torch.dtype | 
             f"{spec.name} lacks {len(missing)} weights that {type(model).__name__} needs, such as {missing[0]}"
         )
     for layer in model.modules():
-        # On such a CPU, bitsandbytes would repack the weights at the first validation, for a kernel with no gradient.
+        # On a CPU with native bf16, bitsandbytes would repack 4-bit weights in eval mode, for a gradient-free kernel.
         if hasattr(layer, "support_avx512bf16_for_cpu"):
             layer.support_avx512bf16_for_cpu = False
     return model

@@ -73,7 +73,7 @@ class Shard:
 
     @cached_property
     def _labels(self) -> list[str]:
-        """Each stays JSON until it is wanted, which takes a third of the memory."""
+        """Each stays JSON until it is wanted, as one string is smaller than a list of four objects."""
         return list(map(json.dumps, json.loads(self.read("labels").numpy().tobytes())))
 
     def __getitem__(self, position: int) -> Example:
