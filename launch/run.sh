@@ -8,7 +8,7 @@ source "$(dirname "$0")/setup.sh" ""
 case "${1:-}" in
     --config) config=${2:?--config needs a name}; shift 2 ;;
     --config=*) config=${1#*=}; shift ;;
-    *) config=$(python -c 'import torch; print(["cpu", "single_gpu", "multi_gpu"][min(torch.cuda.device_count(), 2)])') ;;
+    *) config=$(python -m stillhouse.engine.cards) ;;
 esac
 file=$config
 [ -f "$file" ] || file="$root/accelerate_configs/${config%.yaml}.yaml"

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Usage, from the checkout: sbatch launch/slurm.sbatch RECIPE [KEY=VALUE ...]
-# Preemption and the time limit both arrive as SIGTERM. The job saves, goes back into the queue, and resumes.
+# Before the time limit, SIGUSR1 makes the job save, go back into the queue, and resume.
+# scancel and preemption send SIGTERM: the job saves and ends. Slurm itself requeues one that it preempted.
 #SBATCH --job-name=stillhouse
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
@@ -9,7 +10,7 @@
 #SBATCH --time=04:00:00
 #SBATCH --requeue
 #SBATCH --open-mode=append
-#SBATCH --signal=B:TERM@180
+#SBATCH --signal=B:USR1@180
 set -uo pipefail
 source launch/setup.sh "" || exit
 
@@ -22,12 +23,11 @@ srun bash -c 'exec accelerate launch --machine_rank "$SLURM_NODEID" "$@"' launch
     trainer/main.py "$@" &
 step=$!
 
-requeue() {
-    trap '' TERM
+save_and_stop() {
+    trap '' TERM USR1
     scancel --signal=TERM "$SLURM_JOB_ID"  # the launchers; srun itself would answer SIGTERM by killing them
     wait "$step"
-    scontrol requeue "$SLURM_JOB_ID"  # Slurm refuses this for a job that was cancelled
-    exit 0
 }
-trap requeue TERM
+trap 'save_and_stop; scontrol requeue "$SLURM_JOB_ID"; exit 0' USR1
+trap 'save_and_stop; exit 143' TERM
 wait "$step"

@@ -16,8 +16,6 @@ from stillhouse.exits import reporting_failures
 def main(jobs):
     gc.set_threshold(100_000)  # collecting during the imports takes a second of every rank's start
     console.quiet_libraries()
-    from accelerate.state import AcceleratorState
-
     import faults
 
     results = {}
@@ -31,8 +29,9 @@ def main(jobs):
                 cli.execute([argument for argument in arguments if not isinstance(argument, dict)])
             except Failure as error:
                 print(f"error: {error}")
+                if "run the same command again" in str(error):  # one rank's alone, so the job must end
+                    raise
         results[name] = output.getvalue()
-        AcceleratorState._reset_state()  # a process is meant to have one DeepSpeed engine
     if os.environ.get("RANK", "0") == "0":
         jobs.with_name("results.json").write_text(json.dumps(results))
     sys.exit(0)

@@ -8,9 +8,12 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from unittest.mock import patch
 
+import torch
+
 from stillhouse.corpus.batching import deal
 from stillhouse.corpus.sampler import Draw
 from stillhouse.engine import checkpoints
+from stillhouse.memory import Estimate
 from stillhouse.step import Stepper
 
 
@@ -57,6 +60,32 @@ def exception(step, rank):
         raise ValueError("a planted exception")
 
     return _in_backward(step, rank, fail)
+
+
+def out_of_memory(step, above, rank=0, where="backward"):
+    """From that step on, a micro-batch of more than `above` tokens fails, half-way through that pass."""
+    take = Stepper.take
+
+    def disturbed(self, number, *rest):
+        tokens = []
+
+        def fail(*_):
+            if number >= step and self.ranks.rank == rank and tokens[-1] > above:
+                raise torch.OutOfMemoryError("planted")
+
+        module = self.task.module
+        layer = module.model.model.layers[0].mlp.up_proj
+        with (
+            module.register_forward_pre_hook(lambda _, inputs: tokens.append(sum(len(e.ids) for e in inputs[0]))),
+            layer.weight.register_hook(fail) if where == "backward" else layer.register_forward_hook(fail),
+        ):
+            return take(self, number, *rest)
+
+    return patch.object(Stepper, "take", disturbed)
+
+
+def optimistic_estimate():
+    return patch.object(Estimate, "peak", lambda *_: 0)
 
 
 def _in_save(step, rank, action):

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -29,6 +30,7 @@ LAUNCHES = {
     "ddp3": ("cpu_ddp", 3),
     "zero1": ("cpu_zero2_offload", 1),
     "zero2": ("cpu_zero2_offload", 2),
+    "zero1_resident": ("zero2", 1),
     "zero2_resident": ("zero2", 2),
 }
 TIMINGS = ("step_ms", "tokens_per_s")
@@ -119,7 +121,10 @@ def free_port():
 
 
 def start(config, *arguments, options=(), cwd=None, python=sys.executable):
-    """Starts `accelerate launch`. `config` is a key of LAUNCHES, or names an accelerate config."""
+    """Starts `accelerate launch`. `config` is a key of LAUNCHES, or names an accelerate config.
+
+    The keys of LAUNCHES hide any GPU.
+    """
     name, ranks = LAUNCHES.get(config, (config, None))
     file = name if isinstance(name, Path) else bundled.ROOT / f"accelerate_configs/{name}.yaml"
     command = [python, "-m", "accelerate.commands.launch", "--config_file", file, "--main_process_port", free_port()]
@@ -144,7 +149,7 @@ def launch(config, *arguments, succeeds=True, **settings):
     return finish(start(config, MAIN, *arguments, **settings), succeeds)
 
 
-def launch_many(config, commands, cwd=None, succeeds=True):
+def launch_many(config, commands, cwd=None, succeeds=True, options=()):
     """Runs {name: arguments} in one launch.
 
     A dict among the arguments names faults. Returns rank 0's output by name.
@@ -152,7 +157,7 @@ def launch_many(config, commands, cwd=None, succeeds=True):
     with tempfile.TemporaryDirectory() as folder:
         jobs = Path(folder, "jobs.json")
         jobs.write_text(json.dumps(commands, default=str))
-        output = finish(start(config, DRIVER, jobs, cwd=cwd), succeeds)
+        output = finish(start(config, DRIVER, jobs, cwd=cwd, options=options), succeeds)
         return json.loads(jobs.with_name("results.json").read_text()) if succeeds else output
 
 
@@ -171,6 +176,16 @@ def log(folder):
 
 def summary(folder):
     return json.loads(Path(folder, "summary.json").read_text())
+
+
+def resolved(folder):
+    """The recipe as the run resolved it."""
+    return yaml.safe_load(Path(folder, "recipe.yaml").read_text())
+
+
+def planned_peak(output):
+    size, unit = re.search(r"training +([\d.]+) (MiB|GiB)", output).groups()
+    return float(size) * {"MiB": 2**20, "GiB": 2**30}[unit]
 
 
 def tensors_in(folder):

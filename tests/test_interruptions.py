@@ -1,5 +1,6 @@
 """Kills, signals, full disks and moves, on real launches."""
 
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -80,7 +81,9 @@ def test_a_run_moves_between_folders_ranks_back_ends_and_precisions(world):
     torch.testing.assert_close(tensors_in("run/model"), tensors_in("unbroken/model"), atol=2e-6, rtol=1e-5)
 
 
-def test_two_launchers_train_and_resume_together(recipe):
+def test_two_launchers_train_and_resume_on_the_curve_of_one_process(world):
+    recipe = [world.sft, "train.steps=12", "optim.eps=1e-5"]
+
     def on_two_machines(*more):
         options = [
             "--num_machines",
@@ -104,15 +107,21 @@ def test_two_launchers_train_and_resume_together(recipe):
     assert "not bit-exact" not in output
     assert column("run", "step") == list(range(1, 13))
     assert summary("run")["finished"]
+    run(*recipe, "out=alone")
+    for name in ("tokens", "loss", "grad_norm"):
+        assert column("run", name) == pytest.approx(column("alone", name), rel=1e-4)
 
 
-def test_the_slurm_script_waits_for_the_save_and_requeues():
-    """Slurm's commands are stand-ins that record their calls. `srun` sends the signal that a preemption would."""
+@pytest.mark.parametrize("event", ["time limit", "scancel"])
+def test_the_slurm_script_waits_for_the_save_and_requeues_only_at_the_time_limit(event):
+    """Slurm's commands are stand-ins that record their calls. `srun` sends the signal that Slurm would."""
+    script = bundled.ROOT / "launch/slurm.sbatch"
+    signal = re.search(r"#SBATCH --signal=B:(\w+)@", script.read_text())[1] if event == "time limit" else "TERM"
     scripts = {
         "launch/setup.sh": "",
         "bin/scontrol": 'echo "scontrol $1" >> calls; [ "$1" = show ] && echo 127.0.0.1',
         "bin/scancel": 'echo "scancel $*" >> calls; touch sent',
-        "bin/srun": 'sleep 1; kill -TERM $PPID; until [ -e sent ]; do sleep .1; done; echo "saved ${@: -1}" >> calls',
+        "bin/srun": "sleep 1; kill -$SIGNAL $PPID; until [ -e sent ]; do sleep .1; done; echo saved ${@: -1} >> calls",
     }
     for name, text in scripts.items():
         Path(name).parent.mkdir(exist_ok=True)
@@ -120,14 +129,17 @@ def test_the_slurm_script_waits_for_the_save_and_requeues():
         Path(name).chmod(0o755)
     slurm = {
         "SLURM_JOB_ID": "7",
+        "SIGNAL": signal,
         "SLURM_NNODES": "2",
         "SLURM_JOB_NODELIST": "a,b",
         "PATH": f"{Path.cwd()}/bin:/usr/bin:/bin",
     }
-    subprocess.run(["bash", bundled.ROOT / "launch/slurm.sbatch", "my.yaml"], env=slurm, check=True, timeout=60)
+    result = subprocess.run(["bash", script, "my.yaml"], env=slurm, timeout=60)
+    requeues = ["scontrol requeue"] if event == "time limit" else []
     assert Path("calls").read_text().splitlines() == [
         "scontrol show",
         "scancel --signal=TERM 7",
         "saved my.yaml",
-        "scontrol requeue",
+        *requeues,
     ]
+    assert result.returncode == (0 if requeues else 143)

@@ -3,10 +3,9 @@ from pathlib import Path
 
 import pytest
 import torch
-import yaml
 
 import tiny
-from harness import refusal, run
+from harness import planned_peak, refusal, resolved, run
 from stillhouse import bundled
 from stillhouse.errors import Failure
 from stillhouse.loop import Loop
@@ -27,11 +26,6 @@ QWEN3 = {
         "num_attention_heads": 32,
     },
 }
-
-
-def planned_peak(output):
-    size, unit = re.search(r"training +([\d.]+) (MiB|GiB)", output).groups()
-    return float(size) * {"MiB": 2**20, "GiB": 2**30}[unit]
 
 
 @pytest.fixture
@@ -70,7 +64,7 @@ def test_auto_shrinks_the_micro_batch_then_checkpoints_then_names_the_command(bi
     choices = []
     for memory in ("1GiB", "60MiB", "37MiB"):
         run(*bigger, f"train.max_memory={memory}", f"out={memory}", "train.steps=1")
-        train = yaml.safe_load(Path(memory, "recipe.yaml").read_text())["train"]
+        train = resolved(memory)["train"]
         choices.append((train["micro_batch_tokens"] < 1024, train["gradient_checkpointing"]))
     assert choices == [(False, False), (True, False), (True, True)]
     assert "accelerate launch --config_file accelerate_configs/zero2_offload.yaml" in refusal(
@@ -80,7 +74,8 @@ def test_auto_shrinks_the_micro_batch_then_checkpoints_then_names_the_command(bi
 
 def test_running_out_of_memory_ends_in_advice(world, monkeypatch):
     monkeypatch.setattr(Stepper, "take", lambda *_: torch.empty(2**50))
-    assert "train.micro_batch_tokens (now 192)" in refusal(world.sft, kind=Failure)
+    fixed = ["train.micro_batch_tokens=192", "train.gradient_checkpointing=false"]
+    assert "train.micro_batch_tokens (now 192)" in refusal(world.sft, *fixed, kind=Failure)
 
 
 @pytest.mark.parametrize(

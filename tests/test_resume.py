@@ -17,7 +17,7 @@ def test_ten_steps_and_a_new_process_and_ten_more_equal_twenty(world):
     assert_identical("unbroken", "resumed")
 
 
-FP16 = ["train.precision=fp16", "train.loss_scale=2097152"]  # so large that the first steps overflow
+FP16 = ["train.precision=fp16", "train.loss_scale=2097152"]  # so large that the first step overflows
 CASES = {
     "adapter": ["distill_hidden"],
     "adapter_live_bf16": ["distill_hidden", "adapter.cache_features=false", "train.precision=bf16"],
@@ -88,7 +88,8 @@ def test_a_run_resumed_twice_equals_an_unbroken_one(runs, config, case):
     assert "not bit-exact" not in outputs[f"{case} again"]
     assert_identical(folder / case / "unbroken", folder / case / "resumed")
 
-    skipped = column(folder / case / "resumed", "skipped")
-    assert (any(skipped[:7]), all(skipped[:7])) == ("fp16" in case, False)
+    assert not any(column(folder / case / "resumed", "skipped"))
+    if "fp16" in case:
+        assert 1 < column(folder / case / "resumed", "loss_scale")[0] < 2097152
     if case == "sft_second_epoch":
         assert 1 < column(folder / case / "resumed", "epoch")[6] < 2

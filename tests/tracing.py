@@ -1,6 +1,7 @@
-"""The peak of live tensor memory, on a CPU too."""
+"""The peak of live tensor memory and the number of operations, on a CPU too."""
 
 import weakref
+from collections import Counter
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -33,4 +34,25 @@ class TensorPeak(TorchDispatchMode):
     def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
         result = operation(*arguments, **(keywords or {}))
         self.note((arguments, result))
+        return result
+
+
+class Operations(TorchDispatchMode):
+    """Counts the operations that launch work on a device, by name, and the times that the host waits for a GPU."""
+
+    FREE = ("empty", "new_empty", "resize_", "set_", "_unsafe_view", "record_stream", "_record_function")
+
+    def __init__(self, device):
+        super().__init__()
+        self.device, self.counts, self.waits = device, Counter(), 0
+
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        result = operation(*arguments, **(keywords or {}))
+        name = operation.overloadpacket.__name__
+        inputs, outputs = (
+            {x.device.type for x in tree_leaves(side) if torch.is_tensor(x)} for side in (arguments, result)
+        )
+        if self.device in inputs | outputs and not operation.is_view and not name.startswith(self.FREE):
+            self.counts[name] += 1
+            self.waits += "cuda" in inputs and (name == "_local_scalar_dense" or "cpu" in outputs)
         return result

@@ -53,7 +53,7 @@ def ours(options, meter):
         meter.begin() if step == 1 else meter.end_step()
         meter.tokens += sum(draw.size for draw in draws)
         outcome = take(self, step, draws, *rest)
-        assert options.precision == "fp16" or not outcome.row["skipped"]
+        assert not outcome.row["skipped"]
         return outcome
 
     model = {"name": SMALL, "lora": {"rank": 16} if options.lora else None}

@@ -16,25 +16,23 @@ from stillhouse.step import Stepper
 def on_the_device(stepper, draws):
     """Leaves out the host's part of an offload: all that outlives a step but the model and the buckets."""
     with WithoutProducts():
-        stepper._accumulate(draws, None)
+        stepper._accumulate(draws, None, 1.0)
     stepper.backend.discard_gradients()
     tracer = WithoutProducts(*existing_tensors())
     host = (
         tracer.now
-        - WithoutProducts(
-            *stepper.task.module.parameters(), [bucket.buffer for bucket in stepper.backend.zero.ipg_buckets.values()]
-        ).now
+        - WithoutProducts(*stepper.task.module.parameters(), stepper.backend.zero.temp_grad_buffer_for_gpu_offload).now
     )
     with tracer:
-        stepper._accumulate(draws, None)
+        stepper._accumulate(draws, None, 1.0)
     return tracer.peak - host
 
 
 def main():
     found, meter = {}, Peak()
 
-    def choose(self, room, longest, cpu, choose=memory.Estimate.choose):
-        tokens, checkpointing = choose(self, room, longest, cpu)
+    def choose(self, room, longest, choose=memory.Estimate.choose):
+        tokens, checkpointing = choose(self, room, longest)
         found["planned"] = self.peak(max(tokens, longest), checkpointing)
         return tokens, checkpointing
 

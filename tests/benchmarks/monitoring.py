@@ -7,19 +7,19 @@ from unittest.mock import patch
 from benchmarks.common import SMALL, Enough, absolute, gsm8k, now, scratch, write_recipe
 from harness import run
 from stillhouse.health import gradients
-from stillhouse.health.guard import Guard
 from stillhouse.health.updates import UpdateSample
 from stillhouse.loop import Loop
 from stillhouse.step import Stepper
 
-# The hooks call gradient_sums directly. All else goes through the others, including the norm that clipping needs
+# The hooks use GradientSums directly. All else goes through the others, including the norm that clipping needs
 # anyway.
 PARTS = [
-    (gradients, "gradient_sums"),
+    (gradients.GradientSums, "add"),
+    (gradients.GradientSums, "flush"),
     (Stepper, "_exchange"),
     (Stepper, "_layer_figures"),
     (UpdateSample, "__init__"),
-    (Guard, "watch"),
+    (Stepper, "_watch"),
     (Loop, "_record"),
 ]
 

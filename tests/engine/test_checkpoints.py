@@ -207,3 +207,26 @@ def test_a_disk_that_fills_between_saves_is_named_and_loses_nothing(recipe, begu
         assert "writing the metrics to run failed" in refusal(*recipe, kind=Failure)
     run(*recipe)
     assert_identical("unbroken", "run")
+
+
+def test_no_checkpoint_stays_mapped_while_a_resumed_run_trains(recipe, begun, monkeypatch):
+    maps, take = [], Stepper.take
+    monkeypatch.setattr(
+        Stepper, "take", lambda *given: maps.append(Path("/proc/self/maps").read_text()) or take(*given)
+    )
+    run(*recipe)
+    assert str(NEWEST.resolve()) not in maps[0]
+
+
+def test_a_failed_pruning_does_not_end_the_run(recipe, begun, monkeypatch):
+    rmtree = shutil.rmtree
+
+    def busy(path, *rest, **named):
+        if "step-" in str(path):
+            raise OSError(16, "Device or resource busy")
+        rmtree(path, *rest, **named)
+
+    monkeypatch.setattr(shutil, "rmtree", busy)
+    assert "could not delete" in run(*recipe, "train.stop_at=8")
+    run(*recipe)
+    assert column("run", "loss") == column("unbroken", "loss")

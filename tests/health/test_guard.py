@@ -5,11 +5,11 @@ import pytest
 import torch
 
 import tiny
-from harness import column, launch_many, refusal, run, tensors_in
+from harness import assert_identical, column, launch_many, refusal, run, tensors_in
 from stillhouse import recipe
 from stillhouse.engine.precision import LossScale
 from stillhouse.errors import Failure
-from stillhouse.health.guard import OVERFLOW, Guard
+from stillhouse.health.guard import Guard
 
 
 @pytest.mark.parametrize("config", ["ddp2", "zero2"])
@@ -44,17 +44,35 @@ def test_a_run_of_skips_stops_names_the_layer_and_saves_nothing(world):
     assert not list(Path("run").glob("checkpoints/*"))
 
 
-def test_settling_overflows_and_loras_first_step_raise_no_alarm(world):
-    output = run(
-        world.sft,
-        "model.lora.rank=2",
-        "train.precision=fp16",
-        "train.loss_scale=1e8",
-        "guard.max_skips=2",
-        "train.steps=35",
-    )
-    assert column("run", "skipped")[:3] == [1, 1, 1]
+def test_finding_the_loss_scale_uses_up_no_step_and_raises_no_alarm(world):
+    recipe = [world.sft, f"model.name={world.with_dropout}", "model.lora.rank=2", "train.precision=fp16"]
+    output = run(*recipe, "train.loss_scale=1e9", "guard.max_skips=2", "train.steps=22")
+    found = column("run", "loss_scale")[0]
     assert "warning" not in output
+    assert found < 1e9 / 2**4
+    assert not any(column("run", "skipped"))
+    run(*recipe, f"train.loss_scale={found}", "train.steps=22", "out=told")
+    assert_identical("told", "run")
+
+
+def test_a_later_overflow_lowers_the_lasting_scale_by_one_notch():
+    scale = LossScale("fp16", 1024)
+    scale.update(fitted=128)
+    assert scale.value == 128
+    scale.update(fitted=2)
+    assert scale.attempts() == [64, 32, 16, 8, 4, 2, 1]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_run_that_made_no_update_is_never_finished(world, precision):
+    model = tiny.model()
+    model.model.norm.weight.data[0] = torch.nan
+    tiny.save(Path("sick"), model)
+    for _ in range(2):
+        message = refusal(world.sft, "model.name=sick", f"train.precision={precision}", kind=Failure)
+        assert "all 4 steps were skipped" in message
+    assert not Path("run/model").exists()
+    assert not Path("run/summary.json").exists()
 
 
 def test_slow_sicknesses_warn_once_each(capsys):
@@ -62,8 +80,9 @@ def test_slow_sicknesses_warn_once_each(capsys):
     for _ in range(50):
         guard.watch(["layers.3"], [{"tokens": 100, "forward_ms": 50}, {"tokens": 100, "forward_ms": 400}])
     for _ in range(6):
-        scale.update(guard.judge(1.0, torch.inf, scale) == OVERFLOW)
+        scale.update(fitted=scale.value / 2)
+        guard.watch_scale(scale)
     output = capsys.readouterr().out
-    assert [
-        output.count(words) for words in ("layers.3 has had no gradient", "rank 1 is over", "has collapsed", "warning")
-    ] == [1, 1, 1, 3]
+    for words in ("layers.3 has had no gradient", "rank 1 is over", "has collapsed"):
+        assert output.count(words) == 1
+    assert output.count("warning") == 3

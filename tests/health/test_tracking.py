@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
+import wandb
 from wandb.proto.wandb_internal_pb2 import Record
 
 from harness import column, launch_many, run, summary
@@ -73,6 +74,30 @@ def test_without_a_login_it_is_offline(monkeypatch):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("NETRC", "absent")
     assert choose_mode("auto") == "offline"
+
+
+def test_the_host_that_wandb_login_stored_is_the_one_that_needs_a_login(monkeypatch):
+    for name in ("WANDB_MODE", "WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE", "WANDB_BASE_URL"):
+        monkeypatch.delenv(name, raising=False)
+    Path("netrc").write_text("machine localhost:8080\n  login user\n  password none\n")
+    monkeypatch.setenv("NETRC", "netrc")
+    monkeypatch.setenv("WANDB_CONFIG_DIR", str(Path.cwd()))
+    assert choose_mode("auto") == "offline"
+    Path("settings").write_text("[default]\nbase_url = http://localhost:8080\n")
+    assert choose_mode("auto") == "online"
+
+
+def test_the_model_is_exported_before_wandb_finishes_and_that_has_a_time_limit(world, monkeypatch):
+    seen, finish = {}, wandb.Run.finish
+
+    def outage(self, **named):
+        seen.update(exported=Path("run/model/model.safetensors").exists(), limit=self.settings.finish_timeout)
+        finish(self, **named)
+        raise TimeoutError("planted")
+
+    monkeypatch.setattr(wandb.Run, "finish", outage)
+    assert "wandb failed while finishing" in run(world.sft, "log.wandb.mode=offline")
+    assert seen == {"exported": True, "limit": 60}
 
 
 def test_each_trial_of_a_sweep_has_its_own_folder(world, monkeypatch):

@@ -1,10 +1,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
 
 import tiny
 from stillhouse.corpus.examples import Example
-from stillhouse.models import attention, causal, head, losses, packing, trainable
+from stillhouse.models import attention, causal, head, layout, losses, packing, trainable
 from stillhouse.tasks.causal_lm import NextToken
 
 CAUSAL = [family for family in tiny.FAMILIES if family not in ("t5", "bert")]
@@ -27,6 +29,20 @@ def test_a_shared_beginning_is_in_the_row_once():
     assert pack.spread(pack.ids).tolist() == [5, 6, 7, 8, 5, 6, 9, 6, 7]
 
 
+@given(st.lists(st.integers(1, 60), min_size=1, max_size=30), st.none() | st.integers(1, 20))
+def test_on_a_gpu_short_documents_take_one_call_in_which_a_token_reads_only_its_own_past(lengths, window):
+    (batch,) = layout.lay_out(lengths, few_calls=True)
+    real = batch.tokens >= 0
+    assert sorted(batch.tokens[real].tolist()) == list(range(sum(lengths)))
+    document = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))[batch.tokens]
+    distance = batch.tokens[:, :, None] - batch.tokens[:, None]
+    expected = (document[:, :, None] == document[:, None]) & real[:, None] & (distance >= 0)
+    expected &= distance < (window or sum(lengths))
+    allowed = (batch.mask(window, torch.zeros(1))[:, 0] == 0).expand_as(expected)
+    assert torch.equal(allowed[real], expected[real])
+    assert allowed.any(2).all()  # a padding position that read nothing would be NaN
+
+
 @pytest.mark.parametrize("mode", ["as on a CPU", "as on a GPU", "checkpointed"])
 @pytest.mark.parametrize("family", CAUSAL)
 def test_a_batch_equals_its_examples_one_by_one_in_plain_transformers(family, mode, monkeypatch):
@@ -38,9 +54,10 @@ def test_a_batch_equals_its_examples_one_by_one_in_plain_transformers(family, mo
 
     monkeypatch.setattr(head, "chunk_tokens", lambda _: 7)
     if mode == "as on a GPU":
-        group = packing.group_documents
-        monkeypatch.setattr(packing, "group_documents", lambda lengths, device: group(lengths, device, pad=True))
-        monkeypatch.setattr(attention, "has_fast_gqa", lambda _: False)
+        monkeypatch.setattr(packing, "lay_out", lambda lengths, few_calls: layout.lay_out(lengths, few_calls=True))
+        monkeypatch.setattr(layout, "LONG_DOCUMENT", 14)  # so that there is a long one, beside rows with a mask
+        monkeypatch.setattr(layout, "ALIGNMENT", 2)
+        monkeypatch.setattr(attention, "has_fast_gqa", lambda *_: False)
     module = NextToken(model, lambda _, targets: losses.cross_entropy(targets))
     causal.check_head(model, causal.head_of(model))
     module.packed = causal.enable_packing(model) is None

@@ -1,7 +1,9 @@
 import json
 import shutil
+import weakref
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -191,7 +193,21 @@ def test_running_out_of_memory_halves_the_batch_and_is_recorded(cache, monkeypat
     torch.testing.assert_close([e.y for e in halved], [e.y for e in whole], atol=0.05, rtol=0.05)
 
 
-def test_a_batch_that_overflows_fp16_is_redone_in_fp32(cache):
+def test_a_teacher_that_runs_out_of_memory_while_loading_gets_advice(cache, monkeypatch):
+    monkeypatch.setattr(Teacher, "_load", Mock(side_effect=torch.OutOfMemoryError))
+    assert "lower teacher.max_memory" in refusal_of(cache)
+
+
+def test_a_batch_that_overflows_fp16_is_redone_in_fp32_with_one_teacher_in_memory(cache, monkeypatch):
+    copies, load = [], Teacher._load
+
+    def watched(self, precision):
+        assert all(copy() is None for copy in copies)
+        model = load(self, precision)
+        copies.append(weakref.ref(next(model.parameters())))
+        return model
+
+    monkeypatch.setattr(Teacher, "_load", watched)
     model = tiny.model()
     model.model.layers[0].mlp.up_proj.weight.data *= 1e3
     model.model.layers[0].mlp.down_proj.weight.data *= 1e3

@@ -158,6 +158,14 @@ def trim_vocab(
 
 
 @app.command()
+def doctor() -> None:
+    """Prove this machine and launch, with tiny models and no download."""
+    from stillhouse.doctor import checks
+
+    checks.doctor()
+
+
+@app.command()
 def init(folder: Annotated[Path, typer.Argument(metavar="DIR", callback=_home)]) -> None:
     """Copy the configs, recipes and samples into a folder."""
     if console.is_main():
@@ -184,6 +192,7 @@ def with_command(arguments: list[str]) -> list[str]:
 
 
 def execute(arguments: list[str]) -> None:
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")  # some models and quantized formats fetch theirs whatever we pass
     app(with_command(arguments), prog_name="stillhouse")
 
 

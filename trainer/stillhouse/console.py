@@ -39,6 +39,15 @@ def use_stderr() -> None:
     terminal.stderr = True
 
 
+@contextmanager
+def silenced() -> Iterator[None]:
+    before, terminal.quiet = terminal.quiet, True
+    try:
+        yield
+    finally:
+        terminal.quiet = before
+
+
 def say(message: str | Text = "", style: str | None = None) -> None:
     if is_main():
         terminal.print(message, style=style, soft_wrap=True)

@@ -17,6 +17,7 @@ from stillhouse.health.guard import Guard
 from stillhouse.health.logbook import Logbook
 from stillhouse.health.trends import Trends
 from stillhouse.recipe import flatten
+from stillhouse.shrinking import Shrinker
 from stillhouse.step import Stepper
 from stillhouse.tasks.base import Task
 from stillhouse.validation import Validations, validate
@@ -24,9 +25,16 @@ from stillhouse.validation import Validations, validate
 
 class Loop:
     def __init__(
-        self, task: Task, backend: Backend, sampler: Sampler, schedule: Schedule, info: dict[str, Any]
+        self,
+        task: Task,
+        backend: Backend,
+        sampler: Sampler,
+        schedule: Schedule,
+        shrinker: Shrinker,
+        info: dict[str, Any],
     ) -> None:
         """`info` goes into every checkpoint unchanged."""
+        self.shrinker = shrinker
         self.task, self.backend, self.sampler, self.schedule, self.info = task, backend, sampler, schedule, info
         self.recipe, self.ranks = task.recipe, backend.ranks
         self.step = 0
@@ -46,7 +54,7 @@ class Loop:
 
     def run(self) -> bool:
         """Trains to the end or to `train.stop_at`, and saves there. Returns False if a signal cut that short."""
-        train, stepper = self.recipe.train, Stepper(self.task, self.backend, self.guard)
+        train, stepper = self.recipe.train, Stepper(self.task, self.backend, self.guard, self.shrinker)
         last = min(self.schedule.steps, train.stop_at or self.schedule.steps)
         with stop_requests() as stop_requested, console.progress("training", last, self.step) as show:
             # A signal leaves no time for its step's validation, so the resume makes up for it.
@@ -71,6 +79,8 @@ class Loop:
                 if int(self.sampler.epoch) > epoch:
                     self._end_epoch()
 
+                self._require_an_update()
+
                 paused = time.perf_counter()
                 interrupted = outcome.stop and self.step < last
                 if not interrupted and (self.step == self.schedule.steps or self._is_due(train.eval_every)):
@@ -82,7 +92,18 @@ class Loop:
                 if interrupted:
                     return False
                 clock += time.perf_counter() - paused
+        self._require_an_update()  # a checkpoint may already be at the last step
         return True
+
+    def _require_an_update(self) -> None:
+        if self.step >= self.schedule.steps and self.trends.totals["skipped"] == self.trends.steps:
+            raise Failure(
+                f"all {self.step} steps were skipped, so the model is unchanged and was not exported; "
+                "mend the examples that the warnings name, or train in a wider precision"
+            )
+
+    def validate(self) -> dict[str, Any]:
+        return self.shrinker.retrying(lambda: validate(self.task, self.ranks, self.backend.computing()))
 
     def _is_due(self, every: int | None) -> bool:
         return bool(every and self.step % every == 0)
@@ -105,7 +126,7 @@ class Loop:
             console.say(summary)
 
     def _validate(self) -> None:
-        val = validate(self.task, self.ranks, self.backend.computing())
+        val = self.validate()
         self.validations.add(self.step, val)
         if self.logbook and val:
             self.logbook.write(self.step, flatten(val, "val/", "/"))
@@ -125,6 +146,7 @@ class Loop:
             "schedule": asdict(self.schedule),
             "val_loss": self.validations.at(self.step).get("loss"),
             "parts": list(self.parts),
+            "recipe": self.recipe.model_dump(mode="json"),
         }
         self.checkpoints.save(self.backend, facts | self.info)
         if self.ranks.main:

@@ -1,22 +1,24 @@
 """How much memory training takes, and the settings that make it fit."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
 
 from stillhouse import console
-from stillhouse.engine import launch_config
+from stillhouse.corpus.examples import Corpus
 from stillhouse.engine.launch_config import Launch
 from stillhouse.engine.precision import DTYPES
 from stillhouse.engine.ranks import Ranks, host_memory_share
-from stillhouse.errors import Failure, UserError
+from stillhouse.errors import UserError
 from stillhouse.models import footprint
 from stillhouse.models.adapter import Adapter, AdapterShape
+from stillhouse.models.attention import has_fast_gqa
 from stillhouse.models.head import chunk_tokens
 from stillhouse.recipe import Recipe
 from stillhouse.tasks.base import Task
+from stillhouse.workload import Workload, sample_workloads
 
 USABLE = 0.9  # of the device's memory; the allocator loses the rest to fragments
 CPU_MICRO_BATCH = 2048  # a larger one is no faster on a CPU
@@ -26,13 +28,32 @@ LAYER_GRADIENTS = 0.4  # what a layer's backward pass adds to its activations
 LOGIT_BUFFERS = {"forward_kl": 5, "reverse_kl": 6, "jsd": 9}
 
 
-class Estimate:
-    """Bytes of tensors on one rank's device."""
+@dataclass(frozen=True)
+class Device:
+    """What the estimate needs to know of the device, which may be a card that is not there."""
 
-    def __init__(self, recipe: Recipe, config: Any, teacher_width: int, launch: Launch) -> None:
-        self.recipe, self.launch, self.teacher_width = recipe, launch, teacher_width
+    gpu: bool
+    fast_gqa: bool  # without it, keys and values are repeated for each query head
+
+    @classmethod
+    def of(cls, device: torch.device, precision: str) -> "Device":
+        return cls(device.type == "cuda", has_fast_gqa(device, DTYPES[precision]))
+
+
+RTX_2060 = Device(gpu=True, fast_gqa=False)
+
+
+class Estimate:
+    """Bytes of tensors on one rank's device. Without a corpus, it takes every micro-batch to be full."""
+
+    def __init__(
+        self, recipe: Recipe, config: Any, teacher_width: int, launch: Launch, device: Device, corpus: Corpus | None
+    ) -> None:
+        self.recipe, self.launch, self.teacher_width, self.device = recipe, launch, teacher_width, device
         self.dtype = DTYPES[recipe.train.precision]
         causal = recipe.task != "distill_hidden"
+        self._packed_corpus = corpus if causal and recipe.train.packing else None
+        self._workloads = cache(self._find_workloads)
         self.model = footprint.measure(
             config, recipe.model, self.dtype, causal, recipe.trains_student, autocast=not launch.zero
         )
@@ -56,7 +77,11 @@ class Estimate:
         model, launch, size = self.model, self.launch, self.dtype.itemsize
         frozen = model.frozen_bytes + model.head_rows * self.teacher_width * size
         if launch.zero:
-            return frozen + model.trained * (size + (0 if launch.offload else 12 / launch.ranks))
+            return (
+                frozen
+                + model.trained * size
+                + (model.largest * size if launch.offload else 12 * model.trained / launch.ranks)
+            )
         ddp_buckets = 4 * (launch.ranks > 1)
         return frozen + model.trained * (4 + OPTIMIZER_BYTES[self.recipe.optim.name] + ddp_buckets)
 
@@ -78,33 +103,63 @@ class Estimate:
             return logits, weights * size
         return logits + rounded * weights, 4 * weights  # with autocast's copy
 
+    def _find_workloads(self, tokens: int) -> list[Workload]:
+        if self._packed_corpus:
+            return sample_workloads(self.recipe, self._packed_corpus, tokens, self.launch.ranks, self.device.gpu)
+        return [Workload.full(tokens, accumulates=tokens * self.launch.ranks < self.recipe.train.batch_tokens)]
+
+    def _layer(self, load: Workload) -> float:
+        """What one layer keeps for its backward pass. The footprint has it for a lone document on a CPU."""
+        model = self.model
+        traced = load.tokens * 2 * (model.query_bytes + model.key_bytes)
+        repeated = load.masked if self.device.fast_gqa else load.positions
+        keys = repeated * model.query_bytes + (load.positions - repeated) * model.key_bytes
+        attention = 2 * (load.positions * model.query_bytes + keys)
+        if load.positions != load.tokens:  # the output is copied back into the row
+            attention += load.tokens * model.query_bytes
+        return load.tokens * model.layer_per_token + attention - traced
+
     def peak(self, tokens: int, checkpointing: bool) -> float:
-        """The largest of three moments: in the head, in a layer's backward pass, and at the embedding's gradient."""
+        """With micro-batches of up to `tokens`."""
+        return max(self._peak(load, checkpointing) for load in self._workloads(tokens))
+
+    @property
+    def least(self) -> float:
+        """What no micro-batch size can lower."""
+        return self._peak(Workload.full(1, accumulates=False), checkpointing=True)
+
+    def _peak(self, load: Workload, checkpointing: bool) -> float:
+        """The largest of three moments: in the head, in a layer's backward pass, and at the largest gradient."""
         model, launch, size = self.model, self.launch, self.dtype.itemsize
-        head, head_gradient = self._head(tokens)
-        kept = (
-            tokens * (model.per_token_checkpointed if checkpointing else model.per_token) + model.copies + head_gradient
-        )
-        layer = tokens * model.layer_per_token * (LAYER_GRADIENTS + checkpointing)
+        head, head_gradient = self._head(load.predicted)
+        layer = self._layer(load)
+        if checkpointing:
+            kept = load.tokens * model.per_token_checkpointed
+        else:
+            kept = load.tokens * model.per_token + model.depth * (layer - load.tokens * model.layer_per_token)
+        kept += model.copies + head_gradient
+        layer *= LAYER_GRADIENTS + checkpointing
         if launch.zero:
             partition = 0 if launch.offload else 4 * model.trained / launch.ranks
-            bucket = min(launch_config.BUCKET, model.trained) * size
+            bucket = min(launch.bucket, model.trained) * size
             # A tied embedding has two gradients and their sum. With offload, a trace shows 4 more bytes a weight.
             largest = (3 * size + 4 * launch.offload) * model.largest
-            return self.resident + partition + bucket + max(kept + max(head, layer), largest, partition)
+            return self.resident + max(
+                partition * load.accumulates + kept + max(head, layer + bucket), partition + bucket + largest
+            )
         gradients, embedding = 4 * model.trained, 4 * model.largest
-        if tokens * launch.ranks < self.recipe.train.batch_tokens:  # earlier micro-batches have left their gradients
+        if load.accumulates:
             return self.resident + gradients + max(kept + max(head, layer), 2 * embedding)
         return self.resident + max(kept + head, max(kept, gradients) + layer, gradients + embedding)
 
-    def choose(self, capacity: float, longest: int, cpu: bool) -> tuple[int, bool]:
+    def choose(self, capacity: float, longest: int) -> tuple[int, bool]:
         """The fastest micro-batch size and checkpointing that fit, within what the recipe fixes.
 
         Failing that, the leanest.
         """
         train = self.recipe.train
         if train.micro_batch_tokens == "auto":
-            sizes = [max(min(train.batch_tokens, CPU_MICRO_BATCH) if cpu else train.batch_tokens, longest)]
+            sizes = [max(train.batch_tokens if self.device.gpu else min(train.batch_tokens, CPU_MICRO_BATCH), longest)]
             while sizes[-1] > longest:
                 sizes.append(max(sizes[-1] // 2, longest))
         else:
@@ -156,33 +211,17 @@ def settle(task: Task, ranks: Ranks) -> None:
         torch.cuda.set_per_process_memory_fraction(
             min(room / torch.cuda.mem_get_info(ranks.device)[1], 1.0), ranks.device
         )
-    estimate = Estimate(recipe, task.config, task.teacher_width, Launch.of(ranks))
-    tokens, checkpointing = estimate.choose(room, longest, ranks.device.type == "cpu")
+    # On mixed cards, all ranks plan for the oldest, so that they choose alike.
+    device = min(ranks.gather(Device.of(ranks.device, train.precision)), key=lambda device: device.fast_gqa)
+    estimate = Estimate(recipe, task.config, task.teacher_width, Launch.of(ranks), device, task.corpus)
+    tokens, checkpointing = estimate.choose(room, longest)
     peak = estimate.peak(max(tokens, longest), checkpointing)
     verdict = (
         f"training needs about {console.size(peak)} on each device, and {console.size(room)} is free. "
         f"Try one of these:{estimate.remedy()}"
     )
-    if estimate.peak(1, True) > room:
+    if estimate.least > room:
         raise UserError(verdict)
     if peak > room:
         console.warn(verdict)
     train.micro_batch_tokens, train.gradient_checkpointing = tokens, checkpointing
-
-
-@contextmanager
-def advice(recipe: Recipe) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "can't allocate memory" not in str(error):
-            raise
-        ways = [f"lower train.micro_batch_tokens (now {recipe.train.micro_batch_tokens})"]
-        if recipe.trains_student and recipe.train.gradient_checkpointing is not True:
-            ways.append("set train.gradient_checkpointing=true")
-        if recipe.optim.name == "adamw" and not recipe.model.lora and not launch_config.offloads_optimizer():
-            ways.append("launch with accelerate_configs/zero2_offload.yaml")
-        raise Failure(
-            f"out of memory; {', or '.join(ways)}. The run resumes after such a change, "
-            "and `stillhouse plan RECIPE` shows what fits"
-        ) from None

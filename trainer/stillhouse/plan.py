@@ -1,14 +1,14 @@
 """`plan`: the memory and disk that each stage will need, without loading any weights."""
 
 from dataclasses import dataclass
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 
-from stillhouse import console, memory, storage
+from stillhouse import console, machine, memory, storage
+from stillhouse.corpus.examples import Corpus
 from stillhouse.corpus.windows import holds_token_files
 from stillhouse.engine import launch_config
 from stillhouse.engine.precision import DTYPES, native_precision
@@ -23,7 +23,6 @@ from stillhouse.tasks.base import require_model
 
 PROCESS = 0.7 * 2**30  # Python and the libraries, per rank
 CUDA_CONTEXT = 0.4 * 2**30
-OPTIONAL = ("bitsandbytes", "flash-linear-attention", "causal-conv1d")
 
 
 @dataclass
@@ -41,6 +40,7 @@ class Facts:
     tokens: int
     longest: int
     config: Any
+    corpus: Corpus | None  # None for a stream
     teacher_width: int = 0
     target_bytes: float = 0  # still to be written
     cached: bool = False
@@ -56,8 +56,9 @@ def plan(recipe: Recipe, card: int | None) -> None:
     room = card - CUDA_CONTEXT if card else memory.capacity(recipe, ranks.device)
     facts = _facts(recipe)
     launch = launch_config.Launch.of(ranks)
-    estimate = memory.Estimate(recipe, facts.config, facts.teacher_width, launch)
-    micro_batch, checkpointing = estimate.choose(room, facts.longest, cpu=not card and ranks.device.type == "cpu")
+    device = memory.RTX_2060 if imagined else memory.Device.of(ranks.device, precision)
+    estimate = memory.Estimate(recipe, facts.config, facts.teacher_width, launch, device, facts.corpus)
+    micro_batch, checkpointing = estimate.choose(room, facts.longest)
     peak = estimate.peak(max(micro_batch, facts.longest), checkpointing)
 
     stages = [Stage("tokens", 0, PROCESS, facts.tokens * (2 if reading(recipe) == "text" else 8))]
@@ -75,9 +76,10 @@ def plan(recipe: Recipe, card: int | None) -> None:
         Stage("export", 0, PROCESS + whole + estimate.host, whole),
     ]
 
-    _environment(
-        ranks, launch, f"{precision}{', as on an RTX 2060' * (imagined and not recipe.given('train.precision'))}"
-    )
+    assumed = imagined and not recipe.given("train.precision")
+    console.say()
+    machine.describe()
+    machine.describe_launch(ranks, launch, f"{precision}, as on an RTX 2060" if assumed else precision)
     console.table(
         ["stage", "peak per device", "host memory", "disk"],
         [[s.name, *map(console.size, (s.device, s.host, s.disk))] for s in stages],
@@ -108,10 +110,11 @@ def plan(recipe: Recipe, card: int | None) -> None:
 def _facts(recipe: Recipe) -> Facts:
     data = recipe.data
     if recipe.distils and (teaching.finished_cache(recipe) or not (recipe.teacher.name and data.sources)):
-        meta = teaching.open_targets(recipe, torch.device("cpu")).meta
+        cache = teaching.open_targets(recipe, torch.device("cpu"))
+        meta = cache.meta
         vocabulary = (meta["teacher"]["config"] or {}).get("vocab_size", meta["largest_id"] + 1)
         config = student.student_config(recipe, None, vocabulary)
-        return Facts(meta["tokens"], meta["longest"], config, meta["width"], cached=True)
+        return Facts(meta["tokens"], meta["longest"], config, cache.corpus(), meta["width"], cached=True)
     corpus = None
     if reading(recipe) == "text" and data.train_tokens and not holds_token_files(data):  # a stream takes hours to read
         tokens.fit_max_len(recipe)
@@ -122,7 +125,7 @@ def _facts(recipe: Recipe) -> Facts:
         corpus = prepared.corpus
         count, longest = corpus.all_tokens, corpus.longest
         vocabulary = len(prepared.tokenizer) if prepared.tokenizer else corpus.largest_id + 1
-    facts = Facts(count, longest, student.student_config(recipe, None, vocabulary))
+    facts = Facts(count, longest, student.student_config(recipe, None, vocabulary), corpus)
     if recipe.distils:
         facts.teacher_width = teaching.teacher_width(recipe, tokens.config_of(recipe.teacher))
         per_token = writer.bytes_per_token(corpus, facts.teacher_width, recipe.teacher.storage)
@@ -151,24 +154,3 @@ def _teacher_stage(recipe: Recipe, facts: Facts, room: float) -> Stage:
     return Stage(
         "teacher's targets", resident + activations, PROCESS + shard + weights - resident, facts.target_bytes + head
     )
-
-
-def _environment(ranks: Ranks, launch: launch_config.Launch, precision: str) -> None:
-    def installed(name: str) -> str:
-        try:
-            return f"{name} {version(name)}"
-        except PackageNotFoundError:
-            return f"no {name}"
-
-    cards = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
-    devices = ", ".join(
-        f"{card.name} ({console.size(card.total_memory)}, compute capability {card.major}.{card.minor})"
-        for card in cards
-    )
-    console.say(
-        f"\nDevices: {devices or 'no GPU'}; "
-        f"{psutil.cpu_count()} CPU threads, {console.size(psutil.virtual_memory().total)} of host memory"
-    )
-    console.say(f"Launch: {ranks.size} x {ranks.device.type}, {launch.back_end}; precision {precision}")
-    console.say(f"Libraries: {', '.join(map(installed, ('torch', 'transformers', 'accelerate', 'deepspeed')))}")
-    console.say(f"Optional kernels: {', '.join(map(installed, OPTIONAL))}\n")

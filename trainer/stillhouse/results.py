@@ -3,13 +3,14 @@
 import copy
 import glob
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate.utils import set_seed
 
-from stillhouse import console, memory, storage
+from stillhouse import console, shrinking, storage
 from stillhouse.engine import changes
 from stillhouse.engine.checkpoints import Checkpoint, Checkpoints, open_checkpoint
 from stillhouse.engine.precision import DTYPES, autocast
@@ -42,17 +43,28 @@ def evaluate(run: Path, name: str | None, overrides: Sequence[str]) -> None:
             "this run has no validation set; "
             "name one with overrides, such as data.sources.0.path=FILE data.val_size=100"
         )
-    with memory.advice(recipe):
+    with shrinking.advice(recipe):
         _load(task, checkpoint)
         task.get_ready(ranks)
-        task.module.to(ranks.device)
-        val = validate(task, ranks, autocast(ranks.device, DTYPES[recipe.train.precision]), thorough=True)
+        val = validate(task, ranks, _move_to_device(task, checkpoint), thorough=True)
     same_data = task.corpus.fingerprint == checkpoint.info["fingerprints"]["data"]
     task.report(val, _validations(checkpoint).start if same_data else {})
     if ranks.main:
         path = _home(checkpoint) / f"eval-step-{checkpoint.step:08d}.json"
         storage.write_json(path, {"step": checkpoint.step, "val": val})
         console.say(str(path))
+
+
+def _move_to_device(task: Task, checkpoint: Checkpoint) -> AbstractContextManager[Any]:
+    """Puts the module there as training had it, which takes no more memory. Returns the context to compute in."""
+    dtype = DTYPES[task.recipe.train.precision]
+    under_zero = checkpoint.info["hardware"]["back end"].startswith("ZeRO")
+    task.module.requires_grad_(False)  # or autocast would keep a copy of each weight
+    if under_zero:
+        for parameter in task.module.parameters():
+            parameter.data = parameter.data.to(dtype)
+    task.module.to(task.device)
+    return nullcontext() if under_zero else autocast(task.device, dtype)
 
 
 def export(run: Path, name: str | None, folder: Path | None, overrides: Sequence[str]) -> None:
@@ -89,7 +101,7 @@ def _load(task: Task, checkpoint: Checkpoint) -> None:
         )
     set_seed(task.recipe.seed)
     task.build()
-    checkpoint.tensors.load_weights(task.module)
+    checkpoint.load_weights(task.module)
 
 
 def _named(run: Path, name: str | None) -> Checkpoint:

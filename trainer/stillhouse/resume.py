@@ -121,7 +121,7 @@ def restore(loop: Loop, checkpoint: Checkpoint) -> None:
     """All but the weights, which are loaded before the back end takes them."""
     recipe, ranks, old, parts = loop.recipe, loop.ranks, checkpoint.info, dict(loop.parts)
     if old["recipe"]["optim"]["name"] == recipe.optim.name:
-        checkpoint.tensors.load_optimizer(loop.backend)
+        checkpoint.load_optimizer(loop.backend)
     else:
         console.warn("the optimizer has changed, so its state starts afresh")
     if old["fingerprints"]["data"] != loop.info["fingerprints"]["data"] or old["shares"] != loop.info["shares"]:

@@ -10,7 +10,7 @@ from typing import Any
 from accelerate.utils import set_seed
 from filelock import Timeout
 
-from stillhouse import console, memory, resume, storage
+from stillhouse import console, memory, resume, shrinking, storage
 from stillhouse.corpus.sampler import Sampler
 from stillhouse.engine import changes, generators, launch_config
 from stillhouse.engine.checkpoints import Checkpoint
@@ -25,9 +25,9 @@ from stillhouse.loop import Loop
 from stillhouse.recipe import Recipe
 from stillhouse.recipe_file import dump_recipe
 from stillhouse.results import write_export
+from stillhouse.shrinking import Shrinker
 from stillhouse.tasks import make_task
 from stillhouse.tasks.base import Task
-from stillhouse.validation import validate
 
 
 def train(recipe: Recipe) -> None:
@@ -40,7 +40,7 @@ def train(recipe: Recipe) -> None:
     ranks = Ranks()
     task = make_task(recipe, ranks.device)
     use_threads(recipe.train.threads)
-    with _holding(recipe, ranks), memory.advice(recipe):
+    with _holding(recipe, ranks), shrinking.advice(recipe):
         candidates = resume.find_candidates(recipe, ranks)
         resume.refuse_early(recipe, candidates)
         fingerprints = {"data": task.corpus.fingerprint, "model": task.model_fingerprint}
@@ -54,17 +54,20 @@ def train(recipe: Recipe) -> None:
             return
 
         hardware = changes.hardware(ranks)
+        shrinker = Shrinker(task, ranks, hardware)
         settle_device(recipe, ranks, hardware, checkpoint)
         memory.settle(task, ranks)
+        shrinker.read_notes()
         info = {
             "fingerprints": fingerprints,
             "hardware": hardware,
             "shares": [share.tokens for share in sampler.mix],
             "directory": str(Path.cwd()),
         }
-        loop = _assemble(task, ranks, sampler, schedule, info, checkpoint)
+        loop = _assemble(task, ranks, sampler, schedule, shrinker, info, checkpoint)
         _open_record(loop, checkpoint)
-        _run(loop, checkpoint)
+        with shrinker.noting():
+            _run(loop, checkpoint)
 
 
 @contextmanager
@@ -101,18 +104,24 @@ def _fit_batch(recipe: Recipe) -> None:
 
 
 def _assemble(
-    task: Task, ranks: Ranks, sampler: Sampler, schedule: Schedule, info: dict[str, Any], checkpoint: Checkpoint | None
+    task: Task,
+    ranks: Ranks,
+    sampler: Sampler,
+    schedule: Schedule,
+    shrinker: Shrinker,
+    info: dict[str, Any],
+    checkpoint: Checkpoint | None,
 ) -> Loop:
     recipe = task.recipe
     set_seed(recipe.seed)
     task.build()
     task.get_ready(ranks)
     if checkpoint:
-        checkpoint.tensors.load_weights(task.module)
+        checkpoint.load_weights(task.module)
     else:
         task.initialise(ranks)
     backend = make_backend(task.module, make_optimizers(task.module, recipe.optim, task.lr_scales), recipe, ranks)
-    loop = Loop(task, backend, sampler, schedule, info | {"recipe": recipe.model_dump(mode="json")})
+    loop = Loop(task, backend, sampler, schedule, shrinker, info)
     generators.seed_rank(recipe.seed, ranks.rank, 0)
     if checkpoint:
         resume.restore(loop, checkpoint)
@@ -140,13 +149,17 @@ def _open_record(loop: Loop, checkpoint: Checkpoint | None) -> None:
             if checkpoint:
                 resume.clear_the_way(recipe, checkpoint)
             storage.remove(out / "summary.json")
-            with storage.atomic(out / "recipe.yaml") as draft:
-                draft.write_text(dump_recipe(recipe), "utf-8")
+            _write_recipe(recipe)
             storage.write_json(out / "wandb" / "id.json", loop.info["wandb_id"])
             group = f"{recipe.task}-{loop.info['fingerprints']['data'][:8]}"
             loop.logbook = Logbook(
                 recipe, loop.info["wandb_id"], group, loop.step, checkpoint.run if checkpoint else None
             )
+
+
+def _write_recipe(recipe: Recipe) -> None:
+    with storage.atomic(Path(recipe.out, "recipe.yaml")) as draft:
+        draft.write_text(dump_recipe(recipe), "utf-8")
 
 
 def _wandb_id(recipe: Recipe, checkpoint: Checkpoint | None) -> str:
@@ -165,7 +178,7 @@ def _run(loop: Loop, checkpoint: Checkpoint | None) -> None:
         undisturbed = loop.run()
         val = loop.validations.at(loop.step)
         if undisturbed and not val:
-            val = validate(task, loop.ranks, loop.backend.computing())
+            val = loop.validate()
     except Exception:
         if loop.logbook:
             loop.logbook.close({}, failed=True)
@@ -181,13 +194,14 @@ def _run(loop: Loop, checkpoint: Checkpoint | None) -> None:
     }
     with loop.ranks.together(f"writing the results to {out}"):
         if loop.logbook:
-            loop.logbook.close(summary)
-            if undisturbed:  # after a signal, the launcher allows only seconds
-                plot({out.resolve().name: read_curves(out)}, out / "curves.png")
             if finished:
                 saved_now = Checkpoint(loop.checkpoints.path(loop.step))
                 write_export(task, checkpoint if checkpoint and loop.step == first else saved_now, out / "model", val)
             storage.write_json(out / "summary.json", summary)
+            _write_recipe(loop.recipe)  # the micro-batch may have shrunk
+            if undisturbed:  # after a signal, the launcher allows only seconds
+                plot({out.resolve().name: read_curves(out)}, out / "curves.png")
+            loop.logbook.close(summary)  # last, so that an outage of wandb holds nothing up
     console.say(f"\n{loop.trends.report()}\n")
     _conclude(task, summary)
 

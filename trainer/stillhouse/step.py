@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,9 +19,10 @@ from stillhouse.engine.meters import Stopwatch, peak_memory
 from stillhouse.errors import Failure
 from stillhouse.health import gradients
 from stillhouse.health.diagnosis import Evidence, diagnose, non_finite_outputs
-from stillhouse.health.gradients import COUNT, DEAD, FIGURES, SQUARES, OwnGradient
-from stillhouse.health.guard import OVERFLOW, Guard
+from stillhouse.health.gradients import COUNT, DEAD, FIGURES, SQUARES, GradientSums, Layers, OwnGradient
+from stillhouse.health.guard import Guard
 from stillhouse.health.updates import UpdateSample
+from stillhouse.shrinking import Shrinker
 from stillhouse.tasks.base import Output, Task
 
 # What each rank tells the others, in the step's one collective.
@@ -62,50 +64,80 @@ class Work:
         ]
 
 
+@dataclass
+class Reduced:
+    """What every rank knows once a step's gradient has been reduced."""
+
+    by_layer: Tensor  # [layers, 5]: the sums of the unscaled gradient
+    ranks: list[dict[str, float]]  # each rank's SHARED numbers
+    scale: float  # the loss scale that the gradient carries
+
+    @property
+    def loss(self) -> float:
+        return sum(rank["loss_sum"] for rank in self.ranks) / sum(rank["weight"] for rank in self.ranks)
+
+    @property
+    def is_finite(self) -> bool:
+        return bool(self.by_layer.isfinite().all())
+
+
 class Stepper:
-    def __init__(self, task: Task, backend: Backend, guard: Guard) -> None:
+    def __init__(self, task: Task, backend: Backend, guard: Guard, shrinker: Shrinker) -> None:
         self.task, self.backend, self.guard, self.ranks = task, backend, guard, backend.ranks
-        self.layers = gradients.rows_by_layer(backend.names)
-        self._layer_of_row = torch.tensor([list(self.layers).index(gradients.layer_of(name)) for name in backend.names])
+        self.shrinker, self.layers = shrinker, Layers(backend.names)
 
     def take(self, step: int, draws: list[Draw], lr: float, wishes: dict[str, Callable[[], bool]]) -> Outcome:
         """`wishes` has the tests `stop` and `save`, which are put as late as possible."""
-        backend, recipe, scale = self.backend, self.task.recipe, self.backend.loss_scale.value
+        backend, recipe = self.backend, self.task.recipe
         detailed = step % recipe.log.every == 0
         random_state = generators.capture(self.ranks.device)
 
-        work = self._accumulate(draws, OwnGradient(backend.parameters) if detailed else None)
-        table, ranks = self._exchange(work, wishes)
-        whole, layers = gradients.figures(table), self._by_layer(table)
-        loss = sum(rank["loss_sum"] for rank in ranks) / sum(rank["weight"] for rank in ranks)
-        problem = self.guard.judge(loss, whole["grad_norm"], backend.loss_scale)
+        def attempt(scale: float) -> Reduced:
+            generators.restore_torch(random_state, self.ranks.device)  # every attempt has the same dropout
+            own = OwnGradient(backend.parameters, self.layers) if detailed else None
+            return self._exchange(self._accumulate(draws, own, scale), scale, wishes)
+
+        reduced = self._without_overflow(attempt)
+        whole = gradients.figures(reduced.by_layer)
+        problem = self.guard.judge(reduced.loss, whole["grad_norm"])
 
         shrink = min(recipe.optim.clip / (whole["grad_norm"] + 1e-6), 1.0) if recipe.optim.clip and not problem else 1.0
-        update = UpdateSample(self._counted(backend.pieces), backend.parameters) if detailed else None
+        update = UpdateSample(self._counted(backend.pieces), backend.parameters, self.layers) if detailed else None
         if problem:
             backend.discard_gradients()
-        else:
-            backend.step(lr, shrink)
-            dead = [name for name, sums in zip(self.layers, layers.tolist(), strict=True) if sums[DEAD] == sums[COUNT]]
-            self.guard.watch(dead, ranks)
-        if problem not in (None, OVERFLOW):
             generators.restore_torch(random_state, self.ranks.device)
-            largest_layer = list(self.layers)[int(layers[:, SQUARES].argmax())]
-            self._report(f"step {step} was skipped for {problem}", draws, largest_layer)
-        backend.loss_scale.update(overflowed=problem == OVERFLOW)
+            self._report(f"step {step} was skipped for {problem}", draws, reduced)
+        else:
+            backend.step(lr, reduced.scale / shrink)
+            backend.loss_scale.update(reduced.scale)
+            self._watch(reduced)
 
-        row = {"loss": loss, **whole, "lr": lr, "tokens": sum(draw.size for draw in draws), "examples": len(draws)}
-        row |= {"loss_scale": scale, "clipped": int(shrink < 1), "skipped": int(bool(problem))}
+        tokens = sum(draw.size for draw in draws)
+        row = {"loss": reduced.loss, **whole, "lr": lr, "tokens": tokens, "examples": len(draws)}
+        row |= {"loss_scale": reduced.scale, "clipped": int(shrink < 1), "skipped": int(bool(problem))}
         if update:
-            row |= _rank_figures(ranks) | self._layer_figures(layers, update)
-        return Outcome(row, any(rank["stop"] for rank in ranks), any(rank["save"] for rank in ranks))
+            row |= _rank_figures(reduced.ranks) | self._layer_figures(reduced.by_layer, update)
+        return Outcome(row, any(rank["stop"] for rank in reduced.ranks), any(rank["save"] for rank in reduced.ranks))
 
-    def _accumulate(self, draws: list[Draw], own: OwnGradient | None) -> Work:
-        """Runs this rank's micro-batches. The reduced gradient is then that of the step's loss per unit of weight."""
+    def _without_overflow(self, attempt: Callable[[float], Reduced]) -> Reduced:
+        """Lowers fp16's loss scale until the gradient is finite, so that an overflow costs no step and no data."""
+        for number, scale in enumerate(self.backend.loss_scale.attempts()):
+            if number:
+                self.backend.discard_gradients()
+            reduced = self.shrinker.retrying(partial(attempt, scale), self.backend.abandon_step)
+            if reduced.is_finite or not math.isfinite(reduced.loss):  # no scale mends a loss
+                break
+        return reduced
+
+    def _accumulate(self, draws: list[Draw], own: OwnGradient | None, scale: float) -> Work:
+        """Runs this rank's micro-batches.
+
+        The reduced gradient is then `scale` times that of the step's loss per unit of weight.
+        """
         backend, ranks = self.backend, self.ranks
         batches = deal(draws, ranks.size, int(self.task.recipe.train.micro_batch_tokens), self.task.padded)[ranks.rank]
         factor = ranks.size / sum(draw.weight for draw in draws)  # the back ends average over ranks
-        grad_scale = factor * backend.loss_scale.value
+        grad_scale = factor * scale
         work = Work(Stopwatch(ranks.device), Stopwatch(ranks.device), own)
         for number, batch in enumerate(batches, 1):
             # A rank without an example must still take part in the reduction, so it runs one at no weight.
@@ -115,56 +147,60 @@ class Stepper:
                 with work.forward.running():
                     output = Output(*backend.forward(examples, grad_scale))
                 with watching:
-                    backend.backward(output.loss * (factor if batch else 0.0))
+                    backend.backward(output.loss * (factor if batch else 0.0), scale)
             if batch:
                 work.outputs.append((batch, output._replace(loss=output.loss.detach())))
         return work
 
     def _counted(self, items: list[Any]) -> list[Any]:
         """This rank's part of what goes with `backend.pieces`. Under DDP all have everything, and share the work."""
-        return items if self.backend.sharded else items[self.ranks.rank :: self.ranks.size]
+        if self.backend.sharded:
+            return items
+        # Neighbours stay together, since a layer's gradients are summed in one go.
+        start, stop = (len(items) * rank // self.ranks.size for rank in (self.ranks.rank, self.ranks.rank + 1))
+        return items[start:stop]
 
-    def _exchange(self, work: Work, wishes: dict[str, Callable[[], bool]]) -> tuple[Tensor, list[dict[str, float]]]:
-        """The reduced gradient's sums by parameter, and what each rank has to say.
-
-        This is where a GPU is waited for.
-        """
-        backend = self.backend
-        parts = self._counted(list(zip(backend.pieces, backend.gradients(), strict=True)))
-        sums = {piece.index: gradients.gradient_sums(gradient, backend.loss_scale.value) for piece, gradient in parts}
-        sizes = {piece.index: len(gradient) for piece, gradient in parts}
-        table = gradients.sums_table(sums, sizes, len(backend.parameters))
+    def _exchange(self, work: Work, scale: float, wishes: dict[str, Callable[[], bool]]) -> Reduced:
+        """This is where a GPU is waited for."""
+        backend, sums = self.backend, GradientSums(len(self.layers), scale)
+        for piece, gradient in self._counted(list(zip(backend.pieces, backend.gradients(), strict=True))):
+            sums.add(self.layers.of_parameter[piece.index], gradient)
+        table = sums.table()
 
         told = work.figures() | {"peak_memory_mib": peak_memory(self.ranks.device) / 2**20}
         told |= {name: test() for name, test in wishes.items()}
         numbers = torch.tensor([float(told.get(name, math.nan)) for name in SHARED], dtype=torch.float64)
         stacked = self.ranks.stack(torch.cat([table.flatten(), numbers]))
         tables, everyone = stacked.split([table.numel(), len(SHARED)], 1)
-        return tables.sum(0).view_as(table), [dict(zip(SHARED, row, strict=True)) for row in everyone.tolist()]
+        ranks = [dict(zip(SHARED, row, strict=True)) for row in everyone.tolist()]
+        return Reduced(tables.sum(0).view_as(table), ranks, scale)
 
-    def _by_layer(self, table: Tensor) -> Tensor:
-        return table.new_zeros(len(self.layers), table.shape[1]).index_add_(0, self._layer_of_row, table)
+    def _watch(self, reduced: Reduced) -> None:
+        layers = zip(self.layers.names, reduced.by_layer.tolist(), strict=True)
+        self.guard.watch([name for name, sums in layers if sums[DEAD] == sums[COUNT]], reduced.ranks)
+        self.guard.watch_scale(self.backend.loss_scale)
 
-    def _layer_figures(self, layers: Tensor, update: UpdateSample) -> dict[str, float]:
+    def _layer_figures(self, by_layer: Tensor, update: UpdateSample) -> dict[str, float]:
         row: dict[str, float] = {}
-        moves = self._by_layer(self.ranks.stack(update.squares()).sum(0)).tolist()
-        for name, sums, (moved, size) in zip(self.layers, layers, moves, strict=True):
+        moves = self.ranks.stack(update.squares()).sum(0).tolist()
+        for name, sums, (moved, size) in zip(self.layers.names, by_layer, moves, strict=True):
             figures = gradients.figures(sums[None])
             row |= {f"layer/{name}/{figure}": figures[figure] for figure in ("grad_norm", "grad_dead_pct")}
             if size:
                 row[f"layer/{name}/update_ratio"] = math.sqrt(moved / size)
         return row
 
-    def _report(self, what: str, draws: list[Draw], largest_layer: str) -> None:
+    def _report(self, what: str, draws: list[Draw], reduced: Reduced) -> None:
         """Runs the step again under observation, which would be too slow for every step."""
-        own = OwnGradient(self.backend.parameters)
+        own = OwnGradient(self.backend.parameters, self.layers)
         with non_finite_outputs(self.task.module) as bad_outputs:
-            work = self._accumulate(draws, own)
+            work = self._accumulate(draws, own, reduced.scale)
         self.backend.discard_gradients()
-        layer = None
-        if (row := own.first_non_finite()) is not None:
-            layer = bad_outputs[0] if bad_outputs else gradients.layer_of(self.backend.names[row])
+        layer = own.first_non_finite()
+        if layer and bad_outputs:
+            layer = bad_outputs[0]
         evidence = Evidence(own.figures().get("grad_norm", 0.0), work.example_losses(), layer)
+        largest_layer = self.layers.names[int(reduced.by_layer[:, SQUARES].argmax())]
         diagnosis = what + diagnose(self.ranks.gather(evidence), largest_layer)
         if self.guard.gives_up:
             raise Failure(

@@ -28,6 +28,11 @@ class Example:
         assert self.weights is not None
         return self.weights[1:].nonzero()[:, 0]
 
+    @property
+    def inputs(self) -> Tensor:
+        """The ids that a language model must read. Nothing after the last trained token can change the loss."""
+        return self.ids[: int(self.trained[-1]) + 1]
+
 
 class Examples(Protocol):
     """A split. Sizes and weights are known without reading the example, so every rank can lay out a whole step."""

@@ -59,8 +59,8 @@ class Backend:
         with self.computing():
             return self.wrapped(*inputs)
 
-    def backward(self, loss: Tensor) -> None:
-        (loss * self.loss_scale.value).backward()
+    def backward(self, loss: Tensor, scale: float) -> None:
+        (loss * scale).backward()
 
     def gradients(self) -> list[Tensor]:
         """For each piece, the step's reduced gradient, flat and still times the loss scale."""
@@ -72,12 +72,12 @@ class Backend:
                 parameter.grad = torch.zeros_like(parameter)
         return [parameter.grad for parameter in self.parameters if parameter.grad is not None]
 
-    def step(self, lr: float, shrink: float) -> None:
-        """Updates the weights, with the gradient multiplied by `shrink`."""
+    def step(self, lr: float, divisor: float) -> None:
+        """Updates the weights, with the gradient divided by `divisor`."""
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = lr * group["lr_scale"]
-        self._update(self.loss_scale.value / shrink)
+        self._update(divisor)
 
     def _update(self, divisor: float) -> None:
         gradients = self._gradients()
@@ -89,11 +89,17 @@ class Backend:
 
     def count_non_finite(self) -> int:
         """Of the weights, over all ranks."""
-        suspects = [piece.master for piece in self.pieces if not piece.master.sum().isfinite()]
+        masters = [piece.master for piece in self.pieces]
+        finite = torch.stack(torch._foreach_norm(masters, 1)).isfinite().tolist() if masters else []
+        suspects = [master for master, sound in zip(masters, finite, strict=True) if not sound]
         return sum(self.ranks.gather(sum(int((~master.isfinite()).sum()) for master in suspects)))
 
     def discard_gradients(self) -> None:
         self.module.zero_grad(set_to_none=True)
+
+    def abandon_step(self) -> None:
+        """Clears up after a pass that raised half-way. Only a lone rank can: others would be left in a collective."""
+        self.discard_gradients()
 
     def optimizer_state(self, piece: Piece) -> dict[str, Any]:
         """The optimizer's state of a piece: tensors with one value per weight, flat, and anything else whole."""

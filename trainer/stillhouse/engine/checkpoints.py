@@ -3,18 +3,20 @@
 import math
 import os
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
+from torch import nn
 
 from stillhouse import console, storage
 from stillhouse.engine import generators
 from stillhouse.engine.backend import Backend
-from stillhouse.engine.tensors import SavedTensors, save_tensors
+from stillhouse.engine.tensors import open_tensors, save_tensors
 from stillhouse.errors import Failure, UserError, first_line
 from stillhouse.recipe import Checkpointing
 
@@ -46,9 +48,13 @@ class Checkpoint:
     def run(self) -> Path:
         return Path(os.path.abspath(self.folder)).parents[1].resolve()  # checkpoints/ may be a link to another disk
 
-    @cached_property
-    def tensors(self) -> SavedTensors:
-        return SavedTensors(self.folder)
+    def load_weights(self, module: nn.Module) -> None:
+        with open_tensors(self.folder) as saved:
+            saved.load_weights(module)
+
+    def load_optimizer(self, backend: Backend) -> None:
+        with open_tensors(self.folder) as saved:
+            saved.load_optimizer(backend)
 
     def restore(self, parts: dict[str, Stateful]) -> None:
         for name, part in parts.items():
@@ -124,7 +130,8 @@ class Checkpoints:
 
     def clear_temporary(self) -> None:
         for leftover in self.folder.glob(".*.tmp"):
-            storage.remove(leftover)
+            with _tidying(leftover):
+                storage.remove(leftover)
 
     def save(self, backend: Backend, info: dict[str, Any]) -> None:
         """On every rank. `info["parts"]` names the objects that are registered with the accelerator, in order."""
@@ -152,4 +159,14 @@ class Checkpoints:
         best, spare = self.best(), Path(settings.resume_from) if settings.resume_from else None
         for checkpoint in self.all()[: -settings.keep]:
             if checkpoint != best and not (spare and checkpoint.folder.resolve() == spare.resolve()):
-                storage.discard(checkpoint.folder)
+                with _tidying(checkpoint.folder):
+                    storage.discard(checkpoint.folder)
+
+
+@contextmanager
+def _tidying(folder: Path) -> Iterator[None]:
+    """Failing to delete what is not needed is no reason to end a run."""
+    try:
+        yield
+    except OSError as error:
+        console.warn(f"could not delete {folder}: {error}")

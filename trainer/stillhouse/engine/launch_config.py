@@ -30,10 +30,11 @@ class Launch:
     ranks: int
     zero: bool
     offload: bool
+    bucket: int = BUCKET  # the most gradient values that ZeRO reduces at once
 
     @classmethod
     def of(cls, ranks: Ranks) -> "Launch":
-        return cls(ranks.size, ranks.deepspeed, offloads_optimizer())
+        return cls(ranks.size, ranks.deepspeed, offloads_optimizer(), _bucket())
 
     @property
     def back_end(self) -> str:
@@ -69,6 +70,10 @@ def _users_config() -> tuple[str, dict[str, Any]]:
 def offloads_optimizer() -> bool:
     zero = _users_config()[1].get("zero_optimization", {})
     return (zero.get("offload_optimizer") or {}).get("device", "none") != "none" or bool(zero.get("cpu_offload"))
+
+
+def _bucket() -> int:
+    return int(_without_auto(_users_config()[1]).get("zero_optimization", {}).get("reduce_bucket_size", BUCKET))
 
 
 def launch_precision(recipe: Recipe) -> str | None:
@@ -138,18 +143,22 @@ def check_deepspeed(recipe: Recipe) -> None:
         console.say(f"note: round_robin_gradients in {origin} is turned off; it would mix up the gradient statistics")
 
 
-def deepspeed_config(recipe: Recipe) -> dict[str, Any]:
-    """What DeepSpeed gets. Accumulation, clipping, the loss scale, the optimizer and the schedule are ours."""
+def deepspeed_config(recipe: Recipe, trained: int) -> dict[str, Any]:
+    """What DeepSpeed gets, for `trained` parameters.
+
+    Accumulation, clipping, the loss scale, the optimizer and the schedule are ours.
+    """
     config = {
         key: value
         for key, value in _without_auto(_users_config()[1]).items()
         if key not in ("optimizer", "scheduler", *BATCH_KEYS)
     }
     zero = {key: value for key, value in config.get("zero_optimization", {}).items() if key != "offload_param"}
+    # DeepSpeed allocates the whole bucket, however few gradients there are.
+    bucket = min(_bucket(), trained)
+    ours = {"stage": 2, "round_robin_gradients": False, "reduce_bucket_size": bucket}
     return config | {
-        "zero_optimization": {"reduce_bucket_size": BUCKET, "allgather_bucket_size": BUCKET}
-        | zero
-        | {"stage": 2, "round_robin_gradients": False},
+        "zero_optimization": {"allgather_bucket_size": BUCKET} | zero | ours,
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
         "gradient_clipping": 0.0,

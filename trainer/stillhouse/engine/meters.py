@@ -1,5 +1,6 @@
 """Time and memory on a rank's device."""
 
+import gc
 import resource
 import sys
 import time
@@ -8,6 +9,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+
+# The host's allocator, cuBLAS and CUDA itself each say it in a plain RuntimeError.
+OUT_OF_MEMORY = ("can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED", "CUDA error: out of memory")
 
 
 class Stopwatch:
@@ -48,3 +52,12 @@ def peak_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in OUT_OF_MEMORY)
+
+
+def release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()

@@ -20,9 +20,9 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
 
 
 class LossScale:
-    """Halves on overflow and doubles after a quiet stretch.
+    """fp16's loss scale. GradScaler does not drive DeepSpeed, so this serves both.
 
-    GradScaler does not drive DeepSpeed, so this serves both.
+    A step that overflows is run again at half the scale, until it fits. The scale doubles after a quiet stretch.
     """
 
     GROWTH_INTERVAL = 1000
@@ -31,23 +31,32 @@ class LossScale:
         self.enabled = precision == "fp16"
         self.value = initial if self.enabled else 1.0
         self.quiet_steps = 0
+        self.proven = False  # whether a step has fitted yet
 
-    @property
-    def can_shrink(self) -> bool:
-        return self.enabled and self.value > 1
+    def attempts(self) -> list[float]:
+        """The scales at which to try the next step, in order."""
+        scales = [self.value]
+        while scales[-1] > 1:
+            scales.append(max(scales[-1] / 2, 1.0))
+        return scales
 
-    def update(self, overflowed: bool) -> None:
+    def update(self, fitted: float) -> None:
+        """Takes the scale at which a step had a finite gradient."""
         if not self.enabled:
             return
-        self.quiet_steps = 0 if overflowed else self.quiet_steps + 1
-        if overflowed:
-            self.value = max(self.value / 2, 1.0)
-        elif self.quiet_steps == self.GROWTH_INTERVAL:
+        if fitted < self.value:
+            # The first step finds the level. A later outlier moves it one notch, as the way back up is long.
+            self.value = max(fitted, self.value / 2) if self.proven else fitted
+            self.quiet_steps = 0
+        else:
+            self.quiet_steps += 1
+        if self.quiet_steps == self.GROWTH_INTERVAL:
             self.value, self.quiet_steps = self.value * 2, 0
+        self.proven = True
 
     def state_dict(self) -> dict[str, Any]:
-        return {"enabled": self.enabled, "value": self.value, "quiet_steps": self.quiet_steps}
+        return dict(vars(self))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self.enabled and state["enabled"]:
-            self.value, self.quiet_steps = state["value"], state["quiet_steps"]
+            vars(self).update(state)

@@ -15,6 +15,7 @@ from accelerate import PartialState
 from torch import Tensor
 
 from stillhouse import console
+from stillhouse.engine import cards
 from stillhouse.errors import Failure, UserError, first_line
 
 # Long enough for one rank to generate probes or export while the others wait. Longer stages wait on file locks.
@@ -35,6 +36,8 @@ class Ranks:
         self.deepspeed = _flag("ACCELERATE_USE_DEEPSPEED")
         if self.deepspeed and _flag("ACCELERATE_USE_CPU"):
             raise UserError("`use_cpu: true` turns DeepSpeed off; set it to false in the accelerate config")
+        if not _flag("ACCELERATE_USE_CPU"):
+            cards.require_usable()
         has_gpu = torch.cuda.is_available() and not _flag("ACCELERATE_USE_CPU")
         self.cpu = not has_gpu and not self.deepspeed
         if self.deepspeed:
@@ -50,6 +53,7 @@ class Ranks:
         if self.device == torch.device("cuda"):  # some of torch's functions need the index
             self.device = torch.device("cuda", torch.cuda.current_device())
         self.main = self.rank == 0
+        self.on_one_machine = int(os.environ.get("LOCAL_WORLD_SIZE", self.size)) == self.size
         if self.size != int(os.environ.get("WORLD_SIZE", 1)):
             raise UserError(
                 f"the launcher started {os.environ['WORLD_SIZE']} ranks, but only {self.size} met; "
@@ -92,7 +96,7 @@ class Ranks:
 
     def check_shared(self, folder: Path) -> None:
         """On several machines, refuses a folder that not all of them see."""
-        if int(os.environ.get("LOCAL_WORLD_SIZE", self.size)) == self.size:
+        if self.on_one_machine:
             return
         mark = folder / f".shared-{self.gather(uuid.uuid4().hex)[0]}"
         with self.together(f"writing to {folder}"):

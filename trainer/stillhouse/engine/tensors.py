@@ -5,6 +5,8 @@ Each rank writes the flat pieces that it updates, under `SLOT/PARAMETER@START`, 
 
 import json
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -43,13 +45,22 @@ def save_tensors(backend: Backend, folder: Path) -> None:
     save_file(tensors, folder / f"tensors_{backend.ranks.rank}.safetensors", {"numbers": json.dumps(numbers)})
 
 
+@contextmanager
+def open_tensors(folder: Path) -> Iterator["SavedTensors"]:
+    """The files are mapped only inside the block, since NFS cannot delete a folder with a mapped file."""
+    with ExitStack() as stack:
+        paths = sorted(folder.glob("tensors_*.safetensors"))
+        saved = SavedTensors(folder, [stack.enter_context(safe_open(path, "pt")) for path in paths])
+        stack.callback(saved.ranges.clear)  # each slice holds on to its file
+        yield saved
+
+
 class SavedTensors:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, files: list[Any]) -> None:
         self.folder = folder
         self.ranges: dict[str, dict[str, list[tuple[int, Any]]]] = defaultdict(lambda: defaultdict(list))
         self.whole: dict[str, dict[str, Any]] = defaultdict(dict)
-        for path in sorted(folder.glob("tensors_*.safetensors")):
-            file = safe_open(path, "pt")
+        for file in files:
             numbers = json.loads(file.metadata()["numbers"])
             for key in (*file.keys(), *numbers):
                 slot, _, rest = key.partition("/")

@@ -7,11 +7,13 @@ from unittest.mock import patch
 
 import torch
 from accelerate import Accelerator, DeepSpeedPlugin
+from accelerate.state import AcceleratorState
 from deepspeed.accelerator import get_accelerator
 from torch import Tensor
+from torch.optim import Optimizer
 
 from stillhouse.engine.backend import Backend, Piece
-from stillhouse.engine.launch_config import deepspeed_config
+from stillhouse.engine.launch_config import BUCKET, deepspeed_config
 from stillhouse.recipe import Recipe
 
 
@@ -21,8 +23,10 @@ class ZeroBackend(Backend):
     sharded = True
 
     def _prepare(self, recipe: Recipe) -> None:
-        exact = [parameter.data for parameter in self.parameters]
-        config = deepspeed_config(recipe)
+        exact = [parameter.data.cpu() for parameter in self.parameters]
+        config = deepspeed_config(recipe, sum(parameter.numel() for parameter in self.parameters))
+        _split_groups(self.optimizers[0])
+        AcceleratorState._reset_state()  # or it would keep the config of an earlier run in this process
         # Accelerate refuses a config of ours while the launcher's is in the environment.
         with patch.dict(os.environ, {"ACCELERATE_CONFIG_DS_FIELDS": "", "ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "1"}):
             self.accelerator = Accelerator(mixed_precision="no", deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=config))
@@ -53,8 +57,8 @@ class ZeroBackend(Backend):
         self.wrapped.set_gradient_accumulation_boundary(last)
         return nullcontext()
 
-    def backward(self, loss: Tensor) -> None:
-        self.zero.override_loss_scale(self.loss_scale.value)
+    def backward(self, loss: Tensor, scale: float) -> None:
+        self.zero.override_loss_scale(scale)
         self.wrapped.backward(loss, scale_wrt_gas=False)  # accelerator.backward would take the step as well
 
     def gradients(self) -> list[Tensor]:
@@ -70,6 +74,19 @@ class ZeroBackend(Backend):
     def discard_gradients(self) -> None:
         self._skip = True  # zero_grad() alone would leave the partitions' gradients to the next step
         self.wrapped.step()
+
+    def abandon_step(self) -> None:
+        """Does what the end of a backward pass would have done, but for reducing."""
+        zero = self.zero
+        for bucket in zero.ipg_buckets.values():
+            bucket.clear()
+        zero.extra_large_param_to_reduce.clear()
+        zero.params_already_reduced = [False] * len(zero.params_already_reduced)
+        zero.all_grad_tensors.clear()
+        zero._release_ipg_buffers()
+        zero.exit_backward()
+        self.wrapped.set_gradient_accumulation_boundary(True)  # or step() would do nothing
+        self.discard_gradients()
 
     def _partition(self, piece: Piece) -> tuple[Tensor, dict[str, Any], slice]:
         mapping = self._mappings[piece.index]
@@ -88,3 +105,21 @@ class ZeroBackend(Backend):
                 state[key] = torch.zeros_like(flat)
             state[key][rows] = value
         state.update({key: value.to(flat.device) for key, value in whole.items()})
+
+
+def _split_groups(optimizer: Optimizer) -> None:
+    """DeepSpeed copies each group on the device while it starts, so one large group would double the weights there.
+
+    No group is left larger than a bucket or the largest parameter, for which training needs room anyway.
+    """
+    groups = optimizer.param_groups
+    limit = max(BUCKET, *(parameter.numel() for group in groups for parameter in group["params"]))
+    optimizer.param_groups = []
+    for group in groups:
+        room = 0
+        for parameter in group["params"]:
+            if parameter.numel() > room:
+                optimizer.param_groups.append(group | {"params": []})
+                room = limit
+            optimizer.param_groups[-1]["params"].append(parameter)
+            room -= parameter.numel()

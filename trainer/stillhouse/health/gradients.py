@@ -1,8 +1,7 @@
-"""Gradient statistics, built from sums that add up across tensors and ranks. Nothing here waits for the device."""
+"""Gradient statistics, built from sums that add up across tensors and ranks."""
 
 import math
 import re
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -16,30 +15,72 @@ FIGURES = ("grad_norm", "grad_mean", "grad_std", "grad_dead_pct")
 CPU_CHUNK, GPU_CHUNK = 2**20, 2**23  # a CPU's chunk stays in its cache through all four sums
 
 
-@torch.no_grad()
-def gradient_sums(gradient: Tensor, scale: float = 1.0) -> Tensor:
-    """SUM, MAGNITUDE, SQUARES and DEAD of `gradient / scale`, in float64."""
-    flat = (gradient.to_dense() if gradient.is_sparse else gradient).reshape(-1)
-    parts = []
-    for chunk in flat.split(CPU_CHUNK if flat.is_cpu else GPU_CHUNK):
-        chunk = chunk.float()
-        size = chunk.abs()
-        parts += [chunk.sum(), size.sum(), chunk.dot(chunk), size.lt_(DEAD_BELOW * scale).sum()]
-    sums = torch.stack(parts).view(-1, 4).sum(0, dtype=torch.float64)
-    if scale != 1:
-        sums[:DEAD] /= scale
-        sums[SQUARES] /= scale
-    return sums
+class GradientSums:
+    """Adds up gradients by layer. Only `table` waits for the device.
+
+    A GPU pays for each operation, so consecutive gradients of a layer are joined into one chunk and summed together.
+    """
+
+    def __init__(self, layers: int, scale: float = 1.0) -> None:
+        """The gradients come multiplied by `scale`."""
+        self._layers, self._scale = layers, scale
+        self._waiting: list[Tensor] = []
+        self._layer = 0  # of the waiting gradients
+        self._sums: list[Tensor] = []  # SUM, MAGNITUDE, SQUARES and DEAD of each chunk
+        self._chunks: list[tuple[int, int]] = []  # each chunk's layer and size
+
+    def add(self, layer: int, gradient: Tensor) -> None:
+        gradient = gradient.to_dense() if gradient.is_sparse else gradient
+        if self._waiting and not self._joins(layer, gradient):
+            self.flush()
+        self._layer = layer
+        self._waiting.append(gradient)
+        if gradient.numel() >= _chunk_size(gradient):
+            self.flush()
+
+    def _joins(self, layer: int, gradient: Tensor) -> bool:
+        size = gradient.numel() + sum(waiting.numel() for waiting in self._waiting)
+        return layer == self._layer and gradient.device == self._waiting[0].device and size <= _chunk_size(gradient)
+
+    @torch.no_grad()
+    def flush(self) -> None:
+        """Sums the gradients that are waiting, and lets go of them."""
+        parts = [gradient.reshape(-1) for gradient in self._waiting]
+        self._waiting = []
+        if not parts:
+            return
+        joined = torch.cat(parts) if len(parts) > 1 else parts[0]
+        for chunk in joined.split(_chunk_size(joined)):
+            chunk = chunk.float()
+            size = chunk.abs()
+            self._sums += [chunk.sum(), size.sum(), chunk.dot(chunk), size.lt_(DEAD_BELOW * self._scale).sum()]
+            self._chunks.append((self._layer, len(chunk)))
+
+    def _by_chunk(self) -> Tensor:
+        """[chunks, 4], in float64 on the CPU."""
+        self.flush()
+        if not self._sums:
+            return torch.zeros(0, COUNT, dtype=torch.float64)
+        device = self._sums[0].device
+        return torch.stack([part.to(device) for part in self._sums]).cpu().double().view(-1, COUNT)
+
+    def table(self) -> Tensor:
+        """[layers, 5], in float64 on the CPU: SUM, MAGNITUDE, SQUARES, DEAD and COUNT of the unscaled gradient."""
+        sums = self._by_chunk()
+        sums[:, :DEAD] /= self._scale
+        sums[:, SQUARES] /= self._scale
+        layers, sizes = torch.tensor(self._chunks, dtype=torch.long).view(-1, 2).unbind(1)
+        table = torch.zeros(self._layers, COUNT + 1, dtype=torch.float64)
+        return table.index_add_(0, layers, torch.column_stack([sums, sizes]))
+
+    def first_non_finite(self) -> int | None:
+        """The first layer that was added with NaN or inf."""
+        finite = self._by_chunk().isfinite().all(1).tolist()
+        return next((layer for (layer, _), sound in zip(self._chunks, finite, strict=True) if not sound), None)
 
 
-def sums_table(sums: dict[int, Tensor], sizes: dict[int, int], rows: int) -> Tensor:
-    """[rows, 5] on the CPU, with `sums` and `sizes` in their rows. A row with a size and no sums is all dead."""
-    table = torch.zeros(rows, 5, dtype=torch.float64)
-    table[list(sizes), DEAD:] = torch.tensor(list(sizes.values()), dtype=torch.float64)[:, None]
-    if sums:
-        device = next(iter(sums.values())).device
-        table[list(sums), :COUNT] = torch.stack([part.to(device) for part in sums.values()]).cpu()
-    return table
+def _chunk_size(gradient: Tensor) -> int:
+    return CPU_CHUNK if gradient.is_cpu else GPU_CHUNK
 
 
 def figures(table: Tensor) -> dict[str, float]:
@@ -55,42 +96,47 @@ def layer_of(name: str) -> str:
     return block.group() if block else name.rpartition(".")[0] or name
 
 
-def rows_by_layer(names: Sequence[str]) -> dict[str, list[int]]:
-    layers = defaultdict(list)
-    for row, name in enumerate(names):
-        layers[layer_of(name)].append(row)
-    return dict(layers)
+class Layers:
+    """The layers that some parameters make up."""
+
+    def __init__(self, parameter_names: Sequence[str]) -> None:
+        own = [layer_of(name) for name in parameter_names]
+        self.names = list(dict.fromkeys(own))
+        self.of_parameter = [self.names.index(name) for name in own]
+
+    def __len__(self) -> int:
+        return len(self.names)
 
 
 class OwnGradient:
     """Watches what this rank's own data contributes, as it passes on its way to being reduced."""
 
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
-        self.parameters = parameters
-        self._micro_batches: list[dict[int, Tensor]] = []
+    def __init__(self, parameters: Sequence[Tensor], layers: Layers) -> None:
+        self.parameters, self.layers = parameters, layers
+        self._micro_batches: list[GradientSums] = []
 
     @contextmanager
     def watching(self, scale: float) -> Iterator[None]:
         """Surrounds one backward pass, whose gradient is `scale` times that of the mean loss per token."""
-        seen: dict[int, Tensor] = {}
-        self._micro_batches.append(seen)
-
-        def note(row: int, gradient: Tensor) -> None:
-            seen[row] = gradient_sums(gradient, scale)
-
+        sums = GradientSums(len(self.layers), scale)
+        self._micro_batches.append(sums)
         with ExitStack() as hooks:
-            for row, parameter in enumerate(self.parameters):
-                hooks.enter_context(parameter.register_hook(partial(note, row)))
+            for layer, parameter in zip(self.layers.of_parameter, self.parameters, strict=True):
+                hooks.enter_context(parameter.register_hook(partial(sums.add, layer)))
             yield
+        sums.flush()
 
     def figures(self) -> dict[str, float]:
         """The mean over the micro-batches, or nothing if the rank had none."""
-        sizes = {row: parameter.numel() for row, parameter in enumerate(self.parameters)}
-        each = [figures(sums_table(seen, sizes, len(sizes))) for seen in self._micro_batches]
+        count = sum(parameter.numel() for parameter in self.parameters)
+        each = []
+        for sums in self._micro_batches:
+            table = sums.table()
+            table[0, DEAD:] += count - table[:, COUNT].sum()  # what the backward pass did not reach is dead
+            each.append(figures(table))
         return {name: sum(one[name] for one in each) / len(each) for name in FIGURES if each}
 
-    def first_non_finite(self) -> int | None:
-        """The first parameter that a backward pass reached with NaN or inf."""
-        return next(
-            (row for seen in self._micro_batches for row, sums in seen.items() if not sums.isfinite().all()), None
-        )
+    def first_non_finite(self) -> str | None:
+        """The first layer that a backward pass reached with NaN or inf."""
+        found = (sums.first_non_finite() for sums in self._micro_batches)
+        return next((self.layers.names[layer] for layer in found if layer is not None), None)

@@ -10,7 +10,7 @@ from typing import Any
 from stillhouse import console, recipe
 from stillhouse.engine.precision import LossScale
 
-OVERFLOW, NON_FINITE, SPIKE = "overflow", "a non-finite loss or gradient", "a gradient spike"
+NON_FINITE, SPIKE = "a non-finite loss or gradient", "a gradient spike"
 SPIKE_HISTORY, SPIKE_HISTORY_NEEDED = 50, 5
 PATIENCE = 20  # steps that a layer must stay dead, or a rank slow
 SLOW_FACTOR, SLOW_MS = 2.0, 20.0
@@ -29,16 +29,9 @@ class Guard:
     def __init__(self, settings: recipe.Guard) -> None:
         self.settings, self.memory = settings, Memory()
 
-    def judge(self, loss: float, norm: float, loss_scale: LossScale) -> str | None:
+    def judge(self, loss: float, norm: float) -> str | None:
         """Why the step must be skipped, if it must."""
         memory, factor = self.memory, self.settings.spike_factor
-        if math.isfinite(loss) and not math.isfinite(norm) and loss_scale.can_shrink:
-            if loss_scale.value / 2 <= COLLAPSED_SCALE:
-                self._warn_once(
-                    f"fp16's loss scale has collapsed to {COLLAPSED_SCALE:g} or less; "
-                    "lower optim.lr, or train in bf16 or fp32"
-                )
-            return OVERFLOW  # routine while the scale finds its level, so it does not count
         if not (math.isfinite(loss) and math.isfinite(norm)):
             memory.skips_in_a_row += 1
             return NON_FINITE
@@ -68,6 +61,13 @@ class Guard:
         for symptom, steps in self.memory.streaks.items():
             if steps >= PATIENCE:
                 self._warn_once(symptom)
+
+    def watch_scale(self, loss_scale: LossScale) -> None:
+        if loss_scale.enabled and loss_scale.value <= COLLAPSED_SCALE:
+            self._warn_once(
+                f"fp16's loss scale has collapsed to {COLLAPSED_SCALE:g} or less; "
+                "lower optim.lr, or train in bf16 or fp32"
+            )
 
     def _warn_once(self, message: str) -> None:
         if message not in self.memory.warned:

@@ -56,8 +56,10 @@ class TrainMonitor:
     def _gradient_figures(self, model: nn.Module) -> dict[str, float]:
         found = [parameter.grad for parameter in model.parameters() if parameter.grad is not None and parameter.numel()]
         if found:
-            sums = {row: gradients.gradient_sums(gradient) for row, gradient in enumerate(found)}
-            return gradients.figures(gradients.sums_table(sums, {row: found[row].numel() for row in sums}, len(found)))
+            sums = gradients.GradientSums(layers=1)
+            for gradient in found:
+                sums.add(0, gradient)
+            return gradients.figures(sums.table())
         if not self._warned:
             self._warned = True
             warnings.warn(

@@ -12,25 +12,32 @@ from stillhouse import console
 from stillhouse.errors import first_line
 from stillhouse.recipe import Recipe, flatten
 
-INIT_SECONDS = 30
+INIT_SECONDS, FINISH_SECONDS = 30, 60
 
 
 def choose_mode(wanted: str) -> str:
     """Online only with a login at hand, because wandb would otherwise ask for one."""
-    mode = os.environ.get("WANDB_MODE", "online") if wanted == "auto" else wanted
-    if mode in ("offline", "dryrun", "disabled"):
-        return "disabled" if mode == "disabled" else "offline"
-    logged_in = bool(os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"))
+    if wanted != "auto":
+        return wanted
+    import wandb
+
+    settings = wandb.Settings(silent=True)
+    settings.update_from_system_settings()  # what `wandb login --host` and `wandb offline` stored
+    settings.update_from_env_vars(dict(os.environ))
+    if settings.mode in ("offline", "dryrun", "disabled"):
+        return "disabled" if settings.mode == "disabled" else "offline"
+    logged_in = bool(settings.api_key or settings.identity_token_file)
     with suppress(OSError, netrc.NetrcParseError):
-        host = urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
-        logged_in |= host in netrc.netrc(os.environ.get("NETRC")).hosts
+        logged_in |= urlparse(settings.base_url).netloc in netrc.netrc(os.environ.get("NETRC")).hosts
     return "online" if logged_in else "offline"
 
 
 class Tracking:
     def __init__(self, recipe: Recipe, run_id: str, group: str) -> None:
         self._tracker: Any = None
-        mode, settings, folder = choose_mode(recipe.log.wandb.mode), recipe.log.wandb, Path(recipe.out).resolve()
+        mode, settings, folder = "disabled", recipe.log.wandb, Path(recipe.out).resolve()
+        with self._harmless("reading its settings"):
+            mode = choose_mode(settings.mode)
         options = {
             "id": run_id,
             "dir": str(folder),
@@ -54,7 +61,13 @@ class Tracking:
         import wandb
         from accelerate.tracking import WandBTracker
 
-        quiet = wandb.Settings(silent=True, console="off", init_timeout=INIT_SECONDS)
+        quiet = wandb.Settings(
+            silent=True,
+            console="off",
+            init_timeout=INIT_SECONDS,
+            finish_timeout=FINISH_SECONDS,
+            finish_timeout_raises=True,
+        )
         self._tracker = WandBTracker(
             project, mode=mode, resume="allow" if mode == "online" else None, settings=quiet, **options
         )
@@ -70,7 +83,7 @@ class Tracking:
         except Exception as error:
             self._tracker = None
             console.warn(
-                f"wandb failed while {doing}: {first_line(error)}. Training goes on, and log.jsonl has every row"
+                f"wandb failed while {doing}: {first_line(error)}. The run is not affected, and log.jsonl has every row"
             )
 
     def log(self, row: dict[str, Any]) -> None:

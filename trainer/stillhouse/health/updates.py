@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from stillhouse.engine.backend import Piece
+from stillhouse.health.gradients import Layers
 
 SAMPLE = 8192  # values of each parameter
 
@@ -13,21 +14,23 @@ SAMPLE = 8192  # values of each parameter
 class UpdateSample:
     """Make it before the optimizer's step, and read it after."""
 
-    def __init__(self, pieces: Sequence[Piece], parameters: Sequence[Tensor]) -> None:
-        self.rows = len(parameters)
-        self._samples = []
-        for piece in pieces:
-            stride = parameters[piece.index].numel() // SAMPLE | 1  # odd, so that it does not keep to a few columns
-            view = piece.master[-piece.start % stride :: stride]
-            self._samples.append((piece.index, stride, view, view.clone()))
+    def __init__(self, pieces: Sequence[Piece], parameters: Sequence[Tensor], layers: Layers) -> None:
+        self._layers = len(layers)
+        self._layer_of_piece = [layers.of_parameter[piece.index] for piece in pieces]
+        # Odd, so that a sample does not keep to a few columns.
+        self._strides = [parameters[piece.index].numel() // SAMPLE | 1 for piece in pieces]
+        self._views = [
+            piece.master[-piece.start % stride :: stride] for piece, stride in zip(pieces, self._strides, strict=True)
+        ]
+        self._before = torch.cat(self._views) if pieces else None
 
     def squares(self) -> Tensor:
-        """[parameters, 2]: the squared size of the update and of the weights before it. It adds up across ranks."""
-        table = torch.zeros(self.rows, 2, dtype=torch.float64)
-        if self._samples:
-            sums = [
-                torch.stack([(now - before).square().sum(), before.square().sum()]) * stride
-                for _, stride, now, before in self._samples
-            ]
-            table[[row for row, *_ in self._samples]] = torch.stack(sums).cpu().double()
-        return table
+        """[layers, 2]: the squared size of the update and of the weights before it. It adds up across ranks."""
+        table = torch.zeros(self._layers, 2, dtype=torch.float64)
+        if self._before is None:
+            return table
+        sizes = [len(view) for view in self._views]
+        moves = torch.cat(self._views).sub_(self._before)
+        norms = torch.stack(torch._foreach_norm([*moves.split(sizes), *self._before.split(sizes)]))
+        squares = norms.cpu().double().view(2, -1).square() * torch.tensor(self._strides)
+        return table.index_add_(0, torch.tensor(self._layer_of_piece), squares.T)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from stillhouse import recipe
 from stillhouse.models import tower
-from stillhouse.models.packing import Group, first_positions, make_group
+from stillhouse.models.packing import Padding, first_positions
 
 HEAD_WIDTH = 64
 BLOCK_WIDTH = 512
@@ -90,7 +90,7 @@ class Adapter(nn.Module):
         """The texts' tokens in one row: features [N, F] to fp32 [N, D]."""
         firsts = first_positions(lengths).to(features.device, non_blocking=True)
         normal = self.normalise(features)
-        x_first = (normal[firsts] - self.feature_mean[1]) / self.feature_std[1]
+        x_first = (normal.index_select(0, firsts) - self.feature_mean[1]) / self.feature_std[1]
         x = ((normal - self.feature_mean[0]) / self.feature_std[0]).index_copy(0, firsts, x_first)
         x = x.to(self.up.weight.dtype)
         hidden = F.gelu(self.up(F.dropout(x, self.shape.dropout, self.training)))
@@ -98,7 +98,7 @@ class Adapter(nn.Module):
             hidden = hidden + self.context(hidden, lengths)
         residual = self.down(hidden).float()
         y = (F.linear(x, self.linear["rest"]) + residual) * self.target_std[0] + self.target_mean[0]
-        y_first = F.linear(x[firsts], self.linear["first"]) + residual[firsts]
+        y_first = F.linear(x_first.to(x.dtype), self.linear["first"]) + residual.index_select(0, firsts)
         return y.index_copy(0, firsts, y_first * self.target_std[1] + self.target_mean[1])
 
 
@@ -115,12 +115,12 @@ class Context(nn.Module):
         self.leave = nn.Linear(width, shape.width)
 
     def forward(self, hidden: Tensor, lengths: list[int]) -> Tensor:
-        group, steps = make_group(lengths, hidden.device), torch.arange(max(lengths), device=hidden.device)
-        real = steps < torch.tensor(lengths, device=hidden.device)[:, None]
-        positions = group.unpad(steps.expand(len(lengths), -1)).clamp(max=self.position.num_embeddings - 1)
+        padding, steps = Padding.of(lengths, hidden.device), torch.arange(max(lengths), device=hidden.device)
+        real = steps < torch.tensor(lengths).to(hidden.device, non_blocking=True)[:, None]
+        positions = padding.unpad(steps.expand(len(lengths), -1)).clamp(max=self.position.num_embeddings - 1)
         x = self.enter(hidden) + self.position(positions)
         for block in self.blocks:
-            x = block(x, group, real[:, None, None])
+            x = block(x, padding, real[:, None, None])
         return self.leave(x)
 
 
@@ -134,10 +134,10 @@ class Block(nn.Module):
             nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width)
         )
 
-    def forward(self, x: Tensor, group: Group, real: Tensor) -> Tensor:
-        q, k, v = group.pad(self.qkv(self.norm(x))).unflatten(-1, (3, -1, HEAD_WIDTH)).permute(2, 0, 3, 1, 4)
+    def forward(self, x: Tensor, padding: Padding, real: Tensor) -> Tensor:
+        q, k, v = padding.pad(self.qkv(self.norm(x))).unflatten(-1, (3, -1, HEAD_WIDTH)).permute(2, 0, 3, 1, 4)
         mixed = F.scaled_dot_product_attention(q, k, v, None if self.causal else real, is_causal=self.causal)
-        x = x + self.out(group.unpad(mixed.transpose(1, 2)).flatten(1))
+        x = x + self.out(padding.unpad(mixed.transpose(1, 2)).flatten(1))
         return x + self.mlp(x)
 
 

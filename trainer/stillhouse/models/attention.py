@@ -14,9 +14,9 @@ from stillhouse.models.packing import Pack
 NAME = "per_document"
 
 
-def has_fast_gqa(x: Tensor) -> bool:
+def has_fast_gqa(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether SDPA takes `enable_gqa` without falling back to its math kernel, whose memory is quadratic."""
-    return not x.is_cuda or (x.dtype != torch.float32 and torch.cuda.get_device_capability(x.device) >= (8, 0))
+    return device.type != "cuda" or (dtype != torch.float32 and torch.cuda.get_device_capability(device) >= (8, 0))
 
 
 def works_in_chunks(config: Any) -> bool:
@@ -38,34 +38,33 @@ def per_document_attention(
     **_: Any,
 ) -> tuple[Tensor, None]:
     """query [1, H, N, D], key and value [1, H_kv, N, D] to [1, N, H, D]. In place of a mask it gets the window."""
-    window, repeats = attention_mask, query.shape[1] // key.shape[1]
-    if repeats > 1 and (softcap or window or not has_fast_gqa(value)):
-        key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
-    scale = scaling or query.shape[-1] ** -0.5
+    window, scale = attention_mask, scaling or query.shape[-1] ** -0.5
     query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotary positions leave them in fp32
-    sizes = [group.tokens for group in pack.groups]
-    parts = [pack.spread(x.squeeze(0).transpose(0, 1)).split(sizes) for x in (query, key, value)]
+    parts = [pack.to_batches(x.squeeze(0).transpose(0, 1)) for x in (query, key, value)]
     outputs = []
-    for group, *inputs in zip(pack.groups, *parts, strict=True):
-        q, k, v = (group.pad(x).transpose(1, 2) for x in inputs)
-        outputs.append(group.unpad(_attend(q, k, v, scale, dropout, window, softcap).transpose(1, 2)))
-    return pack.merge(torch.cat(outputs) if len(outputs) > 1 else outputs[0]).unsqueeze(0), None
+    for batch, *inputs in zip(pack.batches, *parts, strict=True):
+        q, k, v = (x.transpose(1, 2) for x in inputs)
+        mask = batch.mask(window, q) if softcap or batch.needs_mask(window) else None
+        outputs.append(_attend(q, k, v, mask, scale, dropout, softcap).transpose(1, 2))
+    return pack.from_batches(outputs).unsqueeze(0), None
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: float, window: int | None, softcap: float | None
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, dropout: float, softcap: float | None
 ) -> Tensor:
-    """Causal attention over a batch of documents, [B, H, L, D], by the fastest means that has these settings."""
-    length, grouped = q.shape[2], q.shape[1] > k.shape[1]
-    if not softcap and length <= (window or length):
+    """Attention over [B, H, L, D], causal unless there is a mask, by the fastest means that has these settings."""
+    repeats = q.shape[1] // k.shape[1]
+    if repeats > 1 and (mask is not None or not has_fast_gqa(v.device, v.dtype)):
+        k, v = k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1)
+    if mask is None:
         if cpu_attention.takes(q, k, v) and not dropout:
             return cpu_attention.causal_attention(q, k, v, scale)
+        grouped = q.shape[1] > k.shape[1]
         return F.scaled_dot_product_attention(q, k, v, None, dropout, is_causal=True, scale=scale, enable_gqa=grouped)
-    mask = q.new_ones(length, length, dtype=torch.bool).tril().triu(1 - (window or length))
     if not softcap:
         return F.scaled_dot_product_attention(q, k, v, mask, dropout, scale=scale)
     scores = torch.tanh(q @ k.mT * scale / softcap) * softcap
-    shares = scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=torch.float32)
+    shares = (scores + mask).softmax(-1, dtype=torch.float32)
     return F.dropout(shares, dropout).to(v.dtype) @ v
 
 
@@ -75,17 +74,22 @@ def _window_as_mask(local_size: int | None = None, **_: Any) -> int | None:
 
 
 def install() -> None:
-    """Registers our attention, and keeps transformers' own SDPA off the math kernel on older cards."""
+    """Registers our attention, and keeps SDPA off the kernels that suit it badly."""
     from transformers import AttentionInterface, AttentionMaskInterface
     from transformers.integrations import sdpa_attention
 
+    # An H100 prefers cuDNN's kernel, which makes a plan for each new shape, and nearly every batch has a new shape.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     if NAME not in AttentionInterface():
         AttentionInterface.register(NAME, per_document_attention)
         AttentionMaskInterface.register(NAME, _window_as_mask)
         allowed = sdpa_attention.use_gqa_in_sdpa
-        sdpa_attention.use_gqa_in_sdpa = lambda mask, key, *rest: (
-            has_fast_gqa(rest[0] if rest else key) and allowed(mask, key, *rest)
-        )
+
+        def use_gqa(mask: Tensor | None, key: Tensor, *rest: Tensor) -> bool:
+            value = rest[0] if rest else key  # only recent transformers pass it
+            return has_fast_gqa(value.device, value.dtype) and allowed(mask, key, *rest)
+
+        sdpa_attention.use_gqa_in_sdpa = use_gqa
 
 
 @contextmanager

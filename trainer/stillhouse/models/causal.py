@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from stillhouse.errors import UserError, first_line
 from stillhouse.models import attention
 from stillhouse.models.head import Head
-from stillhouse.models.packing import Pack, make_group
+from stillhouse.models.packing import Pack, Padding
 
 PROBE_LENGTHS = (7, 5, 3)
 
@@ -37,7 +37,7 @@ def hidden_states(model: Any, documents: list[Tensor], packed: bool, device: tor
         return pack.spread(head_inputs(model, **pack.inputs()).squeeze(0))
     # No token reads those after it, so padding on the right needs no mask.
     ids = pad_sequence(documents, batch_first=True).to(device, non_blocking=True)
-    return make_group(list(map(len, documents)), device).unpad(head_inputs(model, input_ids=ids))
+    return Padding.of(list(map(len, documents)), device).unpad(head_inputs(model, input_ids=ids))
 
 
 def head_of(model: Any) -> Head:

@@ -30,6 +30,9 @@ class Footprint:
     head_trained: bool = False
     width: int = 0
     frozen: int = 0  # parameters
+    depth: int = 0
+    query_bytes: int = 0  # per token and layer; attention's output is as large
+    key_bytes: int = 0  # the same for its keys, and for its values
 
 
 def skeleton(config: Any, dtype: torch.dtype, causal: bool, trust_remote_code: bool) -> Any:
@@ -81,7 +84,8 @@ def measure(config: Any, spec: Model, dtype: torch.dtype, causal: bool, trained:
         head = model.get_output_embeddings().weight
         found.head_rows, found.head_trained = len(head), head.requires_grad
     if trained:
-        depth = tower.depth(config)
+        found.depth = depth = tower.depth(config)
+        found.query_bytes, found.key_bytes = (width * dtype.itemsize for width in _attention_widths(config))
         try:
             with torch.autocast("cpu", dtype, enabled=autocast and dtype != torch.float32):
                 short, long = (_saved_bytes(model.base_model if causal else model, length) for length in TRACED_LENGTHS)
@@ -99,6 +103,15 @@ def measure(config: Any, spec: Model, dtype: torch.dtype, causal: bool, trained:
         found.layer_per_token = found.per_token / depth
         found.per_token_checkpointed = (depth + 3) * found.width * model.get_input_embeddings().weight.itemsize
     return found
+
+
+def _attention_widths(config: Any) -> tuple[int, int]:
+    """Of the queries and of the keys, over all heads."""
+    text = config.get_text_config()
+    if not (heads := getattr(text, "num_attention_heads", None)):
+        return 0, 0
+    head_size = getattr(text, "head_dim", None) or text.hidden_size // heads
+    return heads * head_size, (getattr(text, "num_key_value_heads", None) or heads) * head_size
 
 
 def _saved_bytes(model: Any, length: int) -> int:

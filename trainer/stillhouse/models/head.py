@@ -90,23 +90,27 @@ class _ChunkedLoss(torch.autograd.Function):
         grad_weight, grad_bias = (
             torch.zeros_like(x) if training and x is not None and x.requires_grad else None for x in (weight, bias)
         )
-        figures = []
+
+        def work_on(rows: slice) -> Tensor:
+            """A function, so that one chunk's logits are gone before the next one's are made."""
+            logits = head.logits(hidden[rows])
+            slope = 1 - (logits / head.softcap).square_() if training and head.softcap else None
+            figures, grad = loss(logits, rows, training)
+            if grad is None or grad_hidden is None:
+                return figures
+            del logits
+            grad *= weights[rows, None] * (grad_scale * head.scale)
+            grad = (grad if slope is None else grad.mul_(slope)).to(dtype)
+            torch.mm(grad, head.weight, out=grad_hidden[rows])
+            if grad_weight is not None:
+                _add_product(grad_weight, grad.T, hidden[rows])
+            if grad_bias is not None:
+                grad_bias.add_(grad.sum(0))
+            return figures
+
         step = chunk_tokens(len(weight))
         with torch.autocast(device, enabled=False):
-            for rows in (slice(start, start + step) for start in range(0, len(hidden), step)):
-                logits = head.logits(hidden[rows])
-                slope = 1 - (logits / head.softcap).square_() if training and head.softcap else None
-                chunk_figures, grad = loss(logits, rows, training)
-                figures.append(chunk_figures)
-                if grad is None or grad_hidden is None:
-                    continue
-                grad *= weights[rows, None] * (grad_scale * head.scale)
-                grad = (grad if slope is None else grad.mul_(slope)).to(dtype)
-                torch.mm(grad, head.weight, out=grad_hidden[rows])
-                if grad_weight is not None:
-                    _add_product(grad_weight, grad.T, hidden[rows])
-                if grad_bias is not None:
-                    grad_bias += grad.sum(0)
+            figures = [work_on(slice(start, start + step)) for start in range(0, len(hidden), step)]
         per_token = torch.cat(figures)
         ctx.gradients, ctx.grad_scale = (grad_hidden, grad_weight, grad_bias), grad_scale
         ctx.mark_non_differentiable(per_token)

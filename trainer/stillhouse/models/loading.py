@@ -126,6 +126,8 @@ def _load(auto_class: Any, folder: Path, spec: Pretrained, dtype: torch.dtype | 
     options = {
         "attn_implementation": plain_attention(load_config(folder, spec)),
         "trust_remote_code": spec.trust_remote_code,
+        # On CUDA, transformers would download kernels now and in each train() or eval(), and they need a compiler.
+        "use_kernels": False,
     }
     if spec.quantize:
         options["quantization_config"] = _quantization(spec.quantize, dtype)

@@ -1,5 +1,7 @@
 """Finding a model's files, on this disk or on the hub, and fingerprinting them."""
 
+from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
 from stillhouse import storage
@@ -19,34 +21,53 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
 )
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.py")
-WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
+# Each form of weights, the preferred one first, and the index that it has when it is in several files.
+WEIGHT_FILES = {
+    "model*.safetensors": "model.safetensors.index.json",
+    "pytorch_model*.bin": "pytorch_model.bin.index.json",
+}
 
 
-def _root(name: str, revision: str | None, patterns: list[str] | None) -> Path | None:
-    """A local folder, or the hub cache's copy, into which `patterns` are first downloaded."""
-    from huggingface_hub import constants, snapshot_download, try_to_load_from_cache
+def _on_disk(name: str, revision: str | None) -> Path | None:
+    """A local folder, or the hub cache's snapshot, which may lack files."""
+    from huggingface_hub import try_to_load_from_cache
 
     if Path(name).exists():
         return Path(name)
-    looks_local = name.startswith((".", "/")) or name.count("/") > 1
-    if not patterns:
-        marks = () if looks_local else ("config.json", "model_index.json", "tokenizer.json", "tokenizer_config.json")
-        try:
-            found = (try_to_load_from_cache(name, mark, revision=revision) for mark in marks)
-            return next((Path(path).parent for path in found if isinstance(path, str)), None)
-        except ValueError:
-            return None
-    if looks_local:
-        raise UserError(f"{name}: no such folder (looked from {Path.cwd()})")
+    marks = ("config.json", "model_index.json", "tokenizer.json", "tokenizer_config.json")
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+        found = (try_to_load_from_cache(name, mark, revision=revision) for mark in marks)
+        return next((Path(path).parent for path in found if isinstance(path, str)), None)
+    except ValueError:  # no hub id
+        return None
+
+
+def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
+    """The model's root, with every file that matches `patterns`. huggingface_hub knows which are missing."""
+    from huggingface_hub import snapshot_download
+
+    if Path(name).exists():
+        return Path(name)
+    if name.startswith((".", "/")) or name.count("/") > 1:
+        raise UserError(f"{name}: no such folder (looked from {Path.cwd()})")
+    # A snapshot is named by its commit. Keeping to it means that a model never changes under a run.
+    snapshot = _on_disk(name, revision)
+    try:
+        return Path(snapshot_download(name, revision=snapshot.name if snapshot else revision, allow_patterns=patterns))
     except Exception as error:  # the HTTP client underneath has errors of its own
-        if constants.HF_HUB_OFFLINE and (cached := _root(name, revision, None)):
-            return cached
         raise UserError(
             f"{name} is not a folder here, and could not be fetched from the hub: {first_line(error)}\n"
             "Check the name and the network. launch/recipes/pretrain.yaml needs no download."
         ) from None
+
+
+@cache
+def _complete(name: str, revision: str | None, patterns: tuple[str, ...]) -> None:
+    """Finishes a download that was cut short. Mostly nothing is missing, so it shows no progress."""
+    from huggingface_hub.utils import disable_progress_bars
+
+    with disable_progress_bars():
+        _download(name, revision, patterns)
 
 
 def _model_part(root: Path, spec: Pretrained) -> Path:
@@ -67,31 +88,36 @@ def weight_files(folder: Path) -> list[Path]:
 
 def local_model(spec: Pretrained) -> Path | None:
     """The model's folder, if its config is on this disk."""
-    root = _root(spec.name, spec.revision, None) if spec.name else None
+    root = _on_disk(spec.name, spec.revision) if spec.name else None
     return _model_part(root, spec) if root and (_model_part(root, spec) / "config.json").exists() else None
 
 
 def fetch_model(spec: Pretrained, weights: bool = True) -> Path:
-    """The model's folder. Only what is missing is downloaded, so a model never changes under a run."""
+    """The model's folder, and its own tokenizer with it. Only what is missing is downloaded."""
     assert spec.name
-    folder = local_model(spec)
-    if not folder and Path(spec.name, "adapter_config.json").exists():
-        raise UserError(f"{spec.name} is only a LoRA; name the merged model, which is the folder above it in an export")
-    if not folder:
-        root = _root(spec.name, spec.revision, list(SMALL_FILES))
-        assert root
-        if not ((folder := _model_part(root, spec)) / "config.json").exists():
+    root = _on_disk(spec.name, spec.revision)
+    if not (root and local_model(spec)):
+        if Path(spec.name, "adapter_config.json").exists():
             raise UserError(
-                f"{spec.name} has no {(folder / 'config.json').relative_to(root)}; "
-                "name a transformers model, or set its subfolder"
+                f"{spec.name} is only a LoRA; name the merged model, which is the folder above it in an export"
             )
-    for pattern in WEIGHT_FILES:
-        if weights and not weight_files(folder):
-            prefix = f"{spec.subfolder or folder.name}/" if spec.subfolder or folder.name == "text_encoder" else ""
-            root = _root(spec.name, spec.revision, [*SMALL_FILES, prefix + pattern])
-            assert root
-            folder = _model_part(root, spec)
-    if weights and not weight_files(folder):
+        root = _download(spec.name, spec.revision, SMALL_FILES)
+    folder = _model_part(root, spec)
+    part = folder.relative_to(root)
+    if not (folder / "config.json").exists():
+        raise UserError(f"{spec.name} has no {part / 'config.json'}; name a transformers model, or set its subfolder")
+
+    wanted = [str(part / "generation_config.json"), *(["*.py"] if spec.trust_remote_code else [])]
+    if not spec.tokenizer:
+        wanted += _tokenizer_patterns(root, spec)
+    _complete(spec.name, spec.revision, tuple(wanted))
+    if not weights:
+        return folder
+    for pattern, index in WEIGHT_FILES.items():
+        files = weight_files(folder)
+        if not files or (len(files) > 1 and files[0].match(pattern) and not (folder / index).exists()):
+            _download(spec.name, spec.revision, [str(part / pattern), str(part / index)])
+    if not weight_files(folder):
         raise UserError(f"{folder} has no complete set of weights ({' or '.join(WEIGHT_FILES)})")
     return folder
 
@@ -100,26 +126,47 @@ def _tokenizer_files(place: Path) -> list[Path]:
     return [place] if place.is_file() else [place / name for name in TOKENIZER_FILES if (place / name).is_file()]
 
 
+def _tokenizer_places(root: Path, spec: Pretrained) -> list[Path]:
+    """Where a tokenizer may be, the likeliest first."""
+    model = _model_part(root, spec)
+    if spec.tokenizer or model == root:
+        return [root, root / "tokenizer"]
+    return [model, root / model.name.replace("text_encoder", "tokenizer"), root / "tokenizer", root]
+
+
+def _tokenizer_patterns(root: Path, spec: Pretrained) -> list[str]:
+    names = (*TOKENIZER_FILES, "additional_chat_templates/*.jinja")
+    return [str(place.relative_to(root) / name) for place in _tokenizer_places(root, spec) for name in names]
+
+
+def _tokenizer_origin(spec: Pretrained) -> tuple[str | None, str | None]:
+    """Its name and revision."""
+    return (spec.tokenizer, None) if spec.tokenizer else (spec.name, spec.revision)
+
+
 def local_tokenizer(spec: Pretrained) -> Path | None:
-    """The tokenizer's folder or bare tokenizer.json, if it is on this disk."""
-    name = spec.tokenizer or spec.name
-    root = _root(name, None if spec.tokenizer else spec.revision, None) if name else None
-    if not root:
+    """The tokenizer's folder or bare tokenizer.json, if all of it is on this disk."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    name, revision = _tokenizer_origin(spec)
+    if not name or not (root := _on_disk(name, revision)):
         return None
-    places = [root / "tokenizer", root]
-    if not spec.tokenizer and (model := _model_part(root, spec)) != root:
-        places = [model, root / model.name.replace("text_encoder", "tokenizer"), *places]
-    else:
-        places.reverse()
-    return next((place for place in places if _tokenizer_files(place)), None)
+    if root != Path(name):
+        try:
+            patterns = _tokenizer_patterns(root, spec)
+            snapshot_download(name, revision=root.name, allow_patterns=patterns, local_files_only=True)
+        except LocalEntryNotFoundError:
+            return None
+    return next((place for place in _tokenizer_places(root, spec) if _tokenizer_files(place)), None)
 
 
 def fetch_tokenizer(spec: Pretrained) -> Path:
-    name = spec.tokenizer or spec.name
+    name, revision = _tokenizer_origin(spec)
     if not name:
         raise UserError("a tokenizer is needed: set model.name or model.tokenizer (or, to pretrain, model.bpe_size)")
-    if not local_tokenizer(spec):
-        _root(name, None if spec.tokenizer else spec.revision, list(SMALL_FILES))
+    root = _on_disk(name, revision) or _download(name, revision, SMALL_FILES)
+    _complete(name, revision, tuple(_tokenizer_patterns(root, spec)))
     if not (place := local_tokenizer(spec)):
         raise UserError(f"{name} holds no tokenizer; name one with the `tokenizer` key beside `name`")
     return place

@@ -1,11 +1,12 @@
-"""Laying documents out in one row, and in the batches that attention reads."""
+"""Laying documents out in one row, and moving between that row and the batches that attention reads."""
 
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from stillhouse.models.layout import Batch, lay_out
 
 WORTH_SHARING = 0.04  # of the tokens; below that, the copies around attention cost more than is saved
 
@@ -19,37 +20,40 @@ def first_tokens(lengths: list[int]) -> Tensor:
     return torch.zeros(sum(lengths), dtype=torch.bool).index_fill_(0, first_positions(lengths), True)
 
 
+def _select(x: Tensor, index: Tensor | None) -> Tensor:
+    """Not `x[index]`, whose backward pass sorts the index on CUDA."""
+    return x if index is None else x.index_select(0, index)
+
+
+def _on_device(index: Tensor, size: int, device: torch.device) -> Tensor | None:
+    """An index into `size` entries, or None if it would leave them as they are."""
+    return None if torch.equal(index, torch.arange(size)) else index.to(device, non_blocking=True)
+
+
 @dataclass
-class Group:
-    """Neighbouring documents that go through one SDPA call, as a batch of shape [count, length]."""
+class Padding:
+    """Moves documents between one row and a batch of shape [count, length], padded on the right."""
 
     count: int
     length: int
-    tokens: int
-    gather: Tensor | None = None  # [count * length] positions in the group, for documents of unequal length
-    real: Tensor | None = None  # [tokens] positions in the padded batch
+    gather: Tensor | None  # [count * length] positions in the row
+    real: Tensor | None  # [tokens] positions in the batch
+
+    @classmethod
+    def of(cls, lengths: list[int], device: torch.device) -> "Padding":
+        sizes, steps = torch.tensor(lengths)[:, None], torch.arange(max(lengths))
+        gather = (first_positions(lengths)[:, None] + steps.minimum(sizes - 1)).flatten()
+        real = (steps < sizes).flatten().nonzero()[:, 0]
+        return cls(
+            len(lengths), max(lengths), _on_device(gather, len(real), device), _on_device(real, len(gather), device)
+        )
 
     def pad(self, x: Tensor) -> Tensor:
         """[tokens, ...] to [count, length, ...]. Padding repeats a document's last token."""
-        return (x if self.gather is None else x[self.gather]).unflatten(0, (self.count, self.length))
+        return _select(x, self.gather).unflatten(0, (self.count, self.length))
 
     def unpad(self, x: Tensor) -> Tensor:
-        return x.flatten(0, 1) if self.real is None else x.flatten(0, 1)[self.real]
-
-
-def make_group(lengths: list[int], device: torch.device) -> Group:
-    group = Group(len(lengths), max(lengths), sum(lengths))
-    if min(lengths) < group.length:
-        sizes, steps = torch.tensor(lengths)[:, None], torch.arange(group.length)
-        group.gather = (sizes.cumsum(0) - sizes + steps.minimum(sizes - 1)).flatten().to(device, non_blocking=True)
-        group.real = (steps < sizes).flatten().nonzero()[:, 0].to(device, non_blocking=True)
-    return group
-
-
-def group_documents(lengths: list[int], device: torch.device, pad: bool | None = None) -> list[Group]:
-    """A CPU pays for padding and a GPU for kernel launches, so only on a GPU do lengths within 2x share a call."""
-    pad = device.type != "cpu" if pad is None else pad
-    return [make_group(list(run), device) for _, run in groupby(lengths, lambda n: (n - 1).bit_length() if pad else n)]
+        return _select(x.flatten(0, 1), self.real)
 
 
 class Pack:
@@ -60,14 +64,18 @@ class Pack:
 
     def __init__(self, documents: list[Tensor], device: torch.device) -> None:
         lengths = [len(ids) for ids in documents]
-        self.groups = group_documents(lengths, device)
-        self._places: Tensor | None = None  # for each of the documents' tokens, its place in the row
-        self._firsts: Tensor | None = None  # for each place, the first token that has it
-        places, firsts = _prefix_tree(documents)
-        if len(firsts) < (1 - WORTH_SHARING) * len(places):
-            self._places, self._firsts = (torch.tensor(x).to(device, non_blocking=True) for x in (places, firsts))
-        ids, positions = torch.cat(documents), torch.cat([torch.arange(n) for n in lengths])
-        self.ids, self.positions = (self.merge(x.to(device, non_blocking=True)) for x in (ids, positions))
+        places, firsts = shared_beginnings(documents)
+        self.batches: list[Batch] = lay_out(lengths, few_calls=device.type != "cpu")
+        # For each position of the batches, its token among the documents'; and the reverse.
+        tokens = torch.cat([batch.tokens.flatten() for batch in self.batches])
+        real = (tokens >= 0).nonzero()[:, 0]
+        positions = real[tokens[real].argsort()]
+
+        self._places = _on_device(places, len(firsts), device)
+        self._to_batches = _on_device(places[tokens.clamp(min=0)], len(firsts), device)
+        self._from_batches = _on_device(positions[firsts], len(tokens), device)
+        self.ids = torch.cat(documents)[firsts].to(device, non_blocking=True)
+        self.positions = torch.cat([torch.arange(n) for n in lengths])[firsts].to(device, non_blocking=True)
 
     def inputs(self) -> dict[str, Any]:
         """A model's arguments. transformers hands `pack` on to the attention function."""
@@ -75,11 +83,27 @@ class Pack:
 
     def spread(self, x: Tensor) -> Tensor:
         """From one entry per place in the row to one per token of the documents."""
-        return x if self._places is None else x.index_select(0, self._places)
+        return _select(x, self._places)
 
-    def merge(self, x: Tensor) -> Tensor:
-        """The reverse of `spread`."""
-        return x if self._firsts is None else x.index_select(0, self._firsts)
+    def to_batches(self, x: Tensor) -> list[Tensor]:
+        """From [places, ...] to one [rows, length, ...] for each of `batches`."""
+        x = _select(x, self._to_batches)
+        shapes = [batch.tokens.shape for batch in self.batches]
+        parts = x.split([shape.numel() for shape in shapes]) if len(shapes) > 1 else [x]  # a split's gradient is a copy
+        return [part.unflatten(0, shape) for part, shape in zip(parts, shapes, strict=True)]
+
+    def from_batches(self, parts: list[Tensor]) -> Tensor:
+        """The reverse of `to_batches`."""
+        flat = [part.flatten(0, 1) for part in parts]
+        return _select(torch.cat(flat) if len(flat) > 1 else flat[0], self._from_batches)
+
+
+def shared_beginnings(documents: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """For each of the documents' tokens, its place in the row; and for each place, the first token that has it."""
+    places, firsts = _prefix_tree(documents)
+    if len(firsts) < (1 - WORTH_SHARING) * len(places):
+        return torch.tensor(places), torch.tensor(firsts)
+    return torch.arange(len(places)), torch.arange(len(places))
 
 
 def _prefix_tree(documents: list[Tensor]) -> tuple[list[int], list[int]]:

@@ -68,11 +68,13 @@ def freeze_unread(model: nn.Module) -> None:
 
 def set_up_training(model: Any, gradient_checkpointing: bool) -> None:
     if gradient_checkpointing:
-        if not model.supports_gradient_checkpointing:
-            raise UserError(
-                f"{type(model).__name__} has no gradient checkpointing; set train.gradient_checkpointing=false"
-            )
-        renamed = getattr(model, "activation_checkpointing_enable", None)  # only recent transformers have it
-        (renamed or model.gradient_checkpointing_enable)({"use_reentrant": False})
-        model.disable_input_require_grads()  # only the reentrant kind needs that
+        recompute_activations(model)
     use_lean_norms(model)
+
+
+def recompute_activations(model: Any) -> None:
+    if not model.supports_gradient_checkpointing:
+        raise UserError(f"{type(model).__name__} has no gradient checkpointing; set train.gradient_checkpointing=false")
+    renamed = getattr(model, "activation_checkpointing_enable", None)  # only recent transformers have it
+    (renamed or model.gradient_checkpointing_enable)({"use_reentrant": False})
+    model.disable_input_require_grads()  # only the reentrant kind needs that

@@ -5,6 +5,7 @@ from collections import Counter
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch import Tensor
 from stillhouse import console, recipe
 from stillhouse.corpus.batching import group_by_length
 from stillhouse.corpus.examples import Example
+from stillhouse.engine.meters import release_memory
 from stillhouse.engine.precision import DTYPES
 from stillhouse.engine.ranks import host_memory_share
 from stillhouse.errors import Failure
@@ -44,13 +46,33 @@ class Teacher:
         self.events: Counter[str] = Counter()
         self._offload_folder = tempfile.TemporaryDirectory(prefix="stillhouse-offload-")
         attention.install()
-        self.model = self._load(precision)
-        self._in_fp32: Any = None
+        self._loaded: dict[str, Any] = {}  # by precision, and never more than one
+        self.config = self.model.config
+        self.offloaded = any(parameter.device.type != device.type for parameter in self.model.parameters())
+        self._probe_documents = causal.probe_documents(self.model)
 
-    def _load(self, precision: str, device_bytes: int | None = None) -> Any:
+    @property
+    def model(self) -> Any:
+        return self._in(self.precision)
+
+    def _in(self, precision: str) -> Any:
+        """The model in this precision. It takes the place of a copy in another, for which the card has no room."""
+        if precision not in self._loaded:
+            self._loaded.clear()
+            release_memory()
+            try:
+                self._loaded[precision] = self._load(precision)
+            except torch.OutOfMemoryError:
+                way = (
+                    "remove teacher.quantize, so that it streams" if self.spec.quantize else "lower teacher.max_memory"
+                )
+                raise Failure(f"the teacher ran out of memory while loading in {precision}; {way}") from None
+        return self._loaded[precision]
+
+    def _load(self, precision: str) -> Any:
         """What does not fit on the device stays in host memory or on disk, exact, and passes through layer by layer."""
         host = int(host_memory_share() * WEIGHTS_SHARE)
-        limit = self.spec.max_memory if device_bytes is None else device_bytes
+        limit = self.spec.max_memory
         if self.device.type == "cuda":
             free = int(torch.cuda.mem_get_info(self.device)[0] * WEIGHTS_SHARE)
             memory: dict[Any, int] = {self.device.index or 0: int(free if limit is None else limit), "cpu": host}
@@ -74,44 +96,44 @@ class Teacher:
             )
         return model
 
-    @property
-    def offloaded(self) -> bool:
-        return any(parameter.device.type != self.device.type for parameter in self.model.parameters())
-
     def batching(self) -> Batching:
         tokens = self.spec.batch_tokens or (OFFLOADED_BATCH_TOKENS if self.offloaded else RESIDENT_BATCH_TOKENS)
         return Batching(tokens, self.spec.batch_size, tight=not self.offloaded)
 
     def targets(self, examples: list[Example], batching: Batching) -> list[Tensor]:
-        results: dict[int, Tensor] = {}
         lengths, tight = [len(example.ids) for example in examples], batching.tight and not batching.packed
-        for group in group_by_length(lengths, batching.tokens, batching.size, tight):
-            results.update(zip(group, self._run([examples[i] for i in group], batching.packed), strict=True))
-        return [results[i] for i in range(len(examples))]
+        groups = group_by_length(lengths, batching.tokens, batching.size, tight)
+        found = self._run([[examples[i] for i in group] for group in groups], batching.packed)
+        by_index = dict(zip(chain(*groups), chain(*found), strict=True))
+        return [by_index[i] for i in range(len(examples))]
 
-    def _run(self, batch: list[Example], packed: bool = False) -> list[Tensor]:
-        try:
-            targets = self._forward(self.model, batch, packed)
-        except torch.OutOfMemoryError:
-            if len(batch) == 1:
-                raise Failure(
-                    "the teacher ran out of memory on one example; lower teacher.max_memory or data.max_len"
-                ) from None
-            targets = []
-        if not targets:  # retried out here, where the exception has let go of the failed pass's tensors
-            self.events["batches halved after running out of memory"] += 1
-            return self._run(batch[: len(batch) // 2], packed) + self._run(batch[len(batch) // 2 :], packed)
-        if self.precision == "fp16" and not all(target.isfinite().all() for target in targets):
-            self.events["batches redone in fp32 after overflowing"] += 1
-            self._in_fp32 = self._in_fp32 or self._load("fp32", 0 if self.device.type == "cpu" else None)
-            targets = self._forward(self._in_fp32, batch, packed)
-        for example, target in zip(batch, targets, strict=True):
+    def _run(self, batches: list[list[Example]], packed: bool = False) -> list[list[Tensor]]:
+        """Each batch's targets. Those that overflow fp16 are redone last, so that the model is swapped only once."""
+        results = [self._within_memory(self.precision, batch, packed) for batch in batches]
+        for number, batch in enumerate(batches):
+            if self.precision == "fp16" and not all(target.isfinite().all() for target in results[number]):
+                self.events["batches redone in fp32 after overflowing"] += 1
+                results[number] = self._within_memory("fp32", batch, packed)
+        for example, target in zip(chain(*batches), chain(*results), strict=True):
             if not target.bfloat16().isfinite().all():
                 raise Failure(
                     f"{example.source}: the teacher gives NaN or inf for this example, "
                     "so its shard was not stored; check the teacher's weights"
                 )
-        return targets
+        return results
+
+    def _within_memory(self, precision: str, batch: list[Example], packed: bool) -> list[Tensor]:
+        try:
+            return self._forward(self._in(precision), batch, packed)
+        except torch.OutOfMemoryError:
+            if len(batch) == 1:
+                raise Failure(
+                    "the teacher ran out of memory on one example; lower teacher.max_memory or data.max_len"
+                ) from None
+        # Retried out here, where the exception has let go of the failed pass's tensors.
+        self.events["batches halved after running out of memory"] += 1
+        halves = batch[: len(batch) // 2], batch[len(batch) // 2 :]
+        return [target for half in halves for target in self._within_memory(precision, half, packed)]
 
     @torch.no_grad()
     def _forward(self, model: Any, batch: list[Example], packed: bool) -> list[Tensor]:
@@ -128,28 +150,29 @@ class Teacher:
                 )
             return [y.cpu() for y in tower.layer_states(model, ids, masked, self.spec.layers, self.device)]
 
-    def _probe(self, documents: list[Tensor], packed: bool = False) -> list[Tensor]:
-        return self._run(
-            [Example(ids, "a start-up check", torch.ones(len(ids)) if self.logits else None) for ids in documents],
-            packed,
-        )
+    def _probe(self, batches: list[list[Tensor]], packed: bool = False) -> list[list[Tensor]]:
+        def example(ids: Tensor) -> Example:
+            return Example(ids, "a start-up check", torch.ones(len(ids)) if self.logits else None)
+
+        return self._run([list(map(example, documents)) for documents in batches], packed)
 
     @cached_property
     def is_causal(self) -> bool:
-        ids = causal.probe_documents(self.model)[0]
-        before, after = (self._probe([row])[0][0] for row in (ids, torch.cat([ids[:1], ids[1:].flip(0) // 2])))
-        return torch.allclose(before, after, rtol=1e-4, atol=1e-6)
+        ids = self._probe_documents[0]
+        other_tail = torch.cat([ids[:1], ids[1:].flip(0) // 2])
+        (before,), (after,) = self._probe([[ids], [other_tail]])
+        return torch.allclose(before[0], after[0], rtol=1e-4, atol=1e-6)
 
     def _can_pack(self) -> bool:
         """Whether, in one row, changing a document leaves the others exactly as they were."""
-        if not self.is_causal or attention.works_in_chunks(self.model.config):
+        if not self.is_causal or attention.works_in_chunks(self.config):
             return False
-        first, *others = causal.probe_documents(self.model)
+        first, *others = self._probe_documents
         try:
-            before, after = (torch.cat(self._probe([ids, *others], packed=True)[1:]) for ids in (first, first.flip(0)))
+            before, after = self._probe([[first, *others], [first.flip(0), *others]], packed=True)
         except Exception:  # model code that does not expect packing fails in its own way
             return False
-        return torch.equal(before, after)
+        return torch.equal(torch.cat(before[1:]), torch.cat(after[1:]))
 
     def self_check(self, examples: list[Example]) -> tuple[Batching, float | None]:
         """The fastest batching that gives what single examples give, and its largest difference over the mean norm."""
@@ -159,10 +182,10 @@ class Teacher:
         by_length = sorted(examples, key=lambda example: len(example.ids))
         count = min(max(batching.tokens // len(by_length[-1].ids), 2), 8, len(by_length))
         sample = [by_length[i] for i in torch.linspace(0, len(by_length) - 1, count).round().long().tolist()]
-        alone = torch.cat([self._run([example])[0] for example in sample]).float()
+        alone = torch.cat([target for (target,) in self._run([[example] for example in sample])]).float()
         for packed in (True, False) if self._can_pack() else (False,):
             figure = float(
-                (torch.cat(self._run(sample, packed)).float() - alone).abs().max() / alone.norm(dim=1).mean()
+                (torch.cat(self._run([sample], packed)[0]).float() - alone).abs().max() / alone.norm(dim=1).mean()
             )
             console.say(
                 f"Self-check: {'packed' if packed else 'padded'} batches differ from single prompts by "
@@ -176,11 +199,11 @@ class Teacher:
     def describe(self) -> dict[str, Any]:
         """What the student and the export need to know of this model."""
         return {
-            "config": self.model.config.get_text_config().to_diff_dict(),
+            "config": self.config.get_text_config().to_diff_dict(),
             "layers": self.spec.layers,
-            "depth": tower.depth(self.model.config),
+            "depth": tower.depth(self.config),
             "causal": self.is_causal,
-            "width": self._probe(causal.probe_documents(self.model)[:1])[0].shape[1],
+            "width": self._probe([self._probe_documents[:1]])[0][0].shape[1],
         }
 
     def head(self) -> Head:

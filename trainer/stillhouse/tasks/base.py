@@ -91,6 +91,10 @@ class Task(ABC):
     def get_ready(self, ranks: Ranks) -> None:
         """Settles how batches run. It comes after `build` and before `mix` or `validate`."""
 
+    @abstractmethod
+    def recompute_activations(self) -> None:
+        """Turns gradient checkpointing on, in a run that has begun without it."""
+
     def initialise(self, ranks: Ranks) -> None:  # noqa: B027 (most tasks have nothing to do)
         """Fits whatever a fresh run starts from. A resume skips it."""
 

@@ -31,8 +31,7 @@ class NextToken(nn.Module):
 
     def forward(self, examples: list[Example], grad_scale: float = 1.0) -> Output:
         trained = [example.trained for example in examples]
-        # Nothing after an example's last trained token can change the loss.
-        inputs = [example.ids[: int(rows[-1]) + 1] for example, rows in zip(examples, trained, strict=True)]
+        inputs = [example.inputs for example in examples]
         starts = first_positions([len(ids) for ids in inputs])
         columns = [
             (rows + start, e.ids[rows + 1], e.weights[rows + 1])
@@ -113,6 +112,9 @@ class CausalLm(Task):
         self.module.packed = train.packing and not obstacle
         self.padded = not self.module.packed
         trainable.set_up_training(model, train.gradient_checkpointing is True)
+
+    def recompute_activations(self) -> None:
+        trainable.recompute_activations(self.module.model)
 
     def validate(self, measure: Measure, ranks: Ranks, thorough: bool = False) -> dict[str, Any]:
         val: dict[str, Any] = {}

@@ -14,6 +14,7 @@ from torch import Tensor
 from stillhouse import console, storage
 from stillhouse.corpus.examples import Corpus, in_one_row
 from stillhouse.corpus.sampler import Sampler, Share
+from stillhouse.engine.precision import DTYPES
 from stillhouse.engine.ranks import Ranks
 from stillhouse.errors import UserError
 from stillhouse.models import attention, loading, locate, tower, trainable
@@ -129,9 +130,14 @@ class DistillHidden(Task):
         elif not self.recipe.trains_student:
             self.module.tower.to(self.device)
 
+    def recompute_activations(self) -> None:
+        trainable.recompute_activations(self.module.tower)
+
     def initialise(self, ranks: Ranks) -> None:
-        self.module.to(self.device).eval()
-        with ranks.together("fitting the ridge start"):
+        self.module.eval()
+        # Under ZeRO a trained student runs in 16 bits, and the card may have no room for its fp32 weights.
+        dtype = DTYPES[self.recipe.train.precision] if ranks.deepspeed and self.device.type == "cuda" else None
+        with ranks.together("fitting the ridge start"), self.module.visiting(self.device, dtype):
             if ranks.main and self._features and os.access(self.recipe.cache_dir, os.W_OK):
                 self._reuse_ridge(self._features)
             elif ranks.main:

@@ -5,13 +5,13 @@ from typing import Any
 
 from stillhouse import console, storage
 from stillhouse import recipe as schema
+from stillhouse.engine.meters import release_memory
 from stillhouse.engine.ranks import Ranks
 from stillhouse.errors import UserError
 from stillhouse.models import locate
 from stillhouse.targets.cache import TargetCache
 from stillhouse.targets.teacher import Teacher
 from stillhouse.targets.writer import Order, is_finished, write_cache
-from stillhouse.tasks.teaching import release_memory
 
 DISK_SHARE = 0.5  # of what is free; the checkpoints need room too
 

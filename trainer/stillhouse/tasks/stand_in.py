@@ -1,5 +1,7 @@
 """The module that `distill_hidden` trains, and its loss."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -35,6 +37,21 @@ class StandIn(nn.Module):
     def drop_student(self) -> None:
         """For when the examples bring their features."""
         self._frozen.clear()
+
+    @contextmanager
+    def visiting(self, device: torch.device, dtype: torch.dtype | None) -> Iterator[None]:
+        """Puts the module on the device for a while, with a trained student's weights rounded to `dtype`."""
+        weights = list(self.student.parameters()) if self.student else []
+        exact = [weight.data for weight in weights]
+        for weight in weights:
+            weight.data = weight.data.to(dtype or weight.dtype)
+        self.to(device)
+        try:
+            yield
+        finally:
+            for weight, data in zip(weights, exact, strict=True):
+                weight.data = data
+            self.cpu()
 
     def features(self, examples: list[Example]) -> Tensor:
         """The student's layers at every token, in one row: [N, F]."""

@@ -1,6 +1,5 @@
 """The second stage: tokens to teacher targets."""
 
-import gc
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 
 from stillhouse import storage
+from stillhouse.engine.meters import release_memory
 from stillhouse.engine.precision import native_precision
 from stillhouse.engine.ranks import Ranks
 from stillhouse.engine.settings import use_threads
@@ -65,11 +65,6 @@ def cache_targets(recipe: Recipe, pt_folder: Path | None) -> Path:
     if pt_folder and ranks.main:
         cache.to_pt(pt_folder)
     return pt_folder or cache.folder
-
-
-def release_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
 
 
 def teacher_width(recipe: Recipe, config: Any) -> int:

@@ -1,0 +1,92 @@
+"""Downloads from a stand-in hub on the loopback address."""
+
+import hashlib
+import json
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+from huggingface_hub import constants
+
+import tiny
+from harness import inspected, refusal
+from stillhouse.models import locate
+
+COMMIT = "a" * 40
+TEMPLATE = "{% for m in messages %}{{ m.role }} says {{ m.content }}<|im_end|>{% endfor %}"
+TEMPLATE += "{% if add_generation_prompt %}assistant says {% endif %}"
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        files, path = self.server.files, self.path.partition("?")[0]
+        if "/resolve/" in path:
+            self.body = files[path.rpartition("/")[2]]
+        elif "/tree/" in path:
+            listing = [
+                {"type": "file", "path": name, "size": len(data), "oid": mark(data)} for name, data in files.items()
+            ]
+            self.body = json.dumps(listing).encode()
+        else:
+            self.body = json.dumps(
+                {"id": "some/model", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+            ).encode()
+        self.send_response(200)
+        for name, value in (("Content-Length", len(self.body)), ("ETag", mark(self.body)), ("X-Repo-Commit", COMMIT)):
+            self.send_header(name, str(value))
+        self.end_headers()
+
+    def do_GET(self):
+        self.do_HEAD()
+        self.wfile.write(self.body)
+
+    def log_message(self, *_):
+        pass
+
+
+def mark(content):
+    return hashlib.sha1(content).hexdigest()
+
+
+@pytest.fixture
+def snapshot(monkeypatch):
+    """Where the cache keeps `some/model`."""
+    folder = tiny.save(Path("served"), tiny.model(), tiny.tokenizer(TEMPLATE))
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.files = {file.name: file.read_bytes() for file in folder.iterdir()}
+        threading.Thread(target=server.serve_forever).start()
+        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(Path("hub").resolve()))
+        yield Path("hub/models--some--model/snapshots", COMMIT)
+        server.shutdown()
+    locate._complete.cache_clear()
+
+
+def cut_short(snapshot, name):
+    (snapshot / name).resolve().unlink()
+    (snapshot / name).unlink()
+    locate._complete.cache_clear()
+
+
+@pytest.mark.parametrize("listed", [True, False], ids=["with the hub's listing", "without"])
+@pytest.mark.parametrize("missing", ["chat_template.jinja", "tokenizer_config.json", "tokenizer.json"])
+def test_a_half_downloaded_tokenizer_is_completed(world, snapshot, missing, listed):
+    whole = inspected(world.sft, "model.name=some/model")
+    assert "assistant says" in tiny.tokenizer().decode(whole[0]["ids"])
+    cut_short(snapshot, missing)
+    if not listed:
+        shutil.rmtree(snapshot.parents[1] / "trees")
+    assert inspected(world.sft, "model.name=some/model") == whole
+    assert (snapshot / missing).exists()
+
+
+def test_offline_a_whole_tokenizer_works_and_a_half_one_is_refused(world, snapshot, monkeypatch):
+    whole = inspected(world.sft, "model.name=some/model")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    locate._complete.cache_clear()
+    assert inspected(world.sft, "model.name=some/model") == whole
+    cut_short(snapshot, "chat_template.jinja")
+    assert "chat_template.jinja" in refusal("prepare", world.sft, "model.name=some/model")

@@ -1,0 +1,1 @@
+"""`doctor`: proving a machine with tiny models, and no download."""
