@@ -128,11 +128,11 @@ def test_the_plan_is_within_5_percent_of_the_peak(bigger, config):
 
 @pytest.mark.parametrize("config", ["single_gpu", "zero2", "zero2_offload"])
 def test_a_micro_batch_that_runs_out_of_memory_shrinks(bigger, config):
-    exact = [*bigger, "train.deterministic=true", "train.max_memory=384MiB"]
-    told = [*exact, "train.micro_batch_tokens=2048", "out=told"]
-    outputs = on_one_card(config, {"shrunk": [*exact, {"optimistic_estimate": {}}], "told": told})
-    assert "out of memory; going on with micro-batches of 2,048" in outputs["shrunk"]
-    assert resolved("run")["train"]["micro_batch_tokens"] == 2048
+    exact = [*bigger, "train.deterministic=true"]
+    output = on_one_card(config, {"shrunk": [*exact, "train.max_memory=256MiB", {"optimistic_estimate": {}}]})["shrunk"]
+    tokens = resolved("run")["train"]["micro_batch_tokens"]
+    assert f"out of memory; going on with micro-batches of {tokens:,}" in output
+    on_one_card(config, {"told": [*exact, f"train.micro_batch_tokens={tokens}", "out=told"]})
     assert_ran_on("run", config)
     assert_identical("told", "run")
 

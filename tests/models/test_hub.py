@@ -57,7 +57,10 @@ def snapshot(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files = {file.name: file.read_bytes() for file in folder.iterdir()}
         threading.Thread(target=server.serve_forever).start()
-        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        address = f"http://127.0.0.1:{server.server_port}"
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", address)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(Path("hub").resolve()))
         yield Path("hub/models--some--model/snapshots", COMMIT)
@@ -89,4 +92,4 @@ def test_offline_a_whole_tokenizer_works_and_a_half_one_is_refused(world, snapsh
     locate._complete.cache_clear()
     assert inspected(world.sft, "model.name=some/model") == whole
     cut_short(snapshot, "chat_template.jinja")
-    assert "chat_template.jinja" in refusal("prepare", world.sft, "model.name=some/model")
+    assert "some/model is only partly in" in refusal("prepare", world.sft, "model.name=some/model")

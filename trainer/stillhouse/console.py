@@ -64,7 +64,7 @@ def number(value: object) -> str:
 
 
 def size(n_bytes: float) -> str:
-    return f"{n_bytes / 2**30:.2f} GiB" if n_bytes >= 2**28 else f"{n_bytes / 2**20:.1f} MiB"
+    return f"{n_bytes / 2**30:.2f} GiB" if n_bytes >= 2**30 else f"{n_bytes / 2**20:.1f} MiB"
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

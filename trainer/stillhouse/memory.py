@@ -24,7 +24,7 @@ USABLE = 0.9  # of the device's memory; the allocator loses the rest to fragment
 CPU_MICRO_BATCH = 2048  # a larger one is no faster on a CPU
 OPTIMIZER_BYTES = {"adamw": 8.0, "adamw_8bit": 2.1, "muon": 6.0}
 OFFLOAD_HOST_BYTES = 20
-LAYER_GRADIENTS = 0.4  # what a layer's backward pass adds to its activations
+LAYER_GRADIENTS = 0.25  # what a layer's backward pass adds to its activations
 LOGIT_BUFFERS = {"forward_kl": 5, "reverse_kl": 6, "jsd": 9}
 
 

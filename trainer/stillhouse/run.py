@@ -3,7 +3,7 @@
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +66,7 @@ def train(recipe: Recipe) -> None:
         }
         loop = _assemble(task, ranks, sampler, schedule, shrinker, info, checkpoint)
         _open_record(loop, checkpoint)
-        with shrinker.noting():
+        with shrinker.noting(), closing(loop.backend):
             _run(loop, checkpoint)
 
 

@@ -101,6 +101,10 @@ class Backend:
         """Clears up after a pass that raised half-way. Only a lone rank can: others would be left in a collective."""
         self.discard_gradients()
 
+    def close(self) -> None:
+        """Lets go of the module, so that the process can train or evaluate another."""
+        self.accelerator.free_memory()
+
     def optimizer_state(self, piece: Piece) -> dict[str, Any]:
         """The optimizer's state of a piece: tensors with one value per weight, flat, and anything else whole."""
         parameter = self.parameters[piece.index]

@@ -53,10 +53,13 @@ def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
     # A snapshot is named by its commit. Keeping to it means that a model never changes under a run.
     snapshot = _on_disk(name, revision)
     try:
-        return Path(snapshot_download(name, revision=snapshot.name if snapshot else revision, allow_patterns=patterns))
+        return Path(
+            snapshot_download(name, revision=snapshot.name if snapshot else revision, allow_patterns=list(patterns))
+        )
     except Exception as error:  # the HTTP client underneath has errors of its own
+        state = f"is only partly in {snapshot}, and the rest" if snapshot else "is not a folder here, and"
         raise UserError(
-            f"{name} is not a folder here, and could not be fetched from the hub: {first_line(error)}\n"
+            f"{name} {state} could not be fetched from the hub: {first_line(error)}\n"
             "Check the name and the network. launch/recipes/pretrain.yaml needs no download."
         ) from None
 
