@@ -6,10 +6,12 @@ import signal
 import time
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from datetime import timedelta
 from unittest.mock import patch
 
 import torch
 
+from stillhouse.corpus import store
 from stillhouse.corpus.batching import deal
 from stillhouse.corpus.sampler import Draw
 from stillhouse.engine import checkpoints
@@ -82,6 +84,18 @@ def out_of_memory(step, above, rank=0, where="backward"):
             return take(self, number, *rest)
 
     return patch.object(Stepper, "take", disturbed)
+
+
+def slow_preparation(seconds):
+    """Tokenising outlasts the process group's timeout, which becomes a third of it."""
+    write = store._write_entries
+
+    def slowly(*given):
+        time.sleep(seconds)
+        return write(*given)
+
+    torch.distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds / 3))
+    return patch.object(store, "_write_entries", slowly)
 
 
 def optimistic_estimate():

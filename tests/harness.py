@@ -194,6 +194,12 @@ def tensors_in(folder):
     return {f"{file.relative_to(folder)}:{name}": tensor for file in files for name, tensor in load_file(file).items()}
 
 
+def flip_a_bit(path, at=-1):
+    content = bytearray(path.read_bytes())
+    content[at] ^= 1
+    path.write_bytes(content)
+
+
 def assert_identical(one, other):
     """The exports, the last weights and optimizer state, and the metrics but for timings."""
     for part in (lambda folder: Path(folder, "model"), lambda folder: Checkpoints(Path(folder)).all()[-1].folder):

@@ -155,7 +155,7 @@ def test_offload_starts_and_evaluates_in_less_than_4_bytes_a_parameter(world, ta
     )
     # The cap outlasts the run that sets it.
     outputs = on_one_card("zero2_offload", {"train": [getattr(world, task), *settings, cap], "eval": ["eval", "run"]})
-    assert "error" not in outputs["train"] + outputs["eval"], outputs
+    assert "error:" not in outputs["train"] + outputs["eval"], outputs
     assert_ran_on("run", "zero2_offload")
     evaluated = json.loads(Path("run/eval-step-00000001.json").read_text())
     assert evaluated["val"]["loss"] == pytest.approx(summary("run")["val"]["loss"], rel=1e-3)

@@ -56,6 +56,12 @@ def test_an_exception_on_one_rank_ends_the_job_with_its_message(recipe):
     assert output.count("error: rank 1: ValueError: a planted exception") == 1
 
 
+def test_a_preparation_may_outlast_the_process_groups_timeout(recipe):
+    slow = [*recipe, "cache_dir=cache", "out=slow", {"slow_preparation": {"seconds": 15}}]
+    launch_many("ddp2", {"warm": [*recipe, "train.stop_at=1"], "slow": slow})
+    assert summary("slow")["finished"]
+
+
 def test_a_run_moves_between_folders_ranks_back_ends_and_precisions(world):
     recipe = [world.sft, "train.steps=10", "optim.eps=1e-5"]
     run(*recipe, "out=unbroken")

@@ -7,9 +7,11 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import yaml
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 import tiny
-from harness import folder_from, inspected, launch, refusal, run, summary
+from harness import column, folder_from, inspected, launch, refusal, run, summary
 from stillhouse import bundled
 from stillhouse.corpus import spool
 from stillhouse.corpus.documents import DocumentEncoder
@@ -141,3 +143,18 @@ def test_the_fineweb_recipe_streams_parquet_through_datasets_and_exits_cleanly(w
     words = tiny.transformers.AutoTokenizer.from_pretrained("runs/mix/model")
     assert len(words) == 1024
     assert "REJECTED" not in words.decode(ids_of(folder, "train"))
+
+
+def test_ids_above_65535_reach_the_model_whole(world):
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(70_000)}, "w0"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained("wide")
+    ids = list(range(65_500, 65_600))
+    Path("wide.txt").write_text(" ".join(f"w{i}" for i in ids))
+    recipe = [world.pretrain, "model.tokenizer=wide", "data.sources=wide.txt", "data.val_tokens=0", "data.max_len=128"]
+    folder = folder_from("prepare", *recipe)
+    assert np.fromfile(folder / "train.bin", "<u4").tolist() == ids
+    assert [row["ids"] for row in inspected(*recipe, f"data.sources={folder}")] == [ids]
+    run(*recipe, "train.steps=2")
+    first, second = column("run", "loss")
+    assert second < first

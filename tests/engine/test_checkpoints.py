@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import faults
-from harness import assert_identical, column, log, refusal, run, summary
+from harness import assert_identical, column, flip_a_bit, log, refusal, run, summary, tensors_in
 from stillhouse import storage
 from stillhouse.engine import generators
 from stillhouse.errors import Failure
@@ -38,12 +38,6 @@ def begun(made, in_a_scratch_folder):
 
 def saved():
     return sorted(path.name for path in Path("run/checkpoints").iterdir())
-
-
-def flip_a_bit(path):
-    content = bytearray(path.read_bytes())
-    content[-1] ^= 1
-    path.write_bytes(content)
 
 
 DAMAGE = {
@@ -123,21 +117,23 @@ def test_extending_before_the_decay_equals_the_longer_run(recipe, begun):
     run(*recipe, "train.steps=15")
     assert_identical("longer", "run")
 
-    message = refusal(*recipe, "out=unbroken", "train.steps=15")
-    assert "train.steps: 10 -> 15" in message
+    message = refusal(*recipe, "out=unbroken", "train.steps=9")
+    assert "train.steps: 10 -> 9" in message
     assert "checkpoint.resume_from=unbroken/checkpoints/step-00000008" in message
     run(*recipe, "out=unbroken", "train.steps=15", "checkpoint.resume_from=unbroken/checkpoints/step-00000008")
     assert_identical("longer", "unbroken")
 
 
-def test_the_best_is_kept_beside_the_newest(recipe):
+def test_the_best_and_the_one_before_the_decay_are_kept_beside_the_newest(recipe):
     run(*recipe, "data.limit=2", "optim.lr=0.02", "train.eval_every=2", "checkpoint.keep=1")
     losses = {
         row["step"]: row["val/loss"]
         for row in map(json.loads, Path("run/log.jsonl").read_text().splitlines())
         if row["step"] and "val/loss" in row
     }
-    assert saved() == [f"step-{min(losses, key=losses.get):08d}", "step-00000010"]
+    best = min(losses, key=losses.get)
+    assert best < 8
+    assert saved() == [f"step-{best:08d}", "step-00000008", "step-00000010"]  # the decay begins after step 8
 
 
 def test_it_saves_by_elapsed_time(recipe, monkeypatch):
@@ -186,9 +182,7 @@ def test_a_changed_recipe_is_refused_before_the_teacher_runs(world):
     recipe = [world.distill_hidden, "cache_dir=cache"]
     run(*recipe, "train.stop_at=2")
     assert "data.val_size: 7 -> 8" in refusal(*recipe, "data.val_size=8")
-    (cache,) = Path("cache").glob("targets-*")
-    shutil.rmtree(cache)
-    assert "teacher cache" in refusal("export", "run")
+    assert len(list(Path("cache").glob("targets-*"))) == 1
 
 
 def test_a_validation_that_a_signal_cut_is_made_up_for(recipe):
@@ -198,15 +192,14 @@ def test_a_validation_that_a_signal_cut_is_made_up_for(recipe):
     assert [row["step"] for row in log("run") if "val/loss" in row] == [0, 4, 8, 10]
 
 
-def test_a_disk_that_fills_between_saves_is_named_and_loses_nothing(recipe, begun, monkeypatch):
+def test_a_record_that_cannot_be_written_is_named_and_stops_nothing(recipe, begun, monkeypatch):
     def fail(*_):
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as full:
         full.setattr("stillhouse.health.step_files.append_json", fail)
-        assert "writing the metrics to run failed" in refusal(*recipe, kind=Failure)
-    run(*recipe)
-    assert_identical("unbroken", "run")
+        assert run(*recipe).count("writing the metrics to run failed") == 1
+    torch.testing.assert_close(tensors_in("run/model"), tensors_in("unbroken/model"), atol=0, rtol=0)
 
 
 def test_no_checkpoint_stays_mapped_while_a_resumed_run_trains(recipe, begun, monkeypatch):

@@ -1,4 +1,6 @@
 import json
+import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -43,7 +45,13 @@ INLINE = {
     ],
     ids=["file", "inline"],
 )
-def test_users_own_configs_train_as_the_recipe_says(world, settings, note):
+def test_users_own_offload_configs_train_as_the_recipe_says_with_no_compiler(world, settings, note, monkeypatch):
+    Path("bin").mkdir()
+    for compiler in ("c++", "g++", "gcc", "cc", "ninja"):  # so DeepSpeed's CPUAdam cannot be built
+        Path("bin", compiler).symlink_to(shutil.which("false"))
+    monkeypatch.setenv("PATH", str(Path("bin").resolve()), prepend=os.pathsep)
+    monkeypatch.setenv("CXX", "false")
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", "extensions")
     Path("ds.json").write_text(json.dumps(AUTO))
     Path("mine.yaml").write_text(
         yaml.safe_dump(

@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+from stillhouse import storage
 from stillhouse.errors import UserError
 
 _INSTALLED = Path(__file__).parent / "bundled"
@@ -15,10 +16,10 @@ def copy_to(folder: Path) -> int:
     """Copies every bundled file and returns their number. It never overwrites an edited one."""
     pairs = [(file, folder / file.relative_to(ROOT)) for pattern in PATTERNS for file in sorted(ROOT.glob(pattern))]
     for source, copy in pairs:
-        if copy.exists() and copy.read_bytes() != source.read_bytes():
+        if copy.exists() and (copy.is_dir() or copy.read_bytes() != source.read_bytes()):
             raise UserError(f"{copy} exists and differs from ours; move it, or choose another folder")
     for source, copy in pairs:
         if not copy.exists():
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source, copy)
+            with storage.atomic(copy) as draft:
+                shutil.copyfile(source, draft)
     return len(pairs)

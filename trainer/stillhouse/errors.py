@@ -1,5 +1,10 @@
 """Failures that end in a message instead of a traceback."""
 
+import re
+
+# safetensors, tokenizers and torch each report a failed write in a general exception.
+WRITE_ERROR = re.compile(r"\(os error \d+\)|file write failed|unexpected pos \d+|iostream error")
+
 
 class Failure(Exception):
     """The job cannot go on, and the message says why."""
@@ -21,3 +26,8 @@ def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote in one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
+
+
+def is_write_error(error: BaseException) -> bool:
+    """Whether the file system is the cause, and not a bug."""
+    return not isinstance(error, Failure) and (isinstance(error, OSError) or bool(WRITE_ERROR.search(str(error))))

@@ -28,7 +28,8 @@ def reporting_failures() -> Iterator[None]:
     except Failure as error:
         if not console.is_main():
             time.sleep(SECONDS_FOR_RANK_0)
-        _leave(f"error: {rank * (not console.is_main())}{error}", error.status)
+        trace = traceback.format_exc() if os.environ.get("STILLHOUSE_DEBUG") else ""
+        _leave(f"{trace}error: {rank * (not console.is_main())}{error}", error.status)
     except OSError as error:
         _leave(traceback.format_exc() if os.environ.get("STILLHOUSE_DEBUG") else f"error: {rank}{error}", 1)
     except Exception as error:

@@ -35,6 +35,7 @@ class Loop:
     ) -> None:
         """`info` goes into every checkpoint unchanged."""
         self.shrinker = shrinker
+        self._kept = task.keep().contents() if backend.ranks.main else {}
         self.task, self.backend, self.sampler, self.schedule, self.info = task, backend, sampler, schedule, info
         self.recipe, self.ranks = task.recipe, backend.ranks
         self.step = 0
@@ -85,7 +86,7 @@ class Loop:
                 interrupted = outcome.stop and self.step < last
                 if not interrupted and (self.step == self.schedule.steps or self._is_due(train.eval_every)):
                     self._validate()
-                if outcome.stop or self.step == last:
+                if outcome.stop or self.step in (last, self.branch_step):
                     self._save(needed=True)
                 elif outcome.save or self._is_due(self.recipe.checkpoint.every):
                     self._save(needed=False)
@@ -104,6 +105,11 @@ class Loop:
 
     def validate(self) -> dict[str, Any]:
         return self.shrinker.retrying(lambda: validate(self.task, self.ranks, self.backend.computing()))
+
+    @property
+    def branch_step(self) -> int | None:
+        """Its checkpoint is kept, so that the finished run can be made longer."""
+        return self.schedule.branch_step(bool(self.recipe.train.epochs))
 
     def _is_due(self, every: int | None) -> bool:
         return bool(every and self.step % every == 0)
@@ -129,7 +135,7 @@ class Loop:
         val = self.validate()
         self.validations.add(self.step, val)
         if self.logbook and val:
-            self.logbook.write(self.step, flatten(val, "val/", "/"))
+            self.logbook.write(self.step, flatten(val, "val/", "/") | {"val_set": self.info["val_set"]})
         if shown := [f"{name} {value:.4g}" for name, value in val.items() if isinstance(value, float)]:
             console.say(f"Validation at step {self.step}: {', '.join(shown[:4])}")
 
@@ -148,7 +154,7 @@ class Loop:
             "parts": list(self.parts),
             "recipe": self.recipe.model_dump(mode="json"),
         }
-        self.checkpoints.save(self.backend, facts | self.info)
+        self.checkpoints.save(self.backend, facts | self.info, self._kept)
         if self.ranks.main:
-            self.checkpoints.prune(self.recipe.checkpoint)
+            self.checkpoints.prune(self.recipe.checkpoint, self.branch_step)
         self._saved_at = time.monotonic()

@@ -9,7 +9,7 @@ import torch
 from stillhouse import console
 from stillhouse.corpus.examples import Corpus
 from stillhouse.engine.launch_config import Launch
-from stillhouse.engine.precision import DTYPES
+from stillhouse.engine.precision import DTYPES, native_precision
 from stillhouse.engine.ranks import Ranks, host_memory_share
 from stillhouse.errors import UserError
 from stillhouse.models import footprint
@@ -203,25 +203,37 @@ def capacity(recipe: Recipe, device: torch.device) -> float:
     return host_memory_share()
 
 
-def settle(task: Task, ranks: Ranks) -> None:
-    """Settles the micro-batch size and gradient checkpointing, and refuses a job whose weights alone cannot fit."""
-    recipe, train, longest = task.recipe, task.recipe.train, task.corpus.longest
-    room = min(ranks.gather(capacity(recipe, ranks.device)))
-    if train.max_memory and ranks.device.type == "cuda":
-        torch.cuda.set_per_process_memory_fraction(
-            min(room / torch.cuda.mem_get_info(ranks.device)[1], 1.0), ranks.device
-        )
-    # On mixed cards, all ranks plan for the oldest, so that they choose alike.
-    device = min(ranks.gather(Device.of(ranks.device, train.precision)), key=lambda device: device.fast_gqa)
-    estimate = Estimate(recipe, task.config, task.teacher_width, Launch.of(ranks), device, task.corpus)
-    tokens, checkpointing = estimate.choose(room, longest)
-    peak = estimate.peak(max(tokens, longest), checkpointing)
-    verdict = (
+def _verdict(estimate: Estimate, peak: float, room: float) -> str:
+    return (
         f"training needs about {console.size(peak)} on each device, and {console.size(room)} is free. "
         f"Try one of these:{estimate.remedy()}"
     )
+
+
+def require_room(recipe: Recipe, config: Any, teacher_width: int, corpus: Corpus, ranks: Ranks) -> None:
+    """Refuses a job whose weights alone cannot fit on this rank's device. It settles the recipe's precision."""
+    if recipe.train.precision == "auto":
+        recipe.set("train.precision", native_precision(ranks.device))
+    device = Device.of(ranks.device, recipe.train.precision)
+    estimate = Estimate(recipe, config, teacher_width, Launch.of(ranks), device, corpus)
+    if estimate.least > (room := capacity(recipe, ranks.device)):
+        raise UserError(_verdict(estimate, estimate.peak(corpus.longest, checkpointing=True), room))
+
+
+def settle(task: Task, ranks: Ranks) -> None:
+    """Settles the micro-batch size and gradient checkpointing, and refuses a job whose weights alone cannot fit."""
+    recipe, train, longest = task.recipe, task.recipe.train, task.corpus.longest
+    # On mixed cards, all ranks plan for the smallest and the oldest, so that they choose alike.
+    room = min(ranks.gather(capacity(recipe, ranks.device)))
+    device = min(ranks.gather(Device.of(ranks.device, train.precision)), key=lambda device: device.fast_gqa)
+    if train.max_memory and ranks.device.type == "cuda":
+        total = torch.cuda.mem_get_info(ranks.device)[1]
+        torch.cuda.set_per_process_memory_fraction(min(room / total, 1.0), ranks.device)
+    estimate = Estimate(recipe, task.config, task.teacher_width, Launch.of(ranks), device, task.corpus)
+    tokens, checkpointing = estimate.choose(room, longest)
+    peak = estimate.peak(max(tokens, longest), checkpointing)
     if estimate.least > room:
-        raise UserError(verdict)
+        raise UserError(_verdict(estimate, peak, room))
     if peak > room:
-        console.warn(verdict)
+        console.warn(_verdict(estimate, peak, room))
     train.micro_batch_tokens, train.gradient_checkpointing = tokens, checkpointing

@@ -70,7 +70,7 @@ def plan(recipe: Recipe, card: int | None) -> None:
         stages.append(Stage("student's features", estimate.model.frozen_bytes * 1.2, PROCESS, features))
     loaded = 4 * estimate.model.trained + estimate.model.frozen_bytes
     whole = 4 * (estimate.model.trained + estimate.model.frozen)  # an export is in fp32
-    saved = estimate.model.trained * (4 + memory.OPTIMIZER_BYTES[recipe.optim.name]) * (recipe.checkpoint.keep + 2)
+    saved = estimate.model.trained * (4 + memory.OPTIMIZER_BYTES[recipe.optim.name]) * (recipe.checkpoint.keep + 3)
     stages += [
         Stage("training", peak, (PROCESS + loaded) * ranks.size + estimate.host, saved),
         Stage("export", 0, PROCESS + whole + estimate.host, whole),

@@ -113,7 +113,8 @@ class Data(Section):
     sources: Annotated[list[Source], OneOrMany] = key([], "Where the examples come from.")
     max_len: Annotated[int, Field(ge=2)] = key(1024, "Most tokens in an example. The default shrinks to fit the model.")
     val_size: Amount | None = key(
-        None, "Examples held out; 0 for none. Default: a tenth, up to 128; for `pretrain` all windows."
+        None,
+        "Examples held out; 0 for none. Default: a tenth, up to 128; for text, [windows](pretraining.md#validation).",
     )
     seed: Amount = key(0, "Seeds the split and the choice that `limit` makes.")
     limit: Count | None = key(None, "Keep this many training examples.")
@@ -173,7 +174,9 @@ class Train(Section):
     packing: bool = key(True, "Pack examples without padding, if the model passes the isolation check.")
     threads: Auto | Count = key("auto", "CPU threads per rank.")
     deterministic: bool = key(False, "Use deterministic CUDA kernels.")
-    eval_every: Amount = key(100, "Steps between validations; 0 for only at the end.")
+    eval_every: Amount = key(
+        100, "Steps between validations; 0 for only at the end. The default grows to keep them under 5% of the run."
+    )
     stop_at: Count | None = key(None, "Checkpoint and leave at this step. The schedule is unchanged.")
 
     @model_validator(mode="after")
@@ -191,7 +194,7 @@ class Optim(Section):
     weight_decay: Weight = key(0.01, "Applied to matrices, not to biases and norms.")
     clip: Weight | None = key(1.0, "Largest gradient norm; 0 for no clipping.")
     schedule: Literal["wsd", "cosine", "constant"] = key("wsd", "`wsd` is warm-up, stable, linear decay.")
-    warmup_steps: Amount = key(10, "Steps of linear warm-up.")
+    warmup_steps: Amount = key(10, "Steps of linear warm-up. The default shrinks to half of a short run.")
     decay_steps: Amount | None = key(None, "Steps of WSD's decay. Default: a fifth of the run.")
 
 
@@ -203,9 +206,11 @@ class Guard(Section):
 
 
 class Checkpointing(Section):
-    every: Amount | None = key(None, "Steps between checkpoints; 0 for none by step. Default: `train.eval_every`.")
+    every: Amount | None = key(
+        None, "Steps between checkpoints; 0 for none by step. Default: `train.eval_every`, as given or 100."
+    )
     minutes: Positive | None = key(30.0, "Also save when this long has passed since the last checkpoint.")
-    keep: Count = key(2, "How many of the newest to keep, beside the best.")
+    keep: Count = key(2, "How many of the newest to keep, beside the best and the one before the decay.")
     resume_from: Location | None = key(None, "A checkpoint folder to start from, instead of the run's newest.")
     allow_changes: bool = key(False, "Resume although the recipe or the data changed.")
 

@@ -34,7 +34,7 @@ Loader.add_implicit_resolver(
 
 
 def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
-    tree = _read(path.expanduser())
+    tree = read_recipe_file(path.expanduser())
     tree.setdefault("out", f"runs/{path.stem}")
     return parse_recipe(tree, overrides, str(path))
 
@@ -61,7 +61,7 @@ def recipe_keys(section: type[Section] = Recipe, prefix: str = "") -> Iterator[t
                 yield from recipe_keys(kind, f"{prefix}{name}.")
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_recipe_file(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise UserError(f"{path}: no such recipe file; `stillhouse init DIR` writes some to start from")
     try:

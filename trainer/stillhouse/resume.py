@@ -2,16 +2,18 @@
 
 import shutil
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from stillhouse import console, storage
+from stillhouse import console, ownership, storage
 from stillhouse.corpus.sampler import Sampler
 from stillhouse.engine import changes, generators
 from stillhouse.engine.checkpoints import Checkpoint, Checkpoints, open_checkpoint
 from stillhouse.engine.ranks import Ranks
 from stillhouse.engine.schedule import Schedule
 from stillhouse.errors import UserError
+from stillhouse.health.logbook import LOG, METRICS
 from stillhouse.loop import Loop
 from stillhouse.recipe import Recipe
 from stillhouse.tasks.teaching import teacher_must_run
@@ -29,13 +31,8 @@ def _search(recipe: Recipe) -> list[Checkpoint]:
     own = Checkpoints(out)
     own.clear_temporary()
     if not named:
-        if newest := own.newest_sound(set_aside=True):
-            return [newest]
-        if (out / "model").exists():
-            raise UserError(
-                f"{out} holds a model but no checkpoint to go on from; set `out` to a new folder, or delete this one"
-            )
-        return []
+        newest = own.newest_sound(set_aside=True)
+        return [newest] if newest else []
     found = []
     with suppress(UserError):  # the named checkpoint may be the user's answer to just this
         newest = own.newest_sound(set_aside=True)
@@ -56,12 +53,55 @@ def refuse_early(recipe: Recipe, candidates: list[Checkpoint]) -> None:
         raise changes.refuse(found[-1], candidates[-1])
 
 
+def default_warm_up(usual: int, steps: int) -> int:
+    return min(usual, steps // 2)
+
+
+def plan_schedule(
+    recipe: Recipe, sampler: Sampler, fingerprints: dict[str, Any], candidates: list[Checkpoint]
+) -> tuple[Schedule, Checkpoint | None]:
+    """The run's schedule, and the checkpoint to go on from."""
+    optim, usual = recipe.optim, recipe.optim.warmup_steps
+    fits_warm_up = not recipe.given("optim.warmup_steps")
+    if fits_warm_up and candidates:  # a run that has begun keeps the default that it began with
+        begun = candidates[0].schedule
+        if begun.warmup_steps == default_warm_up(usual, begun.steps) or candidates[0].info.get("fitted_warm_up"):
+            optim.warmup_steps = begun.warmup_steps
+    steps = count_steps(recipe, sampler, fingerprints, candidates)
+    if fits_warm_up and not candidates:
+        optim.warmup_steps = default_warm_up(usual, steps)
+    schedule = Schedule.of(optim, steps)
+
+    named, allowed = recipe.checkpoint.resume_from, recipe.checkpoint.allow_changes
+    newest = candidates[0] if candidates and not allowed and (not named or len(candidates) > 1) else None
+    if newest and changes.only_lengthens(recipe, fingerprints, schedule, newest):
+        finished = newest.step >= newest.schedule.steps
+        if finished and fits_warm_up and not named and optim.warmup_steps < default_warm_up(usual, steps):
+            optim.warmup_steps = default_warm_up(usual, steps)
+            console.say("The longer run has a longer warm-up, so it starts from the first step")
+            return Schedule.of(optim, steps), None
+        candidates = [*_before_the_decay(recipe, schedule, newest), *candidates]
+    return schedule, choose(recipe, fingerprints, schedule, candidates)
+
+
+def _before_the_decay(recipe: Recipe, schedule: Schedule, newest: Checkpoint) -> list[Checkpoint]:
+    """If `newest` has left the longer schedule: the last sound checkpoint of its run that has not."""
+    own = Checkpoints(Path(recipe.out))
+    last_shared = own.path(changes.shared_steps(recipe, schedule, newest))
+    if newest.folder.name <= last_shared.name:
+        return []
+    earlier = (checkpoint for checkpoint in reversed(own.all()) if checkpoint.folder.name <= last_shared.name)
+    return list(
+        islice((checkpoint for checkpoint in earlier if not storage.damage(checkpoint.folder, thorough=True)), 1)
+    )
+
+
 def count_steps(recipe: Recipe, sampler: Sampler, fingerprints: dict[str, Any], candidates: list[Checkpoint]) -> int:
     """Turning epochs into steps walks through the data, so a resume takes the count from its checkpoint."""
     if recipe.train.steps:
         return recipe.train.steps
     for checkpoint in candidates:
-        old = Schedule(**checkpoint.info["schedule"])
+        old = checkpoint.schedule
         if checkpoint.info["recipe"]["train"]["epochs"] == recipe.train.epochs and not changes.conflicts(
             recipe, fingerprints, old, checkpoint
         ):
@@ -86,35 +126,52 @@ def choose(
         if len(candidates) > 1:
             raise changes.refuse(conflicts[0], candidates[0])
         raise UserError(f"{out} holds another run than that of {chosen.folder}; set `out` to a new folder")
-    if found:
-        console.warn("going on although the run has changed:" + "".join(f"\n  {line}" for line in found))
     return chosen
 
 
-def is_finished(recipe: Recipe, schedule: Schedule, checkpoint: Checkpoint | None) -> bool:
+def warn_of_changes(recipe: Recipe, fingerprints: dict[str, Any], schedule: Schedule, checkpoint: Checkpoint) -> None:
+    if found := changes.conflicts(recipe, fingerprints, schedule, checkpoint):
+        console.warn("going on although the run has changed:" + "".join(f"\n  {line}" for line in found))
+
+
+def has_other_data(checkpoint: Checkpoint, info: dict[str, Any]) -> bool:
+    """Then the data is read from its start, and `train.epochs` counts from there."""
+    old = checkpoint.info
+    return old["fingerprints"]["data"] != info["fingerprints"]["data"] or old["shares"] != info["shares"]
+
+
+def finished_summary(
+    recipe: Recipe, schedule: Schedule, checkpoint: Checkpoint | None, info: dict[str, Any]
+) -> dict[str, Any] | None:
+    """The run's summary, if there is nothing left to train or to export."""
     out = Path(recipe.out)
-    if not (
-        checkpoint and checkpoint.run == out.resolve() and (out / "summary.json").exists() and (out / "model").is_dir()
-    ):
-        return False
-    summary = storage.read_json(out / "summary.json")
-    return summary["finished"] and summary["step"] == checkpoint.step >= schedule.steps
+    if not checkpoint or checkpoint.run != out.resolve() or checkpoint.step < schedule.steps:
+        return None
+    if recipe.train.epochs and has_other_data(checkpoint, info):
+        return None
+    path = out / "summary.json"
+    if not path.exists() or ownership.is_theirs(path) or not ownership.Export(out / "model").is_whole():
+        return None
+    summary = storage.read_json(path)
+    updated = summary["health"]["skipped"] < summary["health"]["steps"]
+    return summary if summary["finished"] and summary["step"] == checkpoint.step and updated else None
 
 
-def clear_the_way(recipe: Recipe, checkpoint: Checkpoint) -> None:
+def clear_the_way(recipe: Recipe, checkpoint: Checkpoint | None) -> None:
     """Sets aside what the run's folder holds of another history than the one that it continues."""
     out = Path(recipe.out)
     own = Checkpoints(out)
-    last = own.path(checkpoint.step).name if checkpoint.run == out.resolve() else ""
+    last = own.path(checkpoint.step).name if checkpoint and checkpoint.run == out.resolve() else ""
     if others := [other.folder for other in own.all() if other.folder.name > last]:
         aside = storage.unused(out / "superseded")
         (aside / "checkpoints").mkdir(parents=True)
-        for file in filter(Path.is_file, out.iterdir()):
-            shutil.copy(file, aside)
-        for folder in [*out.glob("model"), *others]:  # the newest goes last, so that a kill changes no decision
-            shutil.move(folder, aside / folder.relative_to(out))
-        console.say(f"What this run had made beyond that checkpoint is now in {aside}")
-    own.prune(recipe.checkpoint)  # a kill may have come between a save and its pruning
+        for name in ("recipe.yaml", "summary.json", "curves.png", METRICS, LOG):
+            if (out / name).is_file():
+                shutil.copy(out / name, aside)
+        ownership.Export(out / "model").move_to(aside / "model")
+        for folder in others:  # the newest goes last, so that a kill changes no decision
+            storage.set_aside(folder, aside / "checkpoints" / folder.name)
+        console.say(f"What this run had made beyond its starting point is now in {aside}")
 
 
 def restore(loop: Loop, checkpoint: Checkpoint) -> None:
@@ -124,9 +181,11 @@ def restore(loop: Loop, checkpoint: Checkpoint) -> None:
         checkpoint.load_optimizer(loop.backend)
     else:
         console.warn("the optimizer has changed, so its state starts afresh")
-    if old["fingerprints"]["data"] != loop.info["fingerprints"]["data"] or old["shares"] != loop.info["shares"]:
+    if has_other_data(checkpoint, loop.info):
         console.warn("the data or its mix has changed, so it is read from its start")
         del parts["sampler"]
+    if old.get("val_set", loop.info["val_set"]) != loop.info["val_set"]:
+        del parts["validations"]  # they are of another validation set
     checkpoint.restore(parts)
     loop.step = checkpoint.step
     if recipe.train.epochs and recipe.checkpoint.allow_changes:  # the count of steps assumed an unchanged run

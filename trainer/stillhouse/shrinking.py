@@ -14,7 +14,6 @@ from stillhouse.recipe import Recipe
 from stillhouse.tasks.base import Task
 
 T = TypeVar("T")
-NOTES = "out-of-memory"  # a folder in the run's, with a file from each rank that ran out
 
 
 class Shrinker:
@@ -22,7 +21,8 @@ class Shrinker:
 
     def __init__(self, task: Task, ranks: Ranks, hardware: dict[str, Any]) -> None:
         self.task, self.ranks, self.hardware = task, ranks, hardware
-        self._train, self._notes = task.recipe.train, Path(task.recipe.out, NOTES)
+        self._train, self._notes = task.recipe.train, Path(task.recipe.out, storage.NOTES)
+        self.has_shrunk = False
         self._may_cut = self._train.micro_batch_tokens == "auto"
         self._may_recompute = self._train.gradient_checkpointing == "auto" and task.recipe.trains_student
 
@@ -58,6 +58,7 @@ class Shrinker:
             release_memory()
             settings, recomputed = self._leaner(), self._train.gradient_checkpointing
             self._adopt(settings)
+            self.has_shrunk = True
             if self._train.gradient_checkpointing != recomputed:
                 self.task.recompute_activations()
             console.warn(f"out of memory; going on with {_spell(settings)}, and the same examples in each step")
@@ -70,13 +71,15 @@ class Shrinker:
         except (RuntimeError, MemoryError) as error:
             if not (is_out_of_memory(error) and (settings := self._leaner())):
                 raise
-            storage.write_json(self._notes / f"rank-{self.ranks.rank}.json", {"hardware": self.hardware} | settings)
+            storage.write_json(
+                self._notes / f"out-of-memory-{self.ranks.rank}.json", {"hardware": self.hardware} | settings
+            )
             raise Failure(f"out of memory; run the same command again, and it will use {_spell(settings)}") from None
 
     def read_notes(self) -> None:
         """Shrinks the chosen settings to those that an earlier start on this hardware left."""
         notes = []
-        for file in self._notes.glob("rank-*.json"):
+        for file in self._notes.glob("out-of-memory-*.json"):
             with suppress(OSError, UserError):
                 notes.append(storage.read_json(file))
         for note in self.ranks.gather(notes)[0]:

@@ -1,4 +1,7 @@
-"""Durable files: atomic writes, checksums, fingerprints and locks."""
+"""Durable files: atomic writes, checksums, fingerprints and locks.
+
+Nothing here removes or overwrites anything but our own drafts. ownership.py does the rest of that.
+"""
 
 import hashlib
 import json
@@ -15,9 +18,11 @@ from typing import Any
 from filelock import FileLock
 
 from stillhouse import console
-from stillhouse.errors import UserError
+from stillhouse.errors import Failure, UserError, first_line, is_write_error
 
 MANIFEST = "manifest.json"
+NOTES = ".stillhouse"  # a hidden folder for what we must remember about the files beside it
+PRIVATE = re.compile(rf"\..+\.(tmp|spool)|{re.escape(NOTES)}")  # the names that only we use
 REMEMBER_DIGESTS_FROM = 4 * 2**20
 
 
@@ -59,8 +64,13 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def remove(path: Path) -> None:
-    if path.is_dir():
+def _is_private(path: Path) -> bool:
+    return any(PRIVATE.fullmatch(name) for name in (path.name, path.parent.name))
+
+
+def remove_private(path: Path) -> None:
+    assert _is_private(path), path
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
@@ -73,48 +83,72 @@ def temporary(path: Path) -> Path:
 
 def unused(path: Path) -> Path:
     """`path`, with a number added if it is taken."""
-    places = chain([path], (path.with_name(f"{path.name}-{n}") for n in count(1)))
-    return next(place for place in places if not place.exists())
+    places = chain([path], (path.with_stem(f"{path.stem}-{n}") for n in count(1)))
+    return next(place for place in places if not os.path.lexists(place))
+
+
+def set_aside(path: Path, to: Path) -> Path:
+    """Moves a file or folder that is in the way to `to`, or to a free name like it."""
+    to.parent.mkdir(parents=True, exist_ok=True)
+    return Path(shutil.move(path, unused(to)))
+
+
+def is_free(path: Path) -> bool:
+    """Whether there is nothing at `path`, or only an empty folder."""
+    return not os.path.lexists(path) or (path.is_dir() and not any(path.iterdir()))
 
 
 def require_empty(folder: Path, option: str) -> None:
-    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+    if not is_free(folder):
         raise UserError(f"{option}: {folder} is not an empty folder; choose another")
 
 
-def commit(draft: Path, path: Path) -> None:
-    """Syncs a finished file or folder and renames it to `path`, replacing what is there."""
+def sync_all(draft: Path) -> None:
     for part in (*draft.rglob("*"), draft):
         sync(part)
-    if path.is_dir():
-        discard(path)
+
+
+def commit(draft: Path, path: Path) -> None:
+    """Syncs a finished file or folder, and renames it to `path`, which must be free."""
+    if not (is_free(path) or _is_private(path)):
+        raise UserError(f"{path} is in the way; move it, and run the command again")
+    sync_all(draft)
     draft.replace(path)
     sync(path.parent)
 
 
-def discard(folder: Path) -> None:
-    """Deletes a folder so that a kill leaves no half of it under its name."""
-    doomed = temporary(folder.with_name(f"{folder.name}.old"))
-    remove(doomed)
-    remove(folder.rename(doomed))
+@contextmanager
+def drafting(path: Path, folder: bool = False) -> Iterator[Path]:
+    """Yields a temporary file name, or an empty folder, beside `path`. A full disk's error gets `path` in it."""
+    draft = temporary(path)
+    try:
+        remove_private(draft)
+        (draft if folder else draft.parent).mkdir(parents=True, exist_ok=True)
+        yield draft
+    except Exception as error:
+        if not is_write_error(error) or _is_private(path.parent):  # a draft around this one has the better name
+            raise
+        raise Failure(f"writing {path} failed (is the disk full?): {first_line(error)}") from None
+    finally:
+        with suppress(OSError):
+            remove_private(draft)
 
 
 @contextmanager
 def atomic(path: Path, folder: bool = False) -> Iterator[Path]:
-    """Yields a temporary file name, or an empty folder, that becomes `path` if the block succeeds."""
-    draft = temporary(path)
-    remove(draft)
-    (draft if folder else draft.parent).mkdir(parents=True, exist_ok=True)
-    try:
+    """Yields a draft that becomes `path` if the block succeeds."""
+    with drafting(path, folder) as draft:
         yield draft
         commit(draft, path)
-    finally:
-        remove(draft)
+
+
+def json_text(value: Any) -> str:
+    return json.dumps(value, indent=2) + "\n"
 
 
 def write_json(path: Path, value: Any) -> None:
     with atomic(path) as draft:
-        draft.write_text(json.dumps(value, indent=2) + "\n")
+        draft.write_text(json_text(value))
 
 
 def read_json(path: Path) -> Any:
@@ -131,11 +165,15 @@ def check_version(meta: dict[str, Any], supported: int, folder: Path) -> None:
         )
 
 
-def seal(folder: Path) -> None:
+def manifest_entry(file: Path) -> dict[str, Any]:
+    return {"bytes": file.stat().st_size, "sha256": read_digest(file)}
+
+
+def seal(folder: Path, manifest: str = MANIFEST) -> None:
     """Records the size and checksum of every file in a folder."""
     files = sorted(path for path in folder.rglob("*") if path.is_file())
-    entries = {str(f.relative_to(folder)): {"bytes": f.stat().st_size, "sha256": read_digest(f)} for f in files}
-    write_json(folder / MANIFEST, {"files": entries})
+    entries = {str(f.relative_to(folder)): manifest_entry(f) for f in files}
+    write_json(folder / manifest, {"files": entries})
 
 
 def damage(folder: Path, thorough: bool = False) -> str | None:
@@ -149,7 +187,7 @@ def damage(folder: Path, thorough: bool = False) -> str | None:
                 return f"{name} has {path.stat().st_size} bytes instead of {entry['bytes']}"
             if (read_digest if thorough else digest)(path) != entry["sha256"]:
                 return f"{name} does not match its checksum"
-    except (FileNotFoundError, ValueError, KeyError):
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError):
         return f"{MANIFEST} is missing or unreadable"
     return None
 
@@ -169,9 +207,14 @@ def build_once(folder: Path) -> Iterator[bool]:
         return
     with lock(folder):
         if folder.exists() and (problem := damage(folder)):
-            console.warn(f"{folder} is damaged ({problem}); making it again")
-            discard(folder)
+            aside = set_aside(folder, folder.with_name(f"damaged-{folder.name}"))
+            console.warn(f"{folder} is damaged ({problem}); moved it to {aside}, and making it again")
         yield not folder.exists()
+
+
+def remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def free_bytes(path: Path) -> int:

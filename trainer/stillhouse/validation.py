@@ -1,5 +1,6 @@
 """Validation that counts each example once on any number of ranks, and leaves training's generators alone."""
 
+import math
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
@@ -8,13 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stillhouse import storage
 from stillhouse.corpus.batching import deal
-from stillhouse.corpus.examples import Examples
+from stillhouse.corpus.examples import Examples, Sample, read_all
 from stillhouse.corpus.sampler import Draw
 from stillhouse.engine.ranks import Ranks
 from stillhouse.tasks.base import Task
 
 DEALT_AT_ONCE = 1024
+FINGERPRINTED = 128  # examples
+# A forward pass costs about a third of a step, so this many validated tokens per trained one stay under 5% of a run.
+DEFAULT_BUDGET = 0.13
+SMALLEST_SAMPLE = 2**14  # tokens
 
 
 @dataclass
@@ -36,6 +42,29 @@ class Validations:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+
+
+def validation_fingerprint(task: Task) -> str:
+    """It is the same for two runs if their validation losses can be compared."""
+    examples = read_all(Sample(task.validation_set, FINGERPRINTED))
+    content = [[e.ids.tolist(), None if e.weights is None else e.weights.tolist()] for e in examples]
+    return storage.fingerprint([task.loss_settings(), len(task.validation_set), content])
+
+
+def default_windows(run_tokens: int, window: int) -> int:
+    """How many windows of text a run validates on: about a hundredth of its tokens.
+
+    The tokens are a power of two, so that runs of about the same length have the same windows.
+    """
+    tokens = max(2 ** math.floor(math.log2(run_tokens / 100)), SMALLEST_SAMPLE)
+    return math.ceil(tokens / window)
+
+
+def default_interval(usual: int, steps: int, batch_tokens: int, examples: Examples) -> int:
+    """The least multiple of `usual` steps that keeps a run's validations, with its first and last, within budget."""
+    tokens = sum(map(examples.size, range(len(examples))))
+    after_the_first = max(math.floor(DEFAULT_BUDGET * steps * batch_tokens / max(tokens, 1)) - 1, 1)
+    return usual * math.ceil(steps / after_the_first / usual)
 
 
 def validate(

@@ -30,7 +30,9 @@ def sample_workloads(recipe: Recipe, corpus: Corpus, budget: int, ranks: int, on
     """Those of a language model's first micro-batches of `budget` tokens, and that of the longest example."""
     mix = shares(corpus, [source.weight for source in recipe.data.sources])
     sampler = Sampler(mix, recipe.train.batch_tokens, recipe.seed, recipe.train.epochs)
-    steps = (deal(draws, ranks, budget, padded=False)[0] for draws in iter(sampler.next_step, []))
+    steps = (
+        deal(draws, ranks, budget, padded=False)[0] for draws in islice(iter(sampler.next_step, []), recipe.train.steps)
+    )
     batches = ((batch, len(step) > 1) for step in steps for batch in step if batch)
     found = [
         _workload([draw.read() for draw in batch], accumulates, on_gpu)

@@ -29,6 +29,7 @@ def train_bpe(cache_dir: Path, reader: Reader, size: int) -> Path:
                 vocab_size=size, special_tokens=[BOS, EOS], initial_alphabet=alphabet, show_progress=False
             )
             bpe.train_from_iterator(list(_sample(reader, weights)), trainer)
+            reader.require_unchanged()
             if bpe.get_vocab_size() < size:
                 console.warn(f"the text has only enough pairs for {bpe.get_vocab_size():,} tokens")
             with storage.atomic(folder, folder=True) as draft:

@@ -73,6 +73,29 @@ class Subset:
 
 
 @dataclass
+class Sample:
+    """At most `most` examples of a split, evenly spaced."""
+
+    examples: Examples
+    most: int
+
+    def __len__(self) -> int:
+        return min(self.most, len(self.examples))
+
+    def _row(self, index: int) -> int:
+        return index * len(self.examples) // len(self)
+
+    def __getitem__(self, index: int) -> Example:
+        return self.examples[self._row(index)]
+
+    def size(self, index: int) -> int:
+        return self.examples.size(self._row(index))
+
+    def weight(self, index: int) -> float:
+        return self.examples.weight(self._row(index))
+
+
+@dataclass
 class Corpus:
     splits: dict[str, Examples]  # train and val; prompts also have special and probe
     sources: list[list[int]]  # [examples, tokens] of each source; the train split holds them in this order

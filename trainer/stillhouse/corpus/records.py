@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -47,6 +47,16 @@ class Reader:
         for source, files in zip(self.sources, self.files, strict=True):
             self._first_file.append(len(self.names))
             self.names += [source.path] if is_streamed(source) else map(str, files)
+        self._stamps = {file: _stamp(file) for files in self.files for file in files}
+
+    def require_unchanged(self, numbers: Iterable[int] | None = None) -> None:
+        """Call it after reading and before storing, or new content could be stored under the old one's fingerprint.
+
+        `numbers` are indices into `names`. The default is all files.
+        """
+        for file in self._stamps if numbers is None else (Path(self.names[number]) for number in numbers):
+            if file in self._stamps and _stamp(file) != self._stamps[file]:
+                raise UserError(f"{file} changed while it was being read; run the command again once it is written")
 
     def fingerprint(self) -> str:
         """Of the content and of how it is read. A hub data set goes by its name and revision."""
@@ -131,6 +141,14 @@ class Reader:
             return True
         lengths = [len(list(islice(read_lines(file), 10))) for file in sample]
         return max(lengths) < 10 and lengths.count(1) > len(sample) / 2
+
+
+def _stamp(file: Path) -> tuple[int, ...]:
+    """It changes with every write, even one that is then undone."""
+    if not file.exists():
+        return ()
+    stat = file.stat()
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
 def lower_keys(fields: dict[str, Any]) -> dict[str, Any]:

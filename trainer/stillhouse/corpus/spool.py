@@ -1,6 +1,5 @@
 """One source's tokens on disk, written only as far as they are needed, and continued after a kill."""
 
-import os
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain, islice
@@ -9,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from stillhouse import storage
+from stillhouse import ownership, storage
 from stillhouse.corpus.documents import DocumentEncoder
 from stillhouse.corpus.records import Reader, Record, only_text
 from stillhouse.corpus.store import map_file
@@ -41,7 +40,7 @@ class Spool:
         self.exhausted = state.get("exhausted", False)
         for path, size in ((self.ids_path, self.tokens * self.dtype.itemsize), (self.ends_path, self.documents * 8)):
             path.touch()
-            os.truncate(path, size)
+            ownership.cut_back(path, size)
         self._texts = read_texts(reader, index)
         self._pool = ThreadPoolExecutor(2)
         self._encoded = self._encode_ahead(islice(self._texts, self.records, None))
@@ -60,6 +59,8 @@ class Spool:
     def grow(self) -> None:
         """Tokenises one more batch, or finds that the source has ended."""
         batch, pieces = next(self._encoded, ([], []))
+        # What is spooled outlives this job. A source that ends may have ended early, so then all files count.
+        self.reader.require_unchanged({record.file for record, _ in batch} or None)
         lengths = np.fromiter(map(len, pieces), np.int64, len(pieces))
         ids = np.fromiter(chain.from_iterable(pieces), np.int64, lengths.sum())
         if len(ids) and ids.max() >= self.vocabulary:

@@ -97,6 +97,7 @@ def open_store(
         if missing:
             with storage.atomic(folder, folder=True) as draft:
                 largest_id = _write_entries(draft, entries())
+                reader.require_unchanged()
                 meta = _write_splits(draft, data, reader.counts, unique=identity["reading"] == "prompts")
                 meta |= {"largest_id": largest_id, "files": reader.names, "probes": list(data.probes)}
                 storage.write_json(

@@ -45,6 +45,7 @@ def prepare_token_files(cache_dir: Path, reader: Reader, data: Data, tokenizer: 
             spool_folder.mkdir(exist_ok=True)
             with storage.atomic(folder, folder=True) as draft:
                 meta = _write(draft, spool_folder, reader, data, tokenizer)
+                reader.require_unchanged()
                 tokenizer.save_pretrained(draft / "tokenizer")
                 meta |= {"tokenizer": tokenizer_mark, "vocab_size": len(tokenizer), "dtype": id_type(len(tokenizer))}
                 storage.write_json(
@@ -53,7 +54,7 @@ def prepare_token_files(cache_dir: Path, reader: Reader, data: Data, tokenizer: 
                 storage.seal(draft)
         if spool_folder.exists():
             with storage.lock(spool_folder):
-                storage.remove(spool_folder)
+                storage.remove_private(spool_folder)
     return folder
 
 

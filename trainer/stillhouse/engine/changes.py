@@ -14,7 +14,7 @@ from stillhouse.recipe import Recipe, flatten
 # These never touch the weights, or they name inputs whose fingerprints are compared instead.
 FREE = (
     "out", "cache_dir", "log", "checkpoint", "guard.max_skips", "train.eval_every", "train.stop_at", "train.max_memory",
-    "data.probes",
+    "data.probes", "data.chat_template",
     "model.name", "model.subfolder", "model.revision", "model.tokenizer", "model.vocab_map", "model.trust_remote_code",
     "teacher", "data.sources.path",
 )  # fmt: skip
@@ -26,7 +26,7 @@ ROUNDING = (
 # These may change as long as the steps already taken would have had the same learning rates.
 LENGTH = ("train.steps", "train.epochs", "optim.decay_steps")
 # Of the free keys: those that may be behind a changed fingerprint, and those that always are for a teacher's cache.
-NAME_INPUTS = ("teacher", "model.name", "data.probes", "data.sources.path")
+NAME_INPUTS = ("teacher", "model.name", "data.probes", "data.chat_template", "data.sources.path")
 CACHED = (
     "data.probes",
     "teacher.layers",
@@ -71,7 +71,7 @@ def stated_conflicts(recipe: Recipe, checkpoint: Checkpoint) -> list[str]:
     return [
         line
         for key, line in _recipe_changes(recipe, checkpoint).items()
-        if recipe.given(key) and new.get(key) not in ([], "auto") and key != "data.chat_template"
+        if recipe.given(key) and new.get(key) not in ([], "auto")
         if not _is_among(key, FREE + ROUNDING + LENGTH) or _is_among(key, CACHED)
     ]
 
@@ -83,19 +83,27 @@ def conflicts(recipe: Recipe, fingerprints: dict[str, str], schedule: Schedule, 
     if inputs := _changed(checkpoint.info["fingerprints"], fingerprints):
         found += [line for key, line in changes.items() if _is_among(key, NAME_INPUTS)]
         found += [f"the fingerprint of the {line}" for line in inputs.values()]
-    if lengths := [line for key, line in changes.items() if key in LENGTH]:
-        old = _unaffected_steps(Schedule(**checkpoint.info["schedule"]), checkpoint.info["recipe"]["train"]["epochs"])
-        if checkpoint.step > (shared := min(old, _unaffected_steps(schedule, recipe.train.epochs))):
-            siblings = Checkpoints(checkpoint.folder.parent.parent)
-            earlier = [other.folder for other in siblings.all() if other.folder <= siblings.path(shared)]
-            way_out = f"set checkpoint.resume_from={earlier[-1]}" if earlier else "no checkpoint of those is left"
-            found += [*lengths, f"(the two schedules agree only up to step {shared}; {way_out})"]
+    lengths = [line for key, line in changes.items() if key in LENGTH]
+    shared = shared_steps(recipe, schedule, checkpoint)
+    if lengths and checkpoint.step > shared:
+        siblings = Checkpoints(checkpoint.folder.parent.parent)
+        earlier = [other.folder for other in siblings.all() if other.folder <= siblings.path(shared)]
+        way_out = f"set checkpoint.resume_from={earlier[-1]}" if earlier else "no checkpoint of those is left"
+        found += [*lengths, f"(the two schedules agree only up to step {shared}; {way_out})"]
     return found
 
 
-def _unaffected_steps(schedule: Schedule, epochs: float | None) -> int:
-    """How many steps do not depend on the run's length. With epochs the last does, since it is cut short."""
-    return min(schedule.decay_after, schedule.steps - bool(epochs))
+def shared_steps(recipe: Recipe, schedule: Schedule, checkpoint: Checkpoint) -> int:
+    """How many steps the checkpoint's schedule and this one take alike."""
+    old = checkpoint.schedule.shared_steps(bool(checkpoint.info["recipe"]["train"]["epochs"]))
+    return min(old, schedule.shared_steps(bool(recipe.train.epochs)))
+
+
+def only_lengthens(recipe: Recipe, fingerprints: dict[str, str], schedule: Schedule, checkpoint: Checkpoint) -> bool:
+    """Whether the recipe is the checkpoint's but for more steps."""
+    lasting = [key for key in _recipe_changes(recipe, checkpoint) if not _is_among(key, FREE + ROUNDING + LENGTH)]
+    same_inputs = fingerprints == checkpoint.info["fingerprints"]
+    return schedule.steps > checkpoint.schedule.steps and same_inputs and not lasting
 
 
 def refuse(found: list[str], checkpoint: Checkpoint) -> UserError:

@@ -13,14 +13,16 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from stillhouse import console, storage
+from stillhouse import console, ownership, storage
 from stillhouse.engine import generators
 from stillhouse.engine.backend import Backend
+from stillhouse.engine.schedule import Schedule
 from stillhouse.engine.tensors import open_tensors, save_tensors
 from stillhouse.errors import Failure, UserError, first_line
 from stillhouse.recipe import Checkpointing
 
 VERSION = 1
+KEPT = "kept"  # the folder in a checkpoint for the run's small inputs
 
 
 class Stateful(Protocol):
@@ -43,6 +45,16 @@ class Checkpoint:
     @property
     def step(self) -> int:
         return self.info["step"]
+
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule(**self.info["schedule"])
+
+    def validated_like(self, other: "Checkpoint") -> bool:
+        """Whether the two losses measure the same thing. Release 0.1.0 recorded only the fingerprint of all data."""
+        if self.info.get("val_set") and other.info.get("val_set"):
+            return self.info["val_set"] == other.info["val_set"]
+        return self.info["fingerprints"]["data"] == other.info["fingerprints"]["data"]
 
     @property
     def run(self) -> Path:
@@ -91,6 +103,7 @@ class Checkpoints:
 
     def __init__(self, run: Path) -> None:
         self.folder = run / "checkpoints"
+        self._held: set[Path] = set()  # those that pruning has found it may not delete
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step:08d}"
@@ -100,12 +113,14 @@ class Checkpoints:
         return [Checkpoint(path) for path in sorted(self.folder.glob("step-*")) if re.fullmatch(r"step-\d+", path.name)]
 
     def best(self) -> Checkpoint | None:
-        losses = {}
+        """The one with the lowest loss on the validation set that was used last."""
+        validated = []
         for checkpoint in self.all():
-            with suppress(OSError, UserError):
+            with suppress(OSError, UserError, KeyError):
                 if checkpoint.info["val_loss"] is not None and math.isfinite(checkpoint.info["val_loss"]):
-                    losses[checkpoint.folder] = checkpoint.info["val_loss"]
-        return Checkpoint(min(losses, key=losses.__getitem__)) if losses else None
+                    validated.append(checkpoint)
+        comparable = [checkpoint for checkpoint in validated if checkpoint.validated_like(validated[-1])]
+        return min(comparable, key=lambda checkpoint: checkpoint.info["val_loss"], default=None)
 
     def newest_sound(self, set_aside: bool) -> Checkpoint | None:
         """None for a run that has never saved. If it has, and nothing sound is left, the user decides what happens."""
@@ -126,14 +141,14 @@ class Checkpoints:
         return None
 
     def set_aside(self, folder: Path, why: str) -> Path:
-        return folder.rename(storage.unused(self.folder / f"{why}-{folder.name}"))
+        return storage.set_aside(folder, self.folder / f"{why}-{folder.name}")
 
     def clear_temporary(self) -> None:
-        for leftover in self.folder.glob(".*.tmp"):
+        for leftover in self.folder.glob(".step-*.tmp"):
             with _tidying(leftover):
-                storage.remove(leftover)
+                storage.remove_private(leftover)
 
-    def save(self, backend: Backend, info: dict[str, Any]) -> None:
+    def save(self, backend: Backend, info: dict[str, Any], kept: dict[str, bytes]) -> None:
         """On every rank. `info["parts"]` names the objects that are registered with the accelerator, in order."""
         ranks, final = backend.ranks, self.path(info["step"])
         draft, doing = storage.temporary(final), f"saving {final} (earlier checkpoints are intact; is the disk full?)"
@@ -145,22 +160,31 @@ class Checkpoints:
                     storage.sync(file)
             with ranks.together(doing):
                 if ranks.main:
+                    for name, content in kept.items():
+                        (draft / KEPT / name).parent.mkdir(parents=True, exist_ok=True)
+                        (draft / KEPT / name).write_bytes(content)
                     storage.write_json(draft / "run.json", {"version": VERSION, **info})
                     storage.seal(draft)
+                    if not storage.is_free(final):
+                        self.set_aside(final, "foreign")
                     storage.commit(draft, final)
         except Failure:
             with ranks.together(doing):
                 if ranks.main:
-                    storage.remove(draft)
+                    storage.remove_private(draft)
             raise
 
-    def prune(self, settings: Checkpointing) -> None:
-        """Keeps the newest, the best, and the one that the recipe names."""
-        best, spare = self.best(), Path(settings.resume_from) if settings.resume_from else None
+    def prune(self, settings: Checkpointing, branch_step: int | None) -> None:
+        """Keeps the newest, the best, the one that the recipe names, and the one that a longer run would start from."""
+        best = self.best()
+        spared = [best and best.folder, settings.resume_from, branch_step and self.path(branch_step)]
+        keep = {Path(folder).resolve() for folder in spared if folder}
         for checkpoint in self.all()[: -settings.keep]:
-            if checkpoint != best and not (spare and checkpoint.folder.resolve() == spare.resolve()):
+            if checkpoint.folder.resolve() not in keep and checkpoint.folder not in self._held:
                 with _tidying(checkpoint.folder):
-                    storage.discard(checkpoint.folder)
+                    if not ownership.discard(checkpoint.folder):
+                        self._held.add(checkpoint.folder)
+                        console.say(f"Keeping {checkpoint.folder}, since not all in it is as Stillhouse wrote it")
 
 
 @contextmanager

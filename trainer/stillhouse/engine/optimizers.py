@@ -1,6 +1,7 @@
 """Building the recipe's optimizer."""
 
 from collections import defaultdict
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -32,11 +33,14 @@ def make_optimizers(module: nn.Module, optim: Optim, lr_scales: dict[str, float]
     return [*optimizers, _adamw(groups[False], optim)] if groups[False] else optimizers
 
 
+def require_optimizer(optim: Optim) -> None:
+    if optim.name == "adamw_8bit" and not find_spec("bitsandbytes"):
+        raise UserError("optim.name: adamw_8bit needs bitsandbytes; run `pip install bitsandbytes`")
+
+
 def _adamw(groups: list[dict[str, Any]], optim: Optim) -> Optimizer:
     if optim.name != "adamw_8bit":
         return torch.optim.AdamW(groups, optim.lr, optim.betas, optim.eps, fused=True)
-    try:
-        from bitsandbytes.optim import AdamW8bit
-    except ImportError:
-        raise UserError("optim.name: adamw_8bit needs bitsandbytes; run `pip install bitsandbytes`") from None
+    from bitsandbytes.optim import AdamW8bit
+
     return AdamW8bit(groups, optim.lr, optim.betas, optim.eps)

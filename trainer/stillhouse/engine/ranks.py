@@ -14,9 +14,9 @@ import torch.distributed as dist
 from accelerate import PartialState
 from torch import Tensor
 
-from stillhouse import console
+from stillhouse import console, storage
 from stillhouse.engine import cards
-from stillhouse.errors import Failure, UserError, first_line
+from stillhouse.errors import Failure, UserError, first_line, is_write_error
 
 # Long enough for one rank to generate probes or export while the others wait. Longer stages wait on file locks.
 TIMEOUT = timedelta(hours=2)
@@ -83,29 +83,32 @@ class Ranks:
 
     @contextmanager
     def together(self, doing: str) -> Iterator[None]:
-        """A barrier at which a failure on any rank becomes a failure on all."""
-        failure = None
+        """A barrier at which a failure on any rank becomes a failure on all. A bug keeps its traceback."""
+        failure = bug = None
         try:
             yield
         except Failure as error:
             failure = error
-        except Exception as error:  # torch and safetensors each report a full disk in their own way
+        except Exception as error:
+            bug = None if is_write_error(error) else error
             failure = Failure(f"{doing} failed{f' on rank {self.rank}' * (self.size > 1)}: {first_line(error)}")
         for failed in filter(None, self.gather(failure)):
+            if bug:
+                raise bug
             raise failed
 
     def check_shared(self, folder: Path) -> None:
         """On several machines, refuses a folder that not all of them see."""
         if self.on_one_machine:
             return
-        mark = folder / f".shared-{self.gather(uuid.uuid4().hex)[0]}"
+        mark = folder / f".shared-{self.gather(uuid.uuid4().hex)[0]}.tmp"
         with self.together(f"writing to {folder}"):
             if self.main:
                 folder.mkdir(parents=True, exist_ok=True)
                 mark.touch()
         seen = self.gather(mark.name in os.listdir(folder) if folder.is_dir() else False)
         if self.main:
-            mark.unlink()
+            storage.remove_private(mark)
         if not all(seen):
             raise UserError(
                 f"rank {seen.index(False)} does not see rank 0's {folder}; "

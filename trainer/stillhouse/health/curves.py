@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from stillhouse import storage
 from stillhouse.health.logbook import LOG
 from stillhouse.health.step_files import read_rows
 from stillhouse.health.trends import Trends
@@ -44,12 +43,13 @@ def read_curves(run: Path) -> Curves:
 
 
 def plot(runs: dict[str, Curves], path: Path) -> None:
+    """Writes a PNG, whatever the name of `path` is."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(13, 6.5))
     figure.subplots_adjust(0.05, 0.08, 0.98, 0.93 - 0.035 * math.ceil(min(len(runs), 24) / 4), 0.2, 0.18)
     for axes, (name, title) in zip(figure.subplots(2, 3, sharex=True).flat, PANELS.items(), strict=True):
-        for number, (label, curves) in enumerate(runs.items()):
+        for number, curves in enumerate(runs.values()):
             style: dict[str, Any] = {
                 "color": f"C{number % 10}",
                 "linestyle": ("-", "--", ":")[number // 10 % 3],
@@ -59,7 +59,6 @@ def plot(runs: dict[str, Curves], path: Path) -> None:
                 axes.plot(*zip(*curves.points["loss"], strict=True), alpha=0.25, **style)
             axes.plot(
                 *zip(*curves.points[name], strict=True),
-                label=label,
                 marker="o" if name == "val/loss" else "",
                 markersize=3,
                 **style,
@@ -69,6 +68,7 @@ def plot(runs: dict[str, Curves], path: Path) -> None:
         if name in ("grad_norm", "grad_dead_pct", "lr", "tokens_per_s"):
             axes.set_ylim(bottom=0)
     figure.supxlabel("step", fontsize=10)
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="upper center", ncols=4, frameon=False)
-    with storage.atomic(path) as draft:
-        figure.savefig(draft, format="png", dpi=100)
+    legend = figure.legend(figure.axes[2].lines, list(runs), loc="upper center", ncols=4, frameon=False)
+    for text in legend.get_texts():
+        text.set_parse_math(False)  # a run's name may have dollar signs
+    figure.savefig(path, format="png", dpi=100)

@@ -1,12 +1,12 @@
-"""A run's record: metrics.csv, log.jsonl and wandb. Only rank 0 writes it."""
+"""A run's record: metrics.csv, log.jsonl and wandb. Only rank 0 writes it, and no fault in it stops the run."""
 
-import json
-import shutil
-from contextlib import suppress
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from stillhouse import storage
+from stillhouse import console, ownership, storage
 from stillhouse.errors import Failure
 from stillhouse.health import step_files
 from stillhouse.health.tracking import Tracking
@@ -27,52 +27,77 @@ COLUMNS = (
 METRICS, LOG = "metrics.csv", "log.jsonl"
 # A killed wandb loses what it had buffered, so a resume sends the last rows again, up to this much of them.
 RESEND_MS, RESEND_ROWS = 120_000, 2_000
+PARSERS = {METRICS: step_files.csv_parser(COLUMNS), LOG: step_files.parse_json}
+
+
+def foreign_records(folder: Path) -> list[Path]:
+    """The files that have a record's name, and that someone else has written."""
+    return [
+        folder / name for name, parse in PARSERS.items() if step_files.size_through(folder / name, 0, parse) is None
+    ]
 
 
 class Logbook:
     def __init__(self, recipe: Recipe, run_id: str, group: str, step: int, origin: Path | None) -> None:
         """Continues after `step`, from the record of the run folder `origin`, or starts afresh without one."""
-        self.folder = Path(recipe.out)
+        self.folder, self._step, self._warned = Path(recipe.out), step, False
         self._delivered = self.folder / "wandb" / f"delivered-{run_id}"
-        for name in (METRICS, LOG):
-            if origin and (origin / name).exists() and origin.resolve() != self.folder.resolve():
-                shutil.copyfile(origin / name, self.folder / name)
-            (self.folder / name).touch()
-            step_files.cut_after(self.folder / name, step if origin else -1)
-        self._step, self._tracking = step, Tracking(recipe, run_id, group)
-        for row in reversed(self._undelivered()):
-            self._tracking.log(row)
+        with self._harmless():
+            self._cut_back(step if origin else -1, origin)
+        self._tracking = Tracking(recipe, run_id, group)
+        with self._harmless():
+            for row in self._undelivered():
+                self._tracking.log(row)
+
+    @contextmanager
+    def _harmless(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, Failure) as error:
+            if not self._warned:
+                console.warn(f"writing the metrics to {self.folder} failed, so they will have gaps: {error}")
+            self._warned = True
+
+    def _cut_back(self, step: int, origin: Path | None) -> None:
+        """A log that had to move aside gives its sound lines to the new one, and metrics.csv follows from the log."""
+        log, metrics = self.folder / LOG, self.folder / METRICS
+        branches = origin is not None and origin.resolve() != self.folder.resolve()
+        own_steps = -1 if branches else step
+        edited_log = step_files.cut_after(log, own_steps, PARSERS[LOG])
+        edited_metrics = step_files.cut_after(metrics, own_steps, PARSERS[METRICS])
+        if earlier_log := (origin / LOG if origin and branches else edited_log):
+            step_files.append_json(log, (row for row in step_files.read_rows(earlier_log) if row["step"] <= step))
+        if branches or edited_metrics or not metrics.exists():
+            step_files.append_csv(metrics, COLUMNS, (row for row in step_files.read_rows(log) if "loss" in row))
+        log.touch()
 
     def _undelivered(self) -> list[dict[str, Any]]:
-        rows: list[dict[str, Any]] = []
-        delivered, covered = -1, 0.0
+        delivered = -1
         with suppress(OSError, ValueError):
             delivered = int(self._delivered.read_text())
-        for line in step_files.lines_backwards(self.folder / LOG):
-            row = json.loads(line)
-            if row["step"] <= delivered or covered > RESEND_MS or len(rows) == RESEND_ROWS:
-                break
-            rows.append(row)
-            covered += row.get("step_ms", 0)
-        return rows
+        last = deque((row for row in step_files.read_rows(self.folder / LOG) if row["step"] > delivered), RESEND_ROWS)
+        rows, covered = [], 0.0
+        while last and covered <= RESEND_MS:
+            rows.append(last.pop())
+            covered += rows[-1].get("step_ms", 0)
+        return rows[::-1]
 
     def write(self, step: int, row: dict[str, Any]) -> None:
         """A row with a loss is a training step; any other is a validation."""
         self._step, row = step, {"step": step} | row
-        try:
+        with self._harmless():
+            step_files.append_json(self.folder / LOG, [row])
             if "loss" in row:
-                step_files.append_csv(self.folder / METRICS, COLUMNS, row)
-            step_files.append_json(self.folder / LOG, step, row)
-        except OSError as error:  # a full disk's error names no file
-            raise Failure(f"writing the metrics to {self.folder} failed (checkpoints are intact): {error}") from None
+                step_files.append_csv(self.folder / METRICS, COLUMNS, [row])
         self._tracking.log(row)
 
     def sync(self) -> None:
         """Before a checkpoint, so that no checkpoint is ahead of the record."""
-        for name in (METRICS, LOG):
-            storage.sync(self.folder / name)
+        with self._harmless():
+            for name in (METRICS, LOG):
+                storage.sync(self.folder / name)
 
     def close(self, summary: dict[str, Any], failed: bool = False) -> None:
         if self._tracking.finish(summary, failed):
-            with suppress(OSError):
-                self._delivered.write_text(str(self._step))
+            with self._harmless(), ownership.rewriting(self._delivered, if_theirs="leave") as draft:
+                draft.write_text(str(self._step))

@@ -46,9 +46,9 @@ class TrainMonitor:
         if self.csv_path:
             if not self._file_is_ready:  # only now, since `load_state_dict` decides how much of the file stays
                 self.csv_path.parent.mkdir(parents=True, exist_ok=True)
-                step_files.cut_after(self.csv_path, self._row.get("step", -1))
+                step_files.cut_after(self.csv_path, self._row.get("step", -1), step_files.csv_parser(COLUMNS))
                 self._file_is_ready = True
-            step_files.append_csv(self.csv_path, COLUMNS, row)
+            step_files.append_csv(self.csv_path, COLUMNS, [row])
         self._row = row
         if step % self.log_every == 0:
             print(f"step {step}  " + "  ".join(f"{name} {row[name]:.4g}" for name in COLUMNS[1:] if name in row))

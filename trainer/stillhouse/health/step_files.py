@@ -1,11 +1,14 @@
-"""Files with one line per step, which a resume cuts back to its checkpoint without reading them through."""
+"""Files with one line per step. They grow, so it is their form and not a checksum that shows them to be ours."""
 
 import json
+import math
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
+
+from stillhouse import ownership
 
 FIRST_COLUMNS = (
     "step",
@@ -18,47 +21,77 @@ FIRST_COLUMNS = (
     "loss_delta_pct",
     "step_ms",
 )
-STEP = re.compile(rb'(?:\{"step": )?(\d+),.*\n')
-BLOCK = 2**16
+NUMBER = rb"(-?(\d+\.?\d*(e[-+]?\d+)?|nan|inf))?"
+Row = dict[str, Any]
+Parse = Callable[[bytes], Row | None]  # None for a line that is not as we write them
 
 
-def lines_backwards(path: Path) -> Iterator[bytes]:
+def parse_json(line: bytes) -> Row | None:
+    try:
+        row = json.loads(line) if line.startswith(b'{"step": ') and line.endswith(b"}\n") else {}
+    except (ValueError, RecursionError):
+        return None
+    is_step = all(isinstance(row.get(name), int | float) for name in FIRST_COLUMNS)
+    is_validation = len(row) > 1 and all(name.startswith("val") for name in list(row)[1:])
+    return row if isinstance(row.get("step"), int) and (is_step or is_validation) else None
+
+
+def csv_parser(columns: Sequence[str]) -> Parse:
+    """The header counts as a row before every step."""
+    header = ",".join(columns).encode() + b"\n"
+    pattern = re.compile(rb"(-?\d+)(,%s){%d}\n" % (NUMBER, len(columns) - 1))
+
+    def parse(line: bytes) -> Row | None:
+        if line == header:
+            return {"step": -math.inf}
+        found = pattern.fullmatch(line)
+        return {"step": int(found[1])} if found else None
+
+    return parse
+
+
+def size_through(path: Path, step: float, parse: Parse) -> int | None:
+    """The bytes of a record that are left once later steps go. None if anyone else has written to it."""
+    if not os.path.lexists(path):
+        return 0
+    if not path.is_file():
+        return None
+    size = position = 0
     with path.open("rb") as file:
-        position, rest = file.seek(0, os.SEEK_END), b""
-        while position:
-            count = min(BLOCK, position)
-            position = file.seek(position - count)
-            rest, *lines = (file.read(count) + rest).splitlines(keepends=True)
-            yield from reversed(lines)
-        if rest:
-            yield rest
+        for line in file:
+            row = parse(line)
+            if row is None:
+                torn = position and not line.endswith(b"\n") and line.strip(b"\0")[:1] in b"{0123456789"  # by a kill
+                return size if torn else None
+            position += len(line)
+            size = position if row["step"] <= step else size
+    return size
 
 
-def cut_after(path: Path, step: int) -> None:
-    """Drops the lines of later steps, and a last line that a kill tore."""
+def cut_after(path: Path, step: float, parse: Parse) -> Path | None:
+    """Drops the lines of later steps. A file that anyone else has written to moves aside; returns where to."""
+    size = size_through(path, step, parse)
+    if size is None:
+        return ownership.keep_aside(path)
     if path.exists():
-        size = path.stat().st_size
-        for line in lines_backwards(path):
-            if (found := STEP.fullmatch(line)) and int(found[1]) <= step:
-                break
-            size -= len(line)
-        os.truncate(path, size)
+        ownership.cut_back(path, size)
+    return None
 
 
-def append_csv(path: Path, columns: Sequence[str], row: dict[str, Any]) -> None:
+def append_csv(path: Path, columns: Sequence[str], rows: Iterable[Row]) -> None:
     with path.open("a", newline="") as file:
         if file.tell() == 0:
             file.write(",".join(columns) + "\n")
-        file.write(",".join(str(row.get(name, "")) for name in columns) + "\n")
+        file.writelines(",".join(str(row.get(name, "")) for name in columns) + "\n" for row in rows)
 
 
-def append_json(path: Path, step: int, row: dict[str, Any]) -> None:
+def append_json(path: Path, rows: Iterable[Row]) -> None:
     with path.open("a", newline="") as file:
-        file.write(json.dumps({"step": step} | row) + "\n")
+        file.writelines(json.dumps(row) + "\n" for row in rows)
 
 
-def read_rows(path: Path) -> Iterator[dict[str, Any]]:
-    """The whole lines of a JSON-lines file, which another process may be writing."""
-    if path.exists():
+def read_rows(path: Path) -> Iterator[Row]:
+    """The sound lines of a run's log, which another process may be writing."""
+    if path.is_file():
         with path.open("rb") as file:
-            yield from (json.loads(line) for line in file if STEP.fullmatch(line))
+            yield from filter(None, map(parse_json, file))

@@ -68,6 +68,17 @@ def context_length(config: Any) -> int | None:
     return getattr(config.get_text_config(), "max_position_embeddings", None)
 
 
+def is_quantized(config: Any) -> bool:
+    """Whether the weights are stored that way."""
+    return bool(getattr(config, "quantization_config", None))
+
+
+def load_generation_config(file: Path) -> Any:
+    from transformers import GenerationConfig
+
+    return GenerationConfig.from_pretrained(file.parent, file.name)
+
+
 def plain_attention(config: Any) -> str | None:
     """transformers' own attention for this model: its default, except that SDPA has no soft cap."""
     return "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None

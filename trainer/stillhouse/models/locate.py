@@ -184,5 +184,11 @@ def weights_fingerprint(folder: Path) -> str | None:
     return storage.fingerprint([settings, [storage.digest(file) for file in files]])
 
 
+def require_weights(folder: Path, fingerprint: str | None) -> None:
+    """Call it after loading, since hours may have passed since the fingerprint was taken."""
+    if weights_fingerprint(folder) != fingerprint:
+        raise UserError(f"the model in {folder} changed while this job ran; put it back, and run the command again")
+
+
 def tokenizer_fingerprint(place: Path) -> str:
     return storage.fingerprint([storage.digest(file) for file in _tokenizer_files(place)])

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from safetensors.torch import load_file
@@ -17,6 +16,7 @@ from stillhouse.corpus.examples import SPLITS, Corpus, Example, Examples, Subset
 from stillhouse.errors import UserError
 from stillhouse.models.head import Head
 from stillhouse.targets import pt
+from stillhouse.targets.meta import META, damaged_files, read_meta
 from stillhouse.targets.shard import Shard
 
 VERSION = 1
@@ -33,10 +33,11 @@ class TargetCache:
                 "is not finished; run `cache` again" if (folder / "plan.json").exists() else "holds no teacher cache"
             )
             raise UserError(f"{folder} {state}")
-        self.meta = storage.read_json(folder / "meta.json")
-        if "identity" in self.meta:
-            storage.check_version(self.meta, VERSION, folder)
-            if damaged := damaged_files(folder, self.meta):
+        self.meta = read_meta(folder) or {}
+        if not self.meta or "identity" in self.meta:
+            if self.meta:
+                storage.check_version(self.meta, VERSION, folder)
+            if damaged := damaged_files(folder, self.meta) if "files" in self.meta else [META]:
                 raise UserError(
                     f"{folder / damaged[0]} is missing or damaged; "
                     "run `cache` where the teacher and the sources are, or copy it again"
@@ -105,12 +106,3 @@ class TargetCache:
             pt.write_pt(draft, self.corpus().splits, self.meta)
             if self.tokenizer_folder:
                 shutil.copytree(self.tokenizer_folder, draft / "tokenizer")
-
-
-def is_sound(folder: Path, name: str, sha256: str) -> bool:
-    return (folder / name).is_file() and storage.digest(folder / name) == sha256
-
-
-def damaged_files(folder: Path, meta: dict[str, Any]) -> list[str]:
-    checksums = {file["name"]: file["sha256"] for file in meta["files"]} | meta["extras"]
-    return [name for name, sha256 in checksums.items() if not is_sound(folder, name, sha256)]

@@ -11,7 +11,7 @@ from stillhouse.errors import UserError
 from stillhouse.models import locate
 from stillhouse.recipe import Recipe
 from stillhouse.storage import digest, fingerprint
-from stillhouse.targets.writer import is_finished, read_meta
+from stillhouse.targets.meta import is_finished, read_meta
 
 TEACHER_KEYS = ("teacher.layers", "teacher.precision", "teacher.storage", "teacher.quantize", "teacher.padding")
 DATA_KEYS = {

@@ -8,7 +8,6 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
-from stillhouse import storage
 from stillhouse.corpus.examples import Example
 from stillhouse.errors import UserError
 from stillhouse.models.packing import first_tokens
@@ -42,8 +41,7 @@ def write_shard(path: Path, examples: list[Example], targets: list[Tensor], size
     }
     if weights:
         tensors["weights"] = torch.cat(weights)
-    with storage.atomic(path) as draft:
-        draft.write_bytes(save(tensors))
+    path.write_bytes(save(tensors))
     errors = (stored.float() - y.float()).norm(dim=1) / y.float().norm(dim=1).clamp(min=1e-12)
     return [float(errors.sum()), len(y)]
 

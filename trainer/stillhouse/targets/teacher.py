@@ -20,7 +20,7 @@ from stillhouse.engine.meters import release_memory
 from stillhouse.engine.precision import DTYPES
 from stillhouse.engine.ranks import host_memory_share
 from stillhouse.errors import Failure
-from stillhouse.models import attention, causal, loading, tower
+from stillhouse.models import attention, causal, loading, locate, tower
 from stillhouse.models.head import Head
 
 RESIDENT_BATCH_TOKENS, OFFLOADED_BATCH_TOKENS = 2048, 16384
@@ -40,9 +40,16 @@ class Teacher:
     """With `logits`, targets are what the output head reads to predict each trained token; without, `spec.layers`."""
 
     def __init__(
-        self, folder: Path, spec: recipe.Teacher, precision: str, device: torch.device, logits: bool = False
+        self,
+        folder: Path,
+        spec: recipe.Teacher,
+        precision: str,
+        device: torch.device,
+        logits: bool = False,
+        weights: str | None = None,
     ) -> None:
         self.folder, self.spec, self.precision, self.device, self.logits = folder, spec, precision, device, logits
+        self.weights = weights  # their fingerprint, under which the targets will be stored
         self.events: Counter[str] = Counter()
         self._offload_folder = tempfile.TemporaryDirectory(prefix="stillhouse-offload-")
         attention.install()
@@ -67,6 +74,8 @@ class Teacher:
                     "remove teacher.quantize, so that it streams" if self.spec.quantize else "lower teacher.max_memory"
                 )
                 raise Failure(f"the teacher ran out of memory while loading in {precision}; {way}") from None
+            if self.weights:
+                locate.require_weights(self.folder, self.weights)
         return self._loaded[precision]
 
     def _load(self, precision: str) -> Any:

@@ -14,16 +14,26 @@ import numpy as np
 from filelock import Timeout
 from safetensors.torch import save_file
 
-from stillhouse import console, storage
-from stillhouse.corpus.examples import SPLITS, Corpus, Example
+from stillhouse import console, ownership, storage
+from stillhouse.corpus.examples import SPLITS, Corpus
 from stillhouse.errors import UserError
 from stillhouse.targets import statistics
-from stillhouse.targets.cache import VERSION, damaged_files, is_sound
+from stillhouse.targets.cache import VERSION
+from stillhouse.targets.meta import META, PLAN, is_finished, is_sound, read_checked, read_meta, write_checked
 from stillhouse.targets.pt import INDEX
 from stillhouse.targets.shard import Shard, write_shard
 from stillhouse.targets.teacher import Batching, Teacher
 
 SHARD_EXAMPLES, SHARD_TOKENS = 512, 2**15
+PARTS = (
+    PLAN,
+    META,
+    "index.npy",
+    "head.safetensors",
+    "tokenizer",
+    "receipts",
+    "*_[0-9][0-9][0-9][0-9][0-9].safetensors",
+)
 
 
 @dataclass
@@ -53,24 +63,11 @@ def bytes_per_token(corpus: Corpus | None, width: int, kind: str) -> float:
     return stored * width * (1 if kind == "int8" else 2) + 24
 
 
-def read_meta(folder: Path) -> dict[str, Any] | None:
-    """A finished cache's meta.json, or an unfinished one's plan.json."""
-    for name in ("meta.json", "plan.json"):
-        with suppress(OSError, ValueError):
-            return json.loads((folder / name).read_bytes())
-    return None
-
-
-def is_finished(folder: Path) -> bool:
-    meta = read_meta(folder)
-    return bool(meta and "files" in meta and not damaged_files(folder, meta))
-
-
 def write_cache(folder: Path, order: Order) -> None:
     """Computes the shards that are missing or damaged, and returns when the cache is whole."""
     teacher = cache(order.load_teacher)
     _check_disk(folder, order)
-    with storage.lock(folder / "plan.json"):
+    with storage.lock(folder / PLAN):
         plan = _plan(folder, order, teacher)
     size = plan["shard_size"]
     shards = [
@@ -89,11 +86,14 @@ def write_cache(folder: Path, order: Order) -> None:
         examples = [replace(part[i], kind="val") if split == "val" else part[i] for i in rows]
         model.events.clear()
         targets = model.targets(examples, Batching(**plan["batching"]))
-        error = write_shard(folder / name, examples, targets, [part.size(i) for i in rows], order.storage)
-        receipt = {"name": name, "split": split, "examples": len(rows), "sha256": storage.read_digest(folder / name)}
-        storage.write_json(
-            _receipt_path(folder, name), receipt | {"error": error, "events": model.events, "rank": rank}
-        )
+        _set_aside(folder, name, _receipt_path(folder, name).relative_to(folder))
+        with storage.atomic(folder / name) as draft:
+            error = write_shard(draft, examples, targets, [part.size(i) for i in rows], order.storage)
+            receipt = {"name": name, "split": split, "examples": len(rows), "sha256": storage.read_digest(draft)}
+            # The receipt comes first, so that a kill leaves no shard that we cannot show to be ours.
+            storage.write_json(
+                _receipt_path(folder, name), receipt | {"error": error, "events": model.events, "rank": rank}
+            )
 
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     missing = [shard for shard in shards if not _receipt(folder, shard[0])]
@@ -110,7 +110,7 @@ def write_cache(folder: Path, order: Order) -> None:
                     if not _receipt(folder, name):
                         write(name, split, rows)
                         update(min(len(list(folder.glob("receipts/*.json"))), len(shards)))
-    with storage.lock(folder / "meta.json"):
+    with storage.lock(folder / META):
         _finish(folder, order.corpus, plan, [_receipt(folder, name) or {} for name, _, _ in shards])
 
 
@@ -121,6 +121,13 @@ def _check_disk(folder: Path, order: Order) -> None:
             f"{folder} needs {console.size(needed)} more, and its disk has {console.size(free)} free; "
             "free some, move cache_dir, or set teacher.storage=int8 or data.limit"
         )
+
+
+def _set_aside(folder: Path, *names: str | Path) -> None:
+    """Makes room for parts that must be written again. What was there is damaged, or not ours, so it is kept."""
+    for name in names:
+        if os.path.lexists(folder / name):
+            storage.set_aside(folder / name, folder / "damaged" / name)
 
 
 def _receipt_path(folder: Path, name: str) -> Path:
@@ -137,31 +144,43 @@ def _receipt(folder: Path, name: str) -> dict[str, Any] | None:
 
 def _plan(folder: Path, order: Order, teacher: Callable[[], Teacher]) -> dict[str, Any]:
     """The first writer fixes the shards and batches for all, and stores the tokenizer and the head."""
-    plan = read_meta(folder)
-    if plan and plan["fingerprint"] != order.header["fingerprint"]:
+    plan = read_checked(folder / PLAN) or read_meta(folder)
+    if not plan or "identity" not in plan:  # the plan is our first file, so without it none here is ours
+        if taken := [path for pattern in PARTS for path in sorted(folder.glob(pattern))]:
+            raise ownership.refuse(taken[0], "move it, or name an empty folder in teacher.cache")
+        plan = _new_plan(order, teacher())
+    elif plan["fingerprint"] != order.header["fingerprint"]:
         raise UserError(f"another job has just begun a different cache in {folder}; give each its own teacher.cache")
-    if plan and all(is_sound(folder, name, sha256) for name, sha256 in plan["extras"].items() if name != "index.npy"):
+    elif all(is_sound(folder, name, sha256) for name, sha256 in plan["extras"].items() if name != "index.npy"):
         return plan
 
-    model, train = teacher(), order.corpus.splits["train"]
-    if not plan:
-        sample: list[Example] = [train[i] for i in range(min(len(train), 64))]
-        batching, figure = model.self_check(sample)
-        by_tokens = max(SHARD_TOKENS * len(train) // order.corpus.train_tokens, 1)
-        plan = {"version": VERSION, **order.header, "teacher": model.describe(), "self_check": figure}
-        plan |= {"batching": asdict(batching), "shard_size": order.shard_size or min(SHARD_EXAMPLES, by_tokens)}
-    if order.tokenizer:
-        with storage.atomic(folder / "tokenizer", folder=True) as draft:
-            order.tokenizer.save_pretrained(draft)
-    if model.logits:
-        head = model.head()
-        plan["head"] = {"scale": head.scale, "softcap": head.softcap}
-        with storage.atomic(folder / "head.safetensors") as draft:
-            save_file({"weight": head.weight} | ({} if head.bias is None else {"bias": head.bias}), draft)
-    extras = [*folder.glob("tokenizer/*"), *folder.glob("head.safetensors")]
-    plan["extras"] = {str(file.relative_to(folder)): storage.read_digest(file) for file in sorted(extras)}
-    storage.write_json(folder / "plan.json", plan)
+    with storage.drafting(folder / "extras", folder=True) as draft:
+        if order.tokenizer:
+            order.tokenizer.save_pretrained(draft / "tokenizer")
+        if teacher().logits:
+            head = teacher().head()
+            plan["head"] = {"scale": head.scale, "softcap": head.softcap}
+            tensors = {"weight": head.weight} | ({} if head.bias is None else {"bias": head.bias})
+            save_file(tensors, draft / "head.safetensors")
+        files = sorted(file for file in draft.rglob("*") if file.is_file())
+        plan["extras"] = {str(file.relative_to(draft)): storage.read_digest(file) for file in files}
+        if read_checked(folder / PLAN) != plan:
+            _set_aside(folder, PLAN)
+            write_checked(folder / PLAN, plan)
+        for name, sha256 in plan["extras"].items():
+            if not is_sound(folder, name, sha256):
+                _set_aside(folder, name)
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                storage.commit(draft / name, folder / name)
     return plan
+
+
+def _new_plan(order: Order, teacher: Teacher) -> dict[str, Any]:
+    train = order.corpus.splits["train"]
+    batching, figure = teacher.self_check([train[i] for i in range(min(len(train), 64))])
+    by_tokens = max(SHARD_TOKENS * len(train) // order.corpus.train_tokens, 1)
+    plan = {"version": VERSION, **order.header, "teacher": teacher.describe(), "self_check": figure}
+    return plan | {"batching": asdict(batching), "shard_size": order.shard_size or min(SHARD_EXAMPLES, by_tokens)}
 
 
 def _finish(folder: Path, corpus: Corpus, plan: dict[str, Any], receipts: list[dict[str, Any]]) -> None:
@@ -170,6 +189,7 @@ def _finish(folder: Path, corpus: Corpus, plan: dict[str, Any], receipts: list[d
     columns = np.concatenate([Shard(folder / receipt["name"]).read("index").numpy() for receipt in receipts], 1)
     index = np.empty(columns.shape[1], INDEX)
     index["size"], index["weight"] = columns
+    _set_aside(folder, META, "index.npy")
     with storage.atomic(folder / "index.npy") as draft, draft.open("wb") as file:
         np.save(file, index)
 
@@ -195,4 +215,4 @@ def _finish(folder: Path, corpus: Corpus, plan: dict[str, Any], receipts: list[d
         "extras": plan["extras"] | {"index.npy": storage.read_digest(folder / "index.npy")},
         **statistics.combine((Shard(folder / name).summary() for name in train), corpus.train_tokens),
     }
-    storage.write_json(folder / "meta.json", meta)
+    write_checked(folder / META, meta)

@@ -15,7 +15,8 @@ from stillhouse.engine.ranks import Ranks
 from stillhouse.errors import UserError
 from stillhouse.models import locate
 from stillhouse.recipe import Recipe
-from stillhouse.tasks.tokens import open_tokenizer
+from stillhouse.tasks.kept import Kept
+from stillhouse.tasks.tokens import Tokens, open_tokenizer
 
 # Runs the module over a split, on all ranks together, and gives each example's summed figures: [examples, K].
 Measure = Callable[[Examples], Tensor]
@@ -49,9 +50,12 @@ class Task(ABC):
     module: nn.Module
     padded = False  # whether a micro-batch costs its longest example times their number
 
-    def __init__(self, recipe: Recipe, device: torch.device) -> None:
+    def __init__(self, recipe: Recipe, device: torch.device, kept: Kept | None = None) -> None:
+        """`kept` takes the place of the inputs that a checkpoint has kept."""
         require_model(recipe)
-        self.recipe, self.device = recipe, device
+        self.recipe, self.device, self.kept = recipe, device, kept
+        # Gets the tokens and the student's config, and may refuse them before the teacher spends hours on them.
+        self.before_teacher: Callable[[Tokens, Any], None] = lambda tokens, config: None
         self.lr_scales: dict[str, float] = {}
 
     @cached_property
@@ -79,6 +83,24 @@ class Task(ABC):
     @cached_property
     def model_fingerprint(self) -> str | None:
         return locate.weights_fingerprint(locate.fetch_model(self.recipe.model)) if self.recipe.model.name else None
+
+    def require_same_model(self) -> None:
+        """Refuses weights that were replaced after `model_fingerprint` was taken."""
+        if self.recipe.model.name:
+            locate.require_weights(locate.fetch_model(self.recipe.model), self.model_fingerprint)
+
+    @abstractmethod
+    def keep(self) -> Kept:
+        """All that `build` and `export` need, but for the pretrained weights."""
+
+    @cached_property
+    def validation_set(self) -> Examples:
+        """A run may replace it with a part of itself."""
+        return self.corpus.splits["val"]
+
+    def loss_settings(self) -> list[Any]:
+        """Whatever decides a validation's loss, beside the examples and the weights."""
+        return [self.recipe.task]
 
     def mix(self) -> list[Share]:
         return shares(self.corpus, [source.weight for source in self.recipe.data.sources])

@@ -21,6 +21,7 @@ from stillhouse.targets.identity import reading
 from stillhouse.tasks import student
 from stillhouse.tasks.base import Measure, Output, Task
 from stillhouse.tasks.generation import Writer
+from stillhouse.tasks.kept import GENERATION_CONFIG, VOCAB_MAP, Kept
 from stillhouse.tasks.tokens import Tokens, check_ids, open_tokenizer, prepare_tokens
 
 
@@ -53,13 +54,16 @@ class CausalLm(Task):
     module: NextToken
     FIGURES: tuple[str, ...] = ("loss",)
 
-    def __init__(self, recipe: Recipe, device: torch.device) -> None:
-        super().__init__(recipe, device)
+    def __init__(self, recipe: Recipe, device: torch.device, kept: Kept | None = None) -> None:
+        super().__init__(recipe, device, kept)
         self._peft: Any = None
 
     @cached_property
     def tokens(self) -> Tokens:
-        return prepare_tokens(self.recipe)
+        kept = self.kept
+        return prepare_tokens(
+            self.recipe, (kept.tokenizer, kept.tokenizer_mark) if kept and kept.tokenizer_mark else None
+        )
 
     @cached_property
     def corpus(self) -> Corpus:
@@ -68,6 +72,8 @@ class CausalLm(Task):
 
     @cached_property
     def tokenizer(self) -> Any:
+        if self.kept:
+            return self.kept.tokenizer
         if self.recipe.task == "pretrain":
             return self.tokens.tokenizer
         return open_tokenizer(self.recipe, self.recipe.model)[0]
@@ -78,16 +84,31 @@ class CausalLm(Task):
 
     @cached_property
     def config(self) -> Any:
-        vocabulary = len(self.tokenizer) if self.tokenizer else self.tokens.corpus.largest_id + 1
+        vocabulary = self.kept.vocabulary if self.kept else self._vocabulary()
         return student.student_config(self.recipe, self.tokenizer, vocabulary)
+
+    def _vocabulary(self) -> int:
+        """Of a model that starts from random weights."""
+        return len(self.tokenizer) if self.tokenizer else self.tokens.corpus.largest_id + 1
+
+    def keep(self) -> Kept:
+        spec, files = self.recipe.model, {}
+        if spec.vocab_map:
+            files[VOCAB_MAP] = Path(spec.vocab_map)
+        if spec.name and (settings := locate.fetch_model(spec) / GENERATION_CONFIG).is_file():
+            files[GENERATION_CONFIG] = settings
+        mark = None if self.recipe.distils else self.tokens.tokenizer_mark
+        return Kept(self.tokenizer, mark, self.config.get_text_config().vocab_size, files=files)
 
     def build(self) -> None:
         spec = self.recipe.model
         if spec.name:
-            placement = {"device_map": {"": self.device}} if spec.quantize else {}
+            placement = {"device_map": {"": self.device}} if spec.quantize or loading.is_quantized(self.config) else {}
             config = self.vocab_map.remap_config(self.config) if self.vocab_map else self.config
             dtype = student.weights_dtype(self.recipe, trained=not spec.lora)
             model = loading.load_causal_lm(locate.fetch_model(spec), spec, dtype, config=config, **placement)
+            if self.kept and GENERATION_CONFIG in self.kept.files:
+                model.generation_config = loading.load_generation_config(self.kept.files[GENERATION_CONFIG])
         else:
             model = loading.new_causal_lm(self.config, spec.trust_remote_code)
         self._peft = trainable.add_lora(model, spec.lora) if spec.lora else None
@@ -99,6 +120,10 @@ class CausalLm(Task):
         return losses.cross_entropy(targets)
 
     def get_ready(self, ranks: Ranks) -> None:
+        self.prove()
+
+    def prove(self) -> None:
+        """Shows that we can train this model, and sets it up for that."""
         model, train = self.module.model, self.recipe.train
         rows = len(model.get_input_embeddings().weight)
         if self.vocab_map and len(self.vocab_map.old_to_new) < len(self.tokenizer) <= rows:
@@ -118,7 +143,7 @@ class CausalLm(Task):
 
     def validate(self, measure: Measure, ranks: Ranks, thorough: bool = False) -> dict[str, Any]:
         val: dict[str, Any] = {}
-        if examples := self.corpus.splits["val"]:
+        if examples := self.validation_set:
             sums, weight = measure(examples).sum(0), math.fsum(map(examples.weight, range(len(examples))))
             val = dict(zip(self.FIGURES, (sums / weight).tolist(), strict=True))
             entropy = val.get("cross_entropy", val["loss"])
@@ -135,7 +160,7 @@ class CausalLm(Task):
 
     @cached_property
     def _val_bytes(self) -> int:
-        return _text_bytes(self.corpus.splits["val"], self.writer)
+        return _text_bytes(self.validation_set, self.writer)
 
     @cached_property
     def writer(self) -> Writer:
@@ -159,17 +184,31 @@ class CausalLm(Task):
             for config in self._peft.peft_config.values():
                 config.base_model_name_or_path = self.recipe.model.name
             self._peft.save_pretrained(folder / "adapter", save_embedding_layers=False)
-            model = self._peft.merge_and_unload()
         if self.tokenizer:
             self.writer.save(model, folder)
-        model.save_pretrained(folder)
+        settings = model.generation_config
+        if not loading.is_quantized(self.config):  # merging into quantized weights would round the LoRA away
+            model = self._peft.merge_and_unload() if self._peft else model
+            # transformers loads generation settings that it then refuses to save, so we write them ourselves.
+            model.generation_config = type(settings)()
+            model.save_pretrained(folder)
+        settings.to_json_file(folder / GENERATION_CONFIG)
 
     def usage(self, folder: Path) -> str:
-        if self.tokenizer:
-            return self.writer.usage(folder)
-        return (
-            f'from transformers import AutoModelForCausalLM\nmodel = AutoModelForCausalLM.from_pretrained("{folder}")'
-        )
+        if loading.is_quantized(self.config):
+            lines = [
+                "from peft import PeftModel",
+                "from transformers import AutoModelForCausalLM, GenerationConfig",
+                f'model = AutoModelForCausalLM.from_pretrained("{self.recipe.model.name}", device_map="cpu")',
+                f'model.generation_config = GenerationConfig.from_pretrained("{folder}")',
+                f'model = PeftModel.from_pretrained(model, "{folder / "adapter"}")',
+            ]
+        else:
+            lines = [
+                "from transformers import AutoModelForCausalLM",
+                f'model = AutoModelForCausalLM.from_pretrained("{folder}")',
+            ]
+        return "\n".join([*lines, *(self.writer.usage(folder) if self.tokenizer else [])])
 
 
 def _text_bytes(windows: Examples, writer: Writer) -> int:

@@ -26,11 +26,13 @@ from stillhouse.recipe import Recipe
 from stillhouse.targets.cache import TargetCache
 from stillhouse.tasks import agreement, student
 from stillhouse.tasks.base import Measure, Task
-from stillhouse.tasks.features import open_features
+from stillhouse.tasks.features import can_cache_features, open_features
+from stillhouse.tasks.kept import Kept
 from stillhouse.tasks.stand_in import StandIn
 from stillhouse.tasks.teaching import open_targets
-from stillhouse.tasks.tokens import check_ids
+from stillhouse.tasks.tokens import Tokens, check_ids
 
+KEPT_META = ("width", "teacher", "prompts", "mean", "std", "norm_floor")
 RIDGE_BATCH_TOKENS = 2048
 # The linear maps start at their optimum, and the MLP's learning rate would shake them out of it.
 LINEAR_LR_SCALE = 0.1
@@ -39,21 +41,43 @@ LINEAR_LR_SCALE = 0.1
 class DistillHidden(Task):
     module: StandIn
 
-    def __init__(self, recipe: Recipe, device: torch.device) -> None:
-        super().__init__(recipe, device)
+    def __init__(self, recipe: Recipe, device: torch.device, kept: Kept | None = None) -> None:
+        super().__init__(recipe, device, kept)
         self.lr_scales = {"adapter.linear": LINEAR_LR_SCALE, "student.": recipe.adapter.student_lr_scale}
         self._features: TargetCache | None = None
         self._peft: Any = None
 
     @cached_property
     def cache(self) -> TargetCache:
-        return open_targets(
-            self.recipe, self.device, lambda tokens: self._check_student(tokens.tokenizer, tokens.corpus)
-        )
+        return open_targets(self.recipe, self.device, self._rehearse)
+
+    def _rehearse(self, tokens: Tokens) -> None:
+        """Makes every check that needs no teacher."""
+        config = self._check_student(tokens.tokenizer, tokens.corpus)
+        can_cache_features(self.recipe)
+        self.before_teacher(tokens, config)
+        model = self._load_student(config, torch.bfloat16)
+        if self.recipe.trains_student and self.recipe.train.gradient_checkpointing is True:
+            trainable.recompute_activations(model)
+
+    @cached_property
+    def targets(self) -> dict[str, Any]:
+        """What the adapter and the export need to know of the teacher's targets."""
+        return self.kept.targets if self.kept else {key: self.cache.meta[key] for key in KEPT_META}
+
+    def keep(self) -> Kept:
+        return Kept(self.tokenizer, None, self.config.get_text_config().vocab_size, self.targets)
+
+    def loss_settings(self) -> list[Any]:
+        adapter = self.recipe.adapter
+        teacher = self.cache.meta["identity"].get("weights") or self.cache.meta["fingerprint"]
+        return [self.recipe.task, teacher, self.targets["teacher"]["layers"], adapter.mse_weight, adapter.cosine_weight]
 
     @cached_property
     def tokenizer(self) -> Any:
         """The teacher's. A `.pt` cache seldom brings it."""
+        if self.kept:
+            return self.kept.tokenizer
         teacher = self.recipe.teacher
         if place := self.cache.tokenizer_folder or locate.local_tokenizer(teacher):
             return load_tokenizer(place, trust_remote_code=teacher.trust_remote_code)
@@ -70,7 +94,8 @@ class DistillHidden(Task):
             )
         return tokenizer
 
-    def _check_student(self, tokenizer: Any, corpus: Corpus) -> None:
+    def _check_student(self, tokenizer: Any, corpus: Corpus) -> Any:
+        """Returns its config."""
         ours = self.own_tokenizer
         config = student.student_config(self.recipe, tokenizer, len(tokenizer))
         if ours and (difference := student.vocabulary_difference(tokenizer, ours)):
@@ -79,6 +104,7 @@ class DistillHidden(Task):
         student.check_context(corpus, config)
         self.recipe.adapter.layers = student_layers(self.recipe.adapter, config)
         tower.check_layers(self.recipe.adapter.layers, config, "adapter.layers")
+        return config
 
     @cached_property
     def corpus(self) -> Corpus:
@@ -94,7 +120,7 @@ class DistillHidden(Task):
 
     @property
     def teacher_width(self) -> int:
-        return self.cache.meta["width"]
+        return self.targets["width"]
 
     def mix(self) -> list[Share]:
         mix, special, rate = super().mix(), self.corpus.splits["special"], self.recipe.data.special_rate
@@ -104,18 +130,18 @@ class DistillHidden(Task):
         mean_size = sum(map(special.size, range(len(special)))) / len(special)
         return [*mix, Share(special, range(len(special)), examples * mean_size)]
 
-    def _load_student(self) -> Any:
+    def _load_student(self, config: Any, dtype: torch.dtype) -> Any:
         spec = self.recipe.model
-        dtype = student.weights_dtype(self.recipe, trained=self.recipe.adapter.train_student and not spec.lora)
         if spec.name:
             return loading.load_tower(locate.fetch_model(spec), spec, dtype)
-        return loading.new_tower(self.config, spec.trust_remote_code).to(dtype)
+        return loading.new_tower(config, spec.trust_remote_code).to(dtype)
 
     def build(self) -> None:
-        recipe, meta, settings = self.recipe, self.cache.meta, self.recipe.adapter
+        recipe, meta, settings = self.recipe, self.targets, self.recipe.adapter
         causal = meta["teacher"]["causal"]
         adapter = Adapter(AdapterShape.of(settings, self.config, meta["width"], causal, recipe.data.max_len))
-        model = self._load_student().eval().requires_grad_(recipe.trains_student)
+        dtype = student.weights_dtype(recipe, trained=settings.train_student and not recipe.model.lora)
+        model = self._load_student(self.config, dtype).eval().requires_grad_(recipe.trains_student)
         self._peft = trainable.add_lora(model, recipe.model.lora) if recipe.model.lora else None
         trainable.freeze_unread(model)
         self.module = StandIn(adapter, model, recipe.trains_student, settings, agreement.Targets.of(meta, self.device))
@@ -179,8 +205,8 @@ class DistillHidden(Task):
 
     def export(self, folder: Path) -> None:
         model = self._peft.merge_and_unload() if self._peft else self.module.tower
-        prompts = PromptFormat(self.tokenizer, **self.cache.meta["prompts"])
-        Encoder(model, self.module.adapter, prompts, self.cache.meta["teacher"]).save(folder)
+        prompts = PromptFormat(self.tokenizer, **self.targets["prompts"])
+        Encoder(model, self.module.adapter, prompts, self.targets["teacher"]).save(folder)
 
     def usage(self, folder: Path) -> str:
         return (

@@ -10,10 +10,19 @@ from stillhouse.engine.ranks import Ranks
 from stillhouse.errors import UserError
 from stillhouse.models import locate
 from stillhouse.targets.cache import TargetCache
+from stillhouse.targets.meta import is_finished
 from stillhouse.targets.teacher import Teacher
-from stillhouse.targets.writer import Order, is_finished, write_cache
+from stillhouse.targets.writer import Order, write_cache
 
 DISK_SHARE = 0.5  # of what is free; the checkpoints need room too
+
+
+def can_cache_features(recipe: schema.Recipe) -> bool:
+    """Refuses a recipe that asks for it in vain."""
+    possible = bool(recipe.model.name) and not recipe.trains_student
+    if recipe.adapter.cache_features is True and not possible:
+        raise UserError("adapter.cache_features needs a frozen, pretrained student; remove it")
+    return possible
 
 
 def open_features(
@@ -24,9 +33,7 @@ def open_features(
     The features are a cache like the teacher's, with the examples in the same order.
     """
     settings, precision = recipe.adapter, recipe.train.precision
-    if recipe.trains_student or not weights:
-        if settings.cache_features is True:
-            raise UserError("adapter.cache_features needs a frozen, pretrained student; remove it")
+    if not can_cache_features(recipe):
         settings.cache_features = False
     identity = {
         "task": "features",
@@ -42,7 +49,7 @@ def open_features(
     order = Order(
         cache.corpus(),
         {"fingerprint": storage.fingerprint(identity), "identity": identity},
-        lambda: Teacher(locate.fetch_model(recipe.model), spec, precision, ranks.device),
+        lambda: Teacher(locate.fetch_model(recipe.model), spec, precision, ranks.device, weights=weights),
         config.get_text_config().hidden_size * len(settings.layers),
         "bf16",
         label="student",

@@ -76,15 +76,15 @@ class Writer:
         settings.eos_token_id = ids[0] if len(ids) == 1 else ids or None
         if self.spelled and not self.vocab_map:
             settings.stop_strings = [self.marker]
-        if not settings.do_sample:  # transformers refuses to save sampling settings beside greedy decoding
+        if not settings.do_sample:  # transformers warns of sampling settings beside greedy decoding
             settings.temperature = settings.top_p = settings.top_k = None
 
-    def usage(self, folder: Path) -> str:
+    def usage(self, folder: Path) -> list[str]:
+        """Lines of Python that generate with `model`."""
         lines = [
             "import torch",
-            "from transformers import AutoModelForCausalLM, AutoTokenizer",
-            f'model, tokenizer = AutoModelForCausalLM.from_pretrained("{folder}"), '
-            f'AutoTokenizer.from_pretrained("{folder}")',
+            "from transformers import AutoTokenizer",
+            f'tokenizer = AutoTokenizer.from_pretrained("{folder}")',
         ]
         if self.template:
             lines.append(
@@ -105,4 +105,4 @@ class Writer:
                 "output = model.generate(torch.tensor([ids]), max_new_tokens=40, tokenizer=tokenizer)",
                 "print(tokenizer.decode(output[0]))",
             ]
-        return "\n".join(lines)
+        return lines

@@ -14,9 +14,21 @@ from stillhouse.tasks.tokens import config_of
 
 def student_config(recipe: Recipe, tokenizer: Any, vocabulary: int) -> Any:
     """The tokenizer and the vocabulary's size matter only to a model that starts from random weights."""
-    if recipe.model.config is None:
-        return config_of(recipe.model)
-    return loading.new_config(recipe.model.config, tokenizer, vocabulary, recipe.data.max_len)
+    if recipe.model.config is not None:
+        return loading.new_config(recipe.model.config, tokenizer, vocabulary, recipe.data.max_len)
+    config = config_of(recipe.model)
+    if loading.is_quantized(config):
+        _require_exportable(recipe)
+    return config
+
+
+def _require_exportable(recipe: Recipe) -> None:
+    """Of a model whose weights are stored quantized, only a LoRA can be trained and exported."""
+    stored = f"the weights of {recipe.model.name} are already quantized"
+    if recipe.task == "distill_hidden":
+        raise UserError(f"{stored}, and an encoder is exported with whole ones; name the original model")
+    if not recipe.model.lora:
+        raise UserError(f"{stored}, so they cannot be trained; add model.lora.rank=16, or name the original model")
 
 
 def ordinary_tokens(tokenizer: Any) -> dict[str, int]:

@@ -16,8 +16,9 @@ from stillhouse.models import loading, locate, tower
 from stillhouse.recipe import Recipe
 from stillhouse.targets import identity
 from stillhouse.targets.cache import VERSION, TargetCache
+from stillhouse.targets.meta import is_finished, read_meta
 from stillhouse.targets.teacher import Teacher
-from stillhouse.targets.writer import Order, is_finished, read_meta, write_cache
+from stillhouse.targets.writer import Order, write_cache
 from stillhouse.tasks.tokens import Tokens, check_ids, config_of, prepare_tokens
 
 
@@ -38,10 +39,12 @@ def open_targets(recipe: Recipe, device: torch.device, check: Callable[[Tokens],
     """
     folder = finished_cache(recipe)
     if not folder and recipe.teacher.name and recipe.data.sources:
+        before = identity.wanted(recipe)
         tokens = prepare_tokens(recipe)
         if check:
             check(tokens)
-        folder = _write(recipe, tokens, device)
+            release_memory()
+        folder = _write(recipe, tokens, device, before)
         release_memory()
     cache = TargetCache(folder or recipe.teacher.cache or "")
     if cache.meta["identity"]["task"] != recipe.task:
@@ -58,6 +61,8 @@ def cache_targets(recipe: Recipe, pt_folder: Path | None) -> Path:
     """The `cache` command."""
     if not recipe.distils:
         raise UserError(f"task: {recipe.task} has no teacher to cache; `prepare` tokenises its data")
+    if pt_folder:
+        storage.require_empty(pt_folder, "--to-pt")
     ranks = Ranks()
     use_threads(recipe.train.threads)
     ranks.check_shared(Path(recipe.teacher.cache or recipe.cache_dir))
@@ -71,13 +76,17 @@ def teacher_width(recipe: Recipe, config: Any) -> int:
     return config.get_text_config().hidden_size * len(recipe.teacher.layers)
 
 
-def _write(recipe: Recipe, tokens: Tokens, device: torch.device) -> Path:
+def _write(recipe: Recipe, tokens: Tokens, device: torch.device, before: dict[str, Any]) -> Path:
+    """`before` is what the recipe wanted before the tokens were made."""
     spec, config = recipe.teacher, config_of(recipe.teacher)
     tower.check_layers(spec.layers, config, "teacher.layers")
     check_ids(tokens.corpus, config, "the teacher")
     weights = locate.fetch_model(spec)
 
     want = identity.wanted(recipe)
+    for key in ("sources", "tokenizer"):
+        if key in before and before[key] != want.get(key):
+            raise UserError(f"{identity.CONTENT[key]} changed while it was being read; run the command again")
     folder = identity.find_cache(recipe, want)
     begun = read_meta(folder) if folder else None
     settled = begun["identity"] if begun else {"teacher.precision": native_precision(device)} | want
@@ -92,7 +101,8 @@ def _write(recipe: Recipe, tokens: Tokens, device: torch.device) -> Path:
     }
 
     def load() -> Teacher:
-        return Teacher(weights, spec, settled["teacher.precision"], device, logits=recipe.task == "distill_logits")
+        logits = recipe.task == "distill_logits"
+        return Teacher(weights, spec, settled["teacher.precision"], device, logits, settled["weights"])
 
     write_cache(
         folder,

@@ -29,6 +29,10 @@ class Tokens:
     corpus: Corpus
     tokenizer: Any  # None for token files that came without one
     store: TokenStore | None = None
+    tokenizer_mark: str | None = None  # None for ready-made token files
+
+
+Marked = tuple[Any, str]  # a tokenizer and its fingerprint
 
 
 def first_reader(recipe: Recipe) -> Pretrained:
@@ -40,7 +44,7 @@ def config_of(spec: Pretrained) -> Any:
     return loading.load_config(locate.fetch_model(spec, weights=False), spec)
 
 
-def open_tokenizer(recipe: Recipe, spec: Pretrained, place: Path | None = None) -> tuple[Any, str]:
+def open_tokenizer(recipe: Recipe, spec: Pretrained, place: Path | None = None) -> Marked:
     """The tokenizer as the recipe sets it up, and its fingerprint."""
     place = place or locate.fetch_tokenizer(spec)
     special = recipe.model.special_tokens if spec is recipe.model else {}
@@ -78,7 +82,8 @@ def check_ids(corpus: Corpus, config: Any, whose: str) -> None:
             )
 
 
-def prepare_tokens(recipe: Recipe) -> Tokens:
+def prepare_tokens(recipe: Recipe, own: Marked | None = None) -> Tokens:
+    """`own` is a tokenizer that the run has kept, to use in place of the recipe's."""
     if not recipe.data.sources:
         raise UserError("data.sources is missing, so there is nothing to tokenise")
     if not windows.holds_token_files(recipe.data):
@@ -91,7 +96,7 @@ def prepare_tokens(recipe: Recipe) -> Tokens:
     for key in _unused_keys(recipe):
         console.warn(f"{key} has no effect on task: {recipe.task}")
     fit_max_len(recipe)
-    tokens = tokenise(recipe)
+    tokens = tokenise(recipe, own)
     _describe(tokens)
     return tokens
 
@@ -106,17 +111,17 @@ def _unused_keys(recipe: Recipe) -> list[str]:
     return keys
 
 
-def tokenise(recipe: Recipe) -> Tokens:
+def tokenise(recipe: Recipe, own: Marked | None = None) -> Tokens:
     data, kind = recipe.data, reading(recipe)
     if kind == "text":
-        return _text(recipe)
+        return _text(recipe, own)
     if windows.holds_token_files(data):
         raise UserError(
             f"{data.sources[0].path} holds token files, which are for task: pretrain, "
             "or distill_logits with distill.data: text"
         )
     reader = Reader(data, documents=kind == "chats")
-    tokenizer, mark = open_tokenizer(recipe, first_reader(recipe))
+    tokenizer, mark = own or open_tokenizer(recipe, first_reader(recipe))
     identity = {"reading": kind, "sources": reader.fingerprint(), "tokenizer": mark} | data.model_dump(
         include={*DATA_KEYS[kind]} - {"chat_template"}
     )
@@ -129,7 +134,7 @@ def tokenise(recipe: Recipe) -> Tokens:
             data,
             lambda: prompt_entries(reader, data, prompts),
         )
-        return Tokens(store.folder, store.corpus(), tokenizer, store)
+        return Tokens(store.folder, store.corpus(), tokenizer, store, mark)
     remap = None
     if recipe.task == "sft" and recipe.model.vocab_map:
         remap = VocabMap(recipe.model.vocab_map, tokenizer).pieces
@@ -137,26 +142,28 @@ def tokenise(recipe: Recipe) -> Tokens:
     store = open_store(
         Path(recipe.cache_dir), identity, reader, data, lambda: SupervisedEntries(reader, data, tokenizer, remap)
     )
-    return Tokens(store.folder, store.corpus(), tokenizer, store)
+    return Tokens(store.folder, store.corpus(), tokenizer, store, mark)
 
 
-def _text(recipe: Recipe) -> Tokens:
+def _text(recipe: Recipe, own: Marked | None) -> Tokens:
     data, spec, cache_dir = recipe.data, first_reader(recipe), Path(recipe.cache_dir)
     if windows.holds_token_files(data):
         return _ready_made(recipe, spec, Path(data.sources[0].path))
-    trained = (
-        train_bpe(cache_dir, Reader(data, documents=True), recipe.model.bpe_size) if recipe.model.bpe_size else None
-    )
-    tokenizer, mark = open_tokenizer(recipe, spec, trained)
+    if recipe.model.bpe_size and not own:
+        own = open_tokenizer(recipe, spec, train_bpe(cache_dir, Reader(data, documents=True), recipe.model.bpe_size))
+    tokenizer, mark = own or open_tokenizer(recipe, spec)
     if tokenizer.bos_token_id is None and tokenizer.eos_token_id is None:
         console.warn(
             "the tokenizer has no BOS or EOS, so documents run into each other; name them in model.special_tokens"
         )
     folder = prepare_token_files(cache_dir, Reader(data, documents=True), data, tokenizer, mark)
-    return Tokens(folder, windows.open_token_files(folder, data, len(tokenizer)), tokenizer)
+    return Tokens(folder, windows.open_token_files(folder, data, len(tokenizer)), tokenizer, tokenizer_mark=mark)
 
 
 def _ready_made(recipe: Recipe, spec: Pretrained, folder: Path) -> Tokens:
+    sealed = (folder / storage.MANIFEST).is_file() and ((folder / "tokenizer").is_dir() or windows.read_meta(folder))
+    if sealed and (problem := storage.damage(folder)):
+        raise UserError(f"{folder} is damaged ({problem}); copy it again, or name the text as the source instead")
     named = spec.tokenizer or (spec.name and locate.local_tokenizer(spec))
     tokenizer = open_tokenizer(recipe, spec)[0] if named else None
     if windows.read_meta(folder) and (folder / "tokenizer").is_dir():

@@ -1,0 +1,72 @@
+"""A cache's plan.json and meta.json, each with a checksum of its own content."""
+
+import json
+import math
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from stillhouse import storage
+from stillhouse.targets import statistics
+from stillhouse.targets.shard import Shard
+
+PLAN, META = "plan.json", "meta.json"
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    as_read = json.loads(json.dumps(content))  # a config's integer keys come back as strings, which sort otherwise
+    return storage.fingerprint({key: value for key, value in as_read.items() if key != "checksum"})
+
+
+def write_checked(path: Path, content: dict[str, Any]) -> None:
+    storage.write_json(path, content | {"checksum": _checksum(content)})
+
+
+def read_checked(path: Path) -> dict[str, Any] | None:
+    """None if the file is missing or damaged. Those of release 0.1.0, and of `.pt` caches, have no checksum."""
+    with suppress(OSError, ValueError):
+        content = json.loads(path.read_bytes())
+        if isinstance(content, dict) and content.get("checksum", _checksum(content)) == _checksum(content):
+            return content
+    return None
+
+
+def read_meta(folder: Path) -> dict[str, Any] | None:
+    """A finished cache's meta.json, or else its plan.json."""
+    plan, meta = (read_checked(folder / name) for name in (PLAN, META))
+    if meta and plan and "checksum" not in meta and not _repeats(meta, plan):
+        return plan
+    return meta or plan
+
+
+def _repeats(meta: dict[str, Any], plan: dict[str, Any]) -> bool:
+    """Without a checksum, meta.json must at least say what plan.json says."""
+    return all(meta.get(key) == value for key, value in plan.items() if key != "extras")
+
+
+def is_sound(folder: Path, name: str, sha256: str) -> bool:
+    return (folder / name).is_file() and storage.digest(folder / name) == sha256
+
+
+def damaged_files(folder: Path, meta: dict[str, Any]) -> list[str]:
+    checksums = {file["name"]: file["sha256"] for file in meta["files"]} | meta["extras"]
+    damaged = [name for name, sha256 in checksums.items() if not is_sound(folder, name, sha256)]
+    if damaged or "checksum" in meta or _has_the_shards_statistics(folder, meta):
+        return damaged
+    return [META]
+
+
+def _has_the_shards_statistics(folder: Path, meta: dict[str, Any]) -> bool:
+    """Training reads these numbers, so where there is no checksum they are worked out again."""
+    train = [Shard(folder / file["name"]) for file in meta["files"] if file["split"] == "train"]
+    tokens = sum(tokens for _, tokens in meta["sources"])
+    if tokens != sum(float(shard.read("index")[0].sum()) for shard in train):
+        return False
+    found = statistics.combine((shard.summary() for shard in train), tokens)
+    ours, stored = ([*side["mean"], *side["std"], side["norm_floor"]] for side in (found, meta))
+    return len(ours) == len(stored) and all(map(math.isclose, ours, stored))
+
+
+def is_finished(folder: Path) -> bool:
+    meta = read_meta(folder)
+    return bool(meta and "files" in meta and not damaged_files(folder, meta))
