@@ -44,3 +44,11 @@ def test_a_stored_encoder_loads():
     torch.testing.assert_close(
         load_encoder("encoder").encode("a fox")[0], torch.tensor(EXPECTED["encoder"]), atol=1e-4, rtol=1e-4
     )
+
+
+@pytest.mark.parametrize("task", ["distill_hidden", "distill_logits", "sft", "pretrain"])
+def test_a_stored_run_is_exported_evaluated_and_taken_for_ours(task):
+    run("export", f"runs/{task}")
+    run("eval", f"runs/{task}")
+    assert "not as Stillhouse wrote it" not in run(f"{task}.yaml")
+    assert list(Path(f"runs/{task}/model").glob("*.safetensors"))
