@@ -160,6 +160,15 @@ def test_what_cannot_be_exported_is_refused_before_the_first_step(world, four_bi
     assert not list(Path().glob("*/targets-*"))
 
 
+def test_weights_that_transformers_expands_as_it_loads_them_are_trained_whole(world):
+    config = json.loads((shutil.copytree(world.student, Path("fp8")) / "config.json").read_text())
+    Path("fp8/config.json").write_text(
+        json.dumps(config | {"quantization_config": {"quant_method": "fp8", "dequantize": True}})
+    )
+    run(world.sft, "model.name=fp8")
+    assert Path("run/model/model.safetensors").exists()
+
+
 def test_generation_settings_that_transformers_would_not_save_are_exported(world):
     shutil.copytree(world.student, "base")
     Path("base/generation_config.json").write_text('{"min_p": 0.1, "length_penalty": 2.0}')

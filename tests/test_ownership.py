@@ -154,11 +154,12 @@ def test_edited_settings_of_an_export_are_named_before_any_work(finished):
     assert "nothing to train" in run(*finished)
 
 
-def test_edited_settings_of_a_released_export_are_kept(finished):
+@pytest.mark.parametrize("name", ["generation_config.json", "model.safetensors"])
+def test_an_edited_file_of_a_released_export_is_kept(finished, name):
     shutil.rmtree(f"run/model/{storage.NOTES}")
-    Path("run/model/generation_config.json").write_text('{"temperature": 0.3}')
+    Path("run/model", name).write_text("edited")
     run("export", "run")
-    assert Path("run/superseded/model/generation_config.json").read_text() == '{"temperature": 0.3}'
+    assert [path.read_text() for path in Path("run/superseded/model").iterdir()] == ["edited"]
 
 
 def test_a_checkpoint_with_a_users_file_or_edit_is_not_pruned(world):
@@ -184,3 +185,16 @@ def test_the_monitor_keeps_a_file_that_is_not_its_own():
     model(torch.ones(1)).backward()
     TrainMonitor().step(1.0, model, 1)
     assert Path("monitor_log.yours.csv").read_text() == "my,own\n1,2\n"
+
+
+def test_older_weights_of_the_same_size_are_not_taken_for_ours(world, finished):
+    shutil.copy2(world.student / "model.safetensors", "run/model")
+    assert "run/model/model.safetensors is not as" in refusal("export", "run")
+
+
+def test_an_edit_that_keeps_the_cards_length_outlives_two_exports(finished):
+    card = Path("run/model/README.md")
+    card.write_text(text := card.read_text().replace("Steps", "STEPS"))
+    for _ in range(2):
+        run("export", "run")
+    assert card.read_text() == text

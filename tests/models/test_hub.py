@@ -55,7 +55,7 @@ def snapshot(monkeypatch):
     """Where the cache keeps `some/model`."""
     folder = tiny.save(Path("served"), tiny.model(), tiny.tokenizer(TEMPLATE))
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.files = {file.name: file.read_bytes() for file in folder.iterdir()}
+        server.files = {file.name: file.read_bytes() for file in folder.iterdir()} | {"merges.txt": b"#version"}
         threading.Thread(target=server.serve_forever).start()
         address = f"http://127.0.0.1:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
@@ -93,3 +93,13 @@ def test_offline_a_whole_tokenizer_works_and_a_half_one_is_refused(world, snapsh
     assert inspected(world.sft, "model.name=some/model") == whole
     cut_short(snapshot, "chat_template.jinja")
     assert "some/model is only partly in" in refusal("prepare", world.sft, "model.name=some/model")
+
+
+def test_a_file_that_tokenizer_json_repeats_is_neither_needed_nor_fetched(world, snapshot, monkeypatch):
+    inspected(world.sft, "model.name=some/model")
+    cut_short(snapshot, "merges.txt")
+    for offline in (False, True):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        locate._complete.cache_clear()
+        assert inspected(world.sft, "model.name=some/model")
+    assert not (snapshot / "merges.txt").exists()

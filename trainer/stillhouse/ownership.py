@@ -82,11 +82,10 @@ def _listed(manifest: Path) -> dict[str, Any]:
     return {}
 
 
-def _is_unchanged(path: Path, entry: dict[str, Any], manifest: Path) -> bool:
+def _is_unchanged(path: Path, entry: dict[str, Any]) -> bool:
     if path.is_symlink() or not path.is_file() or path.stat().st_size != entry.get("bytes"):
         return False
-    untouched = path.stat().st_mtime_ns < manifest.stat().st_mtime_ns  # which spares reading gigabytes
-    return untouched or storage.digest(path) == entry.get("sha256")
+    return storage.digest(path) == entry.get("sha256")
 
 
 def discard(folder: Path) -> bool:
@@ -98,7 +97,9 @@ def discard(folder: Path) -> bool:
     for path in folder.rglob("*"):
         if path != manifest and (path.is_symlink() or not path.is_dir()):
             entry = listed.get(str(path.relative_to(folder)))
-            if not (entry and _is_unchanged(path, entry, manifest)):
+            # No write, copy or move can set a file's ctime back, so this spares reading gigabytes.
+            untouched = path.lstat().st_ctime_ns < manifest.stat().st_mtime_ns
+            if not (entry and (untouched or _is_unchanged(path, entry))):
                 return False
     doomed = storage.temporary(folder.with_name(f"{folder.name}.old"))
     storage.remove_private(doomed)
@@ -131,7 +132,7 @@ class Export:
         if self._is_released:
             return released.exported(self.folder)
         listed = _listed(self.manifest)
-        return [name for name, entry in listed.items() if _is_unchanged(self.folder / name, entry, self.manifest)]
+        return [name for name, entry in listed.items() if _is_unchanged(self.folder / name, entry)]
 
     def in_the_way(self) -> list[Path]:
         """What is not ours, and has a name that an export uses. An edited model card is not in the way: it stays."""
@@ -150,7 +151,7 @@ class Export:
         """Whether no file that the model needs is gone."""
         if listed := _listed(self.manifest):
             return all((self.folder / name).exists() for name in listed if Path(name).name != CARD)
-        return any(name.endswith(("model.safetensors", ".index.json")) for name in self.ours())
+        return self._is_released and released.has_weights(self.folder)
 
     @contextmanager
     def replacing(self, way_out: str) -> Iterator[Path]:
@@ -169,29 +170,25 @@ class Export:
         self.adopt()
         ours, new = self.ours(), _listed(draft / EXPORT_MANIFEST)
         taken = [name for name in new if name not in ours and os.path.lexists(self.folder / name)]
-        if blocking := [name for name in taken if Path(name).name != CARD]:
+        differing = [name for name in taken if not _is_unchanged(self.folder / name, new[name])]
+        if blocking := [name for name in differing if Path(name).name != CARD]:
             raise refuse(self.folder / blocking[0], way_out)
         storage.sync_all(draft)
         listed = _listed(self.manifest)
-        self._keep_settings(draft, [name for name in ours if listed[name].get("adopted")])
         for name in ours:
+            # An adopted file may have been edited before we took its checksum.
+            if listed[name].get("adopted") and listed[name]["sha256"] != new.get(name, {}).get("sha256"):
+                storage.set_aside(self.folder / name, self.folder.parent / "superseded" / self.folder.name / name)
             (self.folder / name).unlink(missing_ok=True)
             if Path(name).parent.name:
                 storage.remove_if_empty((self.folder / name).parent)
         for name in (EXPORT_MANIFEST, *new):
-            if name in taken:
+            if name in differing:
                 console.say(f"Kept your {self.folder / name}")
             else:
                 (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (draft / name).replace(self.folder / name)
         storage.sync(self.folder)
-
-    def _keep_settings(self, draft: Path, adopted: list[str]) -> None:
-        """An adopted file that is small, and differs from the new one, may have been edited before we adopted it."""
-        for name in adopted:
-            old, new = self.folder / name, draft / name
-            if old.suffix != ".safetensors" and not (new.exists() and new.read_bytes() == old.read_bytes()):
-                storage.set_aside(old, self.folder.parent / "superseded" / self.folder.name / name)
 
     def move_to(self, folder: Path) -> None:
         """Moves our files there. The user's stay."""

@@ -15,12 +15,15 @@ JSON_KEYS = {
     r"eval-step-\d+\.json": ["step", "val"],
 }
 CARD = re.compile(r"# .*\n\nTrained with Stillhouse\.\n\n(- .*\n)+\n```python\n[^`]*```\n")
-TOKENIZER = r"(tokenizer(_config)?\.json|tokenizer\.model|chat_template\.jinja|additional_chat_templates/.*\.jinja)"
+TOKENIZER = (
+    r"(tokenizer(_config)?\.json|(tokenizer|spiece)\.model|vocab\.(json|txt)|merges\.txt|added_tokens\.json"
+    r"|chat_template\.jinja|additional_chat_templates/.*\.jinja)"
+)
+REMOTE_CODE = r"(configuration|modeling|tokenization)_\w+\.py"
 MODEL = r"((generation_)?config\.json|model(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index\.json)"
 LORA = r"adapter/(README\.md|adapter_config\.json|adapter_model\.safetensors)"
-EXPORTED = re.compile(
-    rf"(student/)?{MODEL}|(tokenizer/)?{TOKENIZER}|{LORA}|encoder\.json|adapter\.safetensors|old_to_new\.json"
-)
+ENCODER = r"encoder\.json|adapter\.safetensors"
+EXPORTED = re.compile(rf"(student/|tokenizer/)?({MODEL}|{TOKENIZER}|{REMOTE_CODE})|{LORA}|{ENCODER}|old_to_new\.json")
 LARGEST = 2**24  # of the files that are recognised by their content
 
 
@@ -62,3 +65,12 @@ def exported(folder: Path) -> list[str]:
     card = folder / "README.md"
     untouched = card.is_file() and CARD.fullmatch(card.read_bytes().decode(errors="replace"))
     return [name for name in names if EXPORTED.fullmatch(name) or (name == card.name and untouched)]
+
+
+def has_weights(export: Path) -> bool:
+    if (export / "encoder.json").exists():
+        return (export / "adapter.safetensors").exists() and has_weights(export / "student")
+    shards = sorted(export.glob("model-*-of-*.safetensors"))
+    return (export / "model.safetensors").exists() or any(
+        shard.stem.endswith(f"-of-{len(shards):05d}") for shard in shards
+    )

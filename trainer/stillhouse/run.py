@@ -81,7 +81,7 @@ def train(recipe: Recipe) -> None:
         shrinker.read_notes()
         loop = _assemble(task, ranks, sampler, schedule, shrinker, info, checkpoint)
         _open_record(loop, checkpoint)
-        with shrinker.noting(), closing(loop.backend):
+        with closing(loop.backend):
             _run(loop, checkpoint)
 
 
@@ -184,9 +184,9 @@ def _open_record(loop: Loop, checkpoint: Checkpoint | None) -> None:
     with loop.ranks.together(f"writing to {out}"):
         if loop.ranks.main:
             loop.info["wandb_id"] = run_folder.wandb_id(recipe, checkpoint)
+            ownership.Export(out / "model").adopt()
             resume.clear_the_way(recipe, checkpoint)
             loop.checkpoints.prune(recipe.checkpoint, loop.branch_step)  # a kill may have come just after a save
-            ownership.Export(out / "model").adopt()
             ownership.remove(out / "summary.json")
             run_folder.write_recipe(recipe)
             group = f"{recipe.task}-{loop.info['fingerprints']['data'][:8]}"
@@ -197,7 +197,8 @@ def _open_record(loop: Loop, checkpoint: Checkpoint | None) -> None:
 def _run(loop: Loop, checkpoint: Checkpoint | None) -> None:
     task, out, first = loop.task, Path(loop.recipe.out), loop.step
     try:
-        undisturbed = loop.run()
+        with loop.shrinker.noting():
+            undisturbed = loop.run()
         val = loop.validations.at(loop.step)
         if undisturbed and not val:
             val = loop.validate()

@@ -78,13 +78,15 @@ class Shrinker:
 
     def read_notes(self) -> None:
         """Shrinks the chosen settings to those that an earlier start on this hardware left."""
-        notes = []
+        notes, before = [], (self._train.micro_batch_tokens, self._train.gradient_checkpointing)
         for file in self._notes.glob("out-of-memory-*.json"):
             with suppress(OSError, UserError):
                 notes.append(storage.read_json(file))
         for note in self.ranks.gather(notes)[0]:
             if note["hardware"] == self.hardware:
                 self._adopt(note)
+        if before != (self._train.micro_batch_tokens, self._train.gradient_checkpointing):
+            console.say(f"An earlier start ran out of memory, so this one is leaner. That is noted in {self._notes}")
 
 
 def _spell(settings: dict[str, Any]) -> str:

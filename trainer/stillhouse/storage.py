@@ -3,6 +3,7 @@
 Nothing here removes or overwrites anything but our own drafts. ownership.py does the rest of that.
 """
 
+import errno
 import hashlib
 import json
 import os
@@ -128,7 +129,9 @@ def drafting(path: Path, folder: bool = False) -> Iterator[Path]:
     except Exception as error:
         if not is_write_error(error) or _is_private(path.parent):  # a draft around this one has the better name
             raise
-        raise Failure(f"writing {path} failed (is the disk full?): {first_line(error)}") from None
+        unrelated = isinstance(error, OSError) and error.errno not in (None, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        hint = "" if unrelated else " (is the disk full?)"
+        raise Failure(f"writing {path} failed{hint}: {first_line(error)}") from None
     finally:
         with suppress(OSError):
             remove_private(draft)

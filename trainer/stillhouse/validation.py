@@ -1,5 +1,6 @@
 """Validation that counts each example once on any number of ranks, and leaves training's generators alone."""
 
+import hashlib
 import math
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -11,13 +12,12 @@ from torch import Tensor
 
 from stillhouse import storage
 from stillhouse.corpus.batching import deal
-from stillhouse.corpus.examples import Examples, Sample, read_all
+from stillhouse.corpus.examples import Examples
 from stillhouse.corpus.sampler import Draw
 from stillhouse.engine.ranks import Ranks
 from stillhouse.tasks.base import Task
 
 DEALT_AT_ONCE = 1024
-FINGERPRINTED = 128  # examples
 # A forward pass costs about a third of a step, so this many validated tokens per trained one stay under 5% of a run.
 DEFAULT_BUDGET = 0.13
 SMALLEST_SAMPLE = 2**14  # tokens
@@ -46,9 +46,11 @@ class Validations:
 
 def validation_fingerprint(task: Task) -> str:
     """It is the same for two runs if their validation losses can be compared."""
-    examples = read_all(Sample(task.validation_set, FINGERPRINTED))
-    content = [[e.ids.tolist(), None if e.weights is None else e.weights.tolist()] for e in examples]
-    return storage.fingerprint([task.loss_settings(), len(task.validation_set), content])
+    examples, content = task.validation_set, hashlib.sha256()
+    for example in (examples[i] for i in range(len(examples))):
+        for part in (example.ids, example.weights):
+            content.update(b"|" if part is None else part.numpy().tobytes() + b"|")
+    return storage.fingerprint([task.loss_settings(), content.hexdigest()])
 
 
 def default_windows(run_tokens: int, window: int) -> int:

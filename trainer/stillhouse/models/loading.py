@@ -69,8 +69,14 @@ def context_length(config: Any) -> int | None:
 
 
 def is_quantized(config: Any) -> bool:
-    """Whether the weights are stored that way."""
-    return bool(getattr(config, "quantization_config", None))
+    """Whether bitsandbytes has stored the weights."""
+    return (getattr(config, "quantization_config", None) or {}).get("quant_method") == "bitsandbytes"
+
+
+def require_exportable(model: Any, spec: Pretrained) -> None:
+    """transformers expands some quantized formats as it loads them. Of the others, we export only bitsandbytes'."""
+    if getattr(model, "is_quantized", False) and model.quantization_method != "bitsandbytes":
+        raise UserError(f"the weights of {spec.name} are quantized in a way that we cannot export; name the original")
 
 
 def load_generation_config(file: Path) -> Any:

@@ -8,16 +8,14 @@ from stillhouse import storage
 from stillhouse.errors import UserError, first_line
 from stillhouse.recipe import Pretrained
 
+# tokenizer.json repeats what these hold.
+SLOW_VOCABULARIES = ("vocab.json", "vocab.txt", "merges.txt", "spiece.model", "tokenizer.model")
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
-    "vocab.json",
-    "vocab.txt",
-    "merges.txt",
-    "spiece.model",
-    "tokenizer.model",
+    *SLOW_VOCABULARIES,
     "chat_template.jinja",
 )
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.py")
@@ -96,7 +94,7 @@ def local_model(spec: Pretrained) -> Path | None:
 
 
 def fetch_model(spec: Pretrained, weights: bool = True) -> Path:
-    """The model's folder, and its own tokenizer with it. Only what is missing is downloaded."""
+    """The model's folder. Only what is missing is downloaded."""
     assert spec.name
     root = _on_disk(spec.name, spec.revision)
     if not (root and local_model(spec)):
@@ -111,8 +109,6 @@ def fetch_model(spec: Pretrained, weights: bool = True) -> Path:
         raise UserError(f"{spec.name} has no {part / 'config.json'}; name a transformers model, or set its subfolder")
 
     wanted = [str(part / "generation_config.json"), *(["*.py"] if spec.trust_remote_code else [])]
-    if not spec.tokenizer:
-        wanted += _tokenizer_patterns(root, spec)
     _complete(spec.name, spec.revision, tuple(wanted))
     if not weights:
         return folder
@@ -138,8 +134,11 @@ def _tokenizer_places(root: Path, spec: Pretrained) -> list[Path]:
 
 
 def _tokenizer_patterns(root: Path, spec: Pretrained) -> list[str]:
-    names = (*TOKENIZER_FILES, "additional_chat_templates/*.jinja")
-    return [str(place.relative_to(root) / name) for place in _tokenizer_places(root, spec) for name in names]
+    """The files that it must not lack. Fetching others would change the fingerprint of a tokenizer that works."""
+    places = _tokenizer_places(root, spec)
+    needless = SLOW_VOCABULARIES if any((place / "tokenizer.json").exists() for place in places) else ()
+    names = [name for name in (*TOKENIZER_FILES, "additional_chat_templates/*.jinja") if name not in needless]
+    return [str(place.relative_to(root) / name) for place in places for name in names]
 
 
 def _tokenizer_origin(spec: Pretrained) -> tuple[str | None, str | None]:
@@ -164,13 +163,19 @@ def local_tokenizer(spec: Pretrained) -> Path | None:
     return next((place for place in _tokenizer_places(root, spec) if _tokenizer_files(place)), None)
 
 
-def fetch_tokenizer(spec: Pretrained) -> Path:
+def find_tokenizer(spec: Pretrained) -> Path | None:
+    """Downloads what is missing of it. None if the model has no tokenizer."""
     name, revision = _tokenizer_origin(spec)
-    if not name:
+    if name:
+        root = _on_disk(name, revision) or _download(name, revision, SMALL_FILES)
+        _complete(name, revision, tuple(_tokenizer_patterns(root, spec)))
+    return local_tokenizer(spec)
+
+
+def fetch_tokenizer(spec: Pretrained) -> Path:
+    if not (name := spec.tokenizer or spec.name):
         raise UserError("a tokenizer is needed: set model.name or model.tokenizer (or, to pretrain, model.bpe_size)")
-    root = _on_disk(name, revision) or _download(name, revision, SMALL_FILES)
-    _complete(name, revision, tuple(_tokenizer_patterns(root, spec)))
-    if not (place := local_tokenizer(spec)):
+    if not (place := find_tokenizer(spec)):
         raise UserError(f"{name} holds no tokenizer; name one with the `tokenizer` key beside `name`")
     return place
 

@@ -145,8 +145,9 @@ def _receipt(folder: Path, name: str) -> dict[str, Any] | None:
 def _plan(folder: Path, order: Order, teacher: Callable[[], Teacher]) -> dict[str, Any]:
     """The first writer fixes the shards and batches for all, and stores the tokenizer and the head."""
     plan = read_checked(folder / PLAN) or read_meta(folder)
-    if not plan or "identity" not in plan:  # the plan is our first file, so without it none here is ours
-        if taken := [path for pattern in PARTS for path in sorted(folder.glob(pattern))]:
+    if not plan or "identity" not in plan:  # the plan is our first file, so without it none here is known to be ours
+        taken = [path for pattern in PARTS for path in sorted(folder.glob(pattern))]
+        if taken and not folder.name.endswith(order.header["fingerprint"]):  # a folder that we named is ours
             raise ownership.refuse(taken[0], "move it, or name an empty folder in teacher.cache")
         plan = _new_plan(order, teacher())
     elif plan["fingerprint"] != order.header["fingerprint"]:

@@ -78,7 +78,7 @@ class Task(ABC):
         model = self.recipe.model
         if model.name:
             locate.fetch_model(model, weights=False)
-        return open_tokenizer(self.recipe, model)[0] if model.tokenizer or locate.local_tokenizer(model) else None
+        return open_tokenizer(self.recipe, model)[0] if model.tokenizer or locate.find_tokenizer(model) else None
 
     @cached_property
     def model_fingerprint(self) -> str | None:

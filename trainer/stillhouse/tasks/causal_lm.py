@@ -107,6 +107,7 @@ class CausalLm(Task):
             config = self.vocab_map.remap_config(self.config) if self.vocab_map else self.config
             dtype = student.weights_dtype(self.recipe, trained=not spec.lora)
             model = loading.load_causal_lm(locate.fetch_model(spec), spec, dtype, config=config, **placement)
+            loading.require_exportable(model, spec)
             if self.kept and GENERATION_CONFIG in self.kept.files:
                 model.generation_config = loading.load_generation_config(self.kept.files[GENERATION_CONFIG])
         else:

@@ -132,9 +132,11 @@ class DistillHidden(Task):
 
     def _load_student(self, config: Any, dtype: torch.dtype) -> Any:
         spec = self.recipe.model
-        if spec.name:
-            return loading.load_tower(locate.fetch_model(spec), spec, dtype)
-        return loading.new_tower(config, spec.trust_remote_code).to(dtype)
+        if not spec.name:
+            return loading.new_tower(config, spec.trust_remote_code).to(dtype)
+        model = loading.load_tower(locate.fetch_model(spec), spec, dtype)
+        loading.require_exportable(model, spec)
+        return model
 
     def build(self) -> None:
         recipe, meta, settings = self.recipe, self.targets, self.recipe.adapter

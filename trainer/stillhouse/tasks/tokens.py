@@ -164,7 +164,7 @@ def _ready_made(recipe: Recipe, spec: Pretrained, folder: Path) -> Tokens:
     sealed = (folder / storage.MANIFEST).is_file() and ((folder / "tokenizer").is_dir() or windows.read_meta(folder))
     if sealed and (problem := storage.damage(folder)):
         raise UserError(f"{folder} is damaged ({problem}); copy it again, or name the text as the source instead")
-    named = spec.tokenizer or (spec.name and locate.local_tokenizer(spec))
+    named = spec.tokenizer or (spec.name and locate.find_tokenizer(spec))
     tokenizer = open_tokenizer(recipe, spec)[0] if named else None
     if windows.read_meta(folder) and (folder / "tokenizer").is_dir():
         theirs = load_tokenizer(folder / "tokenizer")
