@@ -15,8 +15,8 @@ from stillhouse.corpus import store
 from stillhouse.corpus.batching import deal
 from stillhouse.corpus.sampler import Draw
 from stillhouse.engine import checkpoints
-from stillhouse.memory import Estimate
-from stillhouse.step import Stepper
+from stillhouse.training.memory import Estimate
+from stillhouse.training.step import Stepper
 
 
 def _during(step, context):

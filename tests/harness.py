@@ -22,6 +22,11 @@ from stillhouse import bundled, cli
 from stillhouse.engine.checkpoints import Checkpoints
 from stillhouse.errors import UserError
 from stillhouse.health.step_files import read_rows
+from stillhouse.stages.prepared import Prepared
+from stillhouse.stages.targets import find_targets, write_targets
+from stillhouse.stages.tokens import prepare_tokens
+from stillhouse.tasks import lookup
+from stillhouse.tasks.base import open_task
 
 MAIN, DRIVER = bundled.ROOT / "trainer/main.py", Path(__file__).with_name("driver.py")
 LAUNCHES = {
@@ -98,6 +103,13 @@ def run(*arguments):
         finally:
             cli.console.terminal.stderr = False
     return output.getvalue()
+
+
+def opened_task(recipe_file, *overrides):
+    """A distillation task with its examples, as training would have it before `build`."""
+    recipe, cpu = lookup.load_recipe(recipe_file, overrides), torch.device("cpu")
+    cache = find_targets(recipe) or write_targets(prepare_tokens(recipe), cpu)
+    return open_task(lookup.task_class(recipe.task), Prepared.from_cache(recipe, cache), cpu)
 
 
 def refusal(*arguments, kind=UserError):

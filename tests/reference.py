@@ -4,12 +4,11 @@ import json
 from typing import Literal, get_args, get_origin
 
 from stillhouse import bundled
-from stillhouse.recipe import TASK_DEFAULTS
-from stillhouse.recipe_file import recipe_keys
+from stillhouse.tasks.lookup import built_in, recipe_keys
 
 INTRODUCTION = """# Recipe reference
 
-<!-- Generated from trainer/stillhouse/recipe.py by `python tests/reference.py`. -->
+<!-- Generated from the recipe's schema by `python tests/reference.py`. -->
 
 A recipe is a YAML file. It needs `task`, `model`, `data.sources` and, to distil, `teacher`. Overrides follow it on
 the command line, as `optim.lr=3e-4` or `--optim.lr=3e-4`; values are YAML, and items of a list go by number, as in
@@ -34,8 +33,8 @@ def choices(annotation):
 def page():
     lines = [INTRODUCTION]
     lines += [
-        f"- `{task}`: " + ", ".join(f"`{key}={value}`" for key, value in keys.items())
-        for task, keys in TASK_DEFAULTS.items()
+        f"- `{task}`: " + ", ".join(f"`{key}={value}`" for key, value in schema.DEFAULTS.items())
+        for task, schema in built_in().items()
     ]
     sections = {}
     for name, field in recipe_keys():

@@ -23,3 +23,8 @@ def test_imports_point_down_the_architectures_table_and_never_in_a_circle():
     graph = {module: set(imported_by(file)) for module, file in files.items() if not module[0].startswith("_")}
     assert [(one, other) for one in graph for other in graph[one] if level[other[0]] < level[one[0]]] == []
     TopologicalSorter(graph).prepare()
+
+
+def test_nothing_branches_on_a_tasks_name():
+    comparison = re.compile(r"""\.task(\.startswith| == | != | in )|(==|!=) ["'](sft|pretrain|distill_\w+)""")
+    assert [file.name for file in PACKAGE.rglob("*.py") if comparison.search(file.read_text())] == []

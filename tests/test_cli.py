@@ -13,7 +13,7 @@ import reference
 import tiny
 from harness import MAIN, finish, launch, refusal, run, start
 from stillhouse import bundled, cli
-from stillhouse.recipe_file import load_recipe
+from stillhouse.tasks.lookup import load_recipe
 
 
 @pytest.mark.parametrize(
@@ -83,8 +83,11 @@ def test_a_recipe_may_be_typed_and_saved_as_people_do(encoding):
     )
     Path("a.yaml").write_bytes(text.encode(encoding))
     recipe = load_recipe(Path("a.yaml"), ["--data.val_tokens=1e6", "data.sources[0].filter=score >= 3"])
-    assert (recipe.optim.lr, recipe.data.train_tokens, recipe.data.val_tokens) == (3e-4, 20_000_000, 1_000_000)
-    assert (recipe.out, recipe.data.sources[0].filter) == (str(Path.home() / "runs"), "score >= 3")
+    assert recipe.optim.lr == 3e-4
+    assert recipe.data.train_tokens == 20_000_000
+    assert recipe.data.val_tokens == 1_000_000
+    assert recipe.out == str(Path.home() / "runs")
+    assert recipe.data.sources[0].filter == "score >= 3"
 
 
 def test_remote_code_runs_only_if_the_recipe_allows_it(world):
@@ -105,7 +108,9 @@ def test_remote_code_runs_only_if_the_recipe_allows_it(world):
 def test_no_arguments_mean_the_demo():
     command, file, *overrides = cli.with_command([])
     recipe = load_recipe(Path(file), overrides)
-    assert (command, recipe.task, recipe.out) == ("train", "distill_hidden", "runs/demo")
+    assert command == "train"
+    assert recipe.task == "distill_hidden"
+    assert recipe.out == "runs/demo"
     assert Path(recipe.data.sources[0].path).is_file()
     assert "did you mean train?" in refusal("trian")
 

@@ -153,7 +153,6 @@ def test_offload_starts_and_evaluates_in_less_than_4_bytes_a_parameter(world, ta
     settings += (
         ["adapter.train_student=true", "adapter.layers=16", "train.batch_tokens=32"] if task == "distill_hidden" else []
     )
-    # The cap outlasts the run that sets it.
     outputs = on_one_card("zero2_offload", {"train": [getattr(world, task), *settings, cap], "eval": ["eval", "run"]})
     assert "error:" not in outputs["train"] + outputs["eval"], outputs
     assert_ran_on("run", "zero2_offload")

@@ -13,8 +13,8 @@ import yaml
 import stillhouse
 from harness import folder_from, log, run, summary
 from stillhouse import cli
-from stillhouse.recipe import flatten
-from stillhouse.recipe_file import recipe_keys
+from stillhouse.recipe.schema import flatten
+from stillhouse.tasks.lookup import recipe_keys
 
 RELEASED = yaml.safe_load(Path(__file__).with_name("released_interface.yaml").read_text())
 STORED = Path(__file__).with_name("format_v1")

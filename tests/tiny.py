@@ -8,7 +8,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from stillhouse import bundled
-from stillhouse.corpus.template import CHATML
+from stillhouse.corpus.chat.template import CHATML
 
 DATA = bundled.ROOT / "data"
 VOCABULARY = 448

@@ -47,7 +47,7 @@ class Meter:
 
 def ours(options, meter):
     from harness import run
-    from stillhouse.step import Stepper
+    from stillhouse.training.step import Stepper
 
     def measured(self, step, draws, *rest, take=Stepper.take):
         meter.begin() if step == 1 else meter.end_step()

@@ -51,7 +51,7 @@ def main():
         [
             "benchmarks.common",
             "harness",
-            "stillhouse.run",
+            "stillhouse.commands.train",
             "transformers.models.llama.modeling_llama",
             "transformers.models.auto.tokenization_auto",
             "matplotlib.figure",

@@ -9,8 +9,8 @@ from benchmarks.common import LARGE, SMALL, Enough, absolute, gsm8k, now, scratc
 from harness import run
 from stillhouse.corpus.sampler import Draw
 from stillhouse.models import locate
-from stillhouse.step import Stepper
 from stillhouse.targets.teacher import Teacher
+from stillhouse.training.step import Stepper
 
 
 def main():

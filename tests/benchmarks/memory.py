@@ -8,9 +8,10 @@ import torch
 
 from benchmarks.common import Enough
 from benchmarks.peaks import Peak, WithoutProducts, existing_tensors
-from stillhouse import cli, console, memory
+from stillhouse import cli, console
 from stillhouse.engine.launch_config import offloads_optimizer
-from stillhouse.step import Stepper
+from stillhouse.training import memory
+from stillhouse.training.step import Stepper
 
 
 def on_the_device(stepper, draws):

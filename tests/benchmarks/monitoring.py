@@ -8,8 +8,8 @@ from benchmarks.common import SMALL, Enough, absolute, gsm8k, now, scratch, writ
 from harness import run
 from stillhouse.health import gradients
 from stillhouse.health.updates import UpdateSample
-from stillhouse.loop import Loop
-from stillhouse.step import Stepper
+from stillhouse.training.loop import Loop
+from stillhouse.training.step import Stepper
 
 # The hooks use GradientSums directly. All else goes through the others, including the norm that clipping needs
 # anyway.
@@ -17,7 +17,7 @@ PARTS = [
     (gradients.GradientSums, "add"),
     (gradients.GradientSums, "flush"),
     (Stepper, "_exchange"),
-    (Stepper, "_layer_figures"),
+    (Stepper, "_layer_metrics"),
     (UpdateSample, "__init__"),
     (Stepper, "_watch"),
     (Loop, "_record"),

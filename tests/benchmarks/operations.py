@@ -11,8 +11,8 @@ from unittest.mock import patch
 
 from benchmarks.common import Enough
 from stillhouse import cli
-from stillhouse.doctor.plain_loop import plain_steps
-from stillhouse.step import Stepper
+from stillhouse.commands.doctor.plain_loop import plain_steps
+from stillhouse.training.step import Stepper
 from tracing import Operations
 
 STEPS = 10  # one of them has the figures per rank and per layer
@@ -34,7 +34,7 @@ def main():
 
     def take(self, step, *rest, take=Stepper.take):
         if step == 1:  # it also makes the optimizer's state
-            found.update(recipe=self.task.recipe, device=self.ranks.device, ours=Operations(self.ranks.device.type))
+            found.update(recipe=self.shrinker.recipe, device=self.ranks.device, ours=Operations(self.ranks.device.type))
             return take(self, step, *rest)
         if step > STEPS + 1:
             raise Enough

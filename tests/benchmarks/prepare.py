@@ -8,10 +8,10 @@ from statistics import median
 import numpy as np
 
 from benchmarks.common import SMALL, absolute, cost_of, now, scratch, write_recipe
-from stillhouse.corpus.records import Reader
-from stillhouse.corpus.token_files import prepare_token_files
-from stillhouse.recipe_file import load_recipe
-from stillhouse.tasks.tokens import open_tokenizer
+from stillhouse.corpus.readers.records import Reader
+from stillhouse.corpus.text.token_files import prepare_token_files
+from stillhouse.stages.tokens import open_tokenizer
+from stillhouse.tasks.lookup import load_recipe
 
 
 def loop(tokenizer):

@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.common import Enough
 from stillhouse import cli
-from stillhouse.step import Stepper
+from stillhouse.training.step import Stepper
 
 
 def profiled(self, step, *rest, take=Stepper.take):

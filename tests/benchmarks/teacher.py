@@ -7,11 +7,11 @@ from pathlib import Path
 import torch
 
 from benchmarks.common import LARGE, absolute, now, scratch
-from stillhouse import recipe
 from stillhouse.corpus.examples import Example
 from stillhouse.engine.precision import DTYPES, native_precision
 from stillhouse.models import locate
 from stillhouse.models.tokenizer import load_tokenizer
+from stillhouse.recipe import schema
 from stillhouse.targets.shard import Shard, write_shard
 from stillhouse.targets.teacher import Teacher
 
@@ -47,7 +47,7 @@ def main():
     parser.add_argument("prompts", type=absolute)
     texts = random.Random(0).sample(parser.parse_args().prompts.read_text().splitlines(), SHARD)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    spec, precision = recipe.Teacher(name=LARGE), native_precision(device)
+    spec, precision = schema.Teacher(name=LARGE), native_precision(device)
     folder = locate.fetch_model(spec)
     examples = [Example(torch.tensor(ids), "") for ids in load_tokenizer(folder)(texts).input_ids]
     teacher = Teacher(folder, spec, precision, device)
@@ -87,7 +87,7 @@ def main():
         print(f"int8 at layer 16: error {error:.2%}, and at most {first:.2%} on first tokens")
 
         weights = sum(p.nbytes for p in teacher.model.parameters())
-        offloaded, present = Teacher(folder, recipe.Teacher(name=LARGE, max_memory=weights // 4), precision, device), []
+        offloaded, present = Teacher(folder, schema.Teacher(name=LARGE, max_memory=weights // 4), precision, device), []
         for layer in offloaded.model.layers:
             layer.mlp.act_fn.register_forward_hook(
                 lambda *_: present.append(

@@ -7,7 +7,7 @@ import pytest
 
 import tiny
 from harness import inspected, refusal, run
-from stillhouse.corpus.template import CHATML
+from stillhouse.corpus.chat.template import CHATML
 
 ASK, ANSWER = {"role": "user", "content": "What is it?"}, {"role": "assistant", "content": "A fox."}
 PLAIN = (

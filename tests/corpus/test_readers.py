@@ -13,11 +13,11 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stillhouse.corpus import formats, hub
-from stillhouse.corpus.filters import Filter
-from stillhouse.corpus.records import Reader, only_text
+from stillhouse.corpus.readers import formats, hub
+from stillhouse.corpus.readers.filters import Filter
+from stillhouse.corpus.readers.records import Reader, only_text
 from stillhouse.errors import UserError
-from stillhouse.recipe import Data, Source
+from stillhouse.recipe.schema import Data, Source
 
 
 def read(path, documents=False, bad_records="error", **source):

@@ -13,8 +13,8 @@ from transformers import PreTrainedTokenizerFast
 import tiny
 from harness import column, folder_from, inspected, launch, refusal, run, summary
 from stillhouse import bundled
-from stillhouse.corpus import spool
-from stillhouse.corpus.documents import DocumentEncoder
+from stillhouse.corpus.text import spool
+from stillhouse.corpus.text.documents import DocumentEncoder
 
 
 @pytest.fixture
@@ -42,7 +42,8 @@ def documents(folder, split):
 def test_the_budget_and_the_mix_hold_and_no_document_is_shared(prepare):
     folder = prepare("data.train_tokens=12_000", "data.val_tokens=2000")
     train, val = documents(folder, "train"), documents(folder, "val")
-    assert (len(ids_of(folder, "train")), len(ids_of(folder, "val"))) == (12_000, 2000)
+    assert len(ids_of(folder, "train")) == 12_000
+    assert len(ids_of(folder, "val")) == 2000
     assert not {text for text in train if text.endswith("<|im_end|>")} & set(val)
     assert " <|im_end|>" not in train
     for texts, total in ((train, 12_000), (val, 2000)):

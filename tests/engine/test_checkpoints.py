@@ -2,6 +2,7 @@ import json
 import shutil
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -10,9 +11,10 @@ import faults
 from harness import assert_identical, column, flip_a_bit, log, refusal, run, summary, tensors_in
 from stillhouse import storage
 from stillhouse.engine import generators
+from stillhouse.engine.checkpoints import Checkpoint
 from stillhouse.errors import Failure
-from stillhouse.step import Stepper
-from stillhouse.tasks import distill_hidden
+from stillhouse.tasks.distill_hidden import task as distill_hidden
+from stillhouse.training.step import Stepper
 
 NEWEST = Path("run/checkpoints/step-00000006")
 
@@ -70,6 +72,13 @@ def test_a_state_that_fails_to_restore_is_an_error(recipe, begun, name):
     (NEWEST / "manifest.json").unlink()
     storage.seal(NEWEST)
     assert "cannot restore" in refusal(*recipe, kind=Failure)
+
+
+def test_a_part_that_is_newer_than_a_checkpoint_starts_afresh(begun):
+    sampler, newer = Mock(), Mock()
+    Checkpoint(NEWEST).restore({"newer": newer, "sampler": sampler})
+    newer.load_state_dict.assert_not_called()
+    assert sampler.load_state_dict.call_args.args[0]["tokens_drawn"] == [sum(column("run", "tokens"))]
 
 
 def test_generator_states_reach_torch_as_cpu_bytes(monkeypatch):

@@ -8,7 +8,7 @@ from stillhouse.engine.muon import Muon
 from stillhouse.engine.optimizers import make_optimizers
 from stillhouse.engine.precision import native_precision
 from stillhouse.engine.schedule import Schedule
-from stillhouse.recipe import Optim
+from stillhouse.recipe.schema import Optim
 
 
 @pytest.mark.parametrize(
@@ -24,19 +24,21 @@ def test_schedules(kind, rates):
     assert [schedule.lr(step) for step in range(1, 7)] == pytest.approx(rates)
 
 
-def test_muon_follows_torchs_own():
+@pytest.mark.parametrize("decay", [0, 5])
+def test_muon_follows_torchs_own(decay):
     torch.manual_seed(0)
-    ours, theirs = (torch.nn.Parameter(torch.zeros(48, 16)) for _ in range(2))
+    start = torch.randn(48, 16) / 10
+    ours, theirs = (torch.nn.Parameter(start.clone()) for _ in range(2))
     optimizers = [
-        Muon([{"params": [ours], "lr": 0.01, "weight_decay": 0.1}]),
-        torch.optim.Muon([theirs], 0.01, adjust_lr_fn="match_rms_adamw"),
+        Muon([{"params": [ours], "lr": 0.01, "weight_decay": decay}]),
+        torch.optim.Muon([theirs], 0.01, weight_decay=decay, adjust_lr_fn="match_rms_adamw"),
     ]
     for _ in range(4):
         ours.grad = torch.randn(48, 16)
         theirs.grad = ours.grad.clone()
         for optimizer in optimizers:
             optimizer.step()
-    assert (ours - theirs).norm() < 0.03 * theirs.norm()
+    assert (ours - theirs).norm() < 0.03 * (theirs - start).norm()
 
 
 def test_muon_leaves_embeddings_head_and_vectors_to_adamw():

@@ -6,10 +6,10 @@ import torch
 
 import tiny
 from harness import assert_identical, column, launch_many, refusal, run, tensors_in
-from stillhouse import recipe
 from stillhouse.engine.precision import LossScale
 from stillhouse.errors import Failure
 from stillhouse.health.guard import Guard
+from stillhouse.recipe import schema
 
 
 @pytest.mark.parametrize("config", ["ddp2", "zero2"])
@@ -76,7 +76,7 @@ def test_a_run_that_made_no_update_is_never_finished(world, precision):
 
 
 def test_slow_sicknesses_warn_once_each(capsys):
-    guard, scale = Guard(recipe.Guard()), LossScale("fp16", 64)
+    guard, scale = Guard(schema.Guard()), LossScale("fp16", 64)
     for _ in range(50):
         guard.watch(["layers.3"], [{"tokens": 100, "forward_ms": 50}, {"tokens": 100, "forward_ms": 400}])
     for _ in range(6):

@@ -61,7 +61,8 @@ def test_the_summary_is_exact_in_bounded_memory(spread, verdict):
     for norm in norms:
         trends.add({"loss": 2.0, "grad_norm": norm, "grad_dead_pct": 0, "step_ms": 1})
     found = trends.summary()
-    assert (found["grad_norm_verdict"], found["loss_verdict"]) == (verdict, "stable")
+    assert found["grad_norm_verdict"] == verdict
+    assert found["loss_verdict"] == "stable"
     assert [found[f"grad_norm_{name}"] for name in ("mean", "std", "min", "max")] == pytest.approx(
         [1, spread, 1 - spread, 1 + spread]
     )

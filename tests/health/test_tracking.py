@@ -44,11 +44,9 @@ def test_a_resumed_run_on_two_ranks_is_one_wandb_run_with_every_row(world):
     found = [record for file in sorted(Path("run/wandb").glob("offline-run-*/*.wandb")) for record in records(file)]
     starts = [record.run for record in found if record.HasField("run")]
     assert len({start.run_id for start in starts}) == 1
-    assert (list(starts[0].tags), starts[0].run_group[:4], values(starts[0].config.update)["optim.lr"]) == (
-        ["sft", "mine"],
-        "sft-",
-        3e-3,
-    )
+    assert list(starts[0].tags) == ["sft", "mine"]
+    assert starts[0].run_group[:4] == "sft-"
+    assert values(starts[0].config.update)["optim.lr"] == 3e-3
     rows = [values(record.history.item) for record in found if record.HasField("history")]
     steps = [row for row in rows if "loss" in row]
     assert [(row["step"], row["loss"]) for row in steps] == list(enumerate(column("run", "loss"), 1))
@@ -79,7 +77,7 @@ def test_without_a_login_it_is_offline(monkeypatch):
 def test_the_host_that_wandb_login_stored_is_the_one_that_needs_a_login(monkeypatch):
     for name in ("WANDB_MODE", "WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE", "WANDB_BASE_URL"):
         monkeypatch.delenv(name, raising=False)
-    Path("netrc").write_text("machine localhost:8080\n  login user\n  password none\n")
+    Path("netrc").write_text(f"machine localhost:8080\n  login user\n  password {'0' * 40}\n")
     monkeypatch.setenv("NETRC", "netrc")
     monkeypatch.setenv("WANDB_CONFIG_DIR", str(Path.cwd()))
     assert choose_mode("auto") == "offline"
@@ -112,7 +110,8 @@ def test_compare_shows_what_differs_even_of_unfinished_runs(world):
     run(world.sft, "out=fast", "train.eval_every=1")
     output = run("compare", "slow", "fast")
     table = {" ".join(words[:-2]): words[-2:] for words in map(str.split, output.splitlines())}
-    assert (table["optim.lr"], table["step"]) == (["0.0001", "0.003"], ["3", "4"])
+    assert table["optim.lr"] == ["0.0001", "0.003"]
+    assert table["step"] == ["3", "4"]
     assert table["final val/loss"][1] == f"{summary('fast')['val']['loss']:.4g}"
     assert "seed" not in table
     assert all(Path(name).read_bytes().startswith(b"\x89PNG") for name in ("compare.png", "fast/curves.png"))

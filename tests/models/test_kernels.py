@@ -9,8 +9,9 @@ from peft import LoraConfig, get_peft_model
 from transformers import Llama4ForCausalLM, Llama4TextConfig
 
 import tiny
-from stillhouse.models import cpu_attention, head, losses, norm, trainable
-from stillhouse.recipe import Lora
+from stillhouse.models import trainable
+from stillhouse.models.kernels import cpu_attention, head, losses, norm
+from stillhouse.recipe.schema import Lora
 
 
 def error(found, exact):
@@ -40,7 +41,8 @@ def test_cpu_attention_is_as_exact_as_sdpa(length, key_heads, offset, monkeypatc
 
 def test_cpu_attention_leaves_strided_channels_to_sdpa():
     x = torch.ones(1, 2, 8, 8, dtype=torch.bfloat16)
-    assert (cpu_attention.takes(x, x, x), cpu_attention.takes(x, x.mT, x)) == (True, False)
+    assert cpu_attention.takes(x, x, x)
+    assert not cpu_attention.takes(x, x.mT, x)
 
 
 @pytest.mark.parametrize(("family", "count"), [("llama", 5), ("qwen3", 9), ("gemma2", 0), ("qwen3_5_text", 0)])
@@ -88,6 +90,20 @@ def test_lora_layers_equal_pefts(family):
         trained = [torch.nn.init.normal_(p, std=0.1) for p in model.parameters() if p.requires_grad]
         gradients.append(torch.autograd.grad(model.train()(ids, labels=ids).loss, trained))
     torch.testing.assert_close(*gradients)
+
+
+def test_a_lora_obeys_pefts_switches():
+    model, ids = tiny.model(), torch.arange(12)[None]
+    base = model(ids).logits
+    wrapper = trainable.add_lora(model, Lora(rank=4))
+    for parameter in filter(lambda parameter: parameter.requires_grad, model.parameters()):
+        torch.nn.init.normal_(parameter, std=0.1)
+    adapted = model(ids).logits
+    assert not torch.allclose(adapted, base, atol=1e-2)
+    with wrapper.disable_adapter():
+        torch.testing.assert_close(model(ids).logits, base)
+    wrapper.merge_adapter()
+    torch.testing.assert_close(model(ids).logits, adapted, atol=1e-4, rtol=1e-4)
 
 
 def test_a_lora_leaves_out_routers_that_are_linear_layers():

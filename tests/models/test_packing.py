@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 import tiny
 from stillhouse.corpus.examples import Example
-from stillhouse.models import attention, causal, head, layout, losses, packing, trainable
+from stillhouse.models import causal, trainable
+from stillhouse.models.kernels import attention, head, layout, losses, norm, packing
 from stillhouse.tasks.causal_lm import NextToken
 
 CAUSAL = [family for family in tiny.FAMILIES if family not in ("t5", "bert")]
@@ -25,7 +26,8 @@ def examples():
 
 def test_a_shared_beginning_is_in_the_row_once():
     pack = packing.Pack([torch.tensor(ids) for ids in ([5, 6, 7, 8], [5, 6, 9], [6, 7])], torch.device("cpu"))
-    assert (pack.ids.tolist(), pack.positions.tolist()) == ([5, 6, 7, 8, 9, 6, 7], [0, 1, 2, 3, 2, 0, 1])
+    assert pack.ids.tolist() == [5, 6, 7, 8, 9, 6, 7]
+    assert pack.positions.tolist() == [0, 1, 2, 3, 2, 0, 1]
     assert pack.spread(pack.ids).tolist() == [5, 6, 7, 8, 5, 6, 9, 6, 7]
 
 
@@ -62,7 +64,9 @@ def test_a_batch_equals_its_examples_one_by_one_in_plain_transformers(family, mo
     causal.check_head(model, causal.head_of(model))
     module.packed = causal.enable_packing(model) is None
     assert module.packed == (family != "qwen3_5_text")
-    trainable.set_up_training(model, mode == "checkpointed")
+    norm.use_lean_norms(model)
+    if mode == "checkpointed":
+        trainable.recompute_activations(model)
     output = module.train()(batch, 8.0)
     output.loss.backward()
 
@@ -81,7 +85,9 @@ def test_under_bf16_autocast_gradients_are_as_near_the_exact_ones_as_transformer
             (F.cross_entropy(logits, e.ids[1:], reduction="none") @ e.weights[1:]).backward()
     module = NextToken(model, lambda _, targets: losses.cross_entropy(targets))
     module.packed = causal.enable_packing(model) is None
-    trainable.set_up_training(model, gradient_checkpointing=family == "qwen3")
+    norm.use_lean_norms(model)
+    if family == "qwen3":
+        trainable.recompute_activations(model)
     with torch.autocast("cpu", torch.bfloat16):
         output = module.train()(batch)
     output.loss.backward()
@@ -94,4 +100,5 @@ def test_the_head_sees_only_chunks_of_trained_tokens(monkeypatch):
     monkeypatch.setattr(head, "chunk_tokens", lambda _: 7)
     monkeypatch.setattr(head.Head, "logits", lambda self, hidden: seen.append(len(hidden)) or logits(self, hidden))
     NextToken(tiny.model(), lambda _, targets: losses.cross_entropy(targets))(examples())
-    assert (max(seen), sum(seen)) == (7, sum(int(example.weights.count_nonzero()) for example in examples()))
+    assert max(seen) == 7
+    assert sum(seen) == sum(int(example.weights.count_nonzero()) for example in examples())

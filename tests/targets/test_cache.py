@@ -129,11 +129,9 @@ def test_ours_and_a_pt_cache_train_alone_and_alike(cache, world, monkeypatch):
         shutil.rmtree(gone)
     Path("p.txt").unlink()
     shard = torch.load("pt/shard_00000.pt", weights_only=True)
-    assert (shard["items"][0]["ids"].dtype, shard["items"][0]["y"].dtype, shard["kinds"][0]) == (
-        torch.int32,
-        torch.bfloat16,
-        "pool",
-    )
+    assert shard["items"][0]["ids"].dtype == torch.int32
+    assert shard["items"][0]["y"].dtype == torch.bfloat16
+    assert shard["kinds"][0] == "pool"
 
     for name in ("ours", "pt"):
         alone = {"task": "distill_hidden", "model": {"name": str(world.student)}, "teacher": {"cache": name}}

@@ -79,6 +79,7 @@ def test_eval_and_export_work_from_any_checkpoint_and_any_directory(world, monke
         atol=0,
         rtol=0,
     )
+    assert "warning" not in run("eval", "../run")
     assert "it has step-00000002, step-00000004" in refusal("export", "../run", "--checkpoint", 3)
     assert "not the model that this run started from" in refusal("export", "../run", f"model.name={world.with_dropout}")
 

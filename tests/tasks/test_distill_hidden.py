@@ -8,12 +8,10 @@ import torch
 import torch.nn.functional as F
 
 import tiny
-from harness import assert_identical, column, folder_from, refusal, run, summary
+from harness import assert_identical, column, folder_from, opened_task, refusal, run, summary
 from stillhouse import TargetCache, load_encoder, storage
 from stillhouse.corpus.sampler import Sampler
-from stillhouse.recipe_file import load_recipe
 from stillhouse.targets.teacher import Teacher
-from stillhouse.tasks import make_task
 
 VARIANTS = {
     "frozen": [],
@@ -73,7 +71,7 @@ def test_huge_first_tokens_are_predicted_and_spoil_nothing(world):
 
 
 def test_special_prompts_come_at_their_rate(world):
-    task = make_task(load_recipe(world.distill_hidden, ["data.special_rate=0.2"]), torch.device("cpu"))
+    task = opened_task(world.distill_hidden, "data.special_rate=0.2")
     sampler = Sampler(task.mix(), 512, 0)
     kinds = [draw.read().kind for _ in range(50) for draw in sampler.next_step()]
     assert {kind: kinds.count(kind) / len(kinds) for kind in set(kinds)} == pytest.approx(
@@ -155,4 +153,5 @@ def test_the_export_drops_into_a_diffusers_pipeline(world):
         np.abs(paint(encoder, "a fox in the snow") - wanted).mean()
         < 0.3 * np.abs(paint(teacher, "an iron key") - wanted).mean()
     )
-    assert (encoder.half().dtype, encoder.config.d_model) == (torch.float16, 32)
+    assert encoder.half().dtype == torch.float16
+    assert encoder.config.d_model == 32

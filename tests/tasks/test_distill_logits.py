@@ -2,15 +2,12 @@ import json
 from pathlib import Path
 
 import pytest
-import torch
 import torch.nn.functional as F
 from torch.distributions import Categorical, kl_divergence
 
 import tiny
-from harness import column, refusal, run, summary
+from harness import column, opened_task, refusal, run, summary
 from stillhouse.corpus.examples import read_all
-from stillhouse.recipe_file import load_recipe
-from stillhouse.tasks import make_task
 
 
 def kl(p, q):
@@ -52,13 +49,8 @@ def test_loss_and_gradients_equal_a_live_teachers(world, family, rows, divergenc
         "data.sources=a.jsonl",
         "data.val_size=0",
     ]
-    task = make_task(
-        load_recipe(
-            world.distill_logits,
-            [*settings, f"distill={{divergence: {divergence}, temperature: {temperature}, ce_weight: {mix}}}"],
-        ),
-        torch.device("cpu"),
-    )
+    loss_settings = f"distill={{divergence: {divergence}, temperature: {temperature}, ce_weight: {mix}}}"
+    task = opened_task(world.distill_logits, *settings, loss_settings)
     examples = read_all(task.corpus.splits["train"])
     assert [len(e.y) for e in examples] == [e.weights.count_nonzero() for e in examples]
     task.build()

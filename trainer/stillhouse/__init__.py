@@ -5,10 +5,16 @@ from typing import Any
 
 # Imported on first use, so that the command line starts quickly and the monitor loads only torch and numpy.
 _HOMES = {
+    "Failure": "stillhouse.errors",
+    "Pretrain": "stillhouse.tasks.pretrain.task",
+    "Sft": "stillhouse.tasks.sft.task",
+    "Task": "stillhouse.tasks.base",
+    "UserError": "stillhouse.errors",
+    "train": "stillhouse.api",
     "TargetCache": "stillhouse.targets.cache",
     "TrainMonitor": "stillhouse.health.monitor",
-    "VocabMap": "stillhouse.models.vocab_map",
-    "load_encoder": "stillhouse.models.encoder",
+    "VocabMap": "stillhouse.models.vocab.vocab_map",
+    "load_encoder": "stillhouse.tasks.distill_hidden.encoder",
 }
 __all__ = list(_HOMES)
 

@@ -9,10 +9,10 @@ from typing import Annotated
 import typer
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from stillhouse import bundled, console
+from stillhouse import api, bundled, console
 from stillhouse.errors import UserError
 from stillhouse.exits import reporting_failures
-from stillhouse.recipe_file import load_recipe
+from stillhouse.tasks.lookup import load_recipe
 
 app = typer.Typer(
     help=(
@@ -40,16 +40,16 @@ CheckpointName = Annotated[str | None, typer.Option(help="A step, `best` or a fo
 def train(file: RecipeFile, overrides: Overrides = None) -> None:
     """Run the stages that are missing, train or resume, evaluate and export."""
     recipe = load_recipe(file, overrides or ())
-    from stillhouse import run
+    from stillhouse.commands.train import train
 
-    run.train(recipe)
+    train(recipe)
 
 
 @app.command(context_settings=with_overrides)
 def prepare(file: RecipeFile, overrides: Overrides = None) -> None:
     """Only tokenise. The last line is the folder."""
     recipe = load_recipe(file, overrides or ())
-    from stillhouse.tasks.tokens import prepare_tokens
+    from stillhouse.stages.tokens import prepare_tokens
 
     console.say(str(prepare_tokens(recipe).folder))
 
@@ -64,9 +64,9 @@ def cache(
 ) -> None:
     """Only write the teacher's targets. The last line is the folder."""
     recipe = load_recipe(file, overrides or ())
-    from stillhouse.tasks.teaching import cache_targets
+    from stillhouse.commands.cache import cache
 
-    console.say(str(cache_targets(recipe, to_pt)))
+    cache(recipe, to_pt)
 
 
 @app.command(context_settings=with_overrides)
@@ -78,10 +78,10 @@ def inspect(
 ) -> None:
     """Show examples with their trained tokens coloured, and the data's statistics."""
     recipe = load_recipe(file, overrides or ())
-    from stillhouse.tasks import inspection
+    from stillhouse.commands.inspect import inspect
 
     if console.is_main():
-        inspection.inspect(recipe, as_json, count)
+        inspect(recipe, as_json, count)
 
 
 @app.command(context_settings=with_overrides)
@@ -98,17 +98,17 @@ def plan(
         card = 0
     if card is not None and card < 2**29:
         raise UserError(f"--gpu-memory {gpu_memory} is not the size of a card; write it with its unit, such as 6GiB")
-    from stillhouse import plan as planning
+    from stillhouse.commands.plan import plan
 
-    planning.plan(recipe, card)
+    plan(recipe, card)
 
 
 @app.command("eval", context_settings=with_overrides)
 def evaluate(run: Run, overrides: Overrides = None, checkpoint: CheckpointName = None) -> None:
     """Validate a run's newest checkpoint, or a named one."""
-    from stillhouse import results
+    from stillhouse.commands.evaluate import evaluate
 
-    results.evaluate(run, checkpoint, overrides or ())
+    evaluate(run, checkpoint, overrides or ())
 
 
 @app.command(context_settings=with_overrides)
@@ -119,10 +119,10 @@ def export(
     to: Annotated[Path | None, typer.Option(help="Default: a folder in the run's.", callback=_home)] = None,
 ) -> None:
     """Export a run's newest checkpoint, or a named one. The last line is the folder."""
-    from stillhouse import results
+    from stillhouse.commands.export import export
 
     if console.is_main():
-        results.export(run, checkpoint, to, overrides or ())
+        export(run, checkpoint, to, overrides or ())
 
 
 @app.command()
@@ -131,10 +131,10 @@ def compare(
     to: Annotated[Path, typer.Option(help="Where the picture goes.", callback=_home)] = Path("compare.png"),
 ) -> None:
     """Show runs side by side."""
-    from stillhouse.health import compare as comparing
+    from stillhouse.commands.compare import compare
 
     if console.is_main():
-        comparing.compare([run.expanduser() for run in runs], to)
+        compare([run.expanduser() for run in runs], to)
 
 
 @app.command("trim-vocab", context_settings=with_overrides)
@@ -151,16 +151,16 @@ def trim_vocab(
 ) -> None:
     """Cut a model and its tokenizer down to the recipe's data."""
     recipe = load_recipe(file, overrides or ())
-    from stillhouse.tasks import trimming
+    from stillhouse.commands.trim_vocab import trim_vocab
 
     if console.is_main():
-        trimming.trim_vocab(recipe, to, size, keep)
+        trim_vocab(recipe, to, size, keep)
 
 
 @app.command()
 def doctor() -> None:
     """Prove this machine and launch, with tiny models and no download."""
-    from stillhouse.doctor import checks
+    from stillhouse.commands.doctor import checks
 
     checks.doctor()
 
@@ -192,7 +192,7 @@ def with_command(arguments: list[str]) -> list[str]:
 
 
 def execute(arguments: list[str]) -> None:
-    os.environ.setdefault("USE_HUB_KERNELS", "NO")  # some models and quantized formats fetch theirs whatever we pass
+    api.forbid_hub_kernels()
     app(with_command(arguments), prog_name="stillhouse")
 
 

@@ -2,8 +2,8 @@
 
 import re
 
-# safetensors, tokenizers and torch each report a failed write in a general exception.
-WRITE_ERROR = re.compile(r"\(os error \d+\)|file write failed|unexpected pos \d+|iostream error")
+# safetensors, tokenizers, NumPy and torch each report a failed write in a general exception.
+WRITE_ERROR = re.compile(r"\(os error \d+\)|file write failed|unexpected pos \d+|iostream error|\d+ requested and")
 
 
 class Failure(Exception):
@@ -30,4 +30,4 @@ def first_line(error: BaseException) -> str:
 
 def is_write_error(error: BaseException) -> bool:
     """Whether the file system is the cause, and not a bug."""
-    return not isinstance(error, Failure) and (isinstance(error, OSError) or bool(WRITE_ERROR.search(str(error))))
+    return not isinstance(error, Failure) and bool(getattr(error, "errno", None) or WRITE_ERROR.search(str(error)))

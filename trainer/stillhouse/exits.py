@@ -24,7 +24,7 @@ def reporting_failures() -> Iterator[None]:
     except SystemExit as leaving:
         if leaving.code:
             raise
-        _part()
+        leave_process_group()
     except Failure as error:
         if not console.is_main():
             time.sleep(SECONDS_FOR_RANK_0)
@@ -38,7 +38,7 @@ def reporting_failures() -> Iterator[None]:
         _leave(f"{traceback.format_exc()}error: {rank}{type(error).__name__}: {first_line(error)}", 1)
 
 
-def _part() -> None:
+def leave_process_group() -> None:
     if (distributed := sys.modules.get("torch.distributed")) and distributed.is_initialized():
         distributed.destroy_process_group()
 

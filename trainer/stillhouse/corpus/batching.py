@@ -28,26 +28,26 @@ def group_by_length(sizes: Sequence[int], budget: int, most: int | None = None, 
 
 def deal(draws: Sequence[Draw], ranks: int, budget: int, padded: bool) -> list[list[list[Draw]]]:
     """Each rank's micro-batches. Ranks get nearly equal tokens and the same number of micro-batches, some empty."""
-    hands: list[list[Draw]] = [[] for _ in range(ranks)]
+    by_rank: list[list[Draw]] = [[] for _ in range(ranks)]
     loads = [0] * ranks
     for draw in sorted(draws, key=lambda draw: -draw.size):
         lightest = loads.index(min(loads))
-        hands[lightest].append(draw)
+        by_rank[lightest].append(draw)
         loads[lightest] += draw.size
-    cuts = [(_pad if padded else _pack)(hand, budget) for hand in hands]
+    cuts = [(_pad if padded else _pack)(own, budget) for own in by_rank]
     count = max(map(len, cuts))
     return [[[] for _ in range(count - len(cut))] + cut for cut in cuts]
 
 
-def _pad(hand: list[Draw], budget: int) -> list[list[Draw]]:
-    return [[hand[i] for i in group] for group in group_by_length([draw.size for draw in hand], budget)]
+def _pad(own: list[Draw], budget: int) -> list[list[Draw]]:
+    return [[own[i] for i in group] for group in group_by_length([draw.size for draw in own], budget)]
 
 
-def _pack(hand: list[Draw], budget: int) -> list[list[Draw]]:
+def _pack(own: list[Draw], budget: int) -> list[list[Draw]]:
     """First fit, longest first. An example larger than the budget gets a micro-batch to itself."""
     packs: list[list[Draw]] = []
     rooms: list[int] = []
-    for draw in hand:
+    for draw in own:
         slot = next((i for i, room in enumerate(rooms) if room >= draw.size), len(packs))
         if slot == len(packs):
             packs.append([])

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import TypeVar
 
-from stillhouse.corpus.records import Reader, only_text
+from stillhouse.corpus.readers.records import Reader, only_text
 from stillhouse.corpus.store import Entry
-from stillhouse.recipe import Data
+from stillhouse.recipe.schema import Data
 
 T = TypeVar("T")
 COLUMNS = ("prompt", "text", "caption")

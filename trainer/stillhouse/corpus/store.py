@@ -13,9 +13,9 @@ import torch
 
 from stillhouse import console, storage
 from stillhouse.corpus.examples import SPLITS, Corpus, Example, Examples, Subset
-from stillhouse.corpus.records import Reader
+from stillhouse.corpus.readers.records import Reader
 from stillhouse.corpus.splits import ROLES, split_rows
-from stillhouse.recipe import Data
+from stillhouse.recipe.schema import Data
 
 VERSION = 1
 ROW = np.dtype(

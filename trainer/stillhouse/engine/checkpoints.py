@@ -15,13 +15,13 @@ from torch import nn
 
 from stillhouse import console, ownership, storage
 from stillhouse.engine import generators
-from stillhouse.engine.backend import Backend
+from stillhouse.engine.backends.plain import Backend
 from stillhouse.engine.schedule import Schedule
 from stillhouse.engine.tensors import open_tensors, save_tensors
 from stillhouse.errors import Failure, UserError, first_line
-from stillhouse.recipe import Checkpointing
+from stillhouse.recipe.schema import Checkpointing
 
-VERSION = 1
+VERSION = 2
 KEPT = "kept"  # the folder in a checkpoint for the run's small inputs
 
 
@@ -32,12 +32,27 @@ class Stateful(Protocol):
 
 
 @dataclass
+class NamedStates:
+    """The one object that we register with the accelerator, which would otherwise save each part by its position."""
+
+    parts: dict[str, Stateful]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: part.state_dict() for name, part in self.parts.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """A part that is newer than the checkpoint starts afresh."""
+        for name in self.parts.keys() & state.keys():
+            self.parts[name].load_state_dict(state[name])
+
+
+@dataclass
 class Checkpoint:
     folder: Path
 
     @cached_property
     def info(self) -> dict[str, Any]:
-        """run.json: step, recipe, fingerprints, hardware, validation loss, and the names of the saved parts."""
+        """run.json: the step, recipe, schedule, fingerprints, hardware and validation loss."""
         info = storage.read_json(self.folder / "run.json")
         storage.check_version(info, VERSION, self.folder)
         return info
@@ -69,12 +84,18 @@ class Checkpoint:
             saved.load_optimizer(backend)
 
     def restore(self, parts: dict[str, Stateful]) -> None:
-        for name, part in parts.items():
-            path = self.folder / f"custom_checkpoint_{self.info['parts'].index(name)}.pkl"
-            try:
-                part.load_state_dict(torch.load(path, map_location="cpu", weights_only=True))
-            except Exception as error:  # whatever the reason, going on without it would be a different run
-                raise Failure(f"{path}: cannot restore the {name}: {first_line(error)}") from None
+        try:
+            NamedStates(parts).load_state_dict(self._states())
+        except Exception as error:  # whatever the reason, going on without it would be a different run
+            raise Failure(f"{self.folder}: cannot restore the run's state: {first_line(error)}") from None
+
+    def _states(self) -> dict[str, Any]:
+        def load(number: int) -> Any:
+            return torch.load(self.folder / f"custom_checkpoint_{number}.pkl", map_location="cpu", weights_only=True)
+
+        if self.info["version"] == 1:  # it has a file for each part
+            return {name: load(number) for number, name in enumerate(self.info["parts"])}
+        return load(0)
 
     def restore_generators(self, rank: int, device: torch.device) -> None:
         try:
@@ -149,7 +170,7 @@ class Checkpoints:
                 storage.remove_private(leftover)
 
     def save(self, backend: Backend, info: dict[str, Any], kept: dict[str, bytes]) -> None:
-        """On every rank. `info["parts"]` names the objects that are registered with the accelerator, in order."""
+        """On every rank. `kept` has the files of the run's small inputs, on rank 0."""
         ranks, final = backend.ranks, self.path(info["step"])
         draft, doing = storage.temporary(final), f"saving {final} (earlier checkpoints are intact; is the disk full?)"
         try:

@@ -1,6 +1,5 @@
 """Random generators: seeding them, and restoring them from a checkpoint."""
 
-import os
 import random
 from pathlib import Path
 from typing import Any
@@ -13,12 +12,6 @@ from accelerate.utils import load, set_seed
 def seed_rank(seed: int, rank: int, step: int) -> None:
     """Gives a rank dropout of its own, from `step` on."""
     set_seed(int(np.random.SeedSequence([seed, rank, step]).generate_state(1)[0]))
-
-
-def make_deterministic() -> None:
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.backends.cudnn.benchmark = False
-    torch.use_deterministic_algorithms(True)
 
 
 def capture(device: torch.device) -> dict[str, Any]:

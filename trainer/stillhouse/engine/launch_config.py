@@ -8,7 +8,7 @@ from typing import Any
 from stillhouse import bundled, console, storage
 from stillhouse.engine.ranks import Ranks
 from stillhouse.errors import UserError
-from stillhouse.recipe import Recipe, flatten
+from stillhouse.recipe.schema import Recipe, flatten
 
 BUCKET = 20_000_000  # values; DeepSpeed's default of 500 million takes gigabytes
 # What DeepSpeed's keys mean in the recipe. A stated value must agree; "auto" takes the recipe's.
@@ -35,6 +35,11 @@ class Launch:
     @classmethod
     def of(cls, ranks: Ranks) -> "Launch":
         return cls(ranks.size, ranks.deepspeed, offloads_optimizer(), _bucket())
+
+    @property
+    def autocasts(self) -> bool:
+        """Whether trained weights stay in fp32 on the device. If not, the module is cast to the training precision."""
+        return not self.zero
 
     @property
     def back_end(self) -> str:

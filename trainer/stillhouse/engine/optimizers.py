@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from stillhouse.engine.muon import Muon
 from stillhouse.errors import UserError
-from stillhouse.recipe import Optim
+from stillhouse.recipe.schema import Optim
 
 
 def make_optimizers(module: nn.Module, optim: Optim, lr_scales: dict[str, float]) -> list[Optimizer]:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from stillhouse.recipe import Optim
+from stillhouse.recipe.schema import Optim
 
 
 @dataclass(frozen=True)

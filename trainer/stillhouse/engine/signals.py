@@ -4,7 +4,7 @@ import os
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from threading import Event
+from threading import Event, current_thread, main_thread
 
 from stillhouse import console
 
@@ -16,7 +16,8 @@ def stop_requests() -> Iterator[Callable[[], bool]]:
     Repeats are ignored: one Ctrl-C arrives twice, from the terminal and from the launcher.
     """
     requested, parent = Event(), os.getppid()
-    before = {number: signal.signal(number, lambda *_: requested.set()) for number in (signal.SIGTERM, signal.SIGINT)}
+    numbers = (signal.SIGTERM, signal.SIGINT) if current_thread() is main_thread() else ()  # only it can have handlers
+    before = {number: signal.signal(number, lambda *_: requested.set()) for number in numbers}
     try:
         yield lambda: requested.is_set() or (console.under_launcher() and os.getppid() != parent)
     finally:

@@ -15,7 +15,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from stillhouse.engine.backend import Backend
+from stillhouse.engine.backends.plain import Backend
 from stillhouse.errors import UserError
 
 WEIGHT, BUFFER, WHOLE = "weight", "buffer", "whole"

@@ -11,7 +11,7 @@ from torch import Tensor
 
 DEAD_BELOW = 1e-8
 SUM, MAGNITUDE, SQUARES, DEAD, COUNT = range(5)
-FIGURES = ("grad_norm", "grad_mean", "grad_std", "grad_dead_pct")
+METRICS = ("grad_norm", "grad_mean", "grad_std", "grad_dead_pct")
 CPU_CHUNK, GPU_CHUNK = 2**20, 2**23  # a CPU's chunk stays in its cache through all four sums
 
 
@@ -83,11 +83,11 @@ def _chunk_size(gradient: Tensor) -> int:
     return CPU_CHUNK if gradient.is_cpu else GPU_CHUNK
 
 
-def figures(table: Tensor) -> dict[str, float]:
+def metrics(table: Tensor) -> dict[str, float]:
     """Norm, mean magnitude, deviation of the signed values, and dead share, over a table's rows."""
     total, magnitude, squares, dead, count = table.sum(0).tolist()
     deviation = math.sqrt(max(squares / count - (total / count) * (total / count), 0.0))
-    return dict(zip(FIGURES, (math.sqrt(squares), magnitude / count, deviation, 100 * dead / count), strict=True))
+    return dict(zip(METRICS, (math.sqrt(squares), magnitude / count, deviation, 100 * dead / count), strict=True))
 
 
 def layer_of(name: str) -> str:
@@ -126,15 +126,15 @@ class OwnGradient:
             yield
         sums.flush()
 
-    def figures(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         """The mean over the micro-batches, or nothing if the rank had none."""
         count = sum(parameter.numel() for parameter in self.parameters)
         each = []
         for sums in self._micro_batches:
             table = sums.table()
             table[0, DEAD:] += count - table[:, COUNT].sum()  # what the backward pass did not reach is dead
-            each.append(figures(table))
-        return {name: sum(one[name] for one in each) / len(each) for name in FIGURES if each}
+            each.append(metrics(table))
+        return {name: sum(one[name] for one in each) / len(each) for name in METRICS if each}
 
     def first_non_finite(self) -> str | None:
         """The first layer that a backward pass reached with NaN or inf."""

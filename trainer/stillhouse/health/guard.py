@@ -7,8 +7,9 @@ from dataclasses import asdict, dataclass, field
 from statistics import median
 from typing import Any
 
-from stillhouse import console, recipe
+from stillhouse import console
 from stillhouse.engine.precision import LossScale
+from stillhouse.recipe import schema
 
 NON_FINITE, SPIKE = "a non-finite loss or gradient", "a gradient spike"
 SPIKE_HISTORY, SPIKE_HISTORY_NEEDED = 50, 5
@@ -26,7 +27,7 @@ class Memory:
 
 
 class Guard:
-    def __init__(self, settings: recipe.Guard) -> None:
+    def __init__(self, settings: schema.Guard) -> None:
         self.settings, self.memory = settings, Memory()
 
     def judge(self, loss: float, norm: float) -> str | None:

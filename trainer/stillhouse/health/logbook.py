@@ -10,7 +10,7 @@ from stillhouse import console, ownership, storage
 from stillhouse.errors import Failure
 from stillhouse.health import step_files
 from stillhouse.health.tracking import Tracking
-from stillhouse.recipe import Recipe
+from stillhouse.recipe.schema import Recipe
 
 COLUMNS = (
     *step_files.FIRST_COLUMNS,

@@ -11,7 +11,7 @@ from stillhouse.health import gradients, step_files
 from stillhouse.health.trends import Trends
 
 COLUMNS = (*step_files.FIRST_COLUMNS, "loss_window_pct")
-METRICS = ("step", "loss_ema", *gradients.FIGURES)
+REPORTED = ("step", "loss_ema", *gradients.METRICS)
 
 
 class TrainMonitor:
@@ -38,7 +38,7 @@ class TrainMonitor:
         row = {
             "step": int(step),
             "loss": float(loss.detach() if isinstance(loss, Tensor) else loss),
-            **self._gradient_figures(model),
+            **self._gradient_metrics(model),
         }
         row["step_ms"] = 1000 * (time.perf_counter() - self._clock)
         self._clock = time.perf_counter()
@@ -53,13 +53,13 @@ class TrainMonitor:
         if step % self.log_every == 0:
             print(f"step {step}  " + "  ".join(f"{name} {row[name]:.4g}" for name in COLUMNS[1:] if name in row))
 
-    def _gradient_figures(self, model: nn.Module) -> dict[str, float]:
+    def _gradient_metrics(self, model: nn.Module) -> dict[str, float]:
         found = [parameter.grad for parameter in model.parameters() if parameter.grad is not None and parameter.numel()]
         if found:
             sums = gradients.GradientSums(layers=1)
             for gradient in found:
                 sums.add(0, gradient)
-            return gradients.figures(sums.table())
+            return gradients.metrics(sums.table())
         if not self._warned:
             self._warned = True
             warnings.warn(
@@ -71,13 +71,13 @@ class TrainMonitor:
         print(self._trends.end_epoch(epoch, step))
 
     def summary(self) -> dict[str, Any]:
-        """Prints the final report, and returns its figures."""
+        """Prints the final report, and returns its metrics."""
         print(self._trends.report())
         return self._trends.summary()
 
     def get_metrics(self) -> dict[str, Any]:
-        """The last step's figures, with None for any that it did not have."""
-        return {name: self._row.get(name) for name in METRICS}
+        """The last step's metrics, with None for any that it did not have."""
+        return {name: self._row.get(name) for name in REPORTED}
 
     def state_dict(self) -> dict[str, Any]:
         return {"trends": self._trends.state_dict(), "row": dict(self._row), "warned": self._warned}

@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from stillhouse import ownership
-
 FIRST_COLUMNS = (
     "step",
     "loss",
@@ -70,11 +68,14 @@ def size_through(path: Path, step: float, parse: Parse) -> int | None:
 
 def cut_after(path: Path, step: float, parse: Parse) -> Path | None:
     """Drops the lines of later steps. A file that anyone else has written to moves aside; returns where to."""
+    if not os.path.lexists(path):
+        return None
+    from stillhouse import ownership  # only now, so that importing TrainMonitor loads nothing but torch and NumPy
+
     size = size_through(path, step, parse)
     if size is None:
         return ownership.keep_aside(path)
-    if path.exists():
-        ownership.cut_back(path, size)
+    ownership.cut_back(path, size)
     return None
 
 

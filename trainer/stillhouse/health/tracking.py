@@ -1,16 +1,14 @@
 """One wandb run per training run. Whatever goes wrong in wandb, training goes on."""
 
-import netrc
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlparse
 
 from stillhouse import console
 from stillhouse.errors import first_line
-from stillhouse.recipe import Recipe, flatten
+from stillhouse.recipe.schema import Recipe, flatten
 
 INIT_SECONDS, FINISH_SECONDS = 30, 60
 
@@ -20,15 +18,15 @@ def choose_mode(wanted: str) -> str:
     if wanted != "auto":
         return wanted
     import wandb
+    from wandb.sdk.lib.wbauth import read_netrc_auth
 
-    settings = wandb.Settings(silent=True)
+    stored = Path(os.environ.get("WANDB_CONFIG_DIR", "~/.config/wandb"), "settings").expanduser()
+    settings = wandb.Settings(silent=True, settings_system=str(stored))
     settings.update_from_system_settings()  # what `wandb login --host` and `wandb offline` stored
     settings.update_from_env_vars(dict(os.environ))
     if settings.mode in ("offline", "dryrun", "disabled"):
         return "disabled" if settings.mode == "disabled" else "offline"
-    logged_in = bool(settings.api_key or settings.identity_token_file)
-    with suppress(OSError, netrc.NetrcParseError):
-        logged_in |= urlparse(settings.base_url).netloc in netrc.netrc(os.environ.get("NETRC")).hosts
+    logged_in = settings.api_key or settings.identity_token_file or read_netrc_auth(host=settings.base_url)
     return "online" if logged_in else "offline"
 
 

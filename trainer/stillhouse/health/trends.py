@@ -1,4 +1,4 @@
-"""What a run's steps add up to, in bounded memory: the smoothed loss, the spread of the figures, and verdicts."""
+"""What a run's steps add up to, in bounded memory: the smoothed loss, the spread of the metrics, and verdicts."""
 
 import copy
 import math
@@ -38,7 +38,7 @@ class Spread:
 
     def describe(self, name: str, *wanted: str) -> dict[str, float | None]:
         if not self.count:
-            return {f"{name}_{figure}": None for figure in wanted}
+            return {f"{name}_{statistic}": None for statistic in wanted}
         median, p99 = np.percentile(self.sample, [50, 99]).tolist()
         found = {
             "mean": self.mean,
@@ -48,7 +48,7 @@ class Spread:
             "median": median,
             "p99": p99,
         }
-        return {f"{name}_{figure}": found[figure] for figure in wanted}
+        return {f"{name}_{statistic}": found[statistic] for statistic in wanted}
 
 
 @dataclass
@@ -68,7 +68,7 @@ class Trends:
     )
 
     def add(self, row: dict[str, Any]) -> dict[str, float]:
-        """Takes a step's figures and returns those that follow from them. NaN and inf leave the trends as they are."""
+        """Takes a step's metrics and returns those that follow from them. NaN and inf leave the trends as they are."""
         self.steps += 1
         loss, norm = row["loss"], row.get("grad_norm", math.nan)
         if math.isfinite(loss):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from stillhouse.engine.backend import Piece
+from stillhouse.engine.backends.plain import Piece
 from stillhouse.health.gradients import Layers
 
 SAMPLE = 8192  # values of each parameter

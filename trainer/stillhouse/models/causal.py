@@ -8,12 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from stillhouse.errors import UserError, first_line
-from stillhouse.models import attention
-from stillhouse.models.head import Head
-from stillhouse.models.packing import Pack, Padding
-
-PROBE_LENGTHS = (7, 5, 3)
+from stillhouse.errors import UserError
+from stillhouse.models.isolation import obstacle_to_packing, probe_documents
+from stillhouse.models.kernels import attention
+from stillhouse.models.kernels.head import Head
+from stillhouse.models.kernels.packing import Pack, Padding
 
 
 def head_inputs(model: Any, **inputs: Any) -> Tensor:
@@ -46,14 +45,6 @@ def head_of(model: Any) -> Head:
     return Head(layer.weight, layer.bias, scale, getattr(config, "final_logit_softcapping", None))
 
 
-def probe_documents(model: Any) -> list[Tensor]:
-    """The first has no token in common with the others, which begin alike."""
-    spacing = max(model.config.get_text_config().vocab_size // (sum(PROBE_LENGTHS) + 1), 1)
-    ids = torch.arange(1, sum(PROBE_LENGTHS) + 1) * spacing % model.config.get_text_config().vocab_size
-    first, second, third = ids.split(PROBE_LENGTHS)
-    return [first, second, torch.cat([second[:2], third])]
-
-
 def _agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
     error = (found.float() - expected.float()).norm() / expected.float().norm()
     return not error > (1e-3 if dtype == torch.float32 else 0.1)  # NaN is the guard's to report, with its cause
@@ -62,7 +53,7 @@ def _agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
 @torch.no_grad()
 def check_head(model: Any, head: Head) -> None:
     """Refuses a model whose logits are not those of `head` on its hidden states."""
-    ids = probe_documents(model)[0][None].to(head.weight.device)
+    ids = probe_documents(model.config)[0][None].to(head.weight.device)
     expected = model(input_ids=ids, use_cache=False).logits[0]
     found = head.logits(head_inputs(model, input_ids=ids)[0].to(head.weight.device))
     if type(model.get_output_embeddings()) is not nn.Linear or not _agree(
@@ -77,7 +68,7 @@ def check_head(model: Any, head: Head) -> None:
 def check_causal(model: Any) -> None:
     """A model that reads later tokens would learn to copy them."""
     with _embeddings_as_leaf(model) as leaves:
-        first = hidden_states(model, probe_documents(model)[:1], packed=False)[0]
+        first = hidden_states(model, probe_documents(model.config)[:1], packed=False)[0]
     (gradient,) = torch.autograd.grad(first.float().sin().mean(), leaves[0])
     size = gradient[0].nan_to_num(0, 0, 0).abs().amax(1)
     if size[1:].max() > 1e-4 * size[0]:  # a recurrent layer that works in chunks leaves rounding errors
@@ -86,26 +77,31 @@ def check_causal(model: Any) -> None:
 
 def enable_packing(model: Any) -> str | None:
     """Switches the model to per-document attention if that provably isolates documents. Otherwise says why not."""
-    if attention.works_in_chunks(model.config):
-        return "its attention works in chunks"
     attention.install()
-    documents = probe_documents(model)
+    documents = probe_documents(model.config)
+
+    @torch.no_grad()
+    def run_packed(rows: list[list[Tensor]]) -> list[list[Tensor]]:
+        with attention.using_attention(model, attention.NAME):
+            return [list(hidden_states(model, row, packed=True).split(list(map(len, row)))) for row in rows]
+
+    if obstacle := obstacle_to_packing(model.config, run_packed, lambda: _gradient_crosses(model, documents)):
+        return obstacle
     with torch.no_grad():
         alone = torch.cat([hidden_states(model, [ids], packed=False) for ids in documents])
-    try:
-        with attention.using_attention(model, attention.NAME), _embeddings_as_leaf(model) as leaves:
-            packed = hidden_states(model, documents, packed=True)
-            # If the gradient of the later documents with respect to the first is exactly zero, they do not read it.
-            later = packed[PROBE_LENGTHS[0] :].float()
-            (gradient,) = torch.autograd.grad(later.sin().mean(), leaves[0])
-    except Exception as error:  # model code that does not expect packing fails in its own way
-        return f"it does not run packed: {first_line(error)}"
-    if gradient.flatten(0, 1)[: PROBE_LENGTHS[0]].nan_to_num().any():
-        return "packed documents can read each other"
-    if not _agree(packed.detach(), alone, model.get_input_embeddings().weight.dtype):
+    if not _agree(torch.cat(run_packed([documents])[0]), alone, model.get_input_embeddings().weight.dtype):
         return "packing changes its outputs"
     model.set_attn_implementation(attention.NAME)
     return None
+
+
+def _gradient_crosses(model: Any, documents: list[Tensor]) -> bool:
+    """If the gradient of the later documents with respect to the first is exactly zero, they do not read it."""
+    first = len(documents[0])
+    with attention.using_attention(model, attention.NAME), _embeddings_as_leaf(model) as leaves:
+        later = hidden_states(model, documents, packed=True)[first:].float()
+        (gradient,) = torch.autograd.grad(later.sin().mean(), leaves[0])
+    return bool(gradient.flatten(0, 1)[:first].nan_to_num().any())
 
 
 @contextmanager

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from stillhouse.errors import UserError, first_line
 from stillhouse.models import loading, tower, trainable
-from stillhouse.recipe import Model
+from stillhouse.models.kernels.norm import use_lean_norms
+from stillhouse.recipe.schema import Model
 
 TRACED_LENGTHS = (4, 8)
 USUAL_ACTIVATIONS = 30  # times the width, per token and layer, for a model that cannot be traced
@@ -28,6 +29,7 @@ class Footprint:
     layer_per_token: float = 0  # one layer's share of `per_token`
     head_rows: int = 0
     head_trained: bool = False
+    logit_buffers: int = 1  # fp32 tensors of a chunk of logits that the loss holds at once
     width: int = 0
     frozen: int = 0  # parameters
     depth: int = 0
@@ -71,7 +73,7 @@ def measure(config: Any, spec: Model, dtype: torch.dtype, causal: bool, trained:
         for parameter in () if autocast else model.parameters():
             parameter.data = parameter.data.to(dtype)
     trainable.freeze_unread(model)
-    trainable.set_up_training(model, gradient_checkpointing=False)
+    use_lean_norms(model)
     sizes = [p.numel() for p in model.parameters() if p.requires_grad]
     found = Footprint(
         sum(sizes),

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from stillhouse.errors import UserError, first_line
-from stillhouse.recipe import Pretrained
+from stillhouse.recipe.schema import Pretrained
 
 SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from stillhouse import storage
 from stillhouse.errors import UserError, first_line
-from stillhouse.recipe import Pretrained
+from stillhouse.recipe.schema import Pretrained
 
 # tokenizer.json repeats what these hold.
 SLOW_VOCABULARIES = ("vocab.json", "vocab.txt", "merges.txt", "spiece.model", "tokenizer.model")

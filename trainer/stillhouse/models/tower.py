@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from stillhouse.errors import UserError
-from stillhouse.models.packing import Pack
+from stillhouse.models.kernels.packing import Pack
 
 
 def depth(config: Any) -> int:

@@ -1,4 +1,4 @@
-"""Choosing which of a model's weights are trained, and setting it up for that."""
+"""Choosing which of a model's weights are trained, and whether its activations are recomputed."""
 
 import re
 from functools import partial
@@ -9,8 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stillhouse.errors import UserError, first_line
-from stillhouse.models.norm import use_lean_norms
-from stillhouse.recipe import Lora
+from stillhouse.recipe.schema import Lora
 
 UNREAD = re.compile(r"(^|\.)(vision|visual|audio|multi_modal|embed_vision|embed_audio|pooler)")
 PLAIN_LORA_LAYERS = ("Linear", "Linear4bit", "Linear8bitLt")  # not peft's for embeddings, or for stacked experts
@@ -53,6 +52,8 @@ def add_lora(model: Any, lora: Lora) -> Any:
 
 def _lora_forward(layer: Any, x: Tensor) -> Tensor:
     """peft's result, without its copy of the input to fp32 and its passes over the output to scale and add."""
+    if layer.disable_adapters or layer.merged or layer.active_adapters != ["default"]:
+        return type(layer).forward(layer, x)
     frozen = layer.base_layer(x)
     down, up = (part.default.weight.to(frozen.dtype) for part in (layer.lora_A, layer.lora_B))
     narrow = F.linear(layer.lora_dropout.default(x).to(frozen.dtype), down) * layer.scaling["default"]
@@ -64,12 +65,6 @@ def freeze_unread(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
         if UNREAD.search(name):
             parameter.requires_grad_(False)
-
-
-def set_up_training(model: Any, gradient_checkpointing: bool) -> None:
-    if gradient_checkpointing:
-        recompute_activations(model)
-    use_lean_norms(model)
 
 
 def recompute_activations(model: Any) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 from stillhouse import storage
 from stillhouse.corpus.examples import SPLITS, Corpus, Example, Examples, Subset
 from stillhouse.errors import UserError
-from stillhouse.models.head import Head
+from stillhouse.models.kernels.head import Head
 from stillhouse.targets import pt
 from stillhouse.targets.meta import META, damaged_files, read_meta
 from stillhouse.targets.shard import Shard
@@ -97,7 +97,7 @@ class TargetCache:
         return Head(tensors["weight"], tensors.get("bias"), **self.meta["head"])
 
     def to_pt(self, folder: Path) -> None:
-        if self.meta["identity"]["task"] != "distill_hidden" or self.meta["prompts"]["padding"] == "masked":
+        if "head" in self.meta or self.meta["prompts"]["padding"] == "masked":
             raise UserError(
                 "the .pt layout has no place for an output head or an attention mask, so this cache cannot go into it"
             )

@@ -3,22 +3,17 @@
 from pathlib import Path
 from typing import Any
 
-from stillhouse.corpus.files import is_available
-from stillhouse.corpus.records import Reader
-from stillhouse.corpus.template import read_template
-from stillhouse.corpus.windows import holds_token_files
+from stillhouse.corpus.chat.template import read_template
+from stillhouse.corpus.readers.files import is_available
+from stillhouse.corpus.readers.records import Reader
+from stillhouse.corpus.text.windows import holds_token_files
 from stillhouse.errors import UserError
 from stillhouse.models import locate
-from stillhouse.recipe import Recipe
+from stillhouse.recipe import roles
+from stillhouse.recipe.schema import Recipe
 from stillhouse.storage import digest, fingerprint
 from stillhouse.targets.meta import is_finished, read_meta
 
-TEACHER_KEYS = ("teacher.layers", "teacher.precision", "teacher.storage", "teacher.quantize", "teacher.padding")
-DATA_KEYS = {
-    "prompts": ("max_len", "val_size", "seed", "limit", "bad_records", "template", "negatives", "probes"),
-    "chats": ("max_len", "val_size", "seed", "limit", "bad_records", "chat_template", "overlong"),
-    "text": ("max_len", "val_size", "limit", "bad_records", "train_tokens", "val_tokens", "mix_by"),
-}
 CONTENT = {
     "weights": "the teacher's weights",
     "tokenizer": "the teacher's tokenizer",
@@ -28,13 +23,9 @@ CONTENT = {
 NAMED_BY = {"weights": "teacher.name", "sources": "data.sources"}
 
 
-def reading(recipe: Recipe) -> str:
-    """How the recipe's sources are read: as prompts, chats or text."""
-    return {"distill_hidden": "prompts", "sft": "chats", "pretrain": "text"}.get(recipe.task, recipe.distill.data)
-
-
-def setting_keys(recipe: Recipe) -> list[str]:
-    return [*TEACHER_KEYS, *(f"data.{key}" for key in DATA_KEYS[reading(recipe)])]
+def cache_kind(recipe: Recipe) -> str:
+    """A cache's kind is stored under the name of the built-in task that reads it."""
+    return "distill_logits" if recipe.needs_teachers_head else "distill_hidden"
 
 
 def names(recipe: Recipe) -> dict[str, Any]:
@@ -45,12 +36,15 @@ def names(recipe: Recipe) -> dict[str, Any]:
 
 def wanted(recipe: Recipe) -> dict[str, Any]:
     """All that the recipe and this disk tell about the cache. What is left out may be anything."""
-    tree = recipe.model_dump(mode="json")
-    settings = {key: tree[key.split(".")[0]][key.split(".")[1]] for key in setting_keys(recipe)}
-    if not (recipe.teacher.name and recipe.data.sources):  # the cache stands alone, so defaults ask for nothing
+    settings = {
+        f"{section}.{name}": value
+        for section in ("teacher", "data")
+        for name, value in roles.cache_settings(getattr(recipe, section), recipe.reading).items()
+    }
+    if recipe.teacher.name and recipe.data.sources:
+        settings |= recipe.cache_settings()
+    else:  # the cache stands alone, so defaults ask for nothing
         settings = {key: value for key, value in settings.items() if recipe.given(key)}
-    elif recipe.task == "distill_logits":
-        settings["distill.data"] = recipe.distill.data
     if recipe.teacher.precision == "auto":
         settings.pop("teacher.precision", None)
     if recipe.teacher.batch_size == 1:
@@ -64,7 +58,7 @@ def wanted(recipe: Recipe) -> dict[str, Any]:
         "tokenizer": tokenizer and locate.tokenizer_fingerprint(tokenizer),
         "sources": sources_fingerprint(recipe),
     }
-    return {"task": recipe.task} | settings | {key: mark for key, mark in content.items() if mark}
+    return {"task": cache_kind(recipe)} | settings | {key: mark for key, mark in content.items() if mark}
 
 
 def differences(recipe: Recipe, want: dict[str, Any], meta: dict[str, Any]) -> list[str]:
@@ -118,8 +112,8 @@ def sources_fingerprint(recipe: Recipe) -> str | None:
     data = recipe.data
     if not data.sources or not all(map(is_available, data.sources)):
         return None
-    if reading(recipe) != "text":
-        return Reader(data, documents=reading(recipe) == "chats").fingerprint()
+    if recipe.reading != roles.TEXT:
+        return Reader(data, documents=recipe.reading == roles.CHATS).fingerprint()
     if holds_token_files(data):
         return fingerprint([digest(file) for file in sorted(Path(data.sources[0].path).glob("*.bin"))])
     return fingerprint([Reader(data, documents=True).fingerprint(), [source.weight for source in data.sources]])

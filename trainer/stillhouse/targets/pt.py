@@ -12,7 +12,7 @@ from stillhouse import storage
 from stillhouse.corpus.examples import Example, Examples, read_all
 from stillhouse.corpus.prompts import batched
 from stillhouse.errors import UserError, first_line
-from stillhouse.models.packing import first_tokens
+from stillhouse.models.kernels.packing import first_tokens
 from stillhouse.targets import statistics
 
 INDEX = np.dtype([("size", "<u4"), ("weight", "<f8")])

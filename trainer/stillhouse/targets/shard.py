@@ -10,7 +10,7 @@ from torch import Tensor
 
 from stillhouse.corpus.examples import Example
 from stillhouse.errors import UserError
-from stillhouse.models.packing import first_tokens
+from stillhouse.models.kernels.packing import first_tokens
 from stillhouse.targets import codec, statistics
 
 DTYPES = {

@@ -4,7 +4,7 @@ import tempfile
 from collections import Counter
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -13,15 +13,17 @@ import torch
 from accelerate import cpu_offload
 from torch import Tensor
 
-from stillhouse import console, recipe
+from stillhouse import console
 from stillhouse.corpus.batching import group_by_length
 from stillhouse.corpus.examples import Example
 from stillhouse.engine.meters import release_memory
 from stillhouse.engine.precision import DTYPES
 from stillhouse.engine.ranks import host_memory_share
 from stillhouse.errors import Failure
-from stillhouse.models import attention, causal, loading, locate, tower
-from stillhouse.models.head import Head
+from stillhouse.models import causal, isolation, loading, locate, tower
+from stillhouse.models.kernels import attention
+from stillhouse.models.kernels.head import Head
+from stillhouse.recipe import schema
 
 RESIDENT_BATCH_TOKENS, OFFLOADED_BATCH_TOKENS = 2048, 16384
 WEIGHTS_SHARE = 0.7  # of free memory; the rest is for activations
@@ -42,7 +44,7 @@ class Teacher:
     def __init__(
         self,
         folder: Path,
-        spec: recipe.Teacher,
+        spec: schema.Teacher,
         precision: str,
         device: torch.device,
         logits: bool = False,
@@ -56,7 +58,7 @@ class Teacher:
         self._loaded: dict[str, Any] = {}  # by precision, and never more than one
         self.config = self.model.config
         self.offloaded = any(parameter.device.type != device.type for parameter in self.model.parameters())
-        self._probe_documents = causal.probe_documents(self.model)
+        self._probe_documents = isolation.probe_documents(self.config)
 
     @property
     def model(self) -> Any:
@@ -173,15 +175,7 @@ class Teacher:
         return torch.allclose(before[0], after[0], rtol=1e-4, atol=1e-6)
 
     def _can_pack(self) -> bool:
-        """Whether, in one row, changing a document leaves the others exactly as they were."""
-        if not self.is_causal or attention.works_in_chunks(self.config):
-            return False
-        first, *others = self._probe_documents
-        try:
-            before, after = self._probe([[first, *others], [first.flip(0), *others]], packed=True)
-        except Exception:  # model code that does not expect packing fails in its own way
-            return False
-        return torch.equal(torch.cat(before[1:]), torch.cat(after[1:]))
+        return self.is_causal and not isolation.obstacle_to_packing(self.config, partial(self._probe, packed=True))
 
     def self_check(self, examples: list[Example]) -> tuple[Batching, float | None]:
         """The fastest batching that gives what single examples give, and its largest difference over the mean norm."""
@@ -193,17 +187,17 @@ class Teacher:
         sample = [by_length[i] for i in torch.linspace(0, len(by_length) - 1, count).round().long().tolist()]
         alone = torch.cat([target for (target,) in self._run([[example] for example in sample])]).float()
         for packed in (True, False) if self._can_pack() else (False,):
-            figure = float(
+            difference = float(
                 (torch.cat(self._run([sample], packed)[0]).float() - alone).abs().max() / alone.norm(dim=1).mean()
             )
             console.say(
                 f"Self-check: {'packed' if packed else 'padded'} batches differ from single prompts by "
-                f"{figure:.4%} of the mean norm"
+                f"{difference:.4%} of the mean norm"
             )
-            if figure <= TOLERANCE[self.precision]:
-                return replace(batching, packed=packed), figure
+            if difference <= TOLERANCE[self.precision]:
+                return replace(batching, packed=packed), difference
         console.warn(f"that is over {TOLERANCE[self.precision]:.1%}, so the teacher reads one prompt at a time")
-        return replace(batching, size=1), figure
+        return replace(batching, size=1), difference
 
     def describe(self) -> dict[str, Any]:
         """What the student and the export need to know of this model."""

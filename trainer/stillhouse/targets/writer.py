@@ -37,7 +37,7 @@ PARTS = (
 
 
 @dataclass
-class Order:
+class CacheJob:
     """What to cache."""
 
     corpus: Corpus
@@ -63,12 +63,12 @@ def bytes_per_token(corpus: Corpus | None, width: int, kind: str) -> float:
     return stored * width * (1 if kind == "int8" else 2) + 24
 
 
-def write_cache(folder: Path, order: Order) -> None:
+def write_cache(folder: Path, job: CacheJob) -> None:
     """Computes the shards that are missing or damaged, and returns when the cache is whole."""
-    teacher = cache(order.load_teacher)
-    _check_disk(folder, order)
+    teacher = cache(job.load_teacher)
+    _check_disk(folder, job)
     with storage.lock(folder / PLAN):
-        plan = _plan(folder, order, teacher)
+        plan = _plan(folder, job, teacher)
     size = plan["shard_size"]
     shards = [
         (
@@ -77,18 +77,18 @@ def write_cache(folder: Path, order: Order) -> None:
             range(start, min(start + size, len(part))),
         )
         for split in SPLITS
-        if (part := order.corpus.splits.get(split))
+        if (part := job.corpus.splits.get(split))
         for start in range(0, len(part), size)
     ]
 
     def write(name: str, split: str, rows: range) -> None:
-        part, model = order.corpus.splits[split], teacher()
+        part, model = job.corpus.splits[split], teacher()
         examples = [replace(part[i], kind="val") if split == "val" else part[i] for i in rows]
         model.events.clear()
         targets = model.targets(examples, Batching(**plan["batching"]))
         _set_aside(folder, name, _receipt_path(folder, name).relative_to(folder))
         with storage.atomic(folder / name) as draft:
-            error = write_shard(draft, examples, targets, [part.size(i) for i in rows], order.storage)
+            error = write_shard(draft, examples, targets, [part.size(i) for i in rows], job.storage)
             receipt = {"name": name, "split": split, "examples": len(rows), "sha256": storage.read_digest(draft)}
             # The receipt comes first, so that a kill leaves no shard that we cannot show to be ours.
             storage.write_json(
@@ -100,10 +100,10 @@ def write_cache(folder: Path, order: Order) -> None:
     for name, _, _ in missing:
         if _receipt_path(folder, name).exists() and not _receipt(folder, name):
             console.warn(f"{folder / name} is missing or damaged; computing it again")
-    console.say(f"Caching the {order.label}'s hidden states: {len(missing)} of {len(shards)} shards to compute")
+    console.say(f"Caching the {job.label}'s hidden states: {len(missing)} of {len(shards)} shards to compute")
     # A rank takes its own shards, then helps with any that are free, then waits for those that others hold.
     mine = missing[rank::ranks]
-    with console.progress(f"{order.label} shards", len(shards), len(shards) - len(missing)) as update:
+    with console.progress(f"{job.label} shards", len(shards), len(shards) - len(missing)) as update:
         for candidates, timeout in ((mine, 0), (missing[::-1], 0), (missing, -1)):
             for name, split, rows in candidates:
                 with suppress(Timeout), storage.lock(folder / name).acquire(timeout):
@@ -111,11 +111,11 @@ def write_cache(folder: Path, order: Order) -> None:
                         write(name, split, rows)
                         update(min(len(list(folder.glob("receipts/*.json"))), len(shards)))
     with storage.lock(folder / META):
-        _finish(folder, order.corpus, plan, [_receipt(folder, name) or {} for name, _, _ in shards])
+        _finish(folder, job.corpus, plan, [_receipt(folder, name) or {} for name, _, _ in shards])
 
 
-def _check_disk(folder: Path, order: Order) -> None:
-    needed = order.bytes_needed() - sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+def _check_disk(folder: Path, job: CacheJob) -> None:
+    needed = job.bytes_needed() - sum(file.stat().st_size for file in folder.glob("*.safetensors"))
     if needed > (free := storage.free_bytes(folder)):
         raise UserError(
             f"{folder} needs {console.size(needed)} more, and its disk has {console.size(free)} free; "
@@ -142,22 +142,22 @@ def _receipt(folder: Path, name: str) -> dict[str, Any] | None:
     return None
 
 
-def _plan(folder: Path, order: Order, teacher: Callable[[], Teacher]) -> dict[str, Any]:
+def _plan(folder: Path, job: CacheJob, teacher: Callable[[], Teacher]) -> dict[str, Any]:
     """The first writer fixes the shards and batches for all, and stores the tokenizer and the head."""
     plan = read_checked(folder / PLAN) or read_meta(folder)
     if not plan or "identity" not in plan:  # the plan is our first file, so without it none here is known to be ours
         taken = [path for pattern in PARTS for path in sorted(folder.glob(pattern))]
-        if taken and not folder.name.endswith(order.header["fingerprint"]):  # a folder that we named is ours
+        if taken and not folder.name.endswith(job.header["fingerprint"]):  # a folder that we named is ours
             raise ownership.refuse(taken[0], "move it, or name an empty folder in teacher.cache")
-        plan = _new_plan(order, teacher())
-    elif plan["fingerprint"] != order.header["fingerprint"]:
+        plan = _new_plan(job, teacher())
+    elif plan["fingerprint"] != job.header["fingerprint"]:
         raise UserError(f"another job has just begun a different cache in {folder}; give each its own teacher.cache")
     elif all(is_sound(folder, name, sha256) for name, sha256 in plan["extras"].items() if name != "index.npy"):
         return plan
 
     with storage.drafting(folder / "extras", folder=True) as draft:
-        if order.tokenizer:
-            order.tokenizer.save_pretrained(draft / "tokenizer")
+        if job.tokenizer:
+            job.tokenizer.save_pretrained(draft / "tokenizer")
         if teacher().logits:
             head = teacher().head()
             plan["head"] = {"scale": head.scale, "softcap": head.softcap}
@@ -176,12 +176,12 @@ def _plan(folder: Path, order: Order, teacher: Callable[[], Teacher]) -> dict[st
     return plan
 
 
-def _new_plan(order: Order, teacher: Teacher) -> dict[str, Any]:
-    train = order.corpus.splits["train"]
-    batching, figure = teacher.self_check([train[i] for i in range(min(len(train), 64))])
-    by_tokens = max(SHARD_TOKENS * len(train) // order.corpus.train_tokens, 1)
-    plan = {"version": VERSION, **order.header, "teacher": teacher.describe(), "self_check": figure}
-    return plan | {"batching": asdict(batching), "shard_size": order.shard_size or min(SHARD_EXAMPLES, by_tokens)}
+def _new_plan(job: CacheJob, teacher: Teacher) -> dict[str, Any]:
+    train = job.corpus.splits["train"]
+    batching, difference = teacher.self_check([train[i] for i in range(min(len(train), 64))])
+    by_tokens = max(SHARD_TOKENS * len(train) // job.corpus.train_tokens, 1)
+    plan = {"version": VERSION, **job.header, "teacher": teacher.describe(), "self_check": difference}
+    return plan | {"batching": asdict(batching), "shard_size": job.shard_size or min(SHARD_EXAMPLES, by_tokens)}
 
 
 def _finish(folder: Path, corpus: Corpus, plan: dict[str, Any], receipts: list[dict[str, Any]]) -> None:

@@ -1,16 +1,4 @@
-"""What is trained: a task turns a recipe into examples, a module with a loss, validation figures and an export."""
+"""What is trained. base.py has the contract.
 
-import torch
-
-from stillhouse.recipe import Recipe
-from stillhouse.tasks.base import Task
-from stillhouse.tasks.causal_lm import CausalLm
-from stillhouse.tasks.distill_hidden import DistillHidden
-from stillhouse.tasks.distill_logits import DistillLogits
-from stillhouse.tasks.kept import Kept
-
-
-def make_task(recipe: Recipe, device: torch.device, kept: Kept | None = None) -> Task:
-    if recipe.task == "distill_hidden":
-        return DistillHidden(recipe, device, kept)
-    return DistillLogits(recipe, device, kept) if recipe.task == "distill_logits" else CausalLm(recipe, device, kept)
+Each folder is a task: its recipe.py has RECIPE and imports nothing heavy, and its task.py has TASK.
+"""

@@ -1,25 +1,31 @@
-"""What the loop asks of a task."""
+"""The contract between a task and the rest: the stages, the memory estimate, the loop and the export."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import cached_property
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from stillhouse import console
 from stillhouse.corpus.examples import Corpus, Examples
 from stillhouse.corpus.sampler import Share, shares
 from stillhouse.engine.ranks import Ranks
 from stillhouse.errors import UserError
-from stillhouse.models import locate
-from stillhouse.recipe import Recipe
-from stillhouse.tasks.kept import Kept
-from stillhouse.tasks.tokens import Tokens, open_tokenizer
+from stillhouse.models import footprint
+from stillhouse.models.footprint import Footprint
+from stillhouse.recipe import schema
+from stillhouse.stages.prepared import Prepared
+from stillhouse.stages.tokens import check_ids
+from stillhouse.tasks import student
+from stillhouse.tasks.inputs import Inputs
 
-# Runs the module over a split, on all ranks together, and gives each example's summed figures: [examples, K].
+# Runs the module over some examples, on all ranks together, and gives each one's summed metrics: [examples, K].
 Measure = Callable[[Examples], Tensor]
+Metrics = dict[str, Any]  # numbers by name, and groups of them such as `probes`
 
 
 class Output(NamedTuple):
@@ -29,123 +35,144 @@ class Output(NamedTuple):
     """
 
     loss: Tensor  # the weighted sum, in fp32
-    figures: Tensor  # [N, K], weighted, one row per trained token, with its loss first
+    metrics: Tensor  # [N, K], weighted, one row per trained token, with its loss first
     counts: list[int]  # how many of those rows each example has
 
     def per_example(self) -> Tensor:
         """[examples, K], in float64 on the CPU."""
-        return torch.stack([rows.sum(0) for rows in self.figures.detach().cpu().double().split(self.counts)])
+        return torch.stack([rows.sum(0) for rows in self.metrics.detach().cpu().double().split(self.counts)])
 
 
-def require_model(recipe: Recipe) -> None:
-    if not (recipe.model.name or recipe.model.config):
-        raise UserError(
-            "model is missing; set model.name to a hub id or a folder, or model.config to start from random weights"
-        )
+@dataclass(frozen=True)
+class StageCost:
+    """Bytes, for `plan`."""
+
+    name: str
+    device: float
+    host: float
+    disk: float
 
 
 class Task(ABC):
-    """Nothing is read until it is asked for, so an export runs no stage that it does not need."""
+    """A subclass must define `build` and `export`. The other defaults suit a language model with one loss.
 
+    Training calls the methods in the order in which they stand here. An export calls only `build`, `export` and
+    `model_card`, on a task that is made from the inputs that a checkpoint has kept.
+    """
+
+    Recipe: ClassVar[type[schema.Recipe]] = schema.Recipe  # the task's keys, defaults and kind of data
+    metric_names: tuple[str, ...] = ("loss",)  # of the columns of `Output.metrics` in a validation
+    higher_is_better: ClassVar[tuple[str, ...]] = ()  # of the validation's metrics
+
+    corpus: Corpus
+    validation_set: Examples  # a run may replace it with a sample of itself
     module: nn.Module
     padded = False  # whether a micro-batch costs its longest example times their number
 
-    def __init__(self, recipe: Recipe, device: torch.device, kept: Kept | None = None) -> None:
-        """`kept` takes the place of the inputs that a checkpoint has kept."""
-        require_model(recipe)
-        self.recipe, self.device, self.kept = recipe, device, kept
-        # Gets the tokens and the student's config, and may refuse them before the teacher spends hours on them.
-        self.before_teacher: Callable[[Tokens, Any], None] = lambda tokens, config: None
-        self.lr_scales: dict[str, float] = {}
-
-    @cached_property
-    @abstractmethod
-    def corpus(self) -> Corpus:
-        """Runs the stages that are missing, and settles the recipe's keys that depend on them."""
-
-    @cached_property
-    @abstractmethod
-    def config(self) -> Any:
-        """The transformers config of the model that is trained."""
-
-    @property
-    def teacher_width(self) -> int:
-        return 0
-
-    @cached_property
-    def own_tokenizer(self) -> Any:
-        """The student's, if it has one."""
-        model = self.recipe.model
-        if model.name:
-            locate.fetch_model(model, weights=False)
-        return open_tokenizer(self.recipe, model)[0] if model.tokenizer or locate.find_tokenizer(model) else None
-
-    @cached_property
-    def model_fingerprint(self) -> str | None:
-        return locate.weights_fingerprint(locate.fetch_model(self.recipe.model)) if self.recipe.model.name else None
-
-    def require_same_model(self) -> None:
-        """Refuses weights that were replaced after `model_fingerprint` was taken."""
-        if self.recipe.model.name:
-            locate.require_weights(locate.fetch_model(self.recipe.model), self.model_fingerprint)
-
-    @abstractmethod
-    def keep(self) -> Kept:
+    @classmethod
+    def gather_inputs(cls, prepared: Prepared) -> Inputs:
         """All that `build` and `export` need, but for the pretrained weights."""
+        return Inputs(prepared.tokenizer, prepared.tokenizer_mark, prepared.vocabulary)
 
-    @cached_property
-    def validation_set(self) -> Examples:
-        """A run may replace it with a part of itself."""
-        return self.corpus.splits["val"]
+    def __init__(self, recipe: schema.Recipe, inputs: Inputs, device: torch.device) -> None:
+        """It may fill in keys of `self.recipe`. Before `build`, that is replaced by one with no `auto` in `train`."""
+        self.recipe, self.inputs, self.device = recipe, inputs, device
+        self.tokenizer = inputs.tokenizer
+        self.config = student.student_config(recipe, inputs.tokenizer, inputs.vocabulary)
+        self.lr_scales: dict[str, float] = {}  # multiply the learning rate, by the beginning of a parameter's name
+
+    def read(self, prepared: Prepared) -> Corpus:
+        """The examples as `module` takes them. Refuses those that the model cannot read."""
+        check_ids(prepared.corpus, self.config, "the model")
+        return prepared.corpus
+
+    def mix(self) -> list[Share]:
+        """The parts of `corpus` that are trained on, and how much of each."""
+        return shares(self.corpus, [source.weight for source in self.recipe.data.sources])
 
     def loss_settings(self) -> list[Any]:
         """Whatever decides a validation's loss, beside the examples and the weights."""
-        return [self.recipe.task]
+        others = {*schema.Recipe.model_fields, *self.recipe.foreign_sections}
+        return [self.recipe.task, self.recipe.model_dump(mode="json", exclude=others)]
 
-    def mix(self) -> list[Share]:
-        return shares(self.corpus, [source.weight for source in self.recipe.data.sources])
+    def footprint(self, dtype: torch.dtype, autocast: bool) -> Footprint:
+        """What the module will take in memory. Without `autocast`, the back end casts all of it to `dtype`."""
+        return footprint.measure(self.config, self.recipe.model, dtype, True, self.recipe.trains_student, autocast)
+
+    def stage_costs(self, tokens: int, model: Footprint) -> list[StageCost]:
+        """Those of `run_stages`, for a corpus of so many tokens."""
+        return []
 
     @abstractmethod
     def build(self) -> None:
-        """Makes `module`, on the CPU, with its first weights."""
+        """Makes `module`, on the CPU, with its first weights. `Output` says what it must return."""
 
-    @abstractmethod
-    def get_ready(self, ranks: Ranks) -> None:
-        """Settles how batches run. It comes after `build` and before `mix` or `validate`."""
+    def set_up(self) -> None:  # noqa: B027 (optional)
+        """Proves that the module can be trained, and chooses how it runs. An export skips it."""
 
-    @abstractmethod
     def recompute_activations(self) -> None:
-        """Turns gradient checkpointing on, in a run that has begun without it."""
+        """Turns gradient checkpointing on. This may also come in the middle of a run."""
+        raise UserError(f"{self.recipe.task} has no gradient checkpointing; set train.gradient_checkpointing=false")
 
-    def initialise(self, ranks: Ranks) -> None:  # noqa: B027 (most tasks have nothing to do)
-        """Fits whatever a fresh run starts from. A resume skips it."""
+    def run_stages(self, prepared: Prepared, ranks: Ranks) -> dict[str, Any]:
+        """Runs the task's own stages, on all ranks. Returns what it chose for keys that were `auto`."""
+        return {}
 
-    @abstractmethod
-    def validate(self, measure: Measure, ranks: Ranks, thorough: bool = False) -> dict[str, Any]:
-        """Figures by name, `loss` among them unless the validation set is empty."""
+    def initialise(self, ranks: Ranks, dtype: torch.dtype) -> None:  # noqa: B027 (optional)
+        """Fits whatever a fresh run starts from. The back end will hold the trained weights in `dtype`."""
 
-    @abstractmethod
-    def report(self, val: dict[str, Any], start: dict[str, Any]) -> None:
+    def state_dict(self) -> dict[str, Any]:
+        """Whatever else a resume must restore, as tensors and plain values. Rank 0's is saved."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027 (optional)
+        pass
+
+    def validate(self, measure: Measure, ranks: Ranks, thorough: bool = False) -> Metrics:
+        """`loss` is among the metrics, unless the validation set is empty."""
+        if not self.validation_set:
+            return {}
+        means = measure(self.validation_set).sum(0) / self.validation_weight()
+        return dict(zip(self.metric_names, means.tolist(), strict=True))
+
+    def validation_weight(self) -> float:
+        return math.fsum(map(self.validation_set.weight, range(len(self.validation_set))))
+
+    def report(self, val: Metrics, start: Metrics) -> None:
         """Prints a validation beside the one before the first step."""
+        names = [name for name, value in val.items() if not isinstance(value, dict)]
+        rows = [[label, *map(found.get, names)] for label, found in (("start", start), ("trained", val)) if found]
+        if names:
+            console.table(["validation", *names], rows)
 
     @abstractmethod
-    def export(self, folder: Path) -> None: ...
+    def export(self, folder: Path) -> None:
+        """Writes `module`, which has the trained fp32 weights, into an empty folder."""
 
-    @abstractmethod
     def usage(self, folder: Path) -> str:
         """Python that loads and uses the export."""
+        return f"# The files are in {folder}"
 
-    def model_card(self, step: int, val: dict[str, Any]) -> str:
+    def model_card(self, step: int, val: Metrics) -> str:
         recipe = self.recipe
         facts = {
             "Task": recipe.task,
             "Started from": recipe.model.name or "random weights",
             "Teacher": recipe.teacher.name,
+            "Data": ", ".join(Path(source.path).name for source in recipe.data.sources),
+            "Steps": f"{step:,}",
         }
-        facts |= {"Data": ", ".join(Path(source.path).name for source in recipe.data.sources), "Steps": f"{step:,}"}
         facts |= {f"Validation {name}": f"{value:.4g}" for name, value in val.items() if isinstance(value, float)}
         listing = "".join(f"- {name}: {value}\n" for name, value in facts.items() if value)
         return (
             f"# {Path(recipe.out).resolve().name}\n\nTrained with Stillhouse.\n\n"
             f"{listing}\n```python\n{self.usage(Path('.'))}\n```\n"
         )
+
+
+def open_task(kind: type[Task], prepared: Prepared, device: torch.device, inputs: Inputs | None = None) -> Task:
+    """A task with its examples. `inputs` are those that a checkpoint has kept, if they are to be used."""
+    task = kind(prepared.recipe, inputs or kind.gather_inputs(prepared), device)
+    task.corpus = task.read(prepared)
+    task.validation_set = task.corpus.splits["val"]
+    return task

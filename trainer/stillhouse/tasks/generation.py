@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from stillhouse import storage
-from stillhouse.corpus.template import Template
+from stillhouse.corpus.chat.template import Template
 from stillhouse.models import loading
-from stillhouse.models.vocab_map import FILE_NAME, VocabMap
+from stillhouse.models.vocab.vocab_map import FILE_NAME, VocabMap
 
 
-class Writer:
+class TextGenerator:
     """Knows how a prompt is put to the model, and where an answer ends."""
 
     def __init__(self, tokenizer: Any, vocab_map: VocabMap | None, chats: bool) -> None:

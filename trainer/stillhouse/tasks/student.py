@@ -7,28 +7,48 @@ import torch
 from stillhouse.corpus.examples import Corpus
 from stillhouse.engine.precision import DTYPES
 from stillhouse.errors import UserError
-from stillhouse.models import loading
-from stillhouse.recipe import Recipe
-from stillhouse.tasks.tokens import config_of
+from stillhouse.models import loading, locate
+from stillhouse.recipe.schema import Model, Recipe
+from stillhouse.stages.tokens import config_of, open_tokenizer
+
+
+def require_model(recipe: Recipe) -> None:
+    if not (recipe.model.name or recipe.model.config):
+        raise UserError(
+            "model is missing; set model.name to a hub id or a folder, or model.config to start from random weights"
+        )
+
+
+def own_tokenizer(recipe: Recipe) -> Any:
+    """The student's, or None if it has none."""
+    spec = recipe.model
+    if spec.name:
+        locate.fetch_model(spec, weights=False)
+    return open_tokenizer(recipe, spec)[0] if spec.tokenizer or locate.find_tokenizer(spec) else None
+
+
+def weights_fingerprint(spec: Model) -> str | None:
+    """It downloads the weights if need be. A model that starts from random ones has none."""
+    return locate.weights_fingerprint(locate.fetch_model(spec)) if spec.name else None
+
+
+def require_weights(spec: Model, fingerprint: str | None) -> None:
+    if spec.name:
+        locate.require_weights(locate.fetch_model(spec), fingerprint)
 
 
 def student_config(recipe: Recipe, tokenizer: Any, vocabulary: int) -> Any:
     """The tokenizer and the vocabulary's size matter only to a model that starts from random weights."""
+    require_model(recipe)
     if recipe.model.config is not None:
         return loading.new_config(recipe.model.config, tokenizer, vocabulary, recipe.data.max_len)
     config = config_of(recipe.model)
-    if loading.is_quantized(config):
-        _require_exportable(recipe)
+    if loading.is_quantized(config) and recipe.trains_student and not recipe.model.lora:
+        raise UserError(
+            f"the weights of {recipe.model.name} are already quantized, so they cannot be trained; "
+            "add model.lora.rank=16, or name the original model"
+        )
     return config
-
-
-def _require_exportable(recipe: Recipe) -> None:
-    """Of a model whose weights are stored quantized, only a LoRA can be trained and exported."""
-    stored = f"the weights of {recipe.model.name} are already quantized"
-    if recipe.task == "distill_hidden":
-        raise UserError(f"{stored}, and an encoder is exported with whole ones; name the original model")
-    if not recipe.model.lora:
-        raise UserError(f"{stored}, so they cannot be trained; add model.lora.rank=16, or name the original model")
 
 
 def ordinary_tokens(tokenizer: Any) -> dict[str, int]:

@@ -1,0 +1,186 @@
+"""Driving Stillhouse from Python, and with a task of one's own. The example is the one in docs/python.md."""
+
+import json
+import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pydantic
+import pytest
+import torch
+import torch.nn.functional as F
+import yaml
+from transformers import AutoModelForCausalLM
+
+import stillhouse
+from harness import (
+    assert_identical,
+    column,
+    finish,
+    folder_from,
+    inspected,
+    log,
+    refusal,
+    resolved,
+    run,
+    start,
+    summary,
+)
+from stillhouse import bundled
+from stillhouse.recipe import roles, schema
+from stillhouse.tasks.lookup import load_recipe
+
+BIGRAMS = """
+import torch, torch.nn.functional as F, stillhouse
+
+class Table(torch.nn.Embedding):
+    def forward(self, examples, grad_scale):
+        columns = zip(*((e.ids[:-1], e.ids[1:], e.weights[1:]) for e in examples))
+        ids, targets, weights = (torch.cat(column).to(self.weight.device) for column in columns)
+        losses = F.cross_entropy(super().forward(ids).float(), targets, reduction="none") * weights
+        return losses.sum(), losses.detach()[:, None], [len(e.ids) - 1 for e in examples]
+
+class Bigrams(stillhouse.Task):
+    starts = 0
+
+    def build(self):
+        self.module = Table(self.config.vocab_size, self.config.vocab_size)
+
+    def state_dict(self):
+        return {"starts": self.starts + 1}
+
+    def load_state_dict(self, state):
+        self.starts = state["starts"]
+
+    def export(self, folder):
+        (folder / "starts.txt").write_text(str(self.starts))
+"""
+
+
+@pytest.fixture(autouse=True)
+def own_modules(in_a_scratch_folder, monkeypatch):
+    blocks = re.findall(r"```python\n(.*?)```", (bundled.ROOT / "docs/python.md").read_text(), re.DOTALL)
+    Path("smoothed.py").write_text(next(block for block in blocks if "class Smoothed" in block))
+    Path("bigrams.py").write_text(BIGRAMS)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    for name in ("smoothed", "bigrams"):
+        sys.modules.pop(name, None)
+
+
+def test_a_path_and_a_dict_train_alike_and_return_the_summary(world):
+    tree = yaml.safe_load(world.sft.read_text()) | {"out": Path("from_dict")}
+    before = str(tree)
+    assert stillhouse.train(world.sft) == summary("run")
+    assert stillhouse.train(tree, ["log.every=1"]) == summary("from_dict")
+    assert str(tree) == before
+    assert_identical("run", "from_dict")
+    assert stillhouse.train(str(world.sft)) == summary("run")  # which is finished by now
+
+
+def test_a_mistake_is_an_ordinary_exception(world):
+    with pytest.raises(stillhouse.UserError, match=r"did you mean optim\.lr"):
+        stillhouse.train(world.sft, ["train.lr=1"])
+
+
+def test_it_works_in_a_thread_and_leaves_torchs_settings_alone(world):
+    threads = torch.get_num_threads()
+    with ThreadPoolExecutor() as pool:
+        found = pool.submit(stillhouse.train, world.sft, ["train.deterministic=true", "train.threads=3"]).result()
+    assert found["finished"]
+    assert not torch.are_deterministic_algorithms_enabled()
+    assert torch.get_num_threads() == threads
+
+
+def test_the_example_trains_on_the_loss_that_it_defines(world):
+    run(
+        world.sft,
+        "task=smoothed:Smoothed",
+        "smoothing=0.3",
+        "data.val_size=0",
+        "train.epochs=1",
+        "train.batch_tokens=4096",
+        "log.every=1",
+    )
+    model, total, weight = AutoModelForCausalLM.from_pretrained(world.student), 0, 0
+    for example in inspected(world.sft, "data.val_size=0"):
+        ids, weights = torch.tensor(example["ids"]), torch.tensor(example["weights"])
+        total += (
+            F.cross_entropy(model(ids[None]).logits[0, :-1], ids[1:], reduction="none", label_smoothing=0.3)
+            @ weights[1:]
+        )
+        weight += weights.sum()
+    (total / weight).backward()
+    assert column("run", "loss") == pytest.approx([(total / weight).item()], rel=1e-5)
+    assert column("run", "grad_norm") == pytest.approx(
+        [torch.nn.utils.get_total_norm(p.grad for p in model.parameters()).item()], rel=1e-4
+    )
+    assert resolved("run")["smoothing"] == 0.3
+
+
+def test_a_tasks_own_keys_are_checked_and_guard_its_resume(world):
+    recipe = [world.sft, "task=smoothed:Smoothed"]
+    assert "did you mean smoothing?" in refusal(*recipe, "smothing=0.2")
+    run(*recipe, "train.stop_at=2")
+    assert "smoothing: 0.1 -> 0.2" in refusal(*recipe, "smoothing=0.2")
+
+
+def test_a_task_from_scratch_resumes_with_its_state_and_exports_from_elsewhere(world, monkeypatch):
+    recipe = [world.sft, "task=bigrams:Bigrams", "optim.lr=0.1"]
+    run(*recipe, "out=unbroken")
+    run(*recipe, "train.stop_at=2")
+    run(*recipe)
+    assert column("run", "loss") == column("unbroken", "loss")
+    assert summary("run")["val"]["loss"] < summary("run")["val_at_start"]["loss"]
+    sys.path.remove(str(Path.cwd()))
+    del sys.modules["bigrams"]
+    monkeypatch.chdir("unbroken")
+    assert (folder_from("export", "../run", "--to", "again") / "starts.txt").read_text() == "2"
+
+
+@pytest.mark.parametrize(
+    ("task", "message"),
+    [
+        ("stf", "it should be distill_hidden, distill_logits, pretrain, sft, or module:Class"),
+        ("nowhere:Task", "there is no module nowhere"),
+        ("smoothed:F", "has no subclass of stillhouse.Task called F"),
+        ("stillhouse:Task", "must define build, export"),
+    ],
+)
+def test_a_task_that_cannot_be_loaded_is_named(world, task, message):
+    assert message in refusal(world.sft, f"task={task}")
+
+
+@pytest.mark.parametrize("config", ["ddp2", "zero2"])
+def test_a_script_trains_twice_under_a_launcher_with_its_own_task(world, config):
+    Path("script.py").write_text(
+        "import json, os, pathlib, stillhouse\n"
+        "from smoothed import Smoothed\n"
+        f"common = ['{world.sft}', ['task=smoothed:Smoothed', 'log.every=1', 'optim.eps=1e-5']]\n"
+        "stillhouse.train(common[0], [*common[1], 'train.stop_at=2'])\n"
+        "pathlib.Path(os.environ['RANK'] + '.json').write_text(json.dumps(stillhouse.train(*common)))\n"
+    )
+    finish(start(config, "script.py"))
+    assert [json.loads(Path(f"{rank}.json").read_text()) for rank in (0, 1)] == [summary("run")] * 2
+    assert any("rank1/grad_norm" in row for row in log("run"))
+    run(world.sft, "task=smoothed:Smoothed", "optim.eps=1e-5", "out=alone")
+    assert column("run", "loss") == pytest.approx(column("alone", "loss"), rel=1e-4)
+
+
+def test_a_recipe_cannot_be_changed_in_place(world):
+    recipe = load_recipe(world.sft)
+    with pytest.raises(pydantic.ValidationError, match="frozen"):
+        recipe.train.steps = 9
+    assert recipe.updated({"train.steps": 9}).train.steps == 9
+    assert recipe.train.steps == 4
+
+
+def test_a_new_key_of_a_source_changes_no_fingerprint_until_it_is_set():
+    class Later(schema.Source):
+        comment: str = roles.key("", "It shapes nothing.")
+        encoding: str = roles.key("utf-8", "It shapes all.", shapes=roles.ALL_READINGS, only_if_set=True)
+
+    today = roles.cache_settings(schema.Source(path="a"), roles.CHATS)
+    assert roles.cache_settings(Later(path="a", comment="mine"), roles.CHATS) == today
+    assert roles.cache_settings(Later(path="a", encoding="latin-1"), roles.CHATS) == today | {"encoding": "latin-1"}

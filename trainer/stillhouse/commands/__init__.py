@@ -1,0 +1,1 @@
+"""One module for each command. train.py tells the whole story in order."""

@@ -1,0 +1,25 @@
+"""`cache`: only the teacher's targets."""
+
+from pathlib import Path
+
+from stillhouse import console, storage
+from stillhouse.engine.process import using_threads
+from stillhouse.engine.ranks import Ranks
+from stillhouse.errors import UserError
+from stillhouse.recipe.schema import Recipe
+from stillhouse.stages.targets import find_targets, write_targets
+from stillhouse.stages.tokens import prepare_tokens
+
+
+def cache(recipe: Recipe, pt_folder: Path | None) -> None:
+    if not recipe.distils:
+        raise UserError(f"task: {recipe.task} has no teacher to cache; `prepare` tokenises its data")
+    if pt_folder:
+        storage.require_empty(pt_folder, "--to-pt")
+    ranks = Ranks()
+    ranks.check_shared(Path(recipe.teacher.cache or recipe.cache_dir))
+    with using_threads(recipe.train.threads):
+        targets = find_targets(recipe) or write_targets(prepare_tokens(recipe), ranks.device)
+    if pt_folder and ranks.main:
+        targets.to_pt(pt_folder)
+    console.say(str(pt_folder or targets.folder))

@@ -1,0 +1,56 @@
+"""`export`: a model from a checkpoint."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from stillhouse import console, ownership, storage
+from stillhouse.corpus.examples import Corpus
+from stillhouse.engine.checkpoints import Checkpoint, Checkpoints
+from stillhouse.errors import UserError
+from stillhouse.models import locate
+from stillhouse.recipe.roles import TEXT
+from stillhouse.recipe.schema import Recipe
+from stillhouse.stages.prepared import Prepared
+from stillhouse.stages.targets import find_targets
+from stillhouse.stages.tokens import open_tokenizer, prepare_tokens
+from stillhouse.tasks import lookup
+from stillhouse.training import kept, results
+
+WAY_OUT = "move it, or name an empty folder with --to"
+
+
+def export(run: Path, name: str | None, folder: Path | None, overrides: Sequence[str]) -> None:
+    checkpoint = results.named_checkpoint(run, name)
+    if folder:
+        storage.require_empty(folder, "--to")
+    is_newest = not name and [checkpoint] == Checkpoints(run).all()[-1:]
+    folder = folder or results.home_of(checkpoint) / ("model" if is_newest else f"model-step-{checkpoint.step:08d}")
+    ownership.Export(folder).require_room(WAY_OUT)
+
+    recipe = results.recipe_of(checkpoint, overrides)
+    kind = lookup.task_class(recipe.task)
+    inputs = results.inputs_of(checkpoint, recipe, overrides) or kind.gather_inputs(_look_up_again(recipe, checkpoint))
+    val = results.validations_of(checkpoint).at(checkpoint.step)
+    results.write_export(kind(recipe, inputs, torch.device("cpu")), checkpoint, folder, val, WAY_OUT)
+    console.say(str(folder))
+
+
+def _look_up_again(recipe: Recipe, checkpoint: Checkpoint) -> Prepared:
+    """For a checkpoint of release 0.1.0, which kept no inputs. It never runs the teacher."""
+    if recipe.distils:
+        if not (cache := find_targets(recipe)):
+            raise UserError(
+                "the export needs this run's teacher cache, which is not here; "
+                "add teacher.cache=DIR, or run `cache` first"
+            )
+        return Prepared.from_cache(recipe, cache)
+    if recipe.reading == TEXT and (recipe.model.bpe_size or not locate.find_tokenizer(recipe.model)):
+        tokens = prepare_tokens(recipe)
+        if recipe.model.bpe_size:
+            kept.require_same_bpe(checkpoint, tokens.corpus.fingerprint)
+        return Prepared.from_tokens(tokens)
+    tokenizer, mark = open_tokenizer(recipe, recipe.model)
+    no_examples = Corpus({}, [], "", 0, 0)
+    return Prepared(recipe, no_examples, tokenizer, len(tokenizer), mark)

@@ -1,0 +1,154 @@
+"""`plan`: the memory and disk that each stage will need, without loading any weights."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from stillhouse import console, storage
+from stillhouse.corpus.examples import Corpus
+from stillhouse.corpus.text.windows import holds_token_files
+from stillhouse.engine import launch_config, machine
+from stillhouse.engine.backends.costs import OPTIMIZER_BYTES
+from stillhouse.engine.precision import DTYPES, native_precision
+from stillhouse.engine.ranks import Ranks
+from stillhouse.models import footprint, tower
+from stillhouse.recipe.roles import TEXT
+from stillhouse.recipe.schema import Recipe
+from stillhouse.stages import tokens
+from stillhouse.stages.prepared import Prepared
+from stillhouse.stages.targets import find_targets, teacher_width
+from stillhouse.targets import teacher, writer
+from stillhouse.tasks import lookup, student
+from stillhouse.tasks.base import StageCost, Task
+from stillhouse.tasks.inputs import Inputs
+from stillhouse.training import memory
+
+PROCESS = 0.7 * 2**30  # Python and the libraries, per rank
+CUDA_CONTEXT = 0.4 * 2**30
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What the estimates need to know of the data."""
+
+    recipe: Recipe  # with the keys that the data decides
+    tokens: int
+    longest: int
+    vocabulary: int
+    corpus: Corpus | None  # None for a stream
+    teacher_width: int = 0
+    cached: bool = False
+
+
+def plan(recipe: Recipe, card: int | None) -> None:
+    student.require_model(recipe)
+    launch_config.check_deepspeed(recipe)
+    ranks = Ranks()
+    launch = launch_config.Launch.of(ranks)
+    imagined = bool(card) and ranks.device.type != "cuda"
+    precision = launch_config.launch_precision(recipe) or ("fp16" if imagined else native_precision(ranks.device))
+    room = card - CUDA_CONTEXT if card else memory.capacity(recipe, ranks.device)
+    device = memory.RTX_2060 if imagined else memory.Device.of(ranks.device, precision)
+
+    facts = _facts(recipe.updated({"train.precision": precision}))
+    inputs = Inputs(None, None, facts.vocabulary, {"width": facts.teacher_width})
+    task = lookup.task_class(recipe.task)(facts.recipe, inputs, torch.device("cpu"))
+    estimate = memory.Estimate(task, facts.recipe, launch, device, facts.corpus)
+    micro_batch, checkpointing = estimate.choose(room, facts.longest)
+    peak = estimate.peak(max(micro_batch, facts.longest), checkpointing)
+    stages = _stages(task, facts, estimate, peak, room)
+
+    assumed = imagined and not recipe.given("train.precision")
+    console.say()
+    machine.describe()
+    machine.describe_launch(ranks, launch, f"{precision}, as on an RTX 2060" if assumed else precision)
+    console.table(
+        ["stage", "peak per device", "host memory", "disk"],
+        [[stage.name, *map(console.size, (stage.device, PROCESS + stage.host, stage.disk))] for stage in stages],
+    )
+    console.say(
+        f"\n{estimate.model.trained:,} trained parameters; "
+        f"train.micro_batch_tokens={micro_batch} train.gradient_checkpointing={str(checkpointing).lower()}"
+    )
+    if peak <= memory.USABLE * room:
+        console.say(f"It fits: {console.size(peak)} of the {console.size(room)} that tensors can have.", "green")
+    else:
+        console.say(
+            f"It does not fit: {console.size(peak)}, and tensors can have {console.size(memory.USABLE * room)}. "
+            f"Try one of these:{estimate.remedy()}",
+            "red",
+        )
+    _warn_of_the_host(stages, Path(recipe.cache_dir))
+
+
+def _stages(task: Task, facts: Facts, estimate: memory.Estimate, peak: float, room: float) -> list[StageCost]:
+    """Their host memory leaves out one process's Python and libraries."""
+    recipe, model, ranks = facts.recipe, estimate.model, estimate.launch.ranks
+    stages = [StageCost("tokens", 0, 0, facts.tokens * (2 if recipe.reading == TEXT else 8))]
+    if recipe.distils and not facts.cached:
+        stages.append(_teacher_stage(recipe, facts, room))
+    stages += task.stage_costs(facts.tokens, model)
+    loaded = 4 * model.trained + model.frozen_bytes
+    exported = 4 * (model.trained + model.frozen)  # in fp32
+    checkpoints = recipe.checkpoint.keep + 3  # with the best, the one before the decay, and the one being written
+    saved = checkpoints * model.trained * (4 + OPTIMIZER_BYTES[recipe.optim.name])
+    return [
+        *stages,
+        StageCost("training", peak, loaded * ranks + PROCESS * (ranks - 1) + estimate.costs.host, saved),
+        StageCost("export", 0, exported + estimate.costs.host, exported),
+    ]
+
+
+def _warn_of_the_host(stages: list[StageCost], cache_dir: Path) -> None:
+    host, disk = PROCESS + max(stage.host for stage in stages), sum(stage.disk for stage in stages)
+    if host > psutil.virtual_memory().total:
+        console.warn(
+            f"this machine has less than the {console.size(host)} of host memory; train a LoRA, or a smaller model"
+        )
+    if disk > storage.free_bytes(cache_dir):
+        console.warn(
+            f"the disk has less than {console.size(disk)} free; "
+            "lower data.limit or checkpoint.keep, or set teacher.storage=int8"
+        )
+
+
+def _facts(recipe: Recipe) -> Facts:
+    data = recipe.data
+    if recipe.distils and (cache := find_targets(recipe)):
+        found = Prepared.from_cache(recipe, cache)
+        corpus = found.corpus
+        return Facts(
+            found.recipe, cache.meta["tokens"], corpus.longest, found.vocabulary, corpus, found.teacher_width, True
+        )
+    if recipe.reading == TEXT and data.train_tokens and not holds_token_files(data):  # a stream takes hours to read
+        recipe = tokens.fit_max_len(recipe)
+        vocabulary = recipe.model.bpe_size or len(tokens.open_tokenizer(recipe, tokens.first_reader(recipe))[0])
+        width = teacher_width(recipe, tokens.config_of(recipe.teacher)) if recipe.distils else 0
+        return Facts(recipe, data.train_tokens + (data.val_tokens or 0), recipe.data.max_len, vocabulary, None, width)
+    found = Prepared.from_tokens(tokens.prepare_tokens(recipe))
+    corpus = found.corpus
+    return Facts(found.recipe, corpus.all_tokens, corpus.longest, found.vocabulary, corpus, found.teacher_width)
+
+
+def _teacher_stage(recipe: Recipe, facts: Facts, room: float) -> StageCost:
+    spec, config = recipe.teacher, tokens.config_of(recipe.teacher)
+    dtype = DTYPES[recipe.train.precision if spec.precision == "auto" else spec.precision]
+    logits = recipe.needs_teachers_head
+    model = footprint.skeleton(config, dtype, logits, spec.trust_remote_code).requires_grad_(False)
+    weights = footprint.weight_bytes(model, spec.quantize)
+    resident = weights if spec.quantize else min(weights, spec.max_memory or teacher.WEIGHTS_SHARE * room)
+    if resident < weights:
+        console.say(
+            f"The teacher's {console.size(weights)} do not fit, so its layers will be streamed through the device"
+        )
+    batch = spec.batch_tokens or (
+        teacher.OFFLOADED_BATCH_TOKENS if resident < weights else teacher.RESIDENT_BATCH_TOKENS
+    )
+    layers = 0 if spec.layers == [-1] else tower.depth(config)  # asking for one inner layer keeps them all
+    activations = max(batch, facts.longest) * config.get_text_config().hidden_size * dtype.itemsize * (16 + layers)
+    shard = 4 * writer.SHARD_TOKENS * facts.teacher_width * 4
+    head = 2 * model.get_output_embeddings().weight.numel() if logits else 0
+    targets = facts.tokens * writer.bytes_per_token(facts.corpus, facts.teacher_width, spec.storage)
+    return StageCost("teacher's targets", resident + activations, shard + weights - resident, targets + head)

@@ -1,0 +1,203 @@
+"""`train`, from top to bottom: tokens, targets, fitting to the device, the loop, the export."""
+
+import json
+import os
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import set_seed
+
+from stillhouse import console, ownership
+from stillhouse.corpus.sampler import Sampler
+from stillhouse.engine import generators, launch_config, process
+from stillhouse.engine.backends.choice import make_backend
+from stillhouse.engine.checkpoints import Checkpoint
+from stillhouse.engine.optimizers import make_optimizers, require_optimizer
+from stillhouse.engine.precision import DTYPES
+from stillhouse.engine.ranks import Ranks
+from stillhouse.recipe.schema import Recipe
+from stillhouse.stages.prepared import Prepared
+from stillhouse.stages.targets import find_targets, write_targets
+from stillhouse.stages.tokens import prepare_tokens
+from stillhouse.tasks import lookup, student
+from stillhouse.tasks.base import Task, open_task
+from stillhouse.training import changes, fitting, kept, resume, run_folder, shrinking, validation
+from stillhouse.training.loop import Loop
+from stillhouse.training.results import write_export
+from stillhouse.training.shrinking import Shrinker
+
+Summary = dict[str, Any]  # what summary.json holds
+WAY_OUT = "move it, and run the same command again"
+
+
+def train(recipe: Recipe) -> Summary:
+    recipe = _for_this_launch(recipe)
+    ranks = Ranks()
+    with run_folder.holding(recipe, ranks), process.using_threads(recipe.train.threads), shrinking.advice(recipe):
+        summary = _train(recipe, ranks)
+    return json.loads(json.dumps(summary))  # with JSON's types, as the file has them
+
+
+def _train(recipe: Recipe, ranks: Ranks) -> Summary:
+    kind, export = lookup.task_class(recipe.task), ownership.Export(Path(recipe.out, "model"))
+    candidates = resume.find_candidates(recipe, ranks)
+
+    # Tokens, and the teacher's targets.
+    if not recipe.distils:
+        prepared = _tokens(recipe, candidates)
+    elif cache := find_targets(recipe):
+        prepared = Prepared.from_cache(recipe, cache)
+    else:
+        resume.refuse_early(recipe, candidates)
+        export.require_room(WAY_OUT)
+        tokens = prepare_tokens(recipe)
+        fitting.rehearse(kind, tokens, ranks)
+        prepared = Prepared.from_cache(tokens.recipe, write_targets(tokens, ranks.device))
+    task = open_task(kind, prepared, ranks.device)
+
+    # The schedule, and the checkpoint to go on from.
+    recipe = fitting.fit_batch(task.recipe)
+    sampler = Sampler(task.mix(), recipe.train.batch_tokens, recipe.seed, recipe.train.epochs)
+    fingerprints = {"data": task.corpus.fingerprint, "model": student.weights_fingerprint(recipe.model)}
+    start = resume.plan_start(recipe, sampler, fingerprints, candidates)
+    recipe, schedule, checkpoint = start.recipe, start.schedule, start.checkpoint
+    info: dict[str, Any] = {
+        "fingerprints": fingerprints,
+        "hardware": changes.hardware(ranks),
+        "shares": [share.tokens for share in sampler.mix],
+        "directory": str(Path.cwd()),
+        "fitted_warm_up": not recipe.given("optim.warmup_steps"),
+    }
+    if summary := ranks.gather(resume.finished_summary(recipe, schedule, checkpoint, info))[0]:
+        console.say(f"{recipe.out} is finished, so there is nothing to train. To go further, raise its length")
+        for path in export.in_the_way():
+            console.warn(f"{path} has changed since it was exported; move it to have it exported again")
+        return _conclude(task, summary)
+    export.require_room(WAY_OUT)
+    if checkpoint:
+        resume.warn_of_changes(recipe, fingerprints, schedule, checkpoint)
+
+    # Fitting to the run's length, and to the device.
+    asked = recipe.train
+    info["val_windows"] = fitting.validation_windows(recipe, task, schedule.steps, checkpoint)
+    recipe = fitting.fit_validation(recipe, task, schedule.steps, info["val_windows"])
+    info["val_set"] = validation.validation_fingerprint(task)
+    recipe = fitting.fit_device(recipe, ranks, info["hardware"], checkpoint)
+    with process.training_settings(recipe.train, ranks.device):
+        task.recipe = fitting.fit_memory(recipe, task, ranks)
+        recipe = _build(task, prepared, ranks, checkpoint, fingerprints["model"])
+        shrinker = Shrinker(task, recipe, asked, ranks, info["hardware"])
+        shrinker.read_notes()
+
+        # The loop, and the export.
+        optimizers = make_optimizers(task.module, recipe.optim, task.lr_scales)
+        with closing(make_backend(task.module, optimizers, recipe, ranks)) as backend:
+            loop = Loop(task, backend, sampler, schedule, shrinker, info)
+            generators.seed_rank(recipe.seed, ranks.rank, 0)
+            if checkpoint:
+                resume.restore(loop, checkpoint)
+            _announce(loop)
+            run_folder.open_record(loop, checkpoint)
+            summary = _run_and_export(loop, checkpoint)
+    return _conclude(task, summary)
+
+
+def _for_this_launch(recipe: Recipe) -> Recipe:
+    """Refuses what this installation and launch cannot do, and takes over what they decide."""
+    student.require_model(recipe)
+    require_optimizer(recipe.optim)
+    launch_config.check_deepspeed(recipe)
+    values: dict[str, Any] = {"train.precision": launch_config.launch_precision(recipe) or "auto"}
+    if os.environ.get("WANDB_SWEEP_ID"):  # a sweep's trials all get the same recipe
+        values["out"] = str(Path(recipe.out, os.environ.get("WANDB_RUN_ID", "")))
+    if recipe.checkpoint.every is None:
+        values["checkpoint.every"] = recipe.train.eval_every
+    return recipe.updated(values)
+
+
+def _tokens(recipe: Recipe, candidates: list[Checkpoint]) -> Prepared:
+    """A run that trained its own tokenizer goes on with that one, whatever has become of the text."""
+    begun = resume.with_own_bpe(recipe, candidates)
+    inputs = kept.kept_inputs(begun, recipe) if begun else None
+    tokens = prepare_tokens(recipe, inputs.marked_tokenizer if inputs else None)
+    if begun and not inputs and recipe.checkpoint.allow_changes:
+        kept.require_same_bpe(begun, tokens.corpus.fingerprint)
+    return Prepared.from_tokens(tokens)
+
+
+def _build(task: Task, prepared: Prepared, ranks: Ranks, checkpoint: Checkpoint | None, weights: str | None) -> Recipe:
+    """Gives the task its module, with the weights that training starts from. Returns the recipe with nothing open."""
+    recipe = task.recipe
+    set_seed(recipe.seed)
+    task.build()
+    student.require_weights(recipe.model, weights)
+    task.set_up()
+    if recipe.train.gradient_checkpointing:
+        task.recompute_activations()
+    choices = task.run_stages(prepared, ranks)
+    if checkpoint:
+        checkpoint.load_weights(task.module)
+    else:
+        autocasts = launch_config.Launch.of(ranks).autocasts
+        task.initialise(ranks, torch.float32 if autocasts else DTYPES[recipe.train.precision])
+    return recipe.updated(choices)
+
+
+def _announce(loop: Loop) -> None:
+    train, hardware = loop.recipe.train, loop.info["hardware"]
+    parameters = sum(parameter.numel() for parameter in loop.backend.parameters)
+    checkpointing = " with gradient checkpointing" if train.gradient_checkpointing else ""
+    console.say(
+        f"Training {parameters:,} parameters for {loop.schedule.steps:,} steps of {train.batch_tokens:,} tokens, "
+        f"in {train.precision} on {hardware['ranks']} x {hardware['device']} ({hardware['back end']}), "
+        f"in micro-batches of {train.micro_batch_tokens:,}{checkpointing}"
+    )
+
+
+def _run_and_export(loop: Loop, checkpoint: Checkpoint | None) -> Summary:
+    out, first_step = Path(loop.recipe.out), loop.step
+    try:
+        with loop.shrinker.noting():
+            undisturbed = loop.run()
+        val = loop.validations.at(loop.step)
+        if undisturbed and not val:
+            val = loop.validate()
+        summary = loop.summary(val)
+        with loop.ranks.together(f"writing the results to {out}"):
+            if loop.ranks.main and summary["finished"]:
+                last = (
+                    checkpoint
+                    if checkpoint and loop.step == first_step
+                    else Checkpoint(loop.checkpoints.path(loop.step))
+                )
+                write_export(loop.task, last, out / "model", val, WAY_OUT)
+            if loop.ranks.main:
+                ownership.rewrite_json(out / "summary.json", summary)
+    except Exception:
+        if loop.logbook:
+            loop.logbook.close({}, failed=True)
+        raise
+    if loop.logbook:  # the model is out, so nothing from here on can hold it up
+        if loop.shrinker.has_shrunk:
+            run_folder.write_recipe(loop.recipe)
+        if undisturbed:  # after a signal, the launcher allows only seconds
+            run_folder.draw_curves(out)
+        loop.logbook.close(summary)
+    console.say(f"\n{loop.trends.report()}\n")
+    return loop.ranks.gather(summary)[0]
+
+
+def _conclude(task: Task, summary: Summary) -> Summary:
+    """Tells the user where the run stands."""
+    out = Path(task.recipe.out)
+    task.report(summary["val"], summary["val_at_start"] if summary["val"] else {})
+    if summary["finished"]:
+        console.say(f"\nThe model is in {out / 'model'}, and the curves are in {out / 'curves.png'}. To use it:\n")
+        console.say(task.usage(out / "model"))
+    else:
+        as_asked = summary["step"] >= (task.recipe.train.stop_at or summary["steps"])
+        again = "without train.stop_at" if as_asked else "again"
+        console.say(f"Saved at step {summary['step']} of {summary['steps']}. To go on, run the same command {again}")
+    return summary

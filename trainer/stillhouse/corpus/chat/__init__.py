@@ -1,0 +1,1 @@
+"""From records to chats, and from chats to weighted tokens."""

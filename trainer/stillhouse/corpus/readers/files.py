@@ -1,0 +1,89 @@
+"""Finding a source's files and opening them as text, however they were saved."""
+
+import codecs
+import glob
+import gzip
+import io
+import lzma
+import re
+from collections.abc import Callable
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, TextIO
+
+import zstandard
+
+from stillhouse.errors import UserError
+from stillhouse.recipe.schema import Source
+
+FORMATS = (".txt", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+COMPRESSIONS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".xz": lzma.open, ".zst": zstandard.open}
+READ_ERRORS = (OSError, EOFError, UnicodeError, lzma.LZMAError, zstandard.ZstdError, gzip.zlib.error)  # type: ignore[attr-defined]
+SUPPORTED = f"{', '.join(FORMATS)}, also as {', '.join(COMPRESSIONS)}"
+
+
+def format_of(path: Path) -> str:
+    """The file's suffix, less that of its compression."""
+    return (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
+
+
+def is_streamed(source: Source) -> bool:
+    """Whether `datasets` reads this source: a hub id, or a local copy of a data set with a name or split."""
+    path = Path(source.path)
+    if path.exists():
+        return path.is_dir() and bool(source.split or (source.name and (path / "README.md").exists()))
+    if format_of(path) in FORMATS or path.suffix.lower() in COMPRESSIONS:
+        return False
+    if re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", source.path):
+        return not path.parent.exists()
+    return bool(re.fullmatch(r"[\w-]+", source.path) and (source.name or source.split))
+
+
+def is_available(source: Source) -> bool:
+    return is_streamed(source) or Path(source.path).exists() or bool(glob.glob(source.path, recursive=True))
+
+
+def find_files(source: Source) -> list[Path]:
+    """The source's local files, in a fixed order. A hub data set has none."""
+    path = Path(source.path)
+    if path.is_file():
+        if path.name in ("train.bin", "val.bin"):
+            raise UserError(f"{path}: to train on token files, name their folder as the source")
+        if format_of(path) not in FORMATS:
+            raise UserError(f"{path}: cannot tell the format from the name; we read {SUPPORTED}")
+        return [path]
+    if not is_available(source):
+        near = get_close_matches(str(path), map(str, path.parent.glob("*")), 1)
+        raise UserError(
+            f"data.sources: {path} does not exist"
+            + (f"; did you mean {near[0]}?" if near else f" (looked from {Path.cwd()})")
+        )
+    if not path.exists() and is_streamed(source):
+        return []
+    matches = [path] if path.is_dir() else [Path(match) for match in glob.glob(source.path, recursive=True)]
+    found = [file for match in matches for file in (_walk(match) if match.is_dir() else [match])]
+    files = sorted({file for file in found if format_of(file) in FORMATS and file.is_file()})
+    if not files:
+        raise UserError(f"data.sources: {path} holds no file that we read ({SUPPORTED})")
+    return files
+
+
+def _walk(folder: Path) -> list[Path]:
+    # glob leaves out hidden files, such as the ._ twins that macOS writes.
+    return [folder / name for name in glob.glob("**", root_dir=folder, recursive=True)]
+
+
+def open_text(path: Path) -> TextIO:
+    """Decompressed, decoded and with plain newlines. Bytes that are not UTF-8 become lone surrogates."""
+    opener = COMPRESSIONS.get(path.suffix.lower(), open)
+    with opener(path, "rb") as file:
+        head = file.read(256)
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif head.count(0) > len(head) / 4:
+        encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
+    else:
+        encoding = "utf-8-sig"
+    return io.TextIOWrapper(opener(path, "rb"), encoding, errors="surrogateescape")

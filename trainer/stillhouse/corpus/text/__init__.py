@@ -1,0 +1,1 @@
+"""From plain text to token files, and from those to windows."""

@@ -1,0 +1,47 @@
+"""Training a byte-level BPE on the sources."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from stillhouse import console, storage
+from stillhouse.corpus.readers.records import Reader
+from stillhouse.corpus.text.spool import read_texts
+
+BOS, EOS = "<|bos|>", "<|eos|>"
+SAMPLE_CHARACTERS = 20_000_000
+
+
+def train_bpe(cache_dir: Path, reader: Reader, size: int) -> Path:
+    """The folder of a tokenizer trained on the beginning of each source, in proportion to its weight."""
+    from transformers import PreTrainedTokenizerFast
+
+    weights = [source.weight or 1.0 for source in reader.sources]
+    folder = cache_dir / f"bpe-{storage.fingerprint([reader.fingerprint(), weights, size])}"
+    with storage.build_once(folder) as missing:
+        if missing:
+            console.say(f"Training a BPE of {size:,} tokens")
+            bpe = Tokenizer(models.BPE())
+            bpe.pre_tokenizer, bpe.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+            alphabet = pre_tokenizers.ByteLevel.alphabet()
+            trainer = trainers.BpeTrainer(
+                vocab_size=size, special_tokens=[BOS, EOS], initial_alphabet=alphabet, show_progress=False
+            )
+            bpe.train_from_iterator(list(_sample(reader, weights)), trainer)
+            reader.require_unchanged()
+            if bpe.get_vocab_size() < size:
+                console.warn(f"the text has only enough pairs for {bpe.get_vocab_size():,} tokens")
+            with storage.atomic(folder, folder=True) as draft:
+                PreTrainedTokenizerFast(tokenizer_object=bpe, bos_token=BOS, eos_token=EOS).save_pretrained(draft)
+                storage.seal(draft)
+    return folder
+
+
+def _sample(reader: Reader, weights: list[float]) -> Iterator[str]:
+    for index, weight in enumerate(weights):
+        room = SAMPLE_CHARACTERS * weight / sum(weights)
+        for _, text in read_texts(reader, index):
+            yield text
+            if (room := room - len(text)) <= 0:
+                break

@@ -1,0 +1,141 @@
+"""How much of each source goes into train.bin and val.bin. The answers do not depend on how far a spool has got."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from stillhouse import console
+from stillhouse.corpus.text.spool import Spool
+from stillhouse.errors import UserError
+from stillhouse.recipe.schema import Data
+
+VAL_SHARE, VAL_MOST = 0.05, 1_000_000
+
+
+class Mixer:
+    def __init__(self, spools: list[Spool], data: Data, on_progress: Callable[[int], None]) -> None:
+        self.spools, self.data, self.on_progress = spools, data, on_progress
+        self.weights = [source.weight or 1.0 for source in data.sources]
+        self.ran_out: set[int] = set()
+
+    def plan(self) -> list[tuple[range, range]]:
+        """Each source's training tokens and validation tokens, as positions in its spool."""
+        data = self.data
+        if data.train_tokens:
+            val = self._val_tokens(data.train_tokens)
+            budget = data.train_tokens + val
+            totals = self._by_tokens(budget) if data.mix_by == "tokens" else self._by_documents(budget)
+            if sum(totals) < budget:
+                val = round(val * sum(totals) / budget) or min(val, 2)
+        else:
+            totals = self._everything()
+            val = self._val_tokens(sum(totals))
+        if val == 1 or sum(totals) - val < 2:
+            raise UserError(
+                f"the sources give {sum(totals):,} tokens, too few for both training and validation; "
+                "add text, check any filter, or change data.val_tokens"
+            )
+        held = _apportion(val, totals)
+        return [self._split(spool, total - v, v) for spool, total, v in zip(self.spools, totals, held, strict=True)]
+
+    def _val_tokens(self, size: int) -> int:
+        return max(min(int(size * VAL_SHARE), VAL_MOST), 2) if self.data.val_tokens is None else self.data.val_tokens
+
+    def _reach(self, spool: Spool, tokens: float = 0, documents: int = 0) -> None:
+        while not spool.exhausted and (spool.tokens < tokens or spool.documents < documents):
+            spool.grow()
+            self.on_progress(sum(spool.tokens for spool in self.spools))
+
+    def _everything(self) -> list[int]:
+        """With no budget: all the text, or, with weights, as much as keeps the mix."""
+        for spool in self.spools:
+            self._reach(spool, math.inf)
+        sizes = [spool.tokens if self.data.mix_by == "tokens" else spool.documents for spool in self.spools]
+        if self.data.sources[0].weight is None or not all(sizes):
+            self.ran_out = {i for i, size in enumerate(sizes) if not size}
+            return [spool.tokens for spool in self.spools]
+        level = min(size / weight for size, weight in zip(sizes, self.weights, strict=True))
+        totals = (
+            self._first_documents(level)
+            if self.data.mix_by == "documents"
+            else [round(level * weight) for weight in self.weights]
+        )
+        if (unused := sum(spool.tokens for spool in self.spools) - sum(totals)) > 0.01 * sum(totals):
+            self.ran_out = {i for i, spool in enumerate(self.spools) if totals[i] == spool.tokens}
+            console.warn(
+                f"keeping to the weights leaves {unused:,} tokens unused; remove them, or set data.train_tokens"
+            )
+        return totals
+
+    def _by_tokens(self, budget: int) -> list[int]:
+        """Shares of the budget. What one source cannot give is asked of the others."""
+        while True:
+            weights = [0.0 if i in self.ran_out else weight for i, weight in enumerate(self.weights)]
+            quotas = _apportion(budget - sum(self.spools[i].tokens for i in self.ran_out), weights)
+            for spool, quota in zip(self.spools, quotas, strict=True):
+                self._reach(spool, quota)
+            short = {i for i, spool in enumerate(self.spools) if spool.tokens < quotas[i]}
+            if not short:
+                return [spool.tokens if i in self.ran_out else quotas[i] for i, spool in enumerate(self.spools)]
+            self.ran_out |= short
+
+    def _by_documents(self, budget: int) -> list[int]:
+        """Finds the fewest documents per unit of weight that fill the budget, then cuts the last ones to fit."""
+        low, high = 0.0, 1 / max(self.weights)
+        while sum(totals := self._first_documents(high)) < budget:
+            if all(spool.exhausted and total == spool.tokens for spool, total in zip(self.spools, totals, strict=True)):
+                self.ran_out = set(range(len(totals)))
+                return totals
+            low, high = high, high * 1.1
+        for _ in range(40):
+            middle = (low + high) / 2
+            low, high = (middle, high) if sum(self._first_documents(middle)) < budget else (low, middle)
+        under, over = np.array(self._first_documents(low)), np.array(self._first_documents(high))
+        self.ran_out = {i for i, spool in enumerate(self.spools) if spool.documents < int(low * self.weights[i])}
+        return (under + _apportion(budget - int(under.sum()), (over - under).tolist())).tolist()
+
+    def _first_documents(self, level: float) -> list[int]:
+        totals = []
+        for spool, weight in zip(self.spools, self.weights, strict=True):
+            self._reach(spool, documents=(count := int(level * weight + 1e-9)))
+            totals.append(int(spool.ends()[min(count, spool.documents) - 1]) if count and spool.documents else 0)
+        return totals
+
+    def _split(self, spool: Spool, train: int, val: int) -> tuple[range, range]:
+        """Validation follows training in the spool.
+
+        The document across the line goes to one side, unless it is huge.
+        """
+        total = train + val
+        if not (train and val):
+            return range(train), range(train, total)
+        while (ends := spool.ends())[-1:].sum() < train and spool.tokens <= 2 * train and not spool.exhausted:
+            self._reach(spool, spool.tokens + 1)
+        crossing = int(np.searchsorted(ends, train))
+        start = int(ends[crossing - 1]) if crossing else 0
+        end = int(ends[crossing]) if crossing < len(ends) else math.inf
+        if end <= 2 * train:
+            self._reach(spool, end + val)
+            if spool.tokens >= end + val:  # there is text to spare, so both sizes can be exact
+                return range(train), range(int(end), int(end) + val)
+            if end - train < train - start and total - end >= max(val / 2, 2):
+                return range(int(end)), range(int(end), total)
+        line = start if start >= train / 2 else train
+        return range(line), range(line, total)
+
+
+def _apportion(total: int, weights: list[float] | list[int]) -> list[int]:
+    """Whole numbers in proportion to `weights` that add up to `total`."""
+    bounds = np.cumsum([0, *weights])
+    return np.diff(np.round(bounds * total / (bounds[-1] or 1))).astype(np.int64).tolist()
+
+
+def runs(spool: Spool, tokens: range, length: int) -> Iterator[range]:
+    """Cuts a stretch of a spool at document ends, into runs of about `length` tokens or one document."""
+    ends, start = np.asarray(spool.ends()), tokens.start
+    while start < tokens.stop:
+        following = int(np.searchsorted(ends, start + length))
+        stop = min(int(ends[following]), tokens.stop) if following < len(ends) else tokens.stop
+        yield range(start, stop)
+        start = stop

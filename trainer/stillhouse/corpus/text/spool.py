@@ -1,0 +1,101 @@
+"""One source's tokens on disk, written only as far as they are needed, and continued after a kill."""
+
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from stillhouse import ownership, storage
+from stillhouse.corpus.readers.records import Reader, Record, only_text
+from stillhouse.corpus.store import map_file
+from stillhouse.corpus.text.documents import DocumentEncoder
+from stillhouse.errors import UserError
+
+BATCH_CHARACTERS = 2**19
+BATCH_RECORDS = 4096
+COLUMNS = ("text", "content")
+
+Batch = list[tuple[Record, str]]
+
+
+def read_texts(reader: Reader, index: int) -> Iterator[tuple[Record, str]]:
+    if wrong := reader.sources[index].columns.keys() & {"completion", "messages"}:
+        raise UserError(f"columns.{min(wrong)} is for chats, which task: sft reads; plain text comes from columns.text")
+    return reader.read(index, lambda record, source: only_text(record, source, COLUMNS))
+
+
+class Spool:
+    """`N.ids` holds the tokens, `N.ends` where each document ends, and `N.json` how much of both is safely on disk."""
+
+    def __init__(
+        self, folder: Path, reader: Reader, index: int, encoder: DocumentEncoder, dtype: str, vocabulary: int
+    ) -> None:
+        self.reader, self.encoder, self.dtype, self.vocabulary = reader, encoder, np.dtype(dtype), vocabulary
+        self.ids_path, self.ends_path, self._state_path = (folder / f"{index}.{end}" for end in ("ids", "ends", "json"))
+        state = storage.read_json(self._state_path) if self._state_path.exists() else {}
+        self.records, self.tokens, self.documents = (state.get(name, 0) for name in ("records", "tokens", "documents"))
+        self.exhausted = state.get("exhausted", False)
+        for path, size in ((self.ids_path, self.tokens * self.dtype.itemsize), (self.ends_path, self.documents * 8)):
+            path.touch()
+            ownership.cut_back(path, size)
+        self._texts = read_texts(reader, index)
+        self._pool = ThreadPoolExecutor(2)
+        self._encoded = self._encode_ahead(islice(self._texts, self.records, None))
+
+    def _encode_ahead(self, texts: Iterator[tuple[Record, str]]) -> Iterator[tuple[Batch, list[list[int]]]]:
+        """Reads the next batch while the tokenizer's threads work on this one."""
+        waiting: tuple[Batch, Future[Any]] | None = None
+        while batch := _take(texts):
+            started = batch, self._pool.submit(self.encoder.encode, batch)
+            if waiting:
+                yield waiting[0], waiting[1].result()
+            waiting = started
+        if waiting:
+            yield waiting[0], waiting[1].result()
+
+    def grow(self) -> None:
+        """Tokenises one more batch, or finds that the source has ended."""
+        batch, pieces = next(self._encoded, ([], []))
+        # What is spooled outlives this job. A source that ends may have ended early, so then all files count.
+        self.reader.require_unchanged({record.file for record, _ in batch} or None)
+        lengths = np.fromiter(map(len, pieces), np.int64, len(pieces))
+        ids = np.fromiter(chain.from_iterable(pieces), np.int64, lengths.sum())
+        if len(ids) and ids.max() >= self.vocabulary:
+            record = next(record for (record, _), piece in zip(batch, pieces, strict=True) if ids.max() in piece)
+            raise UserError(
+                f"{self.reader.where(record)}: the tokenizer gives id {ids.max()}, "
+                f"beyond its vocabulary of {self.vocabulary}"
+            )
+        closes = np.array([not record.more for record, _ in batch], bool) & (lengths > 0)
+        ends = (self.tokens + lengths.cumsum())[closes]
+        for path, values in ((self.ids_path, ids.astype(self.dtype)), (self.ends_path, ends.astype("<i8"))):
+            with path.open("ab") as file:
+                file.write(values.tobytes())
+            storage.sync(path)
+        self.records += len(batch)
+        self.tokens += len(ids)
+        self.documents += len(ends)
+        self.exhausted = not batch
+        storage.write_json(
+            self._state_path, {name: getattr(self, name) for name in ("records", "tokens", "documents", "exhausted")}
+        )
+
+    def ends(self) -> np.ndarray:
+        return map_file(self.ends_path, "<i8")
+
+    def close(self) -> None:
+        self._pool.shutdown()
+        self._texts.close()  # type: ignore[attr-defined]
+
+
+def _take(texts: Iterator[tuple[Record, str]]) -> Batch:
+    batch, characters = [], 0
+    for item in texts:
+        batch.append(item)
+        characters += len(item[1])
+        if characters >= BATCH_CHARACTERS or len(batch) == BATCH_RECORDS:
+            break
+    return batch

@@ -1,0 +1,1 @@
+"""The back ends: plain.py for one process and DDP, and zero.py for DeepSpeed ZeRO-2."""

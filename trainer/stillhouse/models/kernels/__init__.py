@@ -1,0 +1,1 @@
+"""What we compute ourselves, for speed or memory: attention, the head and its losses, and RMSNorm."""

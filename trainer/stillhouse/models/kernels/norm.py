@@ -1,0 +1,58 @@
+"""An RMSNorm that keeps only its input for the backward pass, and hands on one 16-bit output.
+
+Under autocast transformers' own keeps a second fp32 tensor, and each linear layer after it keeps a copy of its own.
+"""
+
+import inspect
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from stillhouse.models.kernels.head import computing_dtype
+
+
+class LeanNorm(nn.Module):
+    def __init__(self, weight: nn.Parameter, eps: float) -> None:
+        super().__init__()
+        self.weight, self.variance_epsilon = weight, eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _Normalise.apply(x, self.weight, self.variance_epsilon)
+
+
+def use_lean_norms(model: nn.Module) -> None:
+    for name, module in list(model.named_modules()):
+        if _is_plain_rms_norm(module):
+            model.set_submodule(name, LeanNorm(module.weight, module.variance_epsilon))
+
+
+def _is_plain_rms_norm(module: Any) -> bool:
+    """Each model has a class of its own, and some centre, gate or add one to the weight, so we go by what it does."""
+    if not hasattr(module, "variance_epsilon") or len(inspect.signature(module.forward).parameters) != 1:
+        return False
+    if [(name, weight.ndim) for name, weight in module.named_parameters()] != [("weight", 1)]:
+        return False
+    weight = torch.linspace(0.5, 2, len(module.weight))
+    x = (weight - 1)[None, None]
+    found = torch.func.functional_call(module, {"weight": weight}, x)
+    return torch.allclose(found, F.rms_norm(x, weight.shape, weight, module.variance_epsilon), atol=1e-5)
+
+
+class _Normalise(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        wide = x.float()
+        factor = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(len(weight)).add_(eps).rsqrt_()
+        ctx.save_for_backward(x, weight, factor)
+        return (wide * factor).mul_(weight).to(computing_dtype(weight))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        x, weight, factor = (saved.float() for saved in ctx.saved_tensors)
+        grad = grad.float()
+        products = grad * x
+        grad_weight = factor.flatten() @ products.flatten(0, -2) if ctx.needs_input_grad[1] else None
+        along_x = (products @ weight)[..., None] * factor.square() / len(weight)
+        return (grad * weight).addcmul_(x, along_x, value=-1).mul_(factor), grad_weight, None

@@ -1,0 +1,1 @@
+"""Trimming a vocabulary, and mapping between its old and new ids."""

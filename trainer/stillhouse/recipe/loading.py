@@ -1,0 +1,126 @@
+"""Reading a recipe from YAML and command-line overrides, with errors that name the key."""
+
+import copy
+import re
+from collections.abc import Sequence
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from stillhouse.errors import UserError
+from stillhouse.recipe import roles
+from stillhouse.recipe.schema import Recipe
+
+EXCLUSIVE = {"train.steps": "epochs", "train.epochs": "steps"}
+
+
+class Loader(yaml.SafeLoader):
+    """Reads `3e-4` as a number, and refuses a repeated key instead of dropping its first value."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = []
+        for name, _ in node.value:
+            if name.value in seen:
+                raise yaml.MarkedYAMLError(problem=f"the key {name.value} appears twice", problem_mark=name.start_mark)
+            seen.append(name.value)
+        return super().construct_mapping(node, deep)
+
+
+Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d[\d_]*\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
+)
+
+
+def with_overrides(tree: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    tree = copy.deepcopy(tree)
+    for override in overrides:
+        _apply(tree, override)
+    return tree
+
+
+def validate(tree: dict[str, Any], schema: type[Recipe], origin: str) -> Recipe:
+    """`origin` says where the tree came from, for error messages."""
+    try:
+        return schema.model_validate(tree)
+    except ValidationError as error:
+        known = [name for name, _ in roles.fields(schema)]
+        raise UserError(f"{origin}: " + "\n  ".join(_explain(error, known))) from None
+
+
+def dump_recipe(recipe: Recipe) -> str:
+    return yaml.safe_dump(recipe.as_tree(), sort_keys=False, allow_unicode=True)
+
+
+def read_recipe_file(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise UserError(f"{path}: no such recipe file; `stillhouse init DIR` writes some to start from")
+    try:
+        tree = yaml.load(path.read_bytes(), Loader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UserError(f"{path}:{line}: not valid YAML: {error.problem}") from None
+    except yaml.YAMLError:
+        raise UserError(f"{path}: not UTF-8 text; save it as UTF-8") from None
+    if not isinstance(tree, dict):
+        raise UserError(f"{path}: expected a recipe, with keys such as `task: sft`")
+    # A section whose keys are all commented out reads as null.
+    return {name: value for name, value in tree.items() if value is not None}
+
+
+def _apply(tree: dict[str, Any], override: str) -> None:
+    name, equals, text = override.removeprefix("--").partition("=")
+    if not equals or not name:
+        raise UserError(f"{override!r} is not an override; write KEY=VALUE, such as optim.lr=3e-4")
+    *parents, last = re.sub(r"\[(\d+)\]", r".\1", name).split(".")
+    node: Any = tree
+    try:
+        for part, following in zip(parents, [*parents, last][1:], strict=True):
+            slot: Any = int(part) if isinstance(node, list) else part
+            child = node[slot] if isinstance(node, list) else node.get(slot)
+            if part == "sources" and following.isdigit() and not isinstance(child, list):
+                child = [child]  # a lone source needs no list around it
+            if isinstance(node, list) and isinstance(child, str):
+                child = {"path": child}
+            node[slot] = {} if child is None else child
+            node = node[slot]
+        node[int(last) if isinstance(node, list) else last] = value = _value(text)
+    except (ValueError, IndexError, TypeError, AttributeError):
+        raise UserError(
+            f"{override}: the recipe has no {name}; items of a list go by number, as in data.sources.0.path"
+        ) from None
+    if name in EXCLUSIVE and value is not None:
+        node.pop(EXCLUSIVE[name], None)
+
+
+def _value(text: str) -> Any:
+    if text == "None":  # how sweep agents spell null
+        return None
+    try:
+        value = yaml.load(text, Loader)
+    except yaml.YAMLError:
+        return text
+    # Text with a colon in it, such as `Describe: {prompt}`, is not meant as a mapping.
+    return text if isinstance(value, dict) and not text.lstrip().startswith("{") else value
+
+
+def _explain(error: ValidationError, known: list[str]) -> list[str]:
+    """One line for each wrong key. `known` has all dotted keys."""
+    wrong: dict[str, list[str]] = {}
+    for problem in error.errors():
+        name = ".".join(part for part in problem["loc"] if isinstance(part, str))
+        if problem["type"] == "extra_forbidden":
+            same_word = [other for other in known if other.endswith(f".{problem['loc'][-1]}")]
+            nearest = get_close_matches(name, same_word or known, 1, 0)[0]
+            wrong[f"unknown key {name}"] = [f"did you mean {nearest}?"]
+            continue
+        # A union reports once per member, under the member's type name.
+        while name and name not in known:
+            name = name.rpartition(".")[0]
+        if problem["type"] not in ("value_error", "missing"):
+            name = f"{name} is {problem['input']!r}"
+        message = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        wrong.setdefault(name, []).append(message.replace("Field required", "this key is required"))
+    return [f"{name}: {', or '.join(messages)}".removeprefix(": ") for name, messages in wrong.items()]

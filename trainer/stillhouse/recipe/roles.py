@@ -1,0 +1,74 @@
+"""What a recipe key affects. Each key declares that on its field, and the resume and the caches read it from there."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import Any, get_args
+
+from pydantic import BaseModel, Field
+from pydantic.fields import FieldInfo
+from pydantic_core import PydanticUndefined
+
+REQUIRED = PydanticUndefined
+# The ways of reading sources. TOKEN_FILES is the part of TEXT that comes before text is cut into windows.
+PROMPTS, CHATS, TEXT, TOKEN_FILES = "prompts", "chats", "text", "token files"
+ALL_READINGS = (PROMPTS, CHATS, TEXT)
+
+
+class Affects(Enum):
+    """What a change of the key does to a run that resumes."""
+
+    TRAJECTORY = auto()  # it would be another run, so the change is refused
+    INPUT = auto()  # the key names an input, whose fingerprint is compared in its place
+    LENGTH = auto()  # allowed if the steps already taken would have had the same learning rates
+    ROUNDING = auto()  # each step keeps its examples; on the same hardware, `auto` stays as it was chosen
+    NOTHING = auto()
+
+
+@dataclass(frozen=True)
+class Role:
+    affects: Affects | None = None  # by default what the key's section does, and at the top level TRAJECTORY
+    shapes: tuple[str, ...] = ()  # the readings whose stored tokens or targets depend on the key
+    # A key that is newer than a stored format must set this, or its default would change every fingerprint.
+    only_if_set: bool = False
+    is_path: bool = False  # it may be a path, relative to where the run was launched
+
+
+def key(default: Any, description: str, affects: Affects | None = None, **role: Any) -> Any:
+    """Declares a recipe key. `role` has the other fields of `Role`."""
+    field: FieldInfo = Field(default=default, description=description, validate_default=True)
+    field.metadata.append(Role(affects, **role))
+    return field
+
+
+def _role(field: FieldInfo) -> Role:
+    return next((item for item in field.metadata if isinstance(item, Role)), Role())
+
+
+def fields(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every dotted key with its declaration, sections before their members."""
+    for name, field in section.model_fields.items():
+        yield prefix + name, field
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, BaseModel):
+                yield from fields(kind, f"{prefix}{name}.")
+
+
+def role_of(recipe: BaseModel, name: str) -> Role:
+    """`name` is dotted, and may go on into a list or a mapping, as `data.sources.0.path` does."""
+    declared = dict(fields(type(recipe)))
+    parts = [part for part in name.split(".") if not part.isdigit()]
+    paths = (".".join(parts[:length]) for length in range(len(parts), 0, -1))
+    nearest_first = [_role(declared[path]) for path in paths if path in declared] or [Role()]
+    affects = next((role.affects for role in nearest_first if role.affects), Affects.TRAJECTORY)
+    return replace(nearest_first[0], affects=affects)
+
+
+def cache_settings(section: BaseModel, reading: str) -> dict[str, Any]:
+    """The keys of a section that go into a fingerprint, with their values."""
+    names = set()
+    for name, field in type(section).model_fields.items():
+        role, is_set = _role(field), getattr(section, name) != field.default
+        if reading in role.shapes and (is_set or not role.only_if_set):
+            names.add(name)
+    return section.model_dump(mode="json", include=names)

@@ -1,0 +1,363 @@
+"""The typed recipe. docs/recipe.md is generated from the descriptions here."""
+
+import os
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    field_validator,
+    model_validator,
+)
+
+from stillhouse.recipe.roles import ALL_READINGS, CHATS, PROMPTS, REQUIRED, TEXT, TOKEN_FILES, Affects, key
+
+Auto = Literal["auto"]
+Precision = Literal["fp32", "bf16", "fp16"]
+Quantize = Literal["8bit", "4bit"]
+Location = Annotated[str, Field(min_length=1), AfterValidator(os.path.expanduser)]
+Count = Annotated[int, Field(gt=0)]
+Amount = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+Weight = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+OneOrMany = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
+
+
+class Pretrained(Section):
+    name: Location | None = key(
+        None, "Hub id or folder. A pipeline folder with `text_encoder/` works too.", Affects.INPUT, is_path=True
+    )
+    subfolder: str | None = key(None, "Subfolder that holds the model.", Affects.INPUT)
+    revision: str | None = key(None, "Hub branch, tag or commit.", Affects.INPUT)
+    tokenizer: Location | None = key(
+        None, "Hub id, folder or `tokenizer.json`. Default: the model's own.", Affects.INPUT, is_path=True
+    )
+    quantize: Quantize | None = key(None, "Load the frozen weights through bitsandbytes.", shapes=ALL_READINGS)
+    trust_remote_code: bool = key(False, "Allow Python code that ships with the model to run.", Affects.NOTHING)
+
+
+class Lora(Section):
+    rank: Count = key(16, "Rank of the update.")
+    alpha: Positive | None = key(None, "The update is scaled by alpha / rank. Default: twice the rank.")
+    dropout: Share = key(0.0, "Dropout on the update's input.")
+    targets: Annotated[list[str], OneOrMany] = key([], "Module names. Default: every linear layer but the head.")
+
+
+class Model(Pretrained):
+    config: dict[str, Any] | None = key(None, "A transformers config with `model_type`, to start from random weights.")
+    special_tokens: dict[Literal["bos", "eos", "pad"], str] = key({}, "Names the tokenizer's special tokens.")
+    bpe_size: Annotated[int, Field(ge=258)] | None = key(None, "Train a byte-level BPE of this size on the sources.")
+    lora: Lora | None = key(None, "Train a LoRA instead of all weights.")
+    vocab_map: Location | None = key(
+        None, "JSON map of old to new ids, for a model that was trimmed elsewhere.", Affects.INPUT, is_path=True
+    )
+
+    @field_validator("lora", mode="before")
+    @classmethod
+    def _on_or_off(cls, value: Any) -> Any:
+        return {} if value is True else None if value is False else value
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.name and self.config:
+            raise ValueError("set name (pretrained weights) or config (random weights), not both")
+        if self.config is not None and "model_type" not in self.config:
+            raise ValueError("config needs a model_type, such as llama")
+        if self.bpe_size and (self.name or self.tokenizer):
+            raise ValueError("bpe_size trains a new tokenizer, so it goes with config and without name or tokenizer")
+        if self.lora and self.config:
+            raise ValueError("lora adapts pretrained weights; set name instead of config")
+        return self
+
+
+class Teacher(Pretrained):
+    layers: Annotated[list[int], OneOrMany, Field(min_length=1)] = key(
+        [-1], "Indices into `hidden_states`, concatenated; -1 is `last_hidden_state`.", shapes=ALL_READINGS
+    )
+    precision: Auto | Precision = key(
+        "auto", "What the teacher computes in. `auto` accepts an existing cache's.", shapes=ALL_READINGS
+    )
+    storage: Literal["bf16", "int8"] = key("bf16", "How targets are stored.", shapes=ALL_READINGS)
+    padding: Literal["none", "masked", "unmasked"] = key(
+        "none",
+        "Pad prompts to `data.max_len` and learn those positions too, with or without an attention mask.",
+        shapes=ALL_READINGS,
+    )
+    cache: Location | None = key(None, "The cache's folder, instead of one under `cache_dir`.", is_path=True)
+    batch_size: Count | None = key(None, "Most examples per forward pass; 1 equals a plain forward bit for bit.")
+    batch_tokens: Count | None = key(None, "Most tokens per forward pass. Default: 2,048, or 16,384 when offloaded.")
+    shard_size: Count | None = key(None, "Examples per shard. Default: up to 512, and about 32,768 tokens.")
+    max_memory: ByteSize | None = key(
+        None, "Most bytes of weights on the device, such as `4GiB`; the rest is streamed."
+    )
+
+
+class Source(Section):
+    path: Location = key(REQUIRED, "File, folder, glob or hub data set.", Affects.INPUT, is_path=True)
+    name: str | None = key(None, "The hub data set's configuration.", shapes=ALL_READINGS)
+    split: str | None = key(None, "The hub data set's split. Default: `train`.", shapes=ALL_READINGS)
+    revision: str | None = key(None, "The hub data set's branch, tag or commit.", shapes=ALL_READINGS)
+    weight: Positive | None = key(None, "Share of the mix. Default: by size, or equal up to `data.train_tokens`.")
+    columns: dict[Literal["prompt", "completion", "text", "messages"], str] = key(
+        {}, "Which column holds what.", shapes=ALL_READINGS
+    )
+    filter: str | None = key(
+        None, "Keeps records for which this holds, such as `score >= 3 and lang == 'en'`.", shapes=ALL_READINGS
+    )
+    txt: Auto | Literal["lines", "files"] = key("auto", "Whether each line or each whole .txt file is a record.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_path(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str) else value
+
+
+class Data(Section):
+    sources: Annotated[list[Source], OneOrMany] = key([], "Where the examples come from.")
+    max_len: Annotated[int, Field(ge=2)] = key(
+        1024, "Most tokens in an example. The default shrinks to fit the model.", shapes=ALL_READINGS
+    )
+    val_size: Amount | None = key(
+        None,
+        "Examples held out; 0 for none. Default: a tenth, up to 128; for text, [windows](pretraining.md#validation).",
+        shapes=ALL_READINGS,
+    )
+    seed: Amount = key(0, "Seeds the split and the choice that `limit` makes.", shapes=(PROMPTS, CHATS))
+    limit: Count | None = key(None, "Keep this many training examples.", shapes=ALL_READINGS)
+    bad_records: Literal["error", "skip"] = key(
+        "error", "Stop at an unusable record, or skip and count it.", shapes=(*ALL_READINGS, TOKEN_FILES)
+    )
+    template: str | None = key(
+        None, "Wraps prompts: a string with `{prompt}`, or `chat` for the chat template.", shapes=(PROMPTS,)
+    )
+    negatives: Annotated[list[str], OneOrMany] = key(
+        [], "Negative prompts, trained beside the empty prompt.", shapes=(PROMPTS,)
+    )
+    special_rate: Share = key(0.02, "Share of training examples that are the empty or a negative prompt.")
+    probes: dict[str, str] = key({}, "Named prompts that each validation reports on.", Affects.INPUT, shapes=(PROMPTS,))
+    chat_template: str | None = key(
+        None,
+        "`chatml`, a Jinja template or its file. Default: the tokenizer's, else ChatML.",
+        Affects.INPUT,
+        shapes=(CHATS,),
+        is_path=True,
+    )
+    overlong: Literal["skip", "cut"] = key(
+        "skip", "Skip chats over `max_len`, or cut them after a turn.", shapes=(CHATS,)
+    )
+    train_tokens: Count | None = key(
+        None, "Tokens of text to train on. Default: all, or as much as keeps the weights.", shapes=(TEXT, TOKEN_FILES)
+    )
+    val_tokens: Amount | None = key(
+        None, "Tokens of text to hold out. Default: 5%, up to a million.", shapes=(TEXT, TOKEN_FILES)
+    )
+    mix_by: Literal["tokens", "documents"] = key(
+        "tokens", "What the weights of `pretrain` sources are shares of.", shapes=(TEXT, TOKEN_FILES)
+    )
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if len({source.weight is None for source in self.sources}) > 1:
+            raise ValueError("give a weight to every source or to none")
+        if self.template not in (None, "chat") and not any(slot in str(self.template) for slot in ("{prompt}", "{}")):
+            raise ValueError("template must be `chat` or contain {prompt}")
+        return self
+
+
+class Train(Section):
+    steps: Count | None = key(None, "Optimizer steps.", Affects.LENGTH)
+    epochs: Positive | None = key(None, "Passes over the data, instead of `steps`.", Affects.LENGTH)
+    batch_tokens: Count = key(4096, "Most tokens per step, over all ranks; at least `data.max_len`.")
+    micro_batch_tokens: Auto | Count = key("auto", "Most tokens per forward pass on one rank.", Affects.ROUNDING)
+    precision: Auto | Precision = key(
+        "auto", "`auto`: bf16 where it is native, else fp16 on a GPU and fp32 on a CPU.", Affects.ROUNDING
+    )
+    loss_scale: Positive = key(65536.0, "fp16's first loss scale.")
+    gradient_checkpointing: Auto | bool = key(
+        "auto", "Recompute activations. `auto`: when they would not fit.", Affects.ROUNDING
+    )
+    max_memory: ByteSize | None = key(
+        None, "Most memory to use on each device, such as `6GiB`. Default: what is free.", Affects.NOTHING
+    )
+    packing: bool = key(
+        True, "Pack examples without padding, if the model passes the isolation check.", Affects.ROUNDING
+    )
+    threads: Auto | Count = key("auto", "CPU threads per rank.", Affects.ROUNDING)
+    deterministic: bool = key(False, "Use deterministic CUDA kernels.", Affects.ROUNDING)
+    eval_every: Amount = key(
+        100,
+        "Steps between validations; 0 for only at the end. The default grows to keep them under 5% of the run.",
+        Affects.NOTHING,
+    )
+    stop_at: Count | None = key(None, "Checkpoint and leave at this step. The schedule is unchanged.", Affects.NOTHING)
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("set steps or epochs, not both")
+        return self
+
+
+class Optim(Section):
+    name: Literal["adamw", "adamw_8bit", "muon"] = key("adamw", "Muon leaves embeddings, head and vectors to AdamW.")
+    lr: Weight = key(1e-3, "Peak learning rate.")
+    betas: tuple[Share, Share] = key((0.9, 0.95), "AdamW's decay rates.")
+    eps: Positive = key(1e-8, "AdamW's epsilon.")
+    weight_decay: Weight = key(0.01, "Applied to matrices, not to biases and norms.")
+    clip: Weight | None = key(1.0, "Largest gradient norm; 0 for no clipping.")
+    schedule: Literal["wsd", "cosine", "constant"] = key("wsd", "`wsd` is warm-up, stable, linear decay.")
+    warmup_steps: Amount = key(10, "Steps of linear warm-up. The default shrinks to half of a short run.")
+    decay_steps: Amount | None = key(None, "Steps of WSD's decay. Default: a fifth of the run.", Affects.LENGTH)
+
+
+class Guard(Section):
+    spike_factor: Annotated[float, Field(gt=1)] | None = key(
+        None, "Skip a step whose gradient norm is this many times the recent median."
+    )
+    max_skips: Count = key(10, "Stop after this many skipped steps in a row.", Affects.NOTHING)
+
+
+class Checkpointing(Section):
+    every: Amount | None = key(
+        None, "Steps between checkpoints; 0 for none by step. Default: `train.eval_every`, as given or 100."
+    )
+    minutes: Positive | None = key(30.0, "Also save when this long has passed since the last checkpoint.")
+    keep: Count = key(2, "How many of the newest to keep, beside the best and the one before the decay.")
+    resume_from: Location | None = key(None, "A checkpoint folder to start from, instead of the run's newest.")
+    allow_changes: bool = key(False, "Resume although the recipe or the data changed.")
+
+
+class Wandb(Section):
+    mode: Auto | Literal["offline", "disabled"] = key("auto", "`auto`: online if logged in, else offline.")
+    project: str = key("stillhouse", "The wandb project.")
+    entity: str | None = key(None, "The wandb team.")
+    name: str | None = key(None, "The run's name. Default: its folder's.")
+    group: str | None = key(
+        None, "Default: the task and the data's fingerprint, so that comparable runs share a group."
+    )
+    tags: Annotated[list[str], OneOrMany] = key([], "Tags, beside the task.")
+
+
+class Log(Section):
+    every: Count = key(10, "Steps between the metrics per rank and per layer.")
+    probe_tokens: Count = key(128, "Most tokens generated per probe.")
+    wandb: Wandb = key({}, "")
+
+
+class Recipe(Section):
+    """The keys that all tasks have. A task's subclass adds its own, and says what it needs of the stages."""
+
+    task: str = key(REQUIRED, "`distill_hidden`, `distill_logits`, `sft`, `pretrain`, or your own `module:Class`.")
+    out: Location = key(
+        "runs/default", "The run's folder. Default: `runs/` and the recipe's file name.", Affects.NOTHING
+    )
+    cache_dir: Location = key(
+        "cache", "Token stores and teacher caches, shared between runs.", Affects.NOTHING, is_path=True
+    )
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = key(0, "Seeds initialisation, order and dropout.")
+    model: Model = key({}, "")
+    teacher: Teacher = key({}, "", Affects.INPUT)
+    data: Data = key({}, "")
+    train: Train = key({}, "")
+    optim: Optim = key({}, "")
+    guard: Guard = key({}, "")
+    checkpoint: Checkpointing = key({}, "", Affects.NOTHING)
+    log: Log = key({}, "", Affects.NOTHING)
+
+    distils: ClassVar[bool] = False  # whether it trains on a teacher's cached targets
+    needs_teachers_head: ClassVar[bool] = False  # whether those are the head's inputs, stored with the head
+    DEFAULTS: ClassVar[dict[str, Any]] = {"train.epochs": 1.0}  # in place of the fields' own
+    foreign_sections: ClassVar[tuple[str, ...]] = ()  # other tasks' sections, which it accepts and does not read
+
+    _given: frozenset[str] = frozenset()
+
+    @property
+    def reading(self) -> str:
+        """How the sources are read: as PROMPTS, CHATS or TEXT."""
+        return CHATS
+
+    @property
+    def trains_student(self) -> bool:
+        """Whether the model's own weights, or a LoRA on them, are trained."""
+        return True
+
+    def cache_settings(self) -> dict[str, Any]:
+        """The task's own keys that shape a teacher's cache, by their dotted names."""
+        return {}
+
+    def defaults(self) -> dict[str, Any]:
+        return dict(self.DEFAULTS)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        self._given = frozenset(flatten(self.model_dump(exclude_unset=True)))
+        has_teacher = bool(self.teacher.name or self.teacher.cache)
+        makes_token_files = self.reading == TEXT and not self.distils
+        if self.distils and not has_teacher:
+            raise ValueError(f"{self.task} needs teacher.name, or teacher.cache for a finished cache")
+        if has_teacher and not self.distils:
+            raise ValueError(f"{self.task} has no teacher; remove `teacher`, or use task: distill_logits")
+        if not self.data.sources and not self.teacher.cache:
+            raise ValueError("data.sources is missing; add, say, `data: {sources: [{path: my.jsonl}]}`")
+        if self.model.quantize and not self.model.lora:
+            raise ValueError("quantized weights cannot be trained; add model.lora, or remove model.quantize")
+        if self.model.vocab_map and makes_token_files:
+            raise ValueError(
+                "token files keep the tokenizer's ids; for model.vocab_map use task: sft, which reads plain text too"
+            )
+        if self.model.bpe_size and not makes_token_files:
+            raise ValueError("model.bpe_size is for task: pretrain")
+        return self
+
+    def with_defaults(self) -> Self:
+        """With the task's defaults for the keys that the user left out."""
+        defaults = self.defaults()
+        lengths = ("train.steps", "train.epochs")
+        has_length = bool(self.train.steps or self.train.epochs)
+        missing = [name for name in defaults if not (has_length if name in lengths else self.given(name))]
+        return self.updated({name: defaults[name] for name in missing})
+
+    def given(self, name: str) -> bool:
+        """Whether the user wrote this dotted key, or one below it."""
+        return any(f"{written}.".startswith(f"{name}.") for written in self._given)
+
+    def updated(self, values: dict[str, Any]) -> Self:
+        """A copy with other values for some dotted keys. They do not count as given."""
+        recipe = self
+        for name, value in values.items():
+            section, _, member = name.partition(".")
+            replacement = getattr(recipe, section).model_copy(update={member: value}) if member else value
+            recipe = recipe.model_copy(update={section: replacement})
+        return recipe
+
+    def as_tree(self) -> dict[str, Any]:
+        """Plain data, with the tasks' own keys after `data`."""
+        tree, common = self.model_dump(mode="json"), list(Recipe.model_fields)
+        split = common.index("data") + 1
+        own = sorted(tree.keys() - set(common))
+        return {name: tree[name] for name in (*common[:split], *own, *common[split:])}
+
+    def flat(self) -> dict[str, Any]:
+        return flatten(self.as_tree())
+
+
+def flatten(tree: dict[str, Any], prefix: str = "", separator: str = ".") -> dict[str, Any]:
+    """Nested mappings as one mapping with dotted keys. Lists of mappings are numbered."""
+    flat = {}
+    for name, value in tree.items():
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            value = dict(enumerate(value))
+        if isinstance(value, dict):
+            flat.update(flatten(value, f"{prefix}{name}{separator}", separator))
+        else:
+            flat[f"{prefix}{name}"] = value
+    return flat

@@ -1,0 +1,54 @@
+"""Caching a frozen student's features, so that further runs pay only for the adapter."""
+
+from pathlib import Path
+from typing import Any
+
+from stillhouse import console, storage
+from stillhouse.engine.meters import release_memory
+from stillhouse.engine.ranks import Ranks
+from stillhouse.models import locate
+from stillhouse.recipe import schema
+from stillhouse.targets.cache import TargetCache
+from stillhouse.targets.meta import is_finished
+from stillhouse.targets.teacher import Teacher
+from stillhouse.targets.writer import CacheJob, write_cache
+
+DISK_SHARE = 0.5  # of what is free; the checkpoints need room too
+
+
+def cache_features(
+    recipe: schema.Recipe, cache: TargetCache, layers: list[int], config: Any, ranks: Ranks, insist: bool
+) -> TargetCache | None:
+    """A cache like the teacher's, of the student's `layers`, with the examples in the same order.
+
+    Unless told to `insist`, it gives None where the disk has little room.
+    """
+    model, precision = locate.fetch_model(recipe.model), recipe.train.precision
+    weights = locate.weights_fingerprint(model)
+    identity = {
+        "task": "features",
+        "cache": cache.meta["fingerprint"],
+        "weights": weights,
+        "teacher.layers": layers,
+        "teacher.precision": precision,
+    }
+    folder = Path(recipe.cache_dir) / f"features-{storage.fingerprint(identity)}"
+    spec = schema.Teacher(name=recipe.model.name, layers=layers, trust_remote_code=recipe.model.trust_remote_code)
+    job = CacheJob(
+        cache.corpus(),
+        {"fingerprint": storage.fingerprint(identity), "identity": identity},
+        lambda: Teacher(model, spec, precision, ranks.device, weights=weights),
+        config.get_text_config().hidden_size * len(layers),
+        "bf16",
+        label="student",
+    )
+    has_room = insist or folder.exists() or job.bytes_needed() < DISK_SHARE * storage.free_bytes(folder)
+    if not ranks.gather(has_room)[0]:
+        console.say(
+            f"The student runs in every step: its features would take {console.size(job.bytes_needed())} of disk"
+        )
+        return None
+    if not is_finished(folder):
+        write_cache(folder, job)
+        release_memory()
+    return TargetCache(folder)

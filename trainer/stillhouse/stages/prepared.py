@@ -1,0 +1,54 @@
+"""What the stages hand to a task."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from stillhouse.corpus.examples import Corpus
+from stillhouse.models.tokenizer import load_tokenizer
+from stillhouse.recipe.schema import Recipe
+from stillhouse.stages.targets import as_cached, teacher_width
+from stillhouse.stages.tokens import Tokens, config_of
+from stillhouse.targets.cache import TargetCache
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A task that distils also gets one without a cache, for the checks that come before the teacher runs."""
+
+    recipe: Recipe  # with the keys that the stages have decided
+    corpus: Corpus
+    tokenizer: Any  # the one that made the ids, which is the teacher's if there is one; None if it is unknown
+    vocabulary: int  # the size that a model needs for those ids
+    tokenizer_mark: str | None = None
+    teacher_width: int = 0
+    cache: TargetCache | None = None
+
+    @classmethod
+    def from_tokens(cls, tokens: Tokens) -> "Prepared":
+        recipe, corpus, tokenizer = tokens.recipe, tokens.corpus, tokens.tokenizer
+        if recipe.distils:
+            teacher = config_of(recipe.teacher)
+            vocabulary = teacher.get_text_config().vocab_size
+            return cls(recipe, corpus, tokenizer, vocabulary, teacher_width=teacher_width(recipe, teacher))
+        vocabulary = len(tokenizer) if tokenizer else corpus.largest_id + 1
+        return cls(recipe, corpus, tokenizer, vocabulary, tokens.tokenizer_mark)
+
+    @classmethod
+    def from_cache(cls, recipe: Recipe, cache: TargetCache) -> "Prepared":
+        meta, folder = cache.meta, cache.tokenizer_folder
+        tokenizer = load_tokenizer(folder, trust_remote_code=recipe.teacher.trust_remote_code) if folder else None
+        vocabulary = (meta["teacher"]["config"] or {}).get("vocab_size")  # a config leaves out its class's default
+        vocabulary = vocabulary or (len(cache.head().weight) if "head" in meta else meta["largest_id"] + 1)
+        return cls(as_cached(recipe, cache), cache.corpus(), tokenizer, vocabulary, None, meta["width"], cache)
+
+    def first_use(self, marked: Tensor) -> tuple[str, int] | None:
+        """The source and the id of the first token for which `marked[id]` holds."""
+        if self.cache:
+            return self.cache.first_use(marked)
+        for split in self.corpus.splits.values():
+            for example in (split[i] for i in range(len(split))):
+                if len(found := example.ids[marked[example.ids]]):
+                    return example.source, int(found[0])
+        return None

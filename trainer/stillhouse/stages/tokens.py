@@ -1,0 +1,213 @@
+"""The first stage: sources to tokens."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from stillhouse import console, storage
+from stillhouse.corpus.chat.supervised import SupervisedEntries
+from stillhouse.corpus.chat.template import choose_template
+from stillhouse.corpus.examples import Corpus
+from stillhouse.corpus.prompts import prompt_entries
+from stillhouse.corpus.readers.files import find_files
+from stillhouse.corpus.readers.records import Reader
+from stillhouse.corpus.store import Entry, TokenStore, open_store
+from stillhouse.corpus.text import windows
+from stillhouse.corpus.text.bpe import train_bpe
+from stillhouse.corpus.text.token_files import prepare_token_files
+from stillhouse.errors import UserError
+from stillhouse.models import loading, locate
+from stillhouse.models.tokenizer import PromptFormat, load_tokenizer
+from stillhouse.models.vocab.vocab_map import VocabMap
+from stillhouse.recipe.roles import CHATS, PROMPTS, TEXT, cache_settings
+from stillhouse.recipe.schema import Model, Pretrained, Recipe, Source
+
+Marked = tuple[Any, str]  # a tokenizer and its fingerprint
+
+
+@dataclass(frozen=True)
+class Tokens:
+    recipe: Recipe  # with `data.max_len` fitted to the model
+    folder: Path
+    corpus: Corpus
+    tokenizer: Any  # None for token files that came without one
+    tokenizer_mark: str | None = None  # None for ready-made token files, and so is the reader
+    reader: Reader | None = None
+    store: TokenStore | None = None  # None for text
+
+
+def first_reader(recipe: Recipe) -> Pretrained:
+    """The model whose tokenizer and context the data has to suit."""
+    return recipe.teacher if recipe.distils else recipe.model
+
+
+def config_of(spec: Pretrained) -> Any:
+    return loading.load_config(locate.fetch_model(spec, weights=False), spec)
+
+
+def open_tokenizer(recipe: Recipe, spec: Pretrained, place: Path | None = None) -> Marked:
+    """The tokenizer as the recipe sets it up, and its fingerprint."""
+    place = place or locate.fetch_tokenizer(spec)
+    special = spec.special_tokens if isinstance(spec, Model) else {}
+    tokenizer = load_tokenizer(place, special, spec.trust_remote_code)
+    if recipe.reading == CHATS:
+        choose_template(tokenizer, recipe.data.chat_template)
+    return tokenizer, storage.fingerprint([locate.tokenizer_fingerprint(place), special, tokenizer.chat_template])
+
+
+def fit_max_len(recipe: Recipe) -> Recipe:
+    """The default shrinks to the model's context. A longer one that the user gave is refused."""
+    spec, settings = first_reader(recipe), recipe.model.config or {}
+    if spec.name:
+        context = loading.context_length(config_of(spec))
+    else:
+        context = settings.get("max_position_embeddings") or settings.get("n_positions")
+    if not context or recipe.data.max_len <= context:
+        return recipe
+    if recipe.given("data.max_len"):
+        raise UserError(
+            f"data.max_len is {recipe.data.max_len}, "
+            f"but {spec.name or 'the model'} reads at most {context} tokens; lower it"
+        )
+    return recipe.updated({"data.max_len": context})
+
+
+def check_ids(corpus: Corpus, config: Any, whose: str) -> None:
+    """Refuses ids beyond the embedding. `largest_id` is only a bound, so the examples have the last word."""
+    if corpus.largest_id < (rows := config.get_text_config().vocab_size):
+        return
+    for example in (part[i] for part in corpus.splits.values() for i in range(len(part))):
+        if (largest := int(example.ids.max())) >= rows:
+            raise UserError(
+                f"{example.source}: token id {largest} is beyond the {rows:,} rows of {whose}'s embedding; "
+                "the tokenizer is another model's, vocab_size is too small, "
+                "or a trimmed model lacks its right model.vocab_map"
+            )
+
+
+def prepare_tokens(recipe: Recipe, own: Marked | None = None) -> Tokens:
+    """Tokenises the sources unless that has been done, and tells the user about them.
+
+    `own` is a tokenizer that the run has kept, to use in place of the recipe's.
+    """
+    if not recipe.data.sources:
+        raise UserError("data.sources is missing, so there is nothing to tokenise")
+    if not windows.holds_token_files(recipe.data):
+        for source in recipe.data.sources:  # a wrong path is reported before anything is downloaded
+            _list_files(source)
+    for key in _unused_keys(recipe):
+        console.warn(f"{key} has no effect on task: {recipe.task}")
+    tokens = tokenise(fit_max_len(recipe), own)
+    _describe(tokens)
+    return tokens
+
+
+def _list_files(source: Source) -> None:
+    files = find_files(source)
+    if len(files) > 1:
+        names = [file.name for file in files[:6]] + (["..."] if len(files) > 6 else [])
+        console.say(f"{source.path}: {len(files):,} files ({', '.join(names)})")
+
+
+def _unused_keys(recipe: Recipe) -> list[str]:
+    """The keys of other tasks that are not at their defaults."""
+    used = {"sources", "probes", *cache_settings(recipe.data, recipe.reading)}
+    if recipe.reading == PROMPTS:
+        used.add("special_rate")
+    changed = recipe.model_dump(exclude_defaults=True)
+    unused = [f"data.{key}" for key in changed.get("data", {}) if key not in used]
+    return unused + [f"{section}.{key}" for section in recipe.foreign_sections for key in changed.get(section, {})]
+
+
+def tokenise(recipe: Recipe, own: Marked | None = None) -> Tokens:
+    data = recipe.data
+    if not windows.holds_token_files(data):
+        reader = Reader(data, documents=recipe.reading != PROMPTS)
+        return _text(recipe, reader, own) if recipe.reading == TEXT else _examples(recipe, reader, own)
+    if recipe.reading != TEXT:
+        raise UserError(
+            f"{data.sources[0].path} holds token files, which are for task: pretrain, "
+            "or distill_logits with distill.data: text"
+        )
+    return _ready_made(recipe, first_reader(recipe), Path(data.sources[0].path))
+
+
+def _examples(recipe: Recipe, reader: Reader, own: Marked | None) -> Tokens:
+    """Prompts or chats, in a token store."""
+    data = recipe.data
+    tokenizer, mark = own or open_tokenizer(recipe, first_reader(recipe))
+    identity = {"reading": recipe.reading, "sources": reader.fingerprint(), "tokenizer": mark}
+    identity |= cache_settings(data, recipe.reading)
+    identity.pop("chat_template", None)  # the tokenizer's mark has its content
+    entries: Callable[[], Iterable[Entry]]
+    if recipe.reading == PROMPTS:
+        identity["padding"] = recipe.teacher.padding
+        prompts = PromptFormat(tokenizer, data.template, data.max_len, recipe.teacher.padding)
+        entries = partial(prompt_entries, reader, data, prompts)
+    else:
+        remap = None
+        if recipe.model.vocab_map and not recipe.distils:  # a teacher reads the tokenizer's own ids
+            remap = VocabMap(recipe.model.vocab_map, tokenizer).pieces
+            identity["vocab_map"] = storage.digest(Path(recipe.model.vocab_map))
+        entries = partial(SupervisedEntries, reader, data, tokenizer, remap)
+    store = open_store(Path(recipe.cache_dir), identity, reader, data, entries)
+    return Tokens(recipe, store.folder, store.corpus(), tokenizer, mark, reader, store)
+
+
+def _text(recipe: Recipe, reader: Reader, own: Marked | None) -> Tokens:
+    """Plain text, in train.bin and val.bin."""
+    data, spec, cache_dir = recipe.data, first_reader(recipe), Path(recipe.cache_dir)
+    if recipe.model.bpe_size and not own:
+        sampler = Reader(data, documents=True)  # its own, so that skipped records are not counted twice
+        own = open_tokenizer(recipe, spec, train_bpe(cache_dir, sampler, recipe.model.bpe_size))
+    tokenizer, mark = own or open_tokenizer(recipe, spec)
+    if tokenizer.bos_token_id is None and tokenizer.eos_token_id is None:
+        console.warn(
+            "the tokenizer has no BOS or EOS, so documents run into each other; name them in model.special_tokens"
+        )
+    folder = prepare_token_files(cache_dir, reader, data, tokenizer, mark)
+    return Tokens(recipe, folder, windows.open_token_files(folder, data, len(tokenizer)), tokenizer, mark, reader)
+
+
+def _ready_made(recipe: Recipe, spec: Pretrained, folder: Path) -> Tokens:
+    sealed = (folder / storage.MANIFEST).is_file() and ((folder / "tokenizer").is_dir() or windows.read_meta(folder))
+    if sealed and (problem := storage.damage(folder)):
+        raise UserError(f"{folder} is damaged ({problem}); copy it again, or name the text as the source instead")
+    named = spec.tokenizer or (spec.name and locate.find_tokenizer(spec))
+    tokenizer = open_tokenizer(recipe, spec)[0] if named else None
+    if windows.read_meta(folder) and (folder / "tokenizer").is_dir():
+        theirs = load_tokenizer(folder / "tokenizer")
+        if tokenizer and tokenizer.get_vocab() != theirs.get_vocab():
+            raise UserError(
+                f"{folder} was made with another tokenizer than that of {spec.tokenizer or spec.name}; "
+                "name the text as the source instead"
+            )
+        tokenizer = tokenizer or theirs
+    if tokenizer:
+        vocabulary: int | None = len(tokenizer)
+    elif spec.name:
+        vocabulary = config_of(spec).get_text_config().vocab_size
+    else:
+        vocabulary = (recipe.model.config or {}).get("vocab_size")
+    return Tokens(recipe, folder, windows.open_token_files(folder, recipe.data, vocabulary), tokenizer)
+
+
+def _describe(tokens: Tokens) -> None:
+    corpus = tokens.corpus
+    train, val = (len(corpus.splits[split]) for split in ("train", "val"))
+    console.say(
+        f"Data: {train:,} {'examples' if tokens.store else 'windows'} with {corpus.train_tokens:,} tokens to "
+        f"train on, {val:,} to validate on"
+    )
+    if tokens.store:
+        for reason, count in tokens.store.meta["counts"].items():
+            console.say(f"  {count:,} {reason}")
+        return
+    meta = windows.read_meta(tokens.folder)
+    for source in meta.get("sources", []):
+        share = source["train_tokens"] / meta["train_tokens"]
+        console.say(f"  {source['path']}: {share:.1%} of the tokens, in {source['train_documents']:,} documents")
+        if source["ran_out"]:
+            console.warn(f"{source['path']} ran out after {source['train_tokens'] + source['val_tokens']:,} tokens")

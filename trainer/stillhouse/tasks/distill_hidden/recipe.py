@@ -1,0 +1,57 @@
+"""The keys, defaults and needs of `distill_hidden`."""
+
+from typing import Annotated, Self
+
+from pydantic import model_validator
+
+from stillhouse.recipe.roles import PROMPTS, Affects, key
+from stillhouse.recipe.schema import Amount, Auto, Count, OneOrMany, Positive, Recipe, Section, Share, Weight
+
+
+class AdapterOptions(Section):
+    layers: Annotated[list[int], OneOrMany] = key(
+        [], "The student's `hidden_states` to read. Default: six, evenly spaced."
+    )
+    width: Count = key(2048, "Width of the residual MLP.")
+    dropout: Share = key(0.1, "Dropout on the MLP's input.")
+    attention_blocks: Amount = key(0, "Attention blocks, bidirectional if the teacher is.")
+    mse_weight: Weight = key(1.0, "Weight of the squared error, in units of the targets' variance.")
+    cosine_weight: Weight = key(0.1, "Weight of one minus the cosine.")
+    ridge_tokens: Count = key(65536, "Most tokens that the ridge start is fitted on.")
+    train_student: bool = key(False, "Train all of the student too. `model.lora` trains it through a LoRA.")
+    student_lr_scale: Positive = key(0.2, "The student's learning rate, as a share of `optim.lr`.")
+    cache_features: Auto | bool = key(
+        "auto", "Cache the frozen student's features. `auto`: when the disk has room.", Affects.ROUNDING
+    )
+
+
+class DistillHiddenRecipe(Recipe):
+    adapter: AdapterOptions = key({}, "")
+
+    distils = True
+    DEFAULTS = {"data.max_len": 256, "train.steps": 600, "train.batch_tokens": 1024}
+
+    @property
+    def reading(self) -> str:
+        return PROMPTS
+
+    @property
+    def trains_student(self) -> bool:
+        return self.adapter.train_student or bool(self.model.lora)
+
+    @property
+    def can_cache_features(self) -> bool:
+        return bool(self.model.name) and not self.trains_student
+
+    @model_validator(mode="after")
+    def _suits_an_encoder(self) -> Self:
+        if self.model.vocab_map or self.model.quantize:
+            raise ValueError("distill_hidden takes a whole student; remove model.vocab_map and model.quantize")
+        if not self.adapter.mse_weight and not self.adapter.cosine_weight:
+            raise ValueError("adapter.mse_weight and adapter.cosine_weight are both 0, which leaves no loss")
+        if self.adapter.cache_features is True and not self.can_cache_features:
+            raise ValueError("adapter.cache_features needs a frozen, pretrained student; remove it")
+        return self
+
+
+RECIPE = DistillHiddenRecipe

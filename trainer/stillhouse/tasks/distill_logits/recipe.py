@@ -1,0 +1,41 @@
+"""The keys, defaults and needs of `distill_logits`."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from stillhouse.recipe.roles import key
+from stillhouse.recipe.schema import Positive, Section
+from stillhouse.tasks.language_recipe import LanguageRecipe
+
+
+class DistillOptions(Section):
+    data: Literal["chats", "text"] = key("chats", "Read the sources as `sft` does, or as `pretrain` does.")
+    divergence: Literal["forward_kl", "reverse_kl", "jsd"] = key("forward_kl", "The loss against the teacher.")
+    temperature: Positive = key(1.0, "Softens both distributions; the divergence is scaled by its square.")
+    ce_weight: Annotated[float, Field(ge=0, le=1)] = key(0.0, "Loss = (1 - w) * divergence + w * cross-entropy.")
+
+
+class DistillLogitsRecipe(LanguageRecipe):
+    distill: DistillOptions = key({}, "")
+
+    distils = True
+    needs_teachers_head = True
+
+    @property
+    def reading(self) -> str:
+        return self.distill.data
+
+    def cache_settings(self) -> dict[str, Any]:
+        return {"distill.data": self.distill.data}
+
+    @model_validator(mode="after")
+    def _reads_the_heads_input(self) -> Self:
+        if self.teacher.layers != [-1] or self.teacher.padding != "none":
+            raise ValueError(
+                "distill_logits caches what the output head reads; remove teacher.layers and teacher.padding"
+            )
+        return self
+
+
+RECIPE = DistillLogitsRecipe

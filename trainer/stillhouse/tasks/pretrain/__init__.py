@@ -1,0 +1,1 @@
+"""`pretrain`: training on plain text."""

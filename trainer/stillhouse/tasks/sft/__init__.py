@@ -1,0 +1,1 @@
+"""`sft`: fine-tuning on chats."""

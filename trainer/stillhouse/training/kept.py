@@ -1,0 +1,41 @@
+"""Getting a task's inputs back from a checkpoint."""
+
+from pathlib import Path
+
+from stillhouse.corpus.text import windows
+from stillhouse.engine.checkpoints import KEPT, Checkpoint
+from stillhouse.errors import UserError
+from stillhouse.models.tokenizer import load_tokenizer
+from stillhouse.recipe.schema import Data, Recipe
+from stillhouse.tasks.inputs import Inputs
+
+
+def kept_inputs(checkpoint: Checkpoint, recipe: Recipe) -> Inputs | None:
+    """None for a checkpoint of release 0.1.0, whose inputs are looked up again."""
+    if (checkpoint.folder / KEPT).is_dir():
+        trusted = recipe.model.trust_remote_code or recipe.teacher.trust_remote_code
+        return Inputs.read(checkpoint.folder / KEPT, trusted)
+    return _recover_bpe(checkpoint, recipe) if recipe.model.bpe_size else None
+
+
+def _recover_bpe(checkpoint: Checkpoint, recipe: Recipe) -> Inputs | None:
+    """The tokenizer that a run trained is still beside its token files, if those are in the cache."""
+    data = Data.model_validate(checkpoint.info["recipe"]["data"])
+    for folder in sorted(Path(recipe.cache_dir).glob("text-*")):
+        try:
+            corpus = windows.open_token_files(folder, data, None)
+        except (UserError, OSError):
+            continue
+        if corpus.fingerprint == checkpoint.info["fingerprints"]["data"]:
+            tokenizer = load_tokenizer(folder / "tokenizer")
+            return Inputs(tokenizer, windows.read_meta(folder)["tokenizer"], len(tokenizer))
+    return None
+
+
+def require_same_bpe(checkpoint: Checkpoint, data_fingerprint: str) -> None:
+    """For a run whose tokenizer had to be trained again. Only the same text gives the same one."""
+    if data_fingerprint != checkpoint.info["fingerprints"]["data"]:
+        raise UserError(
+            f"{checkpoint.folder} did not keep its tokenizer, and the text that it was trained on has changed; "
+            "put that text back, or the run's text-… folder into cache_dir"
+        )

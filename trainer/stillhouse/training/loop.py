@@ -1,0 +1,177 @@
+"""The training loop. It knows no task and no back end."""
+
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from stillhouse import console
+from stillhouse.corpus.sampler import Sampler
+from stillhouse.engine.backends.plain import Backend
+from stillhouse.engine.checkpoints import Checkpoints, NamedStates, Stateful
+from stillhouse.engine.meters import reset_peak_memory
+from stillhouse.engine.schedule import Schedule
+from stillhouse.engine.signals import stop_requests
+from stillhouse.errors import Failure
+from stillhouse.health.guard import Guard
+from stillhouse.health.logbook import Logbook
+from stillhouse.health.trends import Trends
+from stillhouse.recipe.schema import Recipe, flatten
+from stillhouse.tasks.base import Task
+from stillhouse.training.shrinking import Shrinker
+from stillhouse.training.step import Stepper
+from stillhouse.training.validation import Validations, validate
+
+
+class Loop:
+    def __init__(
+        self,
+        task: Task,
+        backend: Backend,
+        sampler: Sampler,
+        schedule: Schedule,
+        shrinker: Shrinker,
+        info: dict[str, Any],
+    ) -> None:
+        """`info` goes into every checkpoint unchanged."""
+        self.shrinker = shrinker
+        self._kept = task.inputs.contents() if backend.ranks.main else {}
+        self.task, self.backend, self.sampler, self.schedule, self.info = task, backend, sampler, schedule, info
+        self.ranks = backend.ranks
+        self.step = 0
+        self.trends, self.guard, self.validations = Trends(), Guard(self.recipe.guard), Validations()
+        self.checkpoints = Checkpoints(Path(self.recipe.out))
+        self.logbook: Logbook | None = None  # rank 0's
+        self.parts: dict[str, Stateful] = {
+            "sampler": sampler,
+            "loss_scale": backend.loss_scale,
+            "trends": self.trends,
+            "guard": self.guard,
+            "validations": self.validations,
+            "task": task,
+        }
+        backend.accelerator.register_for_checkpointing(NamedStates(self.parts))
+        self._saved_at = time.monotonic()
+        self._non_finite_at_start = backend.count_non_finite()  # in unused rows of an embedding they do no harm
+
+    @property
+    def recipe(self) -> Recipe:
+        """With the micro-batch as it is now."""
+        return self.shrinker.recipe
+
+    def run(self) -> bool:
+        """Trains to the end or to `train.stop_at`, and saves there. Returns False if a signal cut that short."""
+        train, stepper = self.recipe.train, Stepper(self.task, self.backend, self.guard, self.shrinker)
+        last = min(self.schedule.steps, train.stop_at or self.schedule.steps)
+        with stop_requests() as stop_requested, console.progress("training", last, self.step) as show:
+            # A signal leaves no time for its step's validation, so the resume makes up for it.
+            if self.step == 0 or (self._is_due(train.eval_every) and self.validations.last_step != self.step):
+                self._validate()
+            reset_peak_memory(self.ranks.device)
+            self.task.module.train()
+            clock = time.perf_counter()
+            while self.step < last:
+                self.step += 1
+                epoch = int(self.sampler.epoch)
+                requests = {"stop": stop_requested, "save": self._time_to_save}
+                outcome = stepper.take(self.step, self.sampler.next_step(), self.schedule.lr(self.step), requests)
+
+                now = time.perf_counter()
+                row, clock = self._record(outcome.row, now - clock), now
+                show(
+                    self.step,
+                    f"loss {row['loss_ema']:.4g}, gradient norm {row['grad_norm']:.3g}, "
+                    f"{row['tokens_per_s']:,.0f} tokens/s",
+                )
+                if int(self.sampler.epoch) > epoch:
+                    self._end_epoch()
+
+                self._require_an_update()
+
+                paused = time.perf_counter()
+                interrupted = outcome.stop and self.step < last
+                if not interrupted and (self.step == self.schedule.steps or self._is_due(train.eval_every)):
+                    self._validate()
+                if outcome.stop or self.step in (last, self.branch_step):
+                    self._save(needed=True)
+                elif outcome.save or self._is_due(self.recipe.checkpoint.every):
+                    self._save(needed=False)
+                if interrupted:
+                    return False
+                clock += time.perf_counter() - paused
+        self._require_an_update()  # a checkpoint may already be at the last step
+        return True
+
+    def summary(self, val: dict[str, Any]) -> dict[str, Any]:
+        return {
+            "step": self.step,
+            "steps": self.schedule.steps,
+            "finished": self.step >= self.schedule.steps,
+            "val": val,
+            "val_at_start": self.validations.start,
+            "health": self.trends.summary(),
+        }
+
+    def _require_an_update(self) -> None:
+        if self.step >= self.schedule.steps and self.trends.totals["skipped"] == self.trends.steps:
+            raise Failure(
+                f"all {self.step} steps were skipped, so the model is unchanged and was not exported; "
+                "mend the examples that the warnings name, or train in a wider precision"
+            )
+
+    def validate(self) -> dict[str, Any]:
+        return self.shrinker.retrying(
+            lambda: validate(self.task, self.ranks, self.backend.computing(), self.shrinker.tokens)
+        )
+
+    @property
+    def branch_step(self) -> int | None:
+        """Its checkpoint is kept, so that the finished run can be made longer."""
+        return self.schedule.branch_step(bool(self.recipe.train.epochs))
+
+    def _is_due(self, every: int | None) -> bool:
+        return bool(every and self.step % every == 0)
+
+    def _time_to_save(self) -> bool:
+        minutes = self.recipe.checkpoint.minutes
+        return bool(minutes and time.monotonic() - self._saved_at >= 60 * minutes)
+
+    def _record(self, row: dict[str, Any], seconds: float) -> dict[str, Any]:
+        row |= {"step_ms": 1000 * seconds, "tokens_per_s": row["tokens"] / seconds, "epoch": self.sampler.epoch}
+        row |= self.trends.add(row)
+        if self.logbook:
+            self.logbook.write(self.step, row)
+        return row
+
+    def _end_epoch(self) -> None:
+        epoch = int(self.sampler.epoch)
+        summary = self.trends.end_epoch(epoch, self.step)
+        if len(str(epoch).rstrip("0")) == 1:  # small data goes round hundreds of times: 1 to 10, 20, 30 and so on
+            console.say(summary)
+
+    def _validate(self) -> None:
+        val = self.validate()
+        self.validations.add(self.step, val)
+        if self.logbook and val:
+            self.logbook.write(self.step, flatten(val, "val/", "/") | {"val_set": self.info["val_set"]})
+        if shown := [f"{name} {value:.4g}" for name, value in val.items() if isinstance(value, float)]:
+            console.say(f"Validation at step {self.step}: {', '.join(shown[:4])}")
+
+    def _save(self, needed: bool) -> None:
+        """A save that is not needed waits out a run of skipped steps, which may be about to end the job."""
+        if self.guard.memory.skips_in_a_row and not needed:
+            return
+        if self.backend.count_non_finite() > self._non_finite_at_start:
+            raise Failure(f"step {self.step} left NaN or inf in the weights, so it was not saved; lower optim.lr")
+        if self.logbook:
+            self.logbook.sync()
+        facts = {
+            "step": self.step,
+            "schedule": asdict(self.schedule),
+            "val_loss": self.validations.at(self.step).get("loss"),
+            "recipe": self.recipe.as_tree(),
+        }
+        self.checkpoints.save(self.backend, facts | self.info, self._kept)
+        if self.ranks.main:
+            self.checkpoints.prune(self.recipe.checkpoint, self.branch_step)
+        self._saved_at = time.monotonic()

@@ -1,0 +1,106 @@
+"""What `train`, `eval` and `export` do alike with a checkpoint."""
+
+import copy
+import glob
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import set_seed
+
+from stillhouse import ownership
+from stillhouse.engine.checkpoints import KEPT, Checkpoint, Checkpoints, open_checkpoint
+from stillhouse.errors import UserError
+from stillhouse.recipe.roles import role_of
+from stillhouse.recipe.schema import Recipe
+from stillhouse.tasks import student
+from stillhouse.tasks.base import Metrics, Task
+from stillhouse.tasks.inputs import VOCAB_MAP, Inputs
+from stillhouse.tasks.lookup import parse_recipe
+from stillhouse.training.kept import kept_inputs
+from stillhouse.training.validation import Validations
+
+TOKENIZER_KEYS = ("model.tokenizer", "model.special_tokens", "model.vocab_map", "data.chat_template")
+
+
+def named_checkpoint(run: Path, name: str | None) -> Checkpoint:
+    """`name` is a step, `best`, or a checkpoint's folder. Without one, it is the newest."""
+    own = Checkpoints(run)
+    if not name:
+        return open_checkpoint(run)
+    if name == "best" and (best := own.best()):
+        return open_checkpoint(best.folder)
+    in_the_run = own.path(int(name)) if name.isdigit() else own.folder / name
+    for folder in (in_the_run, Path(name).expanduser()):
+        if folder.is_dir():
+            return open_checkpoint(folder)
+    raise UserError(f"{run} has no checkpoint {name}; it has {', '.join(c.folder.name for c in own.all()) or 'none'}")
+
+
+def home_of(checkpoint: Checkpoint) -> Path:
+    """Where results from it go: its run's folder, or the one that it lies in."""
+    parent = checkpoint.folder.parent
+    return parent.parent if parent.name == "checkpoints" else parent
+
+
+def recipe_of(checkpoint: Checkpoint, overrides: Sequence[str]) -> Recipe:
+    """Its relative paths start from where the run was launched, if they still lead somewhere from there."""
+    tree, directory = copy.deepcopy(checkpoint.info["recipe"]), Path(checkpoint.info["directory"])
+    origin = str(checkpoint.folder)
+    if directory != Path.cwd():
+        _anchor_paths(tree, parse_recipe(tree, (), origin, directory), directory)
+    if (checkpoint.folder / KEPT / VOCAB_MAP).is_file():
+        tree["model"]["vocab_map"] = str(checkpoint.folder / KEPT / VOCAB_MAP)
+    return parse_recipe(tree, overrides, origin, directory)
+
+
+def _anchor_paths(section: Any, recipe: Recipe, directory: Path, prefix: str = "") -> None:
+    for name, value in section.items() if isinstance(section, dict) else enumerate(section):
+        if isinstance(value, dict | list):
+            _anchor_paths(value, recipe, directory, f"{prefix}{name}.")
+        elif value and role_of(recipe, f"{prefix}{name}").is_path:
+            is_template = "{" in value  # a chat template may be given as itself
+            if not is_template and glob.glob(value, root_dir=directory, recursive=True):
+                section[name] = str(directory / value)
+
+
+def inputs_of(checkpoint: Checkpoint, recipe: Recipe, overrides: Sequence[str]) -> Inputs | None:
+    """Those that the checkpoint has kept, unless the overrides name another tokenizer."""
+    named = any(override.removeprefix("--").startswith(TOKENIZER_KEYS) for override in overrides)
+    return None if named else kept_inputs(checkpoint, recipe)
+
+
+def validations_of(checkpoint: Checkpoint) -> Validations:
+    validations = Validations()
+    checkpoint.restore({"validations": validations})
+    return validations
+
+
+def load_module(task: Task, checkpoint: Checkpoint) -> None:
+    """Builds the task's module, with the checkpoint's weights."""
+    spec = task.recipe.model
+    if student.weights_fingerprint(spec) != checkpoint.info["fingerprints"]["model"]:
+        raise UserError(f"{spec.name} is not the model that this run started from; point model.name at the one that is")
+    set_seed(task.recipe.seed)
+    task.build()
+    checkpoint.load_weights(task.module)
+    checkpoint.restore({"task": task})
+
+
+def write_export(trained: Task, checkpoint: Checkpoint, folder: Path, val: Metrics, way_out: str) -> None:
+    """From the checkpoint's fp32 masters and the original frozen weights, whatever the training rounded."""
+    recipe = trained.recipe.updated({"train.precision": "fp32", "model.quantize": None})
+    inputs = trained.inputs
+    if (kept := checkpoint.folder / KEPT).is_dir():  # the user's own files may have changed during the run
+        inputs = replace(
+            inputs, files=inputs.files | {name: kept / name for name in inputs.files if (kept / name).exists()}
+        )
+    task = type(trained)(recipe, inputs, torch.device("cpu"))
+    load_module(task, checkpoint)
+    with ownership.Export(folder).replacing(way_out) as draft:
+        task.export(draft)
+        (draft / ownership.CARD).write_text(task.model_card(checkpoint.step, val), "utf-8")
+        # Weights may be mapped from their file, and so be read only as they are saved.
+        student.require_weights(recipe.model, checkpoint.info["fingerprints"]["model"])

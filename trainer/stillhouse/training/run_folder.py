@@ -1,0 +1,115 @@
+"""A run's folder: holding it, making sure that nothing of the user's is in the way, and its small files."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from filelock import Timeout
+
+from stillhouse import console, ownership, storage
+from stillhouse.engine.checkpoints import Checkpoint, Checkpoints
+from stillhouse.engine.ranks import Ranks
+from stillhouse.errors import UserError, first_line
+from stillhouse.health import logbook
+from stillhouse.health.curves import plot, read_curves
+from stillhouse.recipe.loading import dump_recipe
+from stillhouse.recipe.schema import Recipe
+from stillhouse.training.loop import Loop
+from stillhouse.training.resume import clear_the_way
+
+WAY_OUT = "move it, or set `out` to a new folder"
+
+
+@contextmanager
+def holding(recipe: Recipe, ranks: Ranks) -> Iterator[None]:
+    """Holds the run's folder against other jobs. The system lets go of it when this one dies."""
+    out = Path(recipe.out)
+    for folder in (out, Path(recipe.cache_dir)):
+        ranks.check_shared(folder)
+    with ExitStack() as held:
+        with ranks.together(f"opening {out}"):
+            if ranks.main:
+                held.enter_context(_lock(out))
+                _require_room(recipe)
+        yield
+
+
+def _lock(out: Path) -> AbstractContextManager[object]:
+    try:
+        return storage.lock(out / "run").acquire(timeout=0)
+    except Timeout:
+        raise UserError(f"another job is running in {out}; wait for it, or set `out` to another folder") from None
+    except (NotADirectoryError, FileExistsError, PermissionError) as error:
+        raise UserError(f"out: cannot make the folder {out}: {error.strerror}") from None
+
+
+def _require_room(recipe: Recipe) -> None:
+    """Refuses to write over the run's own inputs, or to begin a run among files that have the names of its own."""
+    out = Path(recipe.out)
+    inputs = [recipe.model.name, recipe.model.tokenizer, recipe.teacher.name]
+    if clash := [name for name in inputs if name and Path(name).resolve().is_relative_to((out / "model").resolve())]:
+        raise UserError(f"this run reads {clash[0]}, and would export to {out / 'model'}; set `out` to a new folder")
+    if (out / "checkpoints").is_file():
+        raise ownership.refuse(out / "checkpoints", WAY_OUT)
+    if Checkpoints(out).all():
+        return
+    export = ownership.Export(out / "model")
+    if export.ours() or export.in_the_way():
+        raise UserError(f"{out} holds {out / 'model'}, but no checkpoint of the run that made it; {WAY_OUT}")
+    small = [out / name for name in ("recipe.yaml", "summary.json", "curves.png")]
+    if taken := [*filter(ownership.is_theirs, small), *logbook.foreign_records(out)]:
+        raise ownership.refuse(taken[0], WAY_OUT)
+
+
+@contextmanager
+def side_matter(doing: str) -> Iterator[None]:
+    """For what must never stand between the user and the model."""
+    try:
+        yield
+    except Exception as error:
+        console.warn(f"{doing} failed: {first_line(error)}")
+
+
+def open_record(loop: Loop, checkpoint: Checkpoint | None) -> None:
+    """Makes the first changes to what the run's folder holds. Call it once nothing can be refused any more."""
+    recipe, out = loop.recipe, Path(loop.recipe.out)
+    with loop.ranks.together(f"writing to {out}"):
+        if loop.ranks.main:
+            loop.info["wandb_id"] = _wandb_id(recipe, checkpoint)
+            ownership.Export(out / "model").adopt()
+            clear_the_way(recipe, checkpoint)
+            loop.checkpoints.prune(recipe.checkpoint, loop.branch_step)  # a kill may have come just after a save
+            ownership.remove(out / "summary.json")
+            write_recipe(recipe)
+            group = f"{recipe.task}-{loop.info['fingerprints']['data'][:8]}"
+            origin = checkpoint.run if checkpoint else None
+            loop.logbook = logbook.Logbook(recipe, loop.info["wandb_id"], group, loop.step, origin)
+
+
+def write_recipe(recipe: Recipe) -> None:
+    path = Path(recipe.out, "recipe.yaml")
+    with side_matter(f"writing {path}"), ownership.rewriting(path, if_theirs="leave") as draft:
+        draft.write_text(dump_recipe(recipe), "utf-8")
+
+
+def draw_curves(out: Path) -> None:
+    path = out / "curves.png"
+    with side_matter(f"drawing {path}"), ownership.rewriting(path, if_theirs="leave") as draft:
+        plot({out.resolve().name: read_curves(out)}, draft)
+
+
+def _wandb_id(recipe: Recipe, checkpoint: Checkpoint | None) -> str:
+    """Call it before the recipe is written."""
+    out = Path(recipe.out)
+    if checkpoint and checkpoint.run == out.resolve():
+        return checkpoint.info["wandb_id"]
+    path = out / "wandb" / "id.json"
+    with suppress(OSError):  # the same run, killed before its first checkpoint
+        if (out / "recipe.yaml").read_bytes() == dump_recipe(recipe).encode() and not ownership.is_theirs(path):
+            return storage.read_json(path)
+    run_id = os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:8]
+    with side_matter(f"writing {path}"), ownership.rewriting(path, if_theirs="leave") as draft:
+        draft.write_text(storage.json_text(run_id))
+    return run_id

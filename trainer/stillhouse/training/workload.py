@@ -1,0 +1,53 @@
+"""What a micro-batch really holds, found by packing some of the run's own."""
+
+from dataclasses import dataclass
+from itertools import islice
+
+from stillhouse.corpus.batching import deal
+from stillhouse.corpus.examples import Corpus, Example
+from stillhouse.corpus.sampler import Sampler, shares
+from stillhouse.models.kernels.layout import lay_out
+from stillhouse.models.kernels.packing import shared_beginnings
+from stillhouse.recipe.schema import Recipe
+
+SAMPLE = 12  # micro-batches
+
+
+@dataclass(frozen=True)
+class Workload:
+    tokens: int  # that pass through the layers; a shared beginning counts once
+    positions: int  # that attention reads, with padding
+    masked: int  # of those, the ones in rows that documents share
+    predicted: int  # tokens that pass through the head
+    accumulates: bool  # whether another micro-batch of the step may have left its gradients
+
+    @classmethod
+    def full(cls, tokens: int, accumulates: bool) -> "Workload":
+        return cls(tokens, tokens, 0, tokens, accumulates)
+
+
+def sample_workloads(recipe: Recipe, corpus: Corpus, budget: int, ranks: int, on_gpu: bool) -> list[Workload]:
+    """Those of a language model's first micro-batches of `budget` tokens, and that of the longest example."""
+    mix = shares(corpus, [source.weight for source in recipe.data.sources])
+    sampler = Sampler(mix, recipe.train.batch_tokens, recipe.seed, recipe.train.epochs)
+    steps = (
+        deal(draws, ranks, budget, padded=False)[0] for draws in islice(iter(sampler.next_step, []), recipe.train.steps)
+    )
+    batches = ((batch, len(step) > 1) for step in steps for batch in step if batch)
+    found = [
+        _workload([draw.read() for draw in batch], accumulates, on_gpu)
+        for batch, accumulates in islice(batches, SAMPLE)
+    ]
+    return [*found, Workload.full(corpus.longest, any(load.accumulates for load in found))]
+
+
+def _workload(examples: list[Example], accumulates: bool, on_gpu: bool) -> Workload:
+    documents = [example.inputs for example in examples]
+    batches = lay_out([len(ids) for ids in documents], few_calls=on_gpu)
+    return Workload(
+        tokens=len(shared_beginnings(documents)[1]),
+        positions=sum(batch.tokens.numel() for batch in batches),
+        masked=sum(batch.tokens.numel() for batch in batches if batch.needs_mask(None)),
+        predicted=sum(len(example.trained) for example in examples),
+        accumulates=accumulates,
+    )
