@@ -26,7 +26,7 @@ def train(recipe: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequenc
     atexit.register(exits.leave_process_group)
     from stillhouse.commands.train import train
 
-    return train(parsed)
+    return dict(train(parsed))
 
 
 def _as_text(value: Any) -> str:

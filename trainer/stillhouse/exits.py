@@ -29,7 +29,8 @@ def reporting_failures() -> Iterator[None]:
         if not console.is_main():
             time.sleep(SECONDS_FOR_RANK_0)
         trace = traceback.format_exc() if os.environ.get("STILLHOUSE_DEBUG") else ""
-        _leave(f"{trace}error: {rank * (not console.is_main())}{error}", error.status)
+        speaker = "" if console.is_main() else rank
+        _leave(f"{trace}error: {speaker}{error}", error.status)
     except OSError as error:
         _leave(traceback.format_exc() if os.environ.get("STILLHOUSE_DEBUG") else f"error: {rank}{error}", 1)
     except Exception as error:

@@ -47,7 +47,7 @@ def _validation_sets(folders: list[Path], runs: list[Curves]) -> list[str]:
     if all(marks):
         return list(map(str, marks))
     newest = [Checkpoints(folder).all()[-1:] for folder in folders]
-    return [found[0].info["fingerprints"]["data"] if found else str(i) for i, found in enumerate(newest)]
+    return [str(found[0].info["fingerprints"]["data"]) if found else str(i) for i, found in enumerate(newest)]
 
 
 def _rank(names: list[str], results: list[dict[str, Any]], validation_sets: list[str]) -> None:

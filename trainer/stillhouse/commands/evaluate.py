@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -66,10 +65,10 @@ def _prepare(recipe: Recipe, inputs: Inputs | None, device: torch.device) -> Pre
     return Prepared.from_cache(recipe, find_targets(recipe) or write_targets(prepare_tokens(recipe), device))
 
 
-def _move_to_device(task: Task, checkpoint: Checkpoint) -> AbstractContextManager[Any]:
+def _move_to_device(task: Task, checkpoint: Checkpoint) -> AbstractContextManager[object]:
     """Puts the module there as training had it, which takes no more memory. Returns the context to compute in."""
     dtype = DTYPES[task.recipe.train.precision]
-    under_zero = checkpoint.info["hardware"]["back end"].startswith("ZeRO")
+    under_zero = str(checkpoint.info["hardware"]["back end"]).startswith("ZeRO")
     task.module.requires_grad_(False)  # or autocast would keep a copy of each weight
     if under_zero:
         for parameter in task.module.parameters():

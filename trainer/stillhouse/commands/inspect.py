@@ -1,9 +1,11 @@
 """`inspect`: the examples as the model will see them."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Iterator
 from itertools import groupby, islice
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from rich.text import Text
@@ -17,6 +19,9 @@ from stillhouse.models.vocab.vocab_map import VocabMap
 from stillhouse.recipe.schema import Recipe
 from stillhouse.stages.targets import find_targets
 from stillhouse.stages.tokens import Tokens, prepare_tokens
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
 
 SAMPLED_STEPS = 50
 
@@ -59,7 +64,7 @@ def _weights(example: Example) -> list[float]:
     )
 
 
-def _coloured(example: Example, tokenizer: Any, vocab_map: VocabMap | None) -> Text:
+def _coloured(example: Example, tokenizer: PreTrainedTokenizerFast, vocab_map: VocabMap | None) -> Text:
     """Trained tokens are green. Brackets mark them too where there is no colour, or the weight is not 1."""
     text = Text()
     for weight, pairs in groupby(zip(example.ids.tolist(), _weights(example), strict=True), lambda pair: pair[1]):

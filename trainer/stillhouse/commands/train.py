@@ -4,7 +4,6 @@ import json
 import os
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 import torch
 from accelerate.utils import set_seed
@@ -13,7 +12,7 @@ from stillhouse import console, ownership
 from stillhouse.corpus.sampler import Sampler
 from stillhouse.engine import generators, launch_config, process
 from stillhouse.engine.backends.choice import make_backend
-from stillhouse.engine.checkpoints import Checkpoint
+from stillhouse.engine.checkpoints import Checkpoint, Fingerprints, RunInfo
 from stillhouse.engine.optimizers import make_optimizers, require_optimizer
 from stillhouse.engine.precision import DTYPES
 from stillhouse.engine.ranks import Ranks
@@ -24,11 +23,10 @@ from stillhouse.stages.tokens import prepare_tokens
 from stillhouse.tasks import lookup, student
 from stillhouse.tasks.base import Task, open_task
 from stillhouse.training import changes, fitting, kept, resume, run_folder, shrinking, validation
-from stillhouse.training.loop import Loop
+from stillhouse.training.loop import Loop, Summary
 from stillhouse.training.results import write_export
 from stillhouse.training.shrinking import Shrinker
 
-Summary = dict[str, Any]  # what summary.json holds
 WAY_OUT = "move it, and run the same command again"
 
 
@@ -60,10 +58,10 @@ def _train(recipe: Recipe, ranks: Ranks) -> Summary:
     # The schedule, and the checkpoint to go on from.
     recipe = fitting.fit_batch(task.recipe)
     sampler = Sampler(task.mix(), recipe.train.batch_tokens, recipe.seed, recipe.train.epochs)
-    fingerprints = {"data": task.corpus.fingerprint, "model": student.weights_fingerprint(recipe.model)}
+    fingerprints: Fingerprints = {"data": task.corpus.fingerprint, "model": student.weights_fingerprint(recipe.model)}
     start = resume.plan_start(recipe, sampler, fingerprints, candidates)
     recipe, schedule, checkpoint = start.recipe, start.schedule, start.checkpoint
-    info: dict[str, Any] = {
+    info: RunInfo = {
         "fingerprints": fingerprints,
         "hardware": changes.hardware(ranks),
         "shares": [share.tokens for share in sampler.mix],
@@ -109,7 +107,7 @@ def _for_this_launch(recipe: Recipe) -> Recipe:
     student.require_model(recipe)
     require_optimizer(recipe.optim)
     launch_config.check_deepspeed(recipe)
-    values: dict[str, Any] = {"train.precision": launch_config.launch_precision(recipe) or "auto"}
+    values: dict[str, object] = {"train.precision": launch_config.launch_precision(recipe) or "auto"}
     if os.environ.get("WANDB_SWEEP_ID"):  # a sweep's trials all get the same recipe
         values["out"] = str(Path(recipe.out, os.environ.get("WANDB_RUN_ID", "")))
     if recipe.checkpoint.every is None:
@@ -184,7 +182,7 @@ def _run_and_export(loop: Loop, checkpoint: Checkpoint | None) -> Summary:
             run_folder.write_recipe(loop.recipe)
         if undisturbed:  # after a signal, the launcher allows only seconds
             run_folder.draw_curves(out)
-        loop.logbook.close(summary)
+        loop.logbook.close(dict(summary))
     console.say(f"\n{loop.trends.report()}\n")
     return loop.ranks.gather(summary)[0]
 

@@ -1,8 +1,10 @@
 """`trim-vocab`: a model and its tokenizer, cut down to a recipe's data."""
 
+from __future__ import annotations
+
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from stillhouse import console, storage
 from stillhouse.corpus.readers.files import open_text
@@ -14,6 +16,9 @@ from stillhouse.recipe.roles import CHATS, PROMPTS
 from stillhouse.recipe.schema import Recipe
 from stillhouse.stages.tokens import open_tokenizer, tokenise
 from stillhouse.tasks import student
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
 
 ANY_LENGTH = 2**24
 
@@ -53,7 +58,7 @@ def trim_vocab(recipe: Recipe, folder: Path, size: int | None, keep: Path | None
     console.say(str(folder))
 
 
-def _count_tokens(recipe: Recipe, tokenizer: Any) -> Counter[int]:
+def _count_tokens(recipe: Recipe, tokenizer: PreTrainedTokenizerFast) -> Counter[int]:
     """Over all the data, whatever this recipe would skip or hold out."""
     whole = recipe.updated({"data.limit": None, "data.val_size": None})
     if recipe.reading == CHATS:
@@ -68,7 +73,7 @@ def _count_tokens(recipe: Recipe, tokenizer: Any) -> Counter[int]:
     return used
 
 
-def _kept_by_request(tokenizer: Any, path: Path | None) -> set[int]:
+def _kept_by_request(tokenizer: PreTrainedTokenizerFast, path: Path | None) -> set[int]:
     """A line is a token as the vocabulary spells it, or text whose tokens are kept, with and without a space first."""
     if not path:
         return set()

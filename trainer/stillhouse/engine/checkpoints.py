@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypedDict
 
 import torch
 from torch import nn
@@ -23,6 +23,29 @@ from stillhouse.recipe.schema import Checkpointing
 
 VERSION = 2
 KEPT = "kept"  # the folder in a checkpoint for the run's small inputs
+
+
+Fingerprints = dict[str, str | None]  # of the `data`, and of the pretrained `model`
+Hardware = dict[str, str | int]  # the `device`, the number of `ranks`, and the `back end`
+
+
+class RunInfo(TypedDict, total=False):
+    """What run.json holds. Format 1 has nothing from `val_set` on."""
+
+    version: int
+    step: int
+    recipe: dict[str, Any]
+    schedule: dict[str, Any]
+    fingerprints: Fingerprints
+    hardware: Hardware
+    shares: list[float]  # the tokens that each part of the mix gives to an epoch
+    directory: str  # where the run was launched
+    wandb_id: str
+    val_loss: float | None
+    parts: list[str]  # only in format 1: the names of the states, in the order of their files
+    val_set: str  # the fingerprint of the validation set
+    val_windows: int | None  # the size of its sample, for text
+    fitted_warm_up: bool  # whether the warm-up is the default's
 
 
 class Stateful(Protocol):
@@ -51,10 +74,9 @@ class Checkpoint:
     folder: Path
 
     @cached_property
-    def info(self) -> dict[str, Any]:
-        """run.json: the step, recipe, schedule, fingerprints, hardware and validation loss."""
+    def info(self) -> RunInfo:
         info = storage.read_json(self.folder / "run.json")
-        storage.check_version(info, VERSION, self.folder)
+        storage.check_version(dict(info), VERSION, self.folder)
         return info
 
     @property
@@ -135,13 +157,14 @@ class Checkpoints:
 
     def best(self) -> Checkpoint | None:
         """The one with the lowest loss on the validation set that was used last."""
-        validated = []
+        validated: list[tuple[float, Checkpoint]] = []
         for checkpoint in self.all():
             with suppress(OSError, UserError, KeyError):
-                if checkpoint.info["val_loss"] is not None and math.isfinite(checkpoint.info["val_loss"]):
-                    validated.append(checkpoint)
-        comparable = [checkpoint for checkpoint in validated if checkpoint.validated_like(validated[-1])]
-        return min(comparable, key=lambda checkpoint: checkpoint.info["val_loss"], default=None)
+                loss = checkpoint.info["val_loss"]
+                if loss is not None and math.isfinite(loss):
+                    validated.append((loss, checkpoint))
+        comparable = [pair for pair in validated if pair[1].validated_like(validated[-1][1])]
+        return min(comparable, key=lambda pair: pair[0])[1] if comparable else None
 
     def newest_sound(self, set_aside: bool) -> Checkpoint | None:
         """None for a run that has never saved. If it has, and nothing sound is left, the user decides what happens."""
@@ -169,7 +192,7 @@ class Checkpoints:
             with _tidying(leftover):
                 storage.remove_private(leftover)
 
-    def save(self, backend: Backend, info: dict[str, Any], kept: dict[str, bytes]) -> None:
+    def save(self, backend: Backend, info: RunInfo, kept: dict[str, bytes]) -> None:
         """On every rank. `kept` has the files of the run's small inputs, on rank 0."""
         ranks, final = backend.ranks, self.path(info["step"])
         draft, doing = storage.temporary(final), f"saving {final} (earlier checkpoints are intact; is the disk full?)"

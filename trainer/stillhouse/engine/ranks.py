@@ -1,4 +1,4 @@
-"""This process among the job's others."""
+"""The job's ranks: this process's device, and the collectives that we use."""
 
 import os
 import uuid
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import psutil
 import torch
@@ -18,6 +18,7 @@ from stillhouse import console, storage
 from stillhouse.engine import cards
 from stillhouse.errors import Failure, UserError, first_line, is_write_error
 
+T = TypeVar("T")
 # Long enough for one rank to generate probes or export while the others wait. Longer stages wait on file locks.
 TIMEOUT = timedelta(hours=2)
 
@@ -60,7 +61,7 @@ class Ranks:
                 "start from a file in accelerate_configs/"
             )
 
-    def gather(self, value: Any) -> list[Any]:
+    def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         values = [value] * self.size
         if self.size > 1:
@@ -91,7 +92,8 @@ class Ranks:
             failure = error
         except Exception as error:
             bug = None if is_write_error(error) else error
-            failure = Failure(f"{doing} failed{f' on rank {self.rank}' * (self.size > 1)}: {first_line(error)}")
+            where = f" on rank {self.rank}" if self.size > 1 else ""
+            failure = Failure(f"{doing} failed{where}: {first_line(error)}")
         for failed in filter(None, self.gather(failure)):
             if bug:
                 raise bug

@@ -1,6 +1,7 @@
 """The typed recipe. docs/recipe.md is generated from the descriptions here."""
 
 import os
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -330,7 +331,7 @@ class Recipe(Section):
         """Whether the user wrote this dotted key, or one below it."""
         return any(f"{written}.".startswith(f"{name}.") for written in self._given)
 
-    def updated(self, values: dict[str, Any]) -> Self:
+    def updated(self, values: Mapping[str, object]) -> Self:
         """A copy with other values for some dotted keys. They do not count as given."""
         recipe = self
         for name, value in values.items():

@@ -1,7 +1,9 @@
 """Caching a frozen student's features, so that further runs pay only for the adapter."""
 
+from __future__ import annotations
+
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from stillhouse import console, storage
 from stillhouse.engine.meters import release_memory
@@ -13,11 +15,14 @@ from stillhouse.targets.meta import is_finished
 from stillhouse.targets.teacher import Teacher
 from stillhouse.targets.writer import CacheJob, write_cache
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
 DISK_SHARE = 0.5  # of what is free; the checkpoints need room too
 
 
 def cache_features(
-    recipe: schema.Recipe, cache: TargetCache, layers: list[int], config: Any, ranks: Ranks, insist: bool
+    recipe: schema.Recipe, cache: TargetCache, layers: list[int], config: PreTrainedConfig, ranks: Ranks, insist: bool
 ) -> TargetCache | None:
     """A cache like the teacher's, of the student's `layers`, with the examples in the same order.
 

@@ -1,7 +1,9 @@
 """What the stages hand to a task."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -12,6 +14,9 @@ from stillhouse.stages.targets import as_cached, teacher_width
 from stillhouse.stages.tokens import Tokens, config_of
 from stillhouse.targets.cache import TargetCache
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
 
 @dataclass(frozen=True)
 class Prepared:
@@ -19,14 +24,14 @@ class Prepared:
 
     recipe: Recipe  # with the keys that the stages have decided
     corpus: Corpus
-    tokenizer: Any  # the one that made the ids, which is the teacher's if there is one; None if it is unknown
+    tokenizer: PreTrainedTokenizerFast | None  # the one that made the ids, which is the teacher's if there is one
     vocabulary: int  # the size that a model needs for those ids
     tokenizer_mark: str | None = None
     teacher_width: int = 0
     cache: TargetCache | None = None
 
     @classmethod
-    def from_tokens(cls, tokens: Tokens) -> "Prepared":
+    def from_tokens(cls, tokens: Tokens) -> Prepared:
         recipe, corpus, tokenizer = tokens.recipe, tokens.corpus, tokens.tokenizer
         if recipe.distils:
             teacher = config_of(recipe.teacher)
@@ -36,7 +41,7 @@ class Prepared:
         return cls(recipe, corpus, tokenizer, vocabulary, tokens.tokenizer_mark)
 
     @classmethod
-    def from_cache(cls, recipe: Recipe, cache: TargetCache) -> "Prepared":
+    def from_cache(cls, recipe: Recipe, cache: TargetCache) -> Prepared:
         meta, folder = cache.meta, cache.tokenizer_folder
         tokenizer = load_tokenizer(folder, trust_remote_code=recipe.teacher.trust_remote_code) if folder else None
         vocabulary = (meta["teacher"]["config"] or {}).get("vocab_size")  # a config leaves out its class's default

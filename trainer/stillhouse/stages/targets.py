@@ -1,7 +1,9 @@
 """The second stage: tokens to the teacher's targets."""
 
+from __future__ import annotations
+
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -18,6 +20,9 @@ from stillhouse.targets.cache import VERSION, TargetCache
 from stillhouse.targets.meta import is_finished, read_meta
 from stillhouse.targets.teacher import Teacher
 from stillhouse.targets.writer import CacheJob, write_cache
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 
 def finished_cache(recipe: Recipe) -> Path | None:
@@ -45,7 +50,7 @@ def as_cached(recipe: Recipe, cache: TargetCache) -> Recipe:
     return recipe.updated(settings)
 
 
-def teacher_width(recipe: Recipe, config: Any) -> int:
+def teacher_width(recipe: Recipe, config: PreTrainedConfig) -> int:
     return config.get_text_config().hidden_size * len(recipe.teacher.layers)
 
 

@@ -1,10 +1,12 @@
 """The first stage: sources to tokens."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from stillhouse import console, storage
 from stillhouse.corpus.chat.supervised import SupervisedEntries
@@ -24,7 +26,10 @@ from stillhouse.models.vocab.vocab_map import VocabMap
 from stillhouse.recipe.roles import CHATS, PROMPTS, TEXT, cache_settings
 from stillhouse.recipe.schema import Model, Pretrained, Recipe, Source
 
-Marked = tuple[Any, str]  # a tokenizer and its fingerprint
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedTokenizerFast
+
+Marked = tuple["PreTrainedTokenizerFast", str]  # a tokenizer and its fingerprint
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,7 @@ class Tokens:
     recipe: Recipe  # with `data.max_len` fitted to the model
     folder: Path
     corpus: Corpus
-    tokenizer: Any  # None for token files that came without one
+    tokenizer: PreTrainedTokenizerFast  # None for token files that came without one
     tokenizer_mark: str | None = None  # None for ready-made token files, and so is the reader
     reader: Reader | None = None
     store: TokenStore | None = None  # None for text
@@ -43,7 +48,7 @@ def first_reader(recipe: Recipe) -> Pretrained:
     return recipe.teacher if recipe.distils else recipe.model
 
 
-def config_of(spec: Pretrained) -> Any:
+def config_of(spec: Pretrained) -> PreTrainedConfig:
     return loading.load_config(locate.fetch_model(spec, weights=False), spec)
 
 
@@ -74,7 +79,7 @@ def fit_max_len(recipe: Recipe) -> Recipe:
     return recipe.updated({"data.max_len": context})
 
 
-def check_ids(corpus: Corpus, config: Any, whose: str) -> None:
+def check_ids(corpus: Corpus, config: PreTrainedConfig, whose: str) -> None:
     """Refuses ids beyond the embedding. `largest_id` is only a bound, so the examples have the last word."""
     if corpus.largest_id < (rows := config.get_text_config().vocab_size):
         return

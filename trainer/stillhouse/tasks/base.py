@@ -90,7 +90,7 @@ class Task(ABC):
         """The parts of `corpus` that are trained on, and how much of each."""
         return shares(self.corpus, [source.weight for source in self.recipe.data.sources])
 
-    def loss_settings(self) -> list[Any]:
+    def loss_settings(self) -> list[object]:
         """Whatever decides a validation's loss, beside the examples and the weights."""
         others = {*schema.Recipe.model_fields, *self.recipe.foreign_sections}
         return [self.recipe.task, self.recipe.model_dump(mode="json", exclude=others)]
@@ -114,7 +114,7 @@ class Task(ABC):
         """Turns gradient checkpointing on. This may also come in the middle of a run."""
         raise UserError(f"{self.recipe.task} has no gradient checkpointing; set train.gradient_checkpointing=false")
 
-    def run_stages(self, prepared: Prepared, ranks: Ranks) -> dict[str, Any]:
+    def run_stages(self, prepared: Prepared, ranks: Ranks) -> dict[str, object]:
         """Runs the task's own stages, on all ranks. Returns what it chose for keys that were `auto`."""
         return {}
 

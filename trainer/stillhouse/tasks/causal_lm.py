@@ -1,11 +1,13 @@
 """What the language-model tasks share: next-token prediction, with a weight per token."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -27,6 +29,9 @@ from stillhouse.tasks import student
 from stillhouse.tasks.base import Measure, Metrics, Output, Task
 from stillhouse.tasks.generation import TextGenerator
 from stillhouse.tasks.inputs import GENERATION_CONFIG, VOCAB_MAP, Inputs
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 class NextToken(nn.Module):
@@ -91,7 +96,7 @@ class CausalLm(Task):
         self._plain_attention = attention.attention_of(model)
         self.module = NextToken(model.eval(), self.chunk_loss)
 
-    def _load(self) -> Any:
+    def _load(self) -> PreTrainedModel:
         spec = self.recipe.model
         # bitsandbytes quantizes weights on the device that they are loaded to.
         placement = {"device_map": {"": self.device}} if spec.quantize or loading.is_quantized(self.config) else {}

@@ -1,6 +1,8 @@
 """What all tasks do alike with the model that they train."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -11,6 +13,9 @@ from stillhouse.models import loading, locate
 from stillhouse.recipe.schema import Model, Recipe
 from stillhouse.stages.tokens import config_of, open_tokenizer
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedTokenizerFast
+
 
 def require_model(recipe: Recipe) -> None:
     if not (recipe.model.name or recipe.model.config):
@@ -19,7 +24,7 @@ def require_model(recipe: Recipe) -> None:
         )
 
 
-def own_tokenizer(recipe: Recipe) -> Any:
+def own_tokenizer(recipe: Recipe) -> PreTrainedTokenizerFast | None:
     """The student's, or None if it has none."""
     spec = recipe.model
     if spec.name:
@@ -37,7 +42,7 @@ def require_weights(spec: Model, fingerprint: str | None) -> None:
         locate.require_weights(locate.fetch_model(spec), fingerprint)
 
 
-def student_config(recipe: Recipe, tokenizer: Any, vocabulary: int) -> Any:
+def student_config(recipe: Recipe, tokenizer: PreTrainedTokenizerFast, vocabulary: int) -> PreTrainedConfig:
     """The tokenizer and the vocabulary's size matter only to a model that starts from random weights."""
     require_model(recipe)
     if recipe.model.config is not None:
@@ -51,7 +56,7 @@ def student_config(recipe: Recipe, tokenizer: Any, vocabulary: int) -> Any:
     return config
 
 
-def ordinary_tokens(tokenizer: Any) -> dict[str, int]:
+def ordinary_tokens(tokenizer: PreTrainedTokenizerFast) -> dict[str, int]:
     """The vocabulary without added tokens, in which models of one family differ."""
     added = tokenizer.added_tokens_decoder
     return {token: i for token, i in tokenizer.get_vocab().items() if i not in added}
@@ -65,13 +70,13 @@ def refuse_vocabulary(recipe: Recipe, detail: str) -> UserError:
     )
 
 
-def vocabulary_difference(teacher: Any, student: Any) -> str | None:
+def vocabulary_difference(teacher: PreTrainedTokenizerFast, student: PreTrainedTokenizerFast) -> str | None:
     ours = student.get_vocab()
     wrong = [(i, token) for token, i in ordinary_tokens(teacher).items() if ours.get(token) != i]
     return f"{len(wrong):,} tokens differ; the teacher's id {min(wrong)[0]} is {min(wrong)[1]!r}" if wrong else None
 
 
-def check_context(corpus: Corpus, config: Any) -> None:
+def check_context(corpus: Corpus, config: PreTrainedConfig) -> None:
     if (context := loading.context_length(config)) and corpus.longest > context:
         raise UserError(
             f"the longest example has {corpus.longest} tokens, and the model reads at most {context}; "

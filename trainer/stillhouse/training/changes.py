@@ -1,11 +1,11 @@
 """Which changes to a recipe, its inputs or the hardware a resume may go through with."""
 
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 from pydantic_core import to_jsonable_python
 
-from stillhouse.engine.checkpoints import Checkpoint, Checkpoints
+from stillhouse.engine.checkpoints import Checkpoint, Checkpoints, Fingerprints, Hardware
 from stillhouse.engine.launch_config import Launch
 from stillhouse.engine.ranks import Ranks
 from stillhouse.engine.schedule import Schedule
@@ -13,17 +13,15 @@ from stillhouse.errors import UserError
 from stillhouse.recipe.roles import Affects, fields, role_of
 from stillhouse.recipe.schema import Recipe, flatten
 
-Fingerprints = dict[str, str | None]  # of the data, and of the pretrained weights
 
-
-def hardware(ranks: Ranks) -> dict[str, Any]:
+def hardware(ranks: Ranks) -> Hardware:
     cuda = ranks.device.type == "cuda"
     device = torch.cuda.get_device_name(ranks.device) if cuda else f"CPU ({torch.backends.cpu.get_cpu_capability()})"
     devices = ", ".join(sorted(set(ranks.gather(device))))
     return {"device": devices, "ranks": ranks.size, "back end": Launch.of(ranks).back_end}
 
 
-def earlier_choices(recipe: Recipe, checkpoint: Checkpoint, hardware_now: dict[str, Any]) -> dict[str, Any]:
+def earlier_choices(recipe: Recipe, checkpoint: Checkpoint, hardware_now: Hardware) -> dict[str, object]:
     """What the checkpoint's run chose for the keys that are `auto`, if the hardware is the same."""
     if hardware_now != checkpoint.info["hardware"]:
         return {}
@@ -32,8 +30,8 @@ def earlier_choices(recipe: Recipe, checkpoint: Checkpoint, hardware_now: dict[s
     return {key: old[key] for key in automatic if role_of(recipe, key).affects == Affects.ROUNDING}
 
 
-def _changed(old: dict[str, Any], new: dict[str, Any]) -> dict[str, str]:
-    return {key: f"{key}: {old.get(key)} -> {new.get(key)}" for key in old | new if old.get(key) != new.get(key)}
+def _changed(old: Mapping[str, object], new: Mapping[str, object]) -> dict[str, str]:
+    return {key: f"{key}: {old.get(key)} -> {new.get(key)}" for key in {**old, **new} if old.get(key) != new.get(key)}
 
 
 def _recipe_changes(recipe: Recipe, checkpoint: Checkpoint, affects: Affects) -> dict[str, str]:
@@ -96,6 +94,6 @@ def refuse(found: list[str], checkpoint: Checkpoint) -> UserError:
     )
 
 
-def rounding_changes(recipe: Recipe, now: dict[str, Any], checkpoint: Checkpoint) -> list[str]:
+def rounding_changes(recipe: Recipe, now: Hardware, checkpoint: Checkpoint) -> list[str]:
     settings = _recipe_changes(recipe, checkpoint, Affects.ROUNDING).values()
     return [*_changed(checkpoint.info["hardware"], now).values(), *settings]

@@ -1,11 +1,9 @@
 """Choosing the settings that the recipe left open. Each function returns a recipe with more of them decided."""
 
-from typing import Any
-
 from stillhouse import console
 from stillhouse.corpus.examples import Sample
 from stillhouse.engine.backends.choice import require_support
-from stillhouse.engine.checkpoints import Checkpoint
+from stillhouse.engine.checkpoints import Checkpoint, Hardware
 from stillhouse.engine.launch_config import Launch
 from stillhouse.engine.meters import release_memory
 from stillhouse.engine.precision import native_precision
@@ -56,7 +54,7 @@ def fit_validation(recipe: Recipe, task: Task, steps: int, windows: int | None) 
     return recipe.updated({"train.eval_every": interval})
 
 
-def fit_device(recipe: Recipe, ranks: Ranks, hardware: dict[str, Any], checkpoint: Checkpoint | None) -> Recipe:
+def fit_device(recipe: Recipe, ranks: Ranks, hardware: Hardware, checkpoint: Checkpoint | None) -> Recipe:
     """Chooses the precision and the threads. On a checkpoint's hardware, all of its choices hold."""
     if checkpoint:
         recipe = recipe.updated(changes.earlier_choices(recipe, checkpoint, hardware))

@@ -3,12 +3,12 @@
 import time
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from stillhouse import console
 from stillhouse.corpus.sampler import Sampler
 from stillhouse.engine.backends.plain import Backend
-from stillhouse.engine.checkpoints import Checkpoints, NamedStates, Stateful
+from stillhouse.engine.checkpoints import Checkpoints, NamedStates, RunInfo, Stateful
 from stillhouse.engine.meters import reset_peak_memory
 from stillhouse.engine.schedule import Schedule
 from stillhouse.engine.signals import stop_requests
@@ -17,10 +17,21 @@ from stillhouse.health.guard import Guard
 from stillhouse.health.logbook import Logbook
 from stillhouse.health.trends import Trends
 from stillhouse.recipe.schema import Recipe, flatten
-from stillhouse.tasks.base import Task
+from stillhouse.tasks.base import Metrics, Task
 from stillhouse.training.shrinking import Shrinker
 from stillhouse.training.step import Stepper
 from stillhouse.training.validation import Validations, validate
+
+
+class Summary(TypedDict):
+    """What summary.json holds."""
+
+    step: int
+    steps: int
+    finished: bool
+    val: Metrics
+    val_at_start: Metrics
+    health: Metrics
 
 
 class Loop:
@@ -31,7 +42,7 @@ class Loop:
         sampler: Sampler,
         schedule: Schedule,
         shrinker: Shrinker,
-        info: dict[str, Any],
+        info: RunInfo,
     ) -> None:
         """`info` goes into every checkpoint unchanged."""
         self.shrinker = shrinker
@@ -102,7 +113,7 @@ class Loop:
         self._require_an_update()  # a checkpoint may already be at the last step
         return True
 
-    def summary(self, val: dict[str, Any]) -> dict[str, Any]:
+    def summary(self, val: Metrics) -> Summary:
         return {
             "step": self.step,
             "steps": self.schedule.steps,
@@ -119,7 +130,7 @@ class Loop:
                 "mend the examples that the warnings name, or train in a wider precision"
             )
 
-    def validate(self) -> dict[str, Any]:
+    def validate(self) -> Metrics:
         return self.shrinker.retrying(
             lambda: validate(self.task, self.ranks, self.backend.computing(), self.shrinker.tokens)
         )
@@ -136,7 +147,7 @@ class Loop:
         minutes = self.recipe.checkpoint.minutes
         return bool(minutes and time.monotonic() - self._saved_at >= 60 * minutes)
 
-    def _record(self, row: dict[str, Any], seconds: float) -> dict[str, Any]:
+    def _record(self, row: dict[str, float], seconds: float) -> dict[str, float]:
         row |= {"step_ms": 1000 * seconds, "tokens_per_s": row["tokens"] / seconds, "epoch": self.sampler.epoch}
         row |= self.trends.add(row)
         if self.logbook:
@@ -146,7 +157,8 @@ class Loop:
     def _end_epoch(self) -> None:
         epoch = int(self.sampler.epoch)
         summary = self.trends.end_epoch(epoch, self.step)
-        if len(str(epoch).rstrip("0")) == 1:  # small data goes round hundreds of times: 1 to 10, 20, 30 and so on
+        is_round = len(str(epoch).rstrip("0")) == 1  # 1 to 10, 20, 30 and so on
+        if is_round:  # small data goes round hundreds of times
             console.say(summary)
 
     def _validate(self) -> None:
@@ -158,14 +170,14 @@ class Loop:
             console.say(f"Validation at step {self.step}: {', '.join(shown[:4])}")
 
     def _save(self, needed: bool) -> None:
-        """A save that is not needed waits out a run of skipped steps, which may be about to end the job."""
+        """Unless it is `needed`, nothing is saved during a run of skipped steps, which may be about to end the job."""
         if self.guard.memory.skips_in_a_row and not needed:
             return
         if self.backend.count_non_finite() > self._non_finite_at_start:
             raise Failure(f"step {self.step} left NaN or inf in the weights, so it was not saved; lower optim.lr")
         if self.logbook:
             self.logbook.sync()
-        facts = {
+        facts: RunInfo = {
             "step": self.step,
             "schedule": asdict(self.schedule),
             "val_loss": self.validations.at(self.step).get("loss"),

@@ -129,7 +129,7 @@ class Estimate:
     def remedy(self) -> str:
         recipe, ways = self.recipe, []
         if not self.launch.offload and not recipe.model.lora:
-            switch = " optim.name=adamw" * (recipe.optim.name != "adamw")
+            switch = "" if recipe.optim.name == "adamw" else " optim.name=adamw"
             ways.append(
                 "keep the optimizer in host memory: accelerate launch --config_file "
                 f"accelerate_configs/zero2_offload.yaml {console.arguments()}{switch}"

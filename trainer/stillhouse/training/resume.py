@@ -4,20 +4,18 @@ import shutil
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from stillhouse import console, ownership, storage
 from stillhouse.corpus.sampler import Sampler
 from stillhouse.engine import generators
-from stillhouse.engine.checkpoints import Checkpoint, Checkpoints, open_checkpoint
+from stillhouse.engine.checkpoints import Checkpoint, Checkpoints, Fingerprints, RunInfo, open_checkpoint
 from stillhouse.engine.ranks import Ranks
 from stillhouse.engine.schedule import Schedule
 from stillhouse.errors import UserError
 from stillhouse.health.logbook import LOG, METRICS
 from stillhouse.recipe.schema import Recipe
 from stillhouse.training import changes
-from stillhouse.training.changes import Fingerprints
-from stillhouse.training.loop import Loop
+from stillhouse.training.loop import Loop, Summary
 
 
 def find_candidates(recipe: Recipe, ranks: Ranks) -> list[Checkpoint]:
@@ -153,15 +151,15 @@ def warn_of_changes(recipe: Recipe, fingerprints: Fingerprints, schedule: Schedu
         console.warn("going on although the run has changed:" + "".join(f"\n  {line}" for line in found))
 
 
-def has_other_data(checkpoint: Checkpoint, info: dict[str, Any]) -> bool:
+def has_other_data(checkpoint: Checkpoint, info: RunInfo) -> bool:
     """Then the data is read from its start, and `train.epochs` counts from there."""
     old = checkpoint.info
     return old["fingerprints"]["data"] != info["fingerprints"]["data"] or old["shares"] != info["shares"]
 
 
 def finished_summary(
-    recipe: Recipe, schedule: Schedule, checkpoint: Checkpoint | None, info: dict[str, Any]
-) -> dict[str, Any] | None:
+    recipe: Recipe, schedule: Schedule, checkpoint: Checkpoint | None, info: RunInfo
+) -> Summary | None:
     """The run's summary, if there is nothing left to train or to export."""
     out = Path(recipe.out)
     if not checkpoint or checkpoint.run != out.resolve() or checkpoint.step < schedule.steps:
@@ -210,7 +208,7 @@ def restore(loop: Loop, checkpoint: Checkpoint) -> None:
     if recipe.train.epochs and recipe.checkpoint.allow_changes:  # the count of steps assumed an unchanged run
         loop.schedule = Schedule.of(recipe.optim, loop.step + loop.sampler.steps_left())
     generators.seed_rank(recipe.seed, ranks.rank, loop.step)
-    if ranks.rank < old["hardware"]["ranks"]:
+    if ranks.rank < int(old["hardware"]["ranks"]):
         checkpoint.restore_generators(ranks.rank, ranks.device)
 
     console.say(f"Resuming from {checkpoint.folder}")

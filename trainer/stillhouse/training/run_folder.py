@@ -83,7 +83,7 @@ def open_record(loop: Loop, checkpoint: Checkpoint | None) -> None:
             loop.checkpoints.prune(recipe.checkpoint, loop.branch_step)  # a kill may have come just after a save
             ownership.remove(out / "summary.json")
             write_recipe(recipe)
-            group = f"{recipe.task}-{loop.info['fingerprints']['data'][:8]}"
+            group = f"{recipe.task}-{loop.task.corpus.fingerprint[:8]}"
             origin = checkpoint.run if checkpoint else None
             loop.logbook = logbook.Logbook(recipe, loop.info["wandb_id"], group, loop.step, origin)
 

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from stillhouse import console, storage
 from stillhouse.engine import launch_config
+from stillhouse.engine.checkpoints import Hardware
 from stillhouse.engine.meters import is_out_of_memory, release_memory
 from stillhouse.engine.ranks import Ranks
 from stillhouse.errors import Failure, UserError
@@ -20,7 +21,7 @@ TOKENS, CHECKPOINTING = "train.micro_batch_tokens", "train.gradient_checkpointin
 class Shrinker:
     """Holds the run's recipe as it is now. Neither of the two settings that it changes affects a step's examples."""
 
-    def __init__(self, task: Task, recipe: Recipe, asked: Train, ranks: Ranks, hardware: dict[str, Any]) -> None:
+    def __init__(self, task: Task, recipe: Recipe, asked: Train, ranks: Ranks, hardware: Hardware) -> None:
         """`asked` is the section as the user wrote it, which says what is `auto`."""
         self.task, self.recipe, self.ranks, self.hardware = task, recipe, ranks, hardware
         self.has_shrunk = False

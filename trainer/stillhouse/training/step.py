@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -25,15 +25,16 @@ from stillhouse.health.updates import UpdateSample
 from stillhouse.tasks.base import Output, Task
 from stillhouse.training.shrinking import Shrinker
 
+T = TypeVar("T")
 # What each rank tells the others in every step, in one collective with the gradient's sums.
 SHARED = ("loss_sum", "weight", "tokens", "forward_ms", "compute_ms", "peak_memory_mib", *METRICS, "stop", "save")
 
 
 @dataclass
 class Outcome:
-    row: dict[str, Any]
-    stop: bool  # whether any rank was asked to
-    save: bool
+    row: dict[str, float]
+    stop: bool  # whether any rank wants to stop
+    save: bool  # or to save
 
 
 @dataclass
@@ -155,8 +156,11 @@ class Stepper:
                 work.outputs.append((batch, output._replace(loss=output.loss.detach())))
         return work
 
-    def _counted(self, items: list[Any]) -> list[Any]:
-        """This rank's part of what goes with `backend.pieces`. Under DDP all have everything, and share the work."""
+    def _counted(self, items: list[T]) -> list[T]:
+        """Of a list with an item for each of `backend.pieces`, the items that this rank adds to the statistics.
+
+        Under ZeRO a rank has only its own pieces. Under DDP each has all of them, so they divide the work.
+        """
         if self.backend.sharded:
             return items
         # Neighbours stay together, since a layer's gradients are summed in one go.
@@ -164,7 +168,7 @@ class Stepper:
         return items[start:stop]
 
     def _exchange(self, work: Work, scale: float, requests: dict[str, Callable[[], bool]]) -> Reduced:
-        """This is where a GPU is waited for."""
+        """Sums this rank's part of the gradient, and gathers that from all ranks. It waits for the GPU."""
         backend, sums = self.backend, GradientSums(len(self.layers), scale)
         for piece, gradient in self._counted(list(zip(backend.pieces, backend.gradients(), strict=True))):
             sums.add(self.layers.of_parameter[piece.index], gradient)

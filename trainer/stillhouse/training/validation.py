@@ -72,7 +72,7 @@ def default_interval(usual: int, steps: int, batch_tokens: int, examples: Exampl
 
 
 def validate(
-    task: Task, ranks: Ranks, computing: AbstractContextManager[Any], budget: int, thorough: bool = False
+    task: Task, ranks: Ranks, computing: AbstractContextManager[object], budget: int, thorough: bool = False
 ) -> Metrics:
     """In micro-batches of `budget` tokens, inside the back end's context for `computing`."""
     task.module.eval()

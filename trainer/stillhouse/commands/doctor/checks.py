@@ -67,7 +67,7 @@ def _checking(what: str) -> Iterator[None]:
 def _workshop(ranks: Ranks) -> Iterator[Path]:
     """A temporary folder with the tiny models. Several machines share the working directory, but not /tmp."""
     with ExitStack() as stack:
-        folder = None
+        folder = Path()
         with _checking("making the tiny models"), ranks.together("writing them"):
             if ranks.main:
                 parent = None if ranks.on_one_machine else Path.cwd()

@@ -48,10 +48,10 @@ class Backend:
         # tensors.py saves the trainable weights itself, in a form that every back end reads.
         self.accelerator.register_save_state_pre_hook(lambda models, weights, folder: weights.clear())
 
-    def computing(self) -> AbstractContextManager[Any]:
+    def computing(self) -> AbstractContextManager[object]:
         return autocast(self.ranks.device, self.dtype)
 
-    def accumulating(self, last: bool) -> AbstractContextManager[Any]:
+    def accumulating(self, last: bool) -> AbstractContextManager[object]:
         """Surrounds one micro-batch's forward and backward pass."""
         return nullcontext() if last else self.accelerator.no_sync(self.wrapped)
 

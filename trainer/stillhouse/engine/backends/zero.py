@@ -50,10 +50,10 @@ class ZeroBackend(Backend):
         self.zero.check_overflow = lambda **_: setattr(self.zero, "overflow", self._skip)
         self.wrapped.save_checkpoint = lambda *_: None
 
-    def computing(self) -> AbstractContextManager[Any]:
+    def computing(self) -> AbstractContextManager[object]:
         return nullcontext()
 
-    def accumulating(self, last: bool) -> AbstractContextManager[Any]:
+    def accumulating(self, last: bool) -> AbstractContextManager[object]:
         self.wrapped.set_gradient_accumulation_boundary(last)
         return nullcontext()
 

@@ -1,10 +1,12 @@
 """A student and an adapter that stand in for the teacher's hidden states."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -33,6 +35,9 @@ from stillhouse.tasks.distill_hidden.module import EncoderLoss
 from stillhouse.tasks.distill_hidden.recipe import DistillHiddenRecipe
 from stillhouse.tasks.distill_hidden.ridge import VERSION, fit_ridge, fitted_tensors
 from stillhouse.tasks.inputs import Inputs
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
 KEPT_META = ("width", "teacher", "prompts", "mean", "std", "norm_floor")
 # They take the place of those until the teacher has run.
@@ -92,7 +97,7 @@ class DistillHidden(Task):
         mean_size = sum(map(special.size, range(len(special)))) / len(special)
         return [*mix, Share(special, range(len(special)), examples * mean_size)]
 
-    def loss_settings(self) -> list[Any]:
+    def loss_settings(self) -> list[object]:
         assert self._cache
         meta, adapter = self._cache.meta, self.recipe.adapter
         teacher = meta["identity"].get("weights") or meta["fingerprint"]
@@ -131,7 +136,7 @@ class DistillHidden(Task):
         targets = agreement.Targets.of(self._targets, self.device)
         self.module = EncoderLoss(adapter, model, recipe.trains_student, recipe.adapter, targets)
 
-    def _load_student(self) -> Any:
+    def _load_student(self) -> PreTrainedModel:
         spec = self.recipe.model
         dtype = student.weights_dtype(self.recipe, trained=self.recipe.adapter.train_student and not spec.lora)
         if not spec.name:
@@ -149,7 +154,7 @@ class DistillHidden(Task):
         if self.recipe.trains_student:
             trainable.recompute_activations(self.module.tower)
 
-    def run_stages(self, prepared: Prepared, ranks: Ranks) -> dict[str, Any]:
+    def run_stages(self, prepared: Prepared, ranks: Ranks) -> dict[str, object]:
         recipe, wanted = self.recipe, self.recipe.adapter.cache_features
         if prepared.cache and wanted and recipe.can_cache_features:
             layers = recipe.adapter.layers
@@ -215,7 +220,7 @@ class DistillHidden(Task):
         )
 
 
-def _guess_tokenizer(prepared: Prepared, cache: TargetCache) -> Any:
+def _guess_tokenizer(prepared: Prepared, cache: TargetCache) -> PreTrainedTokenizerFast:
     """For a `.pt` cache that has none: the teacher's if it is on this disk, and else the student's."""
     teacher = prepared.recipe.teacher
     if place := locate.local_tokenizer(teacher):

@@ -1,7 +1,9 @@
 """The teacher's whole next-token distribution, from its cached hidden states and its head."""
 
+from __future__ import annotations
+
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -20,6 +22,9 @@ from stillhouse.tasks import student
 from stillhouse.tasks.causal_lm import CausalLm
 from stillhouse.tasks.distill_logits.recipe import DistillLogitsRecipe
 from stillhouse.tasks.inputs import Inputs
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
 
 LOGIT_BUFFERS = {"forward_kl": 5, "reverse_kl": 6, "jsd": 9}
 
@@ -48,7 +53,7 @@ class DistillLogits(CausalLm):
         student.check_context(corpus, self.config)
         return corpus
 
-    def loss_settings(self) -> list[Any]:
+    def loss_settings(self) -> list[object]:
         return [*super().loss_settings(), self._cache and self._cache.meta["identity"]["weights"]]
 
     def footprint(self, dtype: torch.dtype, autocast: bool) -> Footprint:
@@ -68,7 +73,7 @@ class DistillLogits(CausalLm):
         )
 
 
-def _trimming(recipe: Recipe, theirs: Any, ours: Any) -> VocabMap | None:
+def _trimming(recipe: Recipe, theirs: PreTrainedTokenizerFast, ours: PreTrainedTokenizerFast) -> VocabMap | None:
     """The map from the teacher's ids to a trimmed student's. None where they have the same ids."""
     difference = ours and theirs and student.vocabulary_difference(theirs, ours)
     if not difference:
@@ -78,7 +83,7 @@ def _trimming(recipe: Recipe, theirs: Any, ours: Any) -> VocabMap | None:
     return trimming
 
 
-def _exported_tokenizer(recipe: Recipe, theirs: Any) -> Any:
+def _exported_tokenizer(recipe: Recipe, theirs: PreTrainedTokenizerFast) -> PreTrainedTokenizerFast | None:
     """The student's own, but with the chat template that it has been trained on."""
     ours = student.own_tokenizer(recipe)
     if not (ours and theirs):
