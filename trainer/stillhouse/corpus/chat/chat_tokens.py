@@ -1,12 +1,14 @@
 """A chat's token ids and their loss weights."""
 
+from __future__ import annotations
+
 import json
 import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from tokenizers import AddedToken, Tokenizer
@@ -15,9 +17,13 @@ from stillhouse.corpus.chat.chats import Chat
 from stillhouse.corpus.chat.template import CHATML_MARKERS, Template
 from stillhouse.errors import BadRecord
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
 END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>")
-# Private-use characters. While the template renders, a control token typed in a message is hidden as TYPED + its
-# number. Then the template's own control tokens become REAL + their number, and the typed ones turn back into text.
+# A control token that is typed in a message must be encoded as ordinary text. Private-use characters tell it apart from
+# the template's own. While the template renders, a typed token is hidden as chr(TYPED + its number). Afterwards the
+# template's control tokens become chr(REAL + their number), and the typed ones turn back into text.
 TYPED, REAL, BREAK = 0xF0000, 0x100000, "\U0010ffe0"
 PRIVATE_USE = re.compile(f"[{chr(TYPED)}-\U0010ffff]")
 
@@ -26,27 +32,27 @@ PRIVATE_USE = re.compile(f"[{chr(TYPED)}-\U0010ffff]")
 class Rendered:
     text: str
     spans: list[tuple[int, int, float]]  # first character, end, weight
-    escaped: bool
+    escaped: bool  # whether the text has stand-ins for control tokens, so that `_Escaper` must encode it
 
 
 class ChatEncoder:
-    def __init__(self, tokenizer: Any, counts: Counter[str]) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerFast, counts: Counter[str]) -> None:
         self.template, self.counts = Template(tokenizer), counts
         self.backend = tokenizer.backend_tokenizer
         self.endings = tuple(filter(None, (*END_OF_TEXT, tokenizer.eos_token, self.template.end_marker)))
-        # Markers that the tokenizer spells with several ordinary tokens can be forged just the same.
+        # A message could also forge a marker that the tokenizer spells with several ordinary tokens.
         spelled = CHATML_MARKERS if self.template.end_marker in CHATML_MARKERS else ()
         self.controls = sorted({*self.template.controls, *spelled}, key=lambda token: (-len(token), token))
         self._numbers = {token: number for number, token in enumerate(self.controls)}
         self._any_control = re.compile("|".join(map(re.escape, self.controls)) or "(?!)")
 
     def render(self, chat: Chat, count: bool = True) -> Rendered:
+        """Renders a chat and finds its trained spans. With `count`, anything unusual is added to `counts`."""
         counts = self.counts if count else Counter()
         messages, weights = [dict(message) for message in chat.messages], list(chat.weights)
         for turn, message in enumerate(messages):
             if message["role"] == "assistant":
-                while ending := next((end for end in self.endings if message["content"].rstrip().endswith(end)), None):
-                    message["content"] = message["content"].rstrip().removesuffix(ending)
+                message["content"] = self._without_endings(message["content"])
                 if not (message["content"].strip() or message.keys() & {"tool_calls", "reasoning_content"}):
                     counts["empty assistant turns"] += 1
                     weights[turn] = 0.0
@@ -62,12 +68,12 @@ class ChatEncoder:
         counts["control tokens encoded as text"] += len(typed)
         chat = self.template.adapt(Chat(messages, weights, tools))
         text = self.template.render(chat.messages, chat.tools)
-        spans = [(*self.template.span(chat, text, turn), weight) for turn, weight in enumerate(chat.weights) if weight]
-        for message in (message for message, weight in zip(chat.messages, chat.weights, strict=True) if weight):
-            parts = (message.get(name, "").strip() for name in ("content", "reasoning_content"))
-            counts["trained turns that the chat template shortens or rewrites"] += any(
-                part not in text for part in parts
-            )
+        trained = [(turn, weight) for turn, weight in enumerate(chat.weights) if weight]
+        spans = [(*self.template.span(chat, text, turn), weight) for turn, weight in trained]
+        for turn, _ in trained:
+            parts = (chat.messages[turn].get(name, "").strip() for name in ("content", "reasoning_content"))
+            is_rewritten = any(part not in text for part in parts)
+            counts["trained turns that the chat template shortens or rewrites"] += is_rewritten
         if typed:
             if PRIVATE_USE.search(json.dumps(written, ensure_ascii=False, default=str)):
                 raise BadRecord("the chat has both a control token and characters from U+F0000 on; remove either")
@@ -76,8 +82,17 @@ class ChatEncoder:
             text = swap(text)
         return Rendered(text, spans, bool(typed))
 
+    def _without_endings(self, content: str) -> str:
+        """Strips the end markers that the data wrote after an answer, since the template adds its own."""
+        while True:
+            stripped = content.rstrip()
+            ending = next((end for end in self.endings if stripped.endswith(end)), None)
+            if not ending:
+                return content
+            content = stripped.removesuffix(ending)
+
     def encode(self, batch: list[Rendered]) -> list[tuple[list[int], np.ndarray]]:
-        """Ids and weights. A token is trained if any of it lies in a span."""
+        """Each chat's ids and loss weights, both [L]. A token is trained if any of it lies in a span."""
         results = []
         encodings = self.backend.encode_batch([chat.text for chat in batch], add_special_tokens=False)
         for chat, encoding in zip(batch, encodings, strict=True):
@@ -91,7 +106,7 @@ class ChatEncoder:
         return results
 
     @cached_property
-    def escaper(self) -> "_Escaper":
+    def escaper(self) -> _Escaper:
         return _Escaper(self.backend, self.controls)
 
 
@@ -112,15 +127,18 @@ class _Escaper:
         self._real_ids = {self.plain.token_to_id(char): real[text][0] for text, char in self._stand_ins.items()}
         self._typed = {}
         for number, text in enumerate(controls):
-            # Where the plain text has the very ids of the real marker, a break inside it forces other ones.
+            # If a typed marker would get the same ids as the real one, a BREAK between its characters forces other ids.
             same = text not in real or real[text][0] in self.plain.encode(text, add_special_tokens=False).ids
             self._typed[TYPED + number] = BREAK.join(text) if same else text
 
     def swap(self, text: str) -> str:
+        """Replaces the real control tokens with their stand-ins, and turns the hidden typed ones back into text."""
         return self._any_real.sub(lambda match: self._stand_ins[match.group()], text).translate(self._typed)
 
     def encode(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        encoding, gap = self.plain.encode(text, add_special_tokens=False), self.plain.token_to_id(BREAK)
+        """The ids and character offsets of a swapped text, with the real ids for stand-ins and without the BREAKs."""
+        encoding = self.plain.encode(text, add_special_tokens=False)
+        gap = self.plain.token_to_id(BREAK)
         kept = [
             (self._real_ids.get(i, i), span) for i, span in zip(encoding.ids, encoding.offsets, strict=True) if i != gap
         ]

@@ -1,4 +1,4 @@
-"""The shapes in which people store chats, read into one."""
+"""Reads the common formats of chat data into one `Chat`."""
 
 import math
 from dataclasses import dataclass, field
@@ -28,16 +28,15 @@ class Chat:
 
 
 def parse_record(record: Record, source: Source) -> Chat | str:
-    """A chat, or plain text. Columns that the recipe names come first; otherwise the keys decide."""
+    """Reads a record as a chat or as plain text, from the columns that the recipe names, or else by its keys."""
     named = {role: column(record, name) for role, name in source.columns.items()}
     if "text" in named and len(named) == 1:
         return text_of(named["text"], "text")
     if "messages" in named:
         return _chat(named["messages"], record.fields)
     if named:
-        prompt, completion = (
-            named[part] if part in named else column(record, part) for part in ("prompt", "completion")
-        )
+        prompt = named["prompt"] if "prompt" in named else column(record, "prompt")
+        completion = named["completion"] if "completion" in named else column(record, "completion")
         return _chat(_as_turns(prompt, "user") + _as_turns(completion, "assistant"), record.fields)
 
     # Tables give every record every column, so an empty cell says nothing about the shape.
@@ -49,9 +48,9 @@ def parse_record(record: Record, source: Source) -> Chat | str:
     if "instruction" in fields and answer:
         parts = (text_of(fields.get(name), name) for name in ("instruction", "input", "context"))
         question = "\n\n".join(filter(None, parts))
-        history = [
-            turn for pair in _history(fields) for turn in _as_turns(pair[0], "user") + _as_turns(pair[1], "assistant")
-        ]
+        history = []
+        for asked, answered in _history(fields):
+            history += _as_turns(asked, "user") + _as_turns(answered, "assistant")
         return _chat(history + _as_turns(question, "user") + _as_turns(fields.get(answer), "assistant"), fields)
     if "prompt" in fields and "completion" in record.fields:
         return _chat(_as_turns(fields["prompt"], "user") + _as_turns(fields.get("completion"), "assistant"), fields)
@@ -64,36 +63,43 @@ def parse_record(record: Record, source: Source) -> Chat | str:
     )
 
 
-def _history(fields: dict[str, Any]) -> list[Any]:
+def _history(fields: dict[str, object]) -> list[list[object]]:
     pairs = _structured(fields.get("history") or [], "history")
     if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise BadRecord("history should be a list of [question, answer] pairs")
     return pairs
 
 
-def _as_turns(value: Any, role: str) -> list[Any]:
+def _as_turns(value: object, role: str) -> list[object]:
     return value if isinstance(value, list) else [{"role": role, "content": value}]
 
 
-def _structured(value: Any, what: str) -> Any:
-    """Tables, and some JSON files, hold structures as JSON text."""
-    if isinstance(value, str) and isinstance(value := parse_json(value), BadRecord):
-        raise BadRecord(f"{what}: {value}")
-    return value
+def _structured(value: object, what: str) -> object:
+    """Parses `value` if it is a string, because tables and some JSON files hold structures as JSON text."""
+    if not isinstance(value, str):
+        return value
+    parsed = parse_json(value)
+    if isinstance(parsed, BadRecord):
+        raise BadRecord(f"{what}: {parsed}")
+    return parsed
 
 
-def _chat(turns: Any, fields: dict[str, Any]) -> Chat:
+def _chat(turns: object, fields: dict[str, object]) -> Chat:
     turns = _structured(turns, "the turns")
     if not isinstance(turns, list) or not turns:
         raise BadRecord(f"expected a list of turns, found {str(turns)[:60]}")
     parsed = [_turn(turn, f"turn {number}") for number, turn in enumerate(turns, 1)]
-    if fields.get("system") and parsed[0][0]["role"] != "system":
-        parsed.insert(0, ({"role": "system", "content": text_of(fields["system"], "system")}, 0.0))
-    tools = [_function(tool, "a tool") for tool in _listed(fields.get("tools") or fields.get("functions"), "tools")]
-    return Chat([message for message, _ in parsed], [weight for _, weight in parsed], tools)
+    messages = [message for message, _ in parsed]
+    weights = [weight for _, weight in parsed]
+    if fields.get("system") and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": text_of(fields["system"], "system")})
+        weights.insert(0, 0.0)
+    tools = _listed(fields.get("tools") or fields.get("functions"), "tools")
+    return Chat(messages, weights, [_function(tool, "a tool") for tool in tools])
 
 
-def _turn(turn: Any, what: str) -> tuple[Message, float]:
+def _turn(turn: object, what: str) -> tuple[Message, float]:
+    """A turn's message and its loss weight, which by default is 1 for the assistant and 0 for other roles."""
     if not isinstance(turn, dict):
         raise BadRecord(f"{what} should be an object with a role and content, but is {str(turn)[:60]!r}")
     turn = lower_keys(turn)
@@ -104,14 +110,16 @@ def _turn(turn: Any, what: str) -> tuple[Message, float]:
     if not calls and not turn.keys() & {"content", "value"}:
         raise BadRecord(f"{what} has no content; its keys are {', '.join(turn)}")
 
-    message: Message = {"role": ROLE_OF[written.lower()], "content": _content(_first(turn, "content", "value"), what)}
+    content = _content(_first(turn, "content", "value"), what)
+    message: Message = {"role": ROLE_OF[written.lower()], "content": content}
     if written.lower() == "function_call":
         calls, message["content"] = message["content"], ""
-    if calls := _listed(calls, f"{what}'s tool call"):
+    calls = _listed(calls, f"{what}'s tool call")
+    if calls:
         message["tool_calls"] = [_call(call, f"{what}'s tool call") for call in calls]
-    message |= {
-        name: text_of(turn[name], name) for name in ("name", "tool_call_id", "reasoning_content") if turn.get(name)
-    }
+    for name in ("name", "tool_call_id", "reasoning_content"):
+        if turn.get(name):
+            message[name] = text_of(turn[name], name)
 
     given = _first(turn, *WEIGHT_KEYS)
     try:
@@ -127,7 +135,7 @@ def _first(fields: dict[str, Any], *names: str) -> Any:
     return next((fields[name] for name in names if fields.get(name) is not None), None)
 
 
-def _content(content: Any, what: str) -> str:
+def _content(content: object, what: str) -> str:
     if not isinstance(content, list):
         return text_of(content, f"{what}'s content")
     parts = [lower_keys(part) if isinstance(part, dict) else {"text": part} for part in content]
@@ -139,12 +147,12 @@ def _content(content: Any, what: str) -> str:
     return "".join(text_of(_first(part, "text", "value"), f"a part of {what}") for part in parts)
 
 
-def _listed(value: Any, what: str) -> list[Any]:
+def _listed(value: object, what: str) -> list[object]:
     value = _structured(value or [], what)
     return value if isinstance(value, list) else [value]
 
 
-def _function(item: Any, what: str) -> dict[str, Any]:
+def _function(item: object, what: str) -> dict[str, Any]:
     """A tool or a call in OpenAI's present form, {"type": "function", "function": {"name": ...}}."""
     item = _structured(item, what)
     outer = lower_keys(item) if isinstance(item, dict) else {}
@@ -155,7 +163,7 @@ def _function(item: Any, what: str) -> dict[str, Any]:
     return {**identity, "type": "function", "function": lower_keys(function)}
 
 
-def _call(item: Any, what: str) -> dict[str, Any]:
+def _call(item: object, what: str) -> dict[str, Any]:
     call = _function(item, what)
     # Chat templates expect arguments as a mapping, and would quote JSON text a second time.
     arguments = _structured(call["function"].get("arguments") or {}, f"{what} arguments")

@@ -24,7 +24,9 @@ SUPPORTED = f"{', '.join(FORMATS)}, also as {', '.join(COMPRESSIONS)}"
 
 def format_of(path: Path) -> str:
     """The file's suffix, less that of its compression."""
-    return (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
+    if path.suffix.lower() in COMPRESSIONS:
+        path = path.with_suffix("")
+    return path.suffix.lower()
 
 
 def is_streamed(source: Source) -> bool:
@@ -54,14 +56,14 @@ def find_files(source: Source) -> list[Path]:
         return [path]
     if not is_available(source):
         near = get_close_matches(str(path), map(str, path.parent.glob("*")), 1)
-        raise UserError(
-            f"data.sources: {path} does not exist"
-            + (f"; did you mean {near[0]}?" if near else f" (looked from {Path.cwd()})")
-        )
+        hint = f"; did you mean {near[0]}?" if near else f" (looked from {Path.cwd()})"
+        raise UserError(f"data.sources: {path} does not exist{hint}")
     if not path.exists() and is_streamed(source):
         return []
     matches = [path] if path.is_dir() else [Path(match) for match in glob.glob(source.path, recursive=True)]
-    found = [file for match in matches for file in (_walk(match) if match.is_dir() else [match])]
+    found = []
+    for match in matches:
+        found += _walk(match) if match.is_dir() else [match]
     files = sorted({file for file in found if format_of(file) in FORMATS and file.is_file()})
     if not files:
         raise UserError(f"data.sources: {path} holds no file that we read ({SUPPORTED})")
@@ -74,7 +76,7 @@ def _walk(folder: Path) -> list[Path]:
 
 
 def open_text(path: Path) -> TextIO:
-    """Decompressed, decoded and with plain newlines. Bytes that are not UTF-8 become lone surrogates."""
+    """Opens a file as text, whatever its compression, encoding and newlines. Invalid UTF-8 becomes lone surrogates."""
     opener = COMPRESSIONS.get(path.suffix.lower(), open)
     with opener(path, "rb") as file:
         head = file.read(256)
@@ -82,7 +84,7 @@ def open_text(path: Path) -> TextIO:
         encoding = "utf-32"
     elif head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         encoding = "utf-16"
-    elif head.count(0) > len(head) / 4:
+    elif head.count(0) > len(head) / 4:  # so many zero bytes mean UTF-16 without a byte-order mark
         encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
     else:
         encoding = "utf-8-sig"

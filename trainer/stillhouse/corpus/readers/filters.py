@@ -7,7 +7,7 @@ from typing import Any
 
 from stillhouse.errors import BadRecord, UserError
 
-Fields = dict[str, Any]
+Fields = dict[str, object]
 COMPARISONS: dict[type, Callable[[Any, Any], bool]] = {
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
@@ -33,10 +33,12 @@ class Filter:
                 "and join comparisons with and, or, not"
             ) from None
 
-    def _compile(self, node: ast.expr) -> Callable[[Fields], Any]:
+    def _compile(self, node: ast.expr) -> Callable[[Fields], object]:
+        """Turns an expression into a function of a record's fields, and notes the columns that it reads."""
         match node:
             case ast.BoolOp(op, values):
-                parts, join = [self._compile(value) for value in values], all if isinstance(op, ast.And) else any
+                parts = [self._compile(value) for value in values]
+                join = all if isinstance(op, ast.And) else any
                 return lambda fields: join(part(fields) for part in parts)
             case ast.UnaryOp(ast.Not(), operand):
                 inner = self._compile(operand)
@@ -54,11 +56,11 @@ class Filter:
                 return lambda fields: _truth(fields.get(name.lower()))
             case ast.Attribute(value, name):
                 parent = self._compile(value)
-                return lambda fields: found.get(name) if isinstance(found := parent(fields), dict) else None
+                return lambda fields: _member(parent(fields), name)
         constant = ast.literal_eval(node)
         return lambda fields: constant
 
-    def _compare(self, test: Callable[[Any, Any], bool], left: Any, right: Any) -> bool:
+    def _compare(self, test: Callable[[Any, Any], bool], left: object, right: object) -> bool:
         if left is None or right is None:
             return False
         try:
@@ -67,11 +69,16 @@ class Filter:
             raise BadRecord(f"the filter {self.text!r} cannot compare {left!r} with {right!r}") from None
 
 
-def _truth(value: Any) -> Any:
+def _member(value: object, name: str) -> object:
+    return value.get(name) if isinstance(value, dict) else None
+
+
+def _truth(value: object) -> object:
+    """Reads the texts "true" and "false", in any case, as booleans. Other values pass unchanged."""
     return WORDS.get(value.lower(), value) if isinstance(value, str) and len(value) < 6 else value
 
 
-def _like(value: Any, other: Any) -> Any:
-    """Cells of a table are all text, so text that meets a number is read as one."""
+def _like(value: object, other: object) -> object:
+    """Converts text to a number if it is compared with one, because the cells of a table are all text."""
     sample = other[0] if isinstance(other, list | tuple) and other else other
     return float(value) if isinstance(value, str) and isinstance(sample, int | float) else value

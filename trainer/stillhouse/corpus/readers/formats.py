@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Literal, TextIO
 
 from stillhouse.corpus.readers.files import open_text
 from stillhouse.errors import BadRecord, UserError, first_line
@@ -21,10 +21,10 @@ USUAL_COLUMNS = {"prompt", "text", "caption", "messages", "conversations", "inst
 TOOL_KEYS = ("tools", "functions", "tool_calls", "function_call")
 SURROGATE = re.compile("[\ud800-\udfff]")
 NOT_SPACE = re.compile(r"[^\s\ufeff]")
-# The start of an indented object, or of an array of records, saved under the other name.
+# The start of an indented object, or of an array of records, in a file that is named .jsonl.
 ORDINARY_JSON = re.compile(r"\{[ \t]*\n|\[\s*(\"|\n|\{(?!\s*\"(role|from|content|value)\"))")
 
-Rows = Iterator[tuple[int, Any]]
+Rows = Iterator[tuple[int, object]]
 _decoder = json.JSONDecoder(strict=False)
 
 
@@ -32,21 +32,26 @@ def is_unicode(text: str) -> bool:
     return text.isascii() or not SURROGATE.search(text)
 
 
-def _lines(file: TextIO) -> Rows:
-    """The lines that are not blank, never holding more than the limit of one."""
+def _lines(file: TextIO) -> Iterator[tuple[int, str | BadRecord]]:
+    """The lines that are not blank. A line over MAX_RECORD is a bad record, and is never held in memory whole."""
     for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD), ""), 1):
         if len(line) == MAX_RECORD and not line.endswith("\n"):
             yield number, BadRecord(TOO_LARGE)
             while line and not line.endswith("\n"):
                 line = file.readline(MAX_RECORD)
-        elif line := line.lstrip("\ufeff").strip():  # files joined with `cat` have a byte-order mark inside
+            continue
+        line = line.lstrip("\ufeff").strip()  # files joined with `cat` have a byte-order mark inside
+        if line:
             yield number, line
 
 
-def read_lines(path: Path) -> Rows:
+def read_lines(path: Path) -> Iterator[tuple[int, str | BadRecord]]:
     with open_text(path) as file:
         for number, line in _lines(file):
-            yield number, BadRecord(NOT_UTF8) if isinstance(line, str) and not is_unicode(line) else line
+            if isinstance(line, str) and not is_unicode(line):
+                yield number, BadRecord(NOT_UTF8)
+            else:
+                yield number, line
 
 
 def read_jsonl(path: Path) -> Rows:
@@ -60,17 +65,19 @@ def read_jsonl(path: Path) -> Rows:
             yield number, line if isinstance(line, BadRecord) else parse_json(line)
 
 
-def parse_json(text: str) -> Any:
-    """The value, or a BadRecord."""
+def parse_json(text: str) -> object:
+    """Returns the parsed value, or a BadRecord that says what is wrong with it."""
     try:
         return _checked(_decoder.decode(text), text)
     except RecursionError:
         return BadRecord(TOO_DEEP)
     except ValueError as error:
-        return BadRecord(f"not valid JSON: {re.sub(r'line 1 |[(]char .*', '', str(error)).strip()}")
+        reason = re.sub(r"line 1 |[(]char .*", "", str(error)).strip()
+        return BadRecord(f"not valid JSON: {reason}")
 
 
-def _checked(value: Any, text: str) -> Any:
+def _checked(value: object, text: str) -> object:
+    """Returns `value`, which was parsed from `text`, or a BadRecord if it is too deep or not valid Unicode."""
     if text.count("{") + text.count("[") > MAX_DEPTH:
         level = [value]
         for _ in range(MAX_DEPTH):
@@ -114,7 +121,8 @@ class _JsonStream:
         self.advance(found.start() - self.at)
         return found.group()
 
-    def value(self) -> tuple[int, Any]:
+    def value(self) -> tuple[int, object]:
+        """Reads the next value, and returns it with the line that it starts on."""
         while True:
             try:
                 value, end = _decoder.raw_decode(self.buffer, self.at)
@@ -148,7 +156,7 @@ class _JsonStream:
 
 
 def read_json(path: Path) -> Rows:
-    """An array, an object, an object around an array, or several of these in a row."""
+    """Reads an array of records, one record, an object that wraps an array, or several of these in a row."""
     with open_text(path) as file:
         stream = _JsonStream(file, path)
         while first := stream.peek():
@@ -158,30 +166,40 @@ def read_json(path: Path) -> Rows:
             line, value = stream.value()
             fields = value if isinstance(value, dict) else {}
             inner = [item for key, item in fields.items() if key.lower() in WRAPPERS and isinstance(item, list)]
-            yield from ((line, item) for item in (inner[0] if len(inner) == 1 else [value]))
+            records = inner[0] if len(inner) == 1 else [value]
+            yield from ((line, record) for record in records)
 
 
 def _find_header(path: Path) -> tuple[int, str]:
     """The header's line and the delimiter. A title or comments may come before a header that has a usual column."""
     with open_text(path) as file:
         lines = enumerate(iter(lambda: file.readline(MAX_RECORD), ""), 1)
-        top = list(islice(((number, line) for number, line in lines if line.strip(" ,;\t\n")), 10)) or [(1, "")]
-    hint = re.fullmatch(r'"?sep=(.)"?\n', top[0][1])  # Excel's
-    top = top[bool(hint) :] or top
-    is_title = top[0][1].startswith("#") or not re.search(r"[^,;\t][,;\t]+[^,;\t\n]", top[0][1])
-    usual = (
-        pair for pair in top if USUAL_COLUMNS & {cell.strip('" \n').lower() for cell in re.split("[,;\t]", pair[1])}
-    )
-    number, line = next(usual, top[0]) if is_title else top[0]
-    bare = re.sub(r'"[^"]*"', "", line)
-    return number, hint[1] if hint else max("\t,;" if ".tsv" in path.name.lower() else ",;\t", key=bare.count)
+        filled = ((number, line) for number, line in lines if line.strip(" ,;\t\n"))
+        top = list(islice(filled, 10)) or [(1, "")]
+    hint = re.fullmatch(r'"?sep=(.)"?\n', top[0][1])  # Excel can name the delimiter on a first line of its own
+    if hint and len(top) > 1:
+        top = top[1:]
+    number, line = top[0]
+    is_title = line.startswith("#") or not re.search(r"[^,;\t][,;\t]+[^,;\t\n]", line)
+    if is_title:
+        number, line = next((pair for pair in top if _has_usual_column(pair[1])), top[0])
+    if hint:
+        return number, hint[1]
+    delimiters = "\t,;" if ".tsv" in path.name.lower() else ",;\t"  # the first wins a tie
+    unquoted = re.sub(r'"[^"]*"', "", line)
+    return number, max(delimiters, key=unquoted.count)
+
+
+def _has_usual_column(line: str) -> bool:
+    cells = {cell.strip('" \n').lower() for cell in re.split("[,;\t]", line)}
+    return bool(USUAL_COLUMNS & cells)
 
 
 def read_table(path: Path) -> Rows:
     """CSV or TSV. The header decides between commas, semicolons and tabs."""
     csv.field_size_limit(MAX_RECORD)
     header_line, delimiter = _find_header(path)
-    # Many TSV files use no quoting, so a quote there is text. They give themselves away by breaking its rules.
+    # Many TSV files use no quoting, so a quote there is text. We know them by the errors that parsing quotes gives.
     quoted = delimiter != "\t" or not any(isinstance(row, BadRecord) for _, row in _rows(path, delimiter, True))
 
     header: list[str] = []
@@ -201,12 +219,13 @@ def read_table(path: Path) -> Rows:
         elif any(row[len(header) :]):
             yield line, BadRecord(f"{len(row)} cells under a header of {len(header)}; quote text with {delimiter!r}")
         else:
-            yield line, dict(zip(header, chain((cell or None for cell in row), [None] * len(header)), strict=False))
+            cells = chain((cell or None for cell in row), [None] * len(header))  # empty and missing cells are None
+            yield line, dict(zip(header, cells, strict=False))
 
 
-def _rows(path: Path, delimiter: str, quoted: bool) -> Rows:
+def _rows(path: Path, delimiter: str, quoted: bool) -> Iterator[tuple[int, list[str] | BadRecord]]:
     with open_text(path) as file:
-        quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+        quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
         reader = csv.reader(file, delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=delimiter != "\t")
         while True:
             line = reader.line_num + 1
@@ -228,8 +247,11 @@ def _rows(path: Path, delimiter: str, quoted: bool) -> Rows:
                 yield line, row
 
 
-def without_fillers(value: Any, inside: bool = False) -> Any:
-    """Arrow gives every struct the keys of all the others, as nulls. In a tool or a call they would be trained on."""
+def without_fillers(value: object, inside: bool = False) -> object:
+    """Drops the nulls inside tools and tool calls. `inside` says that `value` is within one.
+
+    Arrow gives every struct the keys of all the others, as nulls, which would be rendered and trained on.
+    """
     if isinstance(value, list):
         return [without_fillers(item, inside) for item in value]
     if not isinstance(value, dict):

@@ -1,21 +1,26 @@
 """Streaming a data set through `datasets`, across dropped connections."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from stillhouse import console
 from stillhouse.corpus.readers.formats import without_fillers
 from stillhouse.errors import Failure, UserError, first_line
 from stillhouse.recipe.schema import Source
 
+if TYPE_CHECKING:
+    from datasets import IterableDataset
+
 RETRY_SECONDS = (1, 5, 15, 60, 180)
 
 
-def stream_rows(source: Source) -> Iterator[tuple[int, Any]]:
-    """(row number, record). After a failure the stream is opened again and read up to where it was."""
+def stream_rows(source: Source) -> Iterator[tuple[int, object]]:
+    """Yields (row number, record). After a failure the stream restarts, and skips the rows already delivered."""
     delivered, failures = 0, 0
     dataset = _open(source)
     while True:
@@ -34,7 +39,7 @@ def stream_rows(source: Source) -> Iterator[tuple[int, Any]]:
             failures += 1
 
 
-def _open(source: Source) -> Any:
+def _open(source: Source) -> IterableDataset:
     import datasets
 
     datasets.disable_progress_bars()
@@ -45,9 +50,8 @@ def _open(source: Source) -> Any:
             source.path, name, split=source.split or "train", revision=source.revision, streaming=True
         )
     except Exception as error:
-        what = (
-            "not a data set that `datasets` reads"
-            if local
-            else "neither a local path nor a hub data set that we can reach"
-        )
+        if local:
+            what = "not a data set that `datasets` reads"
+        else:
+            what = "neither a local path nor a hub data set that we can reach"
         raise UserError(f"data.sources: {source.path} is {what}: {first_line(error)}") from None

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -20,7 +20,7 @@ from stillhouse.storage import digest, fingerprint
 
 T = TypeVar("T")
 PIECE = 2**15  # characters of a .txt document that are read and tokenised at once
-OVERLAP = 64
+OVERLAP = 64  # characters of the previous piece that are tokenised with a piece, as its context
 SHOWN_BAD_RECORDS = 5
 IMAGES = (".png", ".jpg", ".jpeg", ".webp")
 
@@ -35,7 +35,10 @@ class Record:
 
 
 class Reader:
-    """Reads the recipe's sources. With `documents`, a .txt file is one text, in pieces; without, prompts."""
+    """Reads the recipe's sources.
+
+    With `documents`, a .txt file is by default one text, which is read in pieces. Without it, .txt files hold prompts.
+    """
 
     def __init__(self, data: Data, documents: bool) -> None:
         self.sources, self.documents = data.sources, documents
@@ -51,16 +54,19 @@ class Reader:
         self._stamps = {file: _stamp(file) for files in self.files for file in files}
 
     def require_unchanged(self, numbers: Iterable[int] | None = None) -> None:
-        """Call it after reading and before storing, or new content could be stored under the old one's fingerprint.
+        """Raises if a file has changed since this reader was made.
+
+        Call it after reading and before storing, or new content could be stored under the old content's fingerprint.
 
         `numbers` are indices into `names`. The default is all files.
         """
-        for file in self._stamps if numbers is None else (Path(self.names[number]) for number in numbers):
+        files = self._stamps if numbers is None else (Path(self.names[number]) for number in numbers)
+        for file in files:
             if file in self._stamps and _stamp(file) != self._stamps[file]:
                 raise UserError(f"{file} changed while it was being read; run the command again once it is written")
 
     def fingerprint(self) -> str:
-        """Of the content and of how it is read. A hub data set goes by its name and revision."""
+        """A hash of the sources' content and of how it is read. For a hub data set, name and revision stand in."""
         parts = []
         for source, files in zip(self.sources, self.files, strict=True):
             content = [(format_of(file), digest(file)) for file in files] or source.path
@@ -71,7 +77,7 @@ class Reader:
     def where(self, record: Record) -> str:
         return f"{self.names[record.file]}:{record.line}"
 
-    def read(self, index: int, parse: Callable[[Record, Source], T]) -> Iterator[tuple[Record, T]]:
+    def read(self, index: int, parse: Callable[[Record, Source], T]) -> Generator[tuple[Record, T], None, None]:
         """Each record of one source that passes its filter, with what `parse` makes of it."""
         source, keep = self.sources[index], self.filters[index]
         unseen = set(keep.columns) if keep else set()
@@ -94,6 +100,7 @@ class Reader:
             )
 
     def reject(self, record: Record, error: BadRecord) -> None:
+        """Raises for a bad record, or, with data.bad_records=skip, counts it and warns about the first few."""
         message = f"{self.where(record)}: {error}"
         if not self.skip_bad:
             raise UserError(f"{message}\n(data.bad_records=skip passes over such records)") from None
@@ -115,12 +122,13 @@ class Reader:
                     yield from _pieces(path, number)
                 else:
                     lines = [line for _, line in read_lines(path)]
-                    caption = next((bad for bad in lines if isinstance(bad, BadRecord)), None) or "\n".join(lines)
+                    problem = next((line for line in lines if isinstance(line, BadRecord)), None)
+                    caption = problem or "\n".join(line for line in lines if isinstance(line, str))
                     yield from self._wrap(iter([(1, caption)]), number)
             except READ_ERRORS as error:
                 raise UserError(f"{path} cannot be read: {first_line(error)}") from None
 
-    def _wrap(self, rows: Iterator[tuple[int, Any]], file: int) -> Iterator[Record]:
+    def _wrap(self, rows: Iterator[tuple[int, object]], file: int) -> Iterator[Record]:
         for line, value in rows:
             if isinstance(value, dict):
                 yield Record(lower_keys(value), file, line)
@@ -132,7 +140,10 @@ class Reader:
                 self.reject(Record({}, file, line), BadRecord(f"expected an object or a text, found {value!r}"))
 
     def _whole_txt(self, source: Source, files: list[Path]) -> bool:
-        """Whether a .txt file is one record. Among prompts that takes a folder of captions."""
+        """Whether each .txt file is one record, rather than one record per line.
+
+        By default documents are whole files, and prompts are only if the files look like a folder of captions.
+        """
         if source.txt != "auto":
             return source.txt == "files"
         if self.documents or len(files) < 2 or any(format_of(file) != ".txt" for file in files):
@@ -145,7 +156,7 @@ class Reader:
 
 
 def _stamp(file: Path) -> tuple[int, ...]:
-    """It changes with every write, even one that is then undone."""
+    """File metadata that changes with every write, even one that is then undone."""
     if not file.exists():
         return ()
     stat = file.stat()
@@ -157,12 +168,14 @@ def lower_keys(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _pieces(path: Path, number: int) -> Iterator[Record]:
-    """A document of any size. Pieces end between a word and a space, where tokenizers split anyway."""
+    """Reads a document of any size in pieces, cut between a word and a space, where tokenizers split anyway."""
     with open_text(path) as file:
         text, before, line = file.read(PIECE), "", 1
         while text:
             following = file.read(PIECE)
-            boundary = following and (re.match(r"(?s).*\w(?= \w)", text) or re.match(r"(?s).*\w(?=\W)", text))
+            boundary = None
+            if following:  # failing a space between two words, the end of any word will do
+                boundary = re.match(r"(?s).*\w(?= \w)", text) or re.match(r"(?s).*\w(?=\W)", text)
             cut = boundary.end() if boundary else len(text)
             piece, text = text[:cut], text[cut:] + following
             if not is_unicode(piece):
@@ -172,7 +185,7 @@ def _pieces(path: Path, number: int) -> Iterator[Record]:
             before, line = piece[-OVERLAP:], line + piece.count("\n")
 
 
-def text_of(value: Any, what: str) -> str:
+def text_of(value: object, what: str) -> str:
     if value is None:
         return ""
     if isinstance(value, bool) or not isinstance(value, str | int | float):
@@ -180,7 +193,7 @@ def text_of(value: Any, what: str) -> str:
     return str(value)
 
 
-def column(record: Record, name: str) -> Any:
+def column(record: Record, name: str) -> object:
     if name.lower() not in record.fields:
         raise BadRecord(f"no column {name!r}; the record has {', '.join(record.fields) or 'none'}")
     return record.fields[name.lower()]
@@ -191,7 +204,12 @@ def only_text(record: Record, source: Source, usual: tuple[str, ...]) -> str:
     name = source.columns.get("text") or source.columns.get("prompt")
     if not name:
         present = [name for name in usual if name in record.fields]
-        name = next((name for name in present if record.fields[name]), present[0] if present else None)
+        for candidate in present:
+            if record.fields[candidate]:
+                name = candidate
+                break
+        else:
+            name = present[0] if present else None
     if not name and len(record.fields) == 1:
         (name,) = record.fields
     if name is None:
