@@ -10,15 +10,20 @@ PADDING_TOKENS = 64
 
 
 def group_by_length(sizes: Sequence[int], budget: int, most: int | None = None, tight: bool = True) -> list[list[int]]:
-    """Indices in batches, longest first, each within `budget` once padded. `tight` also bounds the padding."""
+    """Groups the indices of `sizes` into batches, longest first.
+
+    A batch has at most `budget` tokens once padded, and at most `most` examples. `tight` also limits its padding.
+    """
     groups: list[list[int]] = []
     tokens = 0
     for i in sorted(range(len(sizes)), key=lambda i: -sizes[i]):
         if groups:
-            padded = sizes[groups[-1][0]] * (len(groups[-1]) + 1)
-            wasteful = tight and padded - tokens - sizes[i] > max(PADDING_SHARE * padded, PADDING_TOKENS)
-            if padded <= budget and len(groups[-1]) != most and not wasteful:
-                groups[-1].append(i)
+            group = groups[-1]
+            padded = sizes[group[0]] * (len(group) + 1)
+            padding = padded - tokens - sizes[i]
+            wasteful = tight and padding > max(PADDING_SHARE * padded, PADDING_TOKENS)
+            if padded <= budget and len(group) != most and not wasteful:
+                group.append(i)
                 tokens += sizes[i]
                 continue
         groups.append([i])
@@ -34,13 +39,18 @@ def deal(draws: Sequence[Draw], ranks: int, budget: int, padded: bool) -> list[l
         lightest = loads.index(min(loads))
         by_rank[lightest].append(draw)
         loads[lightest] += draw.size
-    cuts = [(_pad if padded else _pack)(own, budget) for own in by_rank]
-    count = max(map(len, cuts))
-    return [[[] for _ in range(count - len(cut))] + cut for cut in cuts]
+    cut = _pad if padded else _pack
+    micro_batches = [cut(own, budget) for own in by_rank]
+    count = max(map(len, micro_batches))
+    for own_batches in micro_batches:
+        while len(own_batches) < count:
+            own_batches.insert(0, [])
+    return micro_batches
 
 
 def _pad(own: list[Draw], budget: int) -> list[list[Draw]]:
-    return [[own[i] for i in group] for group in group_by_length([draw.size for draw in own], budget)]
+    groups = group_by_length([draw.size for draw in own], budget)
+    return [[own[i] for i in group] for group in groups]
 
 
 def _pack(own: list[Draw], budget: int) -> list[list[Draw]]:

@@ -15,16 +15,16 @@ SPLITS = ("train", "val", "special", "probe")
 class Example:
     ids: Tensor  # [L]
     source: str  # file:line
-    weights: Tensor | None = None  # [L], for language models: weights[i] weighs predicting ids[i]
+    weights: Tensor | None = None  # [L], for language models: weights[i] is the loss weight of predicting ids[i]
     text: str = ""
-    kind: str = "pool"  # val, empty, neg, or a probe's name
+    kind: str = "pool"  # or val, empty, neg, or a probe's name
     masked: int = 0  # how many of the last positions are padding that attention may not read
     y: Tensor | None = None  # the teacher's hidden states: [L, D], or one row per trained token
-    features: Tensor | None = None  # [L, F], the frozen student's
+    features: Tensor | None = None  # [L, F], the output of the frozen student
 
     @property
     def trained(self) -> Tensor:
-        """The positions whose next token has weight."""
+        """The positions whose next token has a non-zero loss weight."""
         assert self.weights is not None
         return self.weights[1:].nonzero()[:, 0]
 
@@ -114,8 +114,8 @@ class Corpus:
 
 
 def in_one_row(tensors: Iterable[Tensor | None], device: torch.device) -> Tensor:
-    """Examples' stored tensors, joined and on their way to the device."""
-    with torch.autocast("cpu", enabled=False):  # under fp16 it refuses to join bf16 tensors
+    """Concatenates the tensors that are not None, and starts a non-blocking copy to the device."""
+    with torch.autocast("cpu", enabled=False):  # fp16 autocast refuses to concatenate bf16 tensors
         return torch.cat([tensor for tensor in tensors if tensor is not None]).to(device, non_blocking=True)
 
 

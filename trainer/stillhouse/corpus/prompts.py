@@ -20,9 +20,10 @@ def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
 def prompt_entries(
     reader: Reader, data: Data, encode: Callable[[list[str]], list[tuple[list[int], int, bool]]]
 ) -> Iterator[Entry]:
-    """`encode` gives each text's ids, its masked positions and whether its tail was cut."""
+    """Tokenises the prompts. For each text, `encode` returns (ids, number of masked positions, was it truncated)."""
     for batch in batched(_texts(reader, data), 1024):
-        for entry, (ids, masked, was_cut) in zip(batch, encode([entry.text for entry in batch]), strict=True):
+        encoded = encode([entry.text for entry in batch])
+        for entry, (ids, masked, was_cut) in zip(batch, encoded, strict=True):
             entry.ids, entry.masked = ids, masked
             reader.counts["prompts cut at max_len"] += was_cut
             yield entry

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -41,9 +41,10 @@ class Share:
 def shares(corpus: Corpus, weights: Sequence[float | None]) -> list[Share]:
     """The training sources, mixed by `weights` if each has one and otherwise by size."""
     given = [weight for weight in weights if weight]
+    by_weight = len(corpus.sources) > 1 and len(given) == len(corpus.sources)
     mix, start = [], 0
     for i, (count, tokens) in enumerate(corpus.sources):
-        wanted = corpus.train_tokens * given[i] / sum(given) if len(given) == len(corpus.sources) > 1 else tokens
+        wanted = corpus.train_tokens * given[i] / sum(given) if by_weight else tokens
         if count:
             mix.append(Share(corpus.splits["train"], range(start, start + count), wanted))
         start += count
@@ -59,7 +60,7 @@ def scramble(values: np.ndarray, key: int | np.uint64) -> np.ndarray:
 
 
 def permute(positions: np.ndarray, count: int, seed: Sequence[int]) -> np.ndarray:
-    """Where a seeded permutation of range(count) sends each position, without building it: a Feistel network."""
+    """Maps positions through a seeded permutation of range(count). A Feistel network avoids building all of it."""
     half = np.uint64((max(count - 1, 1).bit_length() + 1) // 2)
     mask = (np.uint64(1) << half) - np.uint64(1)
     keys = np.random.SeedSequence(list(seed)).generate_state(ROUNDS, np.uint64)
@@ -76,7 +77,9 @@ def permute(positions: np.ndarray, count: int, seed: Sequence[int]) -> np.ndarra
 
 @lru_cache(maxsize=256)
 def _order(count: int, seed: tuple[int, ...], block: int) -> list[int]:
-    return permute(np.arange(block * BLOCK, min((block + 1) * BLOCK, count)), count, seed).tolist()
+    """One block of the shuffled order of range(count)."""
+    positions = np.arange(block * BLOCK, min((block + 1) * BLOCK, count))
+    return permute(positions, count, seed).tolist()
 
 
 class Sampler:
@@ -103,7 +106,8 @@ class Sampler:
                 return draws
             share = self.mix[i]
             epoch, position = divmod(self.examples_drawn[i], len(share.rows))
-            row = share.rows[_order(len(share.rows), (self.seed, i, epoch), position // BLOCK)[position % BLOCK]]
+            order = _order(len(share.rows), (self.seed, i, epoch), position // BLOCK)
+            row = share.rows[order[position % BLOCK]]
             size = share.examples.size(row)
             if size > room and draws:
                 return draws
@@ -120,10 +124,11 @@ class Sampler:
         return steps
 
     def _furthest_behind(self) -> tuple[float, int]:
+        """The progress, in epochs, and the index of the share that has made the least."""
         return min((self.tokens_drawn[i] / share.tokens, i) for i, share in enumerate(self.mix))
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, list[int]]:
         return {"examples_drawn": list(self.examples_drawn), "tokens_drawn": list(self.tokens_drawn)}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, list[int]]) -> None:
         self.examples_drawn, self.tokens_drawn = list(state["examples_drawn"]), list(state["tokens_drawn"])

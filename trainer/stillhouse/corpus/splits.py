@@ -16,15 +16,19 @@ def split_rows(index: np.ndarray, data: Data, counts: Counter[str], unique: bool
     """Rows of each split, in file order. No example is in both train and val; `unique` drops all repeats."""
     roles, keys = index["role"], index["key"]
     pool = np.flatnonzero(roles == ROLES.index("pool"))
-    if unique:  # the recipe's own prompts come first in the index, so it is the sources' copies that go
-        distinct = np.intersect1d(pool, np.unique(keys, return_index=True)[1])
+    if unique:
+        # The first copy is kept. The recipe's own prompts come first in the index, so the sources' copies are dropped.
+        _, first_rows = np.unique(keys, return_index=True)
+        distinct = np.intersect1d(pool, first_rows)
         counts["duplicates dropped"] = len(pool) - len(distinct)
         pool = distinct
     if not len(pool):
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in (+counts).items()) or "there are no records"
         hint = ""
         if counts["chats over max_len skipped"]:
-            hint = "; raise data.max_len" + ", or set data.overlong=cut" * (data.overlong != "cut")
+            hint = "; raise data.max_len"
+            if data.overlong != "cut":
+                hint += ", or set data.overlong=cut"
         raise UserError(f"nothing to train on in {', '.join(source.path for source in data.sources)}: {reasons}{hint}")
 
     _, first, copies = np.unique(keys[pool], return_index=True, return_counts=True)
@@ -34,12 +38,14 @@ def split_rows(index: np.ndarray, data: Data, counts: Counter[str], unique: bool
 
     # Ranking by content keeps an example on its side of the split when others are added or reordered.
     salt = np.random.SeedSequence(data.seed).generate_state(1, np.uint64)[0]
-    val = pool[first[np.lexsort((scramble(keys[pool[first]], salt), copies > 1))[:val_size]]]
+    ranking = np.lexsort((scramble(keys[pool[first]], salt), copies > 1))  # examples without copies come first
+    val = pool[first[ranking[:val_size]]]
     train = pool[~np.isin(keys[pool], keys[val])]
     counts["copies of validation examples dropped"] = len(pool) - len(train) - len(val)
     if data.limit:
         counts["beyond data.limit"] = max(len(train) - data.limit, 0)
-        train = np.sort(train[np.argsort(scramble(keys[train], salt), kind="stable")[: data.limit]])
+        shuffled = np.argsort(scramble(keys[train], salt), kind="stable")
+        train = np.sort(train[shuffled[: data.limit]])
     return {
         "train": train,
         "val": np.sort(val),

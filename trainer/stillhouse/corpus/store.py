@@ -2,11 +2,10 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -49,7 +48,8 @@ class Entry:
     line: int = 0
 
 
-def map_file(path: Path, dtype: Any) -> np.ndarray:
+def map_file(path: Path, dtype: str | np.dtype) -> np.ndarray:
+    """A read-only memory map of the file. An empty file, which cannot be mapped, gives an empty array."""
     return np.memmap(path, dtype, "r") if path.stat().st_size else np.empty(0, dtype)
 
 
@@ -69,12 +69,14 @@ class TokenStore:
     def example(self, row: int) -> Example:
         entry = self.index[row]
         tokens = slice(int(entry["start"]), int(entry["start"] + entry["size"]))
-        text = self._texts[int(entry["text_start"]) :][: entry["text_size"]].tobytes().decode()
+        text_bytes = self._texts[int(entry["text_start"]) :][: entry["text_size"]]
+        text = text_bytes.tobytes().decode()
         kind = ROLES[entry["role"]]
         if kind == "pool":
             source = f"{self.file_names[entry['file']]}:{entry['line']}"
         else:
-            kind = self.meta["probes"][entry["line"]] if kind == "probe" else kind
+            if kind == "probe":  # a probe's `line` is its position among the recipe's probes
+                kind = self.meta["probes"][entry["line"]]
             source = f"recipe ({kind})"
         ids = torch.from_numpy(self._ids[tokens].astype(np.int64))
         weights = torch.tensor(self._weights[tokens]) if len(self._weights) else None
@@ -88,7 +90,7 @@ class TokenStore:
 
 
 def open_store(
-    cache_dir: Path, identity: dict[str, Any], reader: Reader, data: Data, entries: Callable[[], Iterable[Entry]]
+    cache_dir: Path, identity: Mapping[str, object], reader: Reader, data: Data, entries: Callable[[], Iterable[Entry]]
 ) -> TokenStore:
     """The store with this identity, which is made from `entries` if it is not there yet."""
     mark = storage.fingerprint([VERSION, identity])
@@ -108,6 +110,7 @@ def open_store(
 
 
 def _write_entries(folder: Path, entries: Iterable[Entry]) -> int:
+    """Writes the store's .bin files, and returns the largest token id."""
     start = text_start = largest_id = 0
     with ExitStack() as stack:
         names = ("index", "ids", "weights", "texts")
@@ -124,24 +127,27 @@ def _write_entries(folder: Path, entries: Iterable[Entry]) -> int:
                 weight = float(weights.sum(dtype=np.float64))
                 weight_file.write(weights.tobytes())
             place = (ROLES.index(entry.role), entry.source, entry.file, entry.line)
-            index.write(
-                np.array((start, len(ids), entry.masked, weight, text_start, len(text), key, *place), ROW).tobytes()
-            )
+            row = np.array((start, len(ids), entry.masked, weight, text_start, len(text), key, *place), ROW)
+            index.write(row.tobytes())
             id_file.write(ids.tobytes())
             text_file.write(text)
-            start, text_start, largest_id = start + len(ids), text_start + len(text), max(largest_id, int(ids.max()))
+            start += len(ids)
+            text_start += len(text)
+            largest_id = max(largest_id, int(ids.max()))
             update(count, "examples")
     return largest_id
 
 
-def _write_splits(folder: Path, data: Data, counts: Counter[str], unique: bool) -> dict[str, Any]:
+def _write_splits(folder: Path, data: Data, counts: Counter[str], unique: bool) -> dict[str, object]:
+    """Writes each split's row numbers, and returns their statistics for meta.json."""
     index = map_file(folder / "index.bin", ROW)
     rows = split_rows(index, data, counts, unique)
     for split in SPLITS:
         np.save(folder / f"{split}.npy", rows[split])
     sources, sizes = index["source"][rows["train"]], index["size"][rows["train"]]
+    used_rows = np.concatenate(list(rows.values()))
     return {
         "sources": [[int((sources == i).sum()), int(sizes[sources == i].sum())] for i in range(len(data.sources))],
-        "longest": int(index["size"][np.concatenate(list(rows.values()))].max()),
-        "counts": dict(+counts),
+        "longest": int(index["size"][used_rows].max()),
+        "counts": dict(+counts),  # unary plus drops the zeros
     }

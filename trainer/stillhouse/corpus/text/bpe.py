@@ -14,7 +14,10 @@ SAMPLE_CHARACTERS = 20_000_000
 
 
 def train_bpe(cache_dir: Path, reader: Reader, size: int) -> Path:
-    """The folder of a tokenizer trained on the beginning of each source, in proportion to its weight."""
+    """Trains a tokenizer, unless it is cached, and returns its folder.
+
+    It is trained on the beginning of each source, in proportion to the source's weight.
+    """
     from transformers import PreTrainedTokenizerFast
 
     weights = [source.weight or 1.0 for source in reader.sources]
@@ -23,7 +26,8 @@ def train_bpe(cache_dir: Path, reader: Reader, size: int) -> Path:
         if missing:
             console.say(f"Training a BPE of {size:,} tokens")
             bpe = Tokenizer(models.BPE())
-            bpe.pre_tokenizer, bpe.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+            bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+            bpe.decoder = decoders.ByteLevel()
             alphabet = pre_tokenizers.ByteLevel.alphabet()
             trainer = trainers.BpeTrainer(
                 vocab_size=size, special_tokens=[BOS, EOS], initial_alphabet=alphabet, show_progress=False
@@ -43,5 +47,6 @@ def _sample(reader: Reader, weights: list[float]) -> Iterator[str]:
         room = SAMPLE_CHARACTERS * weight / sum(weights)
         for _, text in read_texts(reader, index):
             yield text
-            if (room := room - len(text)) <= 0:
+            room -= len(text)
+            if room <= 0:
                 break

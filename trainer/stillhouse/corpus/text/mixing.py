@@ -1,4 +1,7 @@
-"""How much of each source goes into train.bin and val.bin. The answers do not depend on how far a spool has got."""
+"""Decides how much of each source goes into train.bin and val.bin.
+
+The result does not depend on how much of a source is already tokenised, so an interrupted job gives the same files.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -17,7 +20,7 @@ class Mixer:
     def __init__(self, spools: list[Spool], data: Data, on_progress: Callable[[int], None]) -> None:
         self.spools, self.data, self.on_progress = spools, data, on_progress
         self.weights = [source.weight or 1.0 for source in data.sources]
-        self.ran_out: set[int] = set()
+        self.ran_out: set[int] = set()  # indices of the sources that had too little text
 
     def plan(self) -> list[tuple[range, range]]:
         """Each source's training tokens and validation tokens, as positions in its spool."""
@@ -36,19 +39,25 @@ class Mixer:
                 f"the sources give {sum(totals):,} tokens, too few for both training and validation; "
                 "add text, check any filter, or change data.val_tokens"
             )
-        held = _apportion(val, totals)
-        return [self._split(spool, total - v, v) for spool, total, v in zip(self.spools, totals, held, strict=True)]
+        val_by_source = _apportion(val, totals)
+        return [
+            self._split(spool, total - held_out, held_out)
+            for spool, total, held_out in zip(self.spools, totals, val_by_source, strict=True)
+        ]
 
     def _val_tokens(self, size: int) -> int:
-        return max(min(int(size * VAL_SHARE), VAL_MOST), 2) if self.data.val_tokens is None else self.data.val_tokens
+        if self.data.val_tokens is not None:
+            return self.data.val_tokens
+        return max(min(int(size * VAL_SHARE), VAL_MOST), 2)
 
     def _reach(self, spool: Spool, tokens: float = 0, documents: int = 0) -> None:
+        """Grows the spool until it has this many tokens and documents, or its source ends."""
         while not spool.exhausted and (spool.tokens < tokens or spool.documents < documents):
             spool.grow()
             self.on_progress(sum(spool.tokens for spool in self.spools))
 
     def _everything(self) -> list[int]:
-        """With no budget: all the text, or, with weights, as much as keeps the mix."""
+        """Each source's tokens when there is no budget: all of them, or as many as the weights allow."""
         for spool in self.spools:
             self._reach(spool, math.inf)
         sizes = [spool.tokens if self.data.mix_by == "tokens" else spool.documents for spool in self.spools]
@@ -56,12 +65,12 @@ class Mixer:
             self.ran_out = {i for i, size in enumerate(sizes) if not size}
             return [spool.tokens for spool in self.spools]
         level = min(size / weight for size, weight in zip(sizes, self.weights, strict=True))
-        totals = (
-            self._first_documents(level)
-            if self.data.mix_by == "documents"
-            else [round(level * weight) for weight in self.weights]
-        )
-        if (unused := sum(spool.tokens for spool in self.spools) - sum(totals)) > 0.01 * sum(totals):
+        if self.data.mix_by == "documents":
+            totals = self._first_documents(level)
+        else:
+            totals = [round(level * weight) for weight in self.weights]
+        unused = sum(spool.tokens for spool in self.spools) - sum(totals)
+        if unused > 0.01 * sum(totals):
             self.ran_out = {i for i, spool in enumerate(self.spools) if totals[i] == spool.tokens}
             console.warn(
                 f"keeping to the weights leaves {unused:,} tokens unused; remove them, or set data.train_tokens"
@@ -69,10 +78,11 @@ class Mixer:
         return totals
 
     def _by_tokens(self, budget: int) -> list[int]:
-        """Shares of the budget. What one source cannot give is asked of the others."""
+        """Divides the budget among the sources by weight. If one runs out, the others make up the difference."""
         while True:
             weights = [0.0 if i in self.ran_out else weight for i, weight in enumerate(self.weights)]
-            quotas = _apportion(budget - sum(self.spools[i].tokens for i in self.ran_out), weights)
+            remaining = budget - sum(self.spools[i].tokens for i in self.ran_out)
+            quotas = _apportion(remaining, weights)
             for spool, quota in zip(self.spools, quotas, strict=True):
                 self._reach(spool, quota)
             short = {i for i, spool in enumerate(self.spools) if spool.tokens < quotas[i]}
@@ -83,34 +93,48 @@ class Mixer:
     def _by_documents(self, budget: int) -> list[int]:
         """Finds the fewest documents per unit of weight that fill the budget, then cuts the last ones to fit."""
         low, high = 0.0, 1 / max(self.weights)
-        while sum(totals := self._first_documents(high)) < budget:
+        totals = self._first_documents(high)
+        while sum(totals) < budget:
             if all(spool.exhausted and total == spool.tokens for spool, total in zip(self.spools, totals, strict=True)):
                 self.ran_out = set(range(len(totals)))
                 return totals
             low, high = high, high * 1.1
-        for _ in range(40):
+            totals = self._first_documents(high)
+        for _ in range(40):  # bisection
             middle = (low + high) / 2
-            low, high = (middle, high) if sum(self._first_documents(middle)) < budget else (low, middle)
+            if sum(self._first_documents(middle)) < budget:
+                low = middle
+            else:
+                high = middle
         under, over = np.array(self._first_documents(low)), np.array(self._first_documents(high))
         self.ran_out = {i for i, spool in enumerate(self.spools) if spool.documents < int(low * self.weights[i])}
-        return (under + _apportion(budget - int(under.sum()), (over - under).tolist())).tolist()
+        top_up = _apportion(budget - int(under.sum()), (over - under).tolist())
+        return (under + top_up).tolist()
 
     def _first_documents(self, level: float) -> list[int]:
+        """For each source, the number of tokens in its first `level * weight` documents."""
         totals = []
         for spool, weight in zip(self.spools, self.weights, strict=True):
-            self._reach(spool, documents=(count := int(level * weight + 1e-9)))
-            totals.append(int(spool.ends()[min(count, spool.documents) - 1]) if count and spool.documents else 0)
+            wanted = int(level * weight + 1e-9)
+            self._reach(spool, documents=wanted)
+            count = min(wanted, spool.documents)
+            totals.append(int(spool.ends()[count - 1]) if count else 0)
         return totals
 
     def _split(self, spool: Spool, train: int, val: int) -> tuple[range, range]:
-        """Validation follows training in the spool.
+        """The positions of about `train` training tokens, and of about `val` validation tokens after them.
 
-        The document across the line goes to one side, unless it is huge.
+        The document that crosses the boundary goes to only one of the two splits, unless it is huge.
         """
         total = train + val
         if not (train and val):
             return range(train), range(train, total)
-        while (ends := spool.ends())[-1:].sum() < train and spool.tokens <= 2 * train and not spool.exhausted:
+        # Tokenise on to the end of the document that crosses the boundary, but give up on a huge one.
+        while True:
+            ends = spool.ends()
+            last_end = ends[-1] if len(ends) else 0
+            if last_end >= train or spool.tokens > 2 * train or spool.exhausted:
+                break
             self._reach(spool, spool.tokens + 1)
         crossing = int(np.searchsorted(ends, train))
         start = int(ends[crossing - 1]) if crossing else 0
@@ -119,16 +143,19 @@ class Mixer:
             self._reach(spool, end + val)
             if spool.tokens >= end + val:  # there is text to spare, so both sizes can be exact
                 return range(train), range(int(end), int(end) + val)
-            if end - train < train - start and total - end >= max(val / 2, 2):
+            end_is_nearer = end - train < train - start
+            leaves_enough_val = total - end >= max(val / 2, 2)
+            if end_is_nearer and leaves_enough_val:
                 return range(int(end)), range(int(end), total)
-        line = start if start >= train / 2 else train
-        return range(line), range(line, total)
+        boundary = start if start >= train / 2 else train
+        return range(boundary), range(boundary, total)
 
 
 def _apportion(total: int, weights: list[float] | list[int]) -> list[int]:
     """Whole numbers in proportion to `weights` that add up to `total`."""
-    bounds = np.cumsum([0, *weights])
-    return np.diff(np.round(bounds * total / (bounds[-1] or 1))).astype(np.int64).tolist()
+    cumulative = np.cumsum([0, *weights])
+    bounds = np.round(cumulative * total / (cumulative[-1] or 1))
+    return np.diff(bounds).astype(np.int64).tolist()
 
 
 def runs(spool: Spool, tokens: range, length: int) -> Iterator[range]:

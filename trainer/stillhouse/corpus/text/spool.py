@@ -1,10 +1,9 @@
-"""One source's tokens on disk, written only as far as they are needed, and continued after a kill."""
+"""A spool holds one source's tokens on disk. It grows on demand, and a killed job continues where it stopped."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -21,22 +20,30 @@ COLUMNS = ("text", "content")
 Batch = list[tuple[Record, str]]
 
 
-def read_texts(reader: Reader, index: int) -> Iterator[tuple[Record, str]]:
+def read_texts(reader: Reader, index: int) -> Generator[tuple[Record, str], None, None]:
     if wrong := reader.sources[index].columns.keys() & {"completion", "messages"}:
         raise UserError(f"columns.{min(wrong)} is for chats, which task: sft reads; plain text comes from columns.text")
     return reader.read(index, lambda record, source: only_text(record, source, COLUMNS))
 
 
 class Spool:
-    """`N.ids` holds the tokens, `N.ends` where each document ends, and `N.json` how much of both is safely on disk."""
+    """The files of source N.
+
+    `N.ids` holds the tokens, `N.ends` the position at which each document ends, and `N.json` how much of both is safely
+    on disk. Anything beyond that is cut off when the spool is opened.
+    """
 
     def __init__(
         self, folder: Path, reader: Reader, index: int, encoder: DocumentEncoder, dtype: str, vocabulary: int
     ) -> None:
         self.reader, self.encoder, self.dtype, self.vocabulary = reader, encoder, np.dtype(dtype), vocabulary
-        self.ids_path, self.ends_path, self._state_path = (folder / f"{index}.{end}" for end in ("ids", "ends", "json"))
+        self.ids_path = folder / f"{index}.ids"
+        self.ends_path = folder / f"{index}.ends"
+        self._state_path = folder / f"{index}.json"
         state = storage.read_json(self._state_path) if self._state_path.exists() else {}
-        self.records, self.tokens, self.documents = (state.get(name, 0) for name in ("records", "tokens", "documents"))
+        self.records = state.get("records", 0)
+        self.tokens = state.get("tokens", 0)
+        self.documents = state.get("documents", 0)
         self.exhausted = state.get("exhausted", False)
         for path, size in ((self.ids_path, self.tokens * self.dtype.itemsize), (self.ends_path, self.documents * 8)):
             path.touch()
@@ -47,7 +54,7 @@ class Spool:
 
     def _encode_ahead(self, texts: Iterator[tuple[Record, str]]) -> Iterator[tuple[Batch, list[list[int]]]]:
         """Reads the next batch while the tokenizer's threads work on this one."""
-        waiting: tuple[Batch, Future[Any]] | None = None
+        waiting: tuple[Batch, Future[list[list[int]]]] | None = None
         while batch := _take(texts):
             started = batch, self._pool.submit(self.encoder.encode, batch)
             if waiting:
@@ -59,8 +66,10 @@ class Spool:
     def grow(self) -> None:
         """Tokenises one more batch, or finds that the source has ended."""
         batch, pieces = next(self._encoded, ([], []))
-        # What is spooled outlives this job. A source that ends may have ended early, so then all files count.
-        self.reader.require_unchanged({record.file for record, _ in batch} or None)
+        # The spool outlives this job, so it must not take tokens from a file that has changed. At the end of the source
+        # all files are checked, because a change may have made it end early.
+        files_read = {record.file for record, _ in batch}
+        self.reader.require_unchanged(files_read or None)
         lengths = np.fromiter(map(len, pieces), np.int64, len(pieces))
         ids = np.fromiter(chain.from_iterable(pieces), np.int64, lengths.sum())
         if len(ids) and ids.max() >= self.vocabulary:
@@ -69,8 +78,8 @@ class Spool:
                 f"{self.reader.where(record)}: the tokenizer gives id {ids.max()}, "
                 f"beyond its vocabulary of {self.vocabulary}"
             )
-        closes = np.array([not record.more for record, _ in batch], bool) & (lengths > 0)
-        ends = (self.tokens + lengths.cumsum())[closes]
+        is_last_piece = np.array([not record.more for record, _ in batch], bool)
+        ends = (self.tokens + lengths.cumsum())[is_last_piece & (lengths > 0)]
         for path, values in ((self.ids_path, ids.astype(self.dtype)), (self.ends_path, ends.astype("<i8"))):
             with path.open("ab") as file:
                 file.write(values.tobytes())
@@ -79,16 +88,16 @@ class Spool:
         self.tokens += len(ids)
         self.documents += len(ends)
         self.exhausted = not batch
-        storage.write_json(
-            self._state_path, {name: getattr(self, name) for name in ("records", "tokens", "documents", "exhausted")}
-        )
+        state = {name: getattr(self, name) for name in ("records", "tokens", "documents", "exhausted")}
+        storage.write_json(self._state_path, state)
 
     def ends(self) -> np.ndarray:
+        """[documents]: the position after each document's last token."""
         return map_file(self.ends_path, "<i8")
 
     def close(self) -> None:
         self._pool.shutdown()
-        self._texts.close()  # type: ignore[attr-defined]
+        self._texts.close()
 
 
 def _take(texts: Iterator[tuple[Record, str]]) -> Batch:

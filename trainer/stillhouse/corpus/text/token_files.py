@@ -1,12 +1,14 @@
 """`prepare` for pretraining: sources to train.bin and val.bin."""
 
+from __future__ import annotations
+
 import heapq
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,6 +22,9 @@ from stillhouse.errors import UserError
 from stillhouse.recipe import roles
 from stillhouse.recipe.schema import Data
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
 VERSION = 1
 RUN_TOKENS = 2**12  # sources take turns in runs of whole documents about this long
 COPY_TOKENS = 2**20
@@ -29,7 +34,10 @@ def id_type(vocabulary: int) -> str:
     return "<u2" if vocabulary <= 2**16 else "<u4"
 
 
-def prepare_token_files(cache_dir: Path, reader: Reader, data: Data, tokenizer: Any, tokenizer_mark: str) -> Path:
+def prepare_token_files(
+    cache_dir: Path, reader: Reader, data: Data, tokenizer: PreTrainedTokenizerFast, tokenizer_mark: str
+) -> Path:
+    """Writes the token files, unless they are cached, and returns their folder."""
     if not data.train_tokens and any(is_streamed(source) and not Path(source.path).exists() for source in data.sources):
         raise UserError("a hub data set is streamed and may be endless; set data.train_tokens")
     identity = roles.cache_settings(data, roles.TOKEN_FILES)
@@ -59,7 +67,10 @@ def prepare_token_files(cache_dir: Path, reader: Reader, data: Data, tokenizer: 
     return folder
 
 
-def _write(folder: Path, spool_folder: Path, reader: Reader, data: Data, tokenizer: Any) -> dict[str, Any]:
+def _write(
+    folder: Path, spool_folder: Path, reader: Reader, data: Data, tokenizer: PreTrainedTokenizerFast
+) -> dict[str, object]:
+    """Writes train.bin and val.bin, and returns their counts for meta.json."""
     encoder, dtype = DocumentEncoder(tokenizer), id_type(len(tokenizer))
     with ExitStack() as stack:
         spools = [
@@ -67,7 +78,8 @@ def _write(folder: Path, spool_folder: Path, reader: Reader, data: Data, tokeniz
             for i in range(len(data.sources))
         ]
         budget = data.train_tokens and data.train_tokens + (data.val_tokens or 0)
-        update = stack.enter_context(console.progress("tokenising", budget, sum(spool.tokens for spool in spools)))
+        already_spooled = sum(spool.tokens for spool in spools)
+        update = stack.enter_context(console.progress("tokenising", budget, already_spooled))
         mixer = Mixer(spools, data, lambda tokens: update(min(tokens, budget or tokens), "tokens"))
         try:
             plan = mixer.plan()
@@ -80,42 +92,51 @@ def _write(folder: Path, spool_folder: Path, reader: Reader, data: Data, tokeniz
             "deduplicate the sources"
         )
 
-    sources: list[dict[str, Any]] = [
+    sources: list[dict[str, str | int]] = [
         {"path": source.path, "ran_out": i in mixer.ran_out} for i, source in enumerate(data.sources)
     ]
     for split, stretches in zip(("train", "val"), zip(*plan, strict=True), strict=True):
         _interleave(folder / f"{split}.bin", spools, stretches)
         for source, spool, tokens in zip(sources, spools, stretches, strict=True):
             first, last = np.searchsorted(spool.ends(), [tokens.start, tokens.stop - 1], "right")
-            source |= {f"{split}_tokens": len(tokens), f"{split}_documents": int(last - first + 1) if tokens else 0}
+            source[f"{split}_tokens"] = len(tokens)
+            source[f"{split}_documents"] = int(last - first + 1) if tokens else 0
     return {
         "sources": sources,
-        **{name: sum(source[name] for source in sources) for name in ("train_tokens", "val_tokens")},
+        "train_tokens": sum(len(train) for train, _ in plan),
+        "val_tokens": sum(len(val) for _, val in plan),
     }
 
 
 def _repeated_documents(spools: list[Spool], plan: list[tuple[range, range]]) -> int:
+    """Counts validation documents that also occur in training, judging by their length and their first tokens."""
+
     def hashes(spool: Spool, tokens: range) -> Iterator[int]:
         ends = np.asarray(spool.ends())
         first, last = np.searchsorted(ends, [tokens.start, tokens.stop], "right")
         with spool.ids_path.open("rb") as file:
             for start, end in pairwise(map(int, chain([tokens.start], ends[first:last]))):
                 file.seek(start * spool.dtype.itemsize)
-                yield hash((end - start, file.read(min(end - start, RUN_TOKENS) * spool.dtype.itemsize)))
+                head = file.read(min(end - start, RUN_TOKENS) * spool.dtype.itemsize)
+                yield hash((end - start, head))
 
-    held = Counter(mark for spool, (_, val) in zip(spools, plan, strict=True) for mark in hashes(spool, val))
-    return sum(
-        held.pop(mark, 0) for spool, (train, _) in zip(spools, plan, strict=True) for mark in hashes(spool, train)
-    )
+    val_hashes: Counter[int] = Counter()
+    for spool, (_, val) in zip(spools, plan, strict=True):
+        val_hashes.update(hashes(spool, val))
+    repeats = 0
+    for spool, (train, _) in zip(spools, plan, strict=True):
+        repeats += sum(val_hashes.pop(mark, 0) for mark in hashes(spool, train))
+    return repeats
 
 
 def _interleave(path: Path, spools: list[Spool], stretches: tuple[range, ...]) -> None:
-    """Writes the stretches side by side, so that any long part of the file has the whole file's mix."""
+    """Writes the sources' tokens in alternating runs, so that any long part of the file has the whole file's mix."""
     length = min(RUN_TOKENS, sum(map(len, stretches)) // 1024 + 1)
 
     def turns(i: int) -> Iterator[tuple[float, int, int, int]]:
         for run in runs(spools[i], stretches[i], length):
-            yield (run.start - stretches[i].start) / len(stretches[i]), i, run.start, run.stop
+            progress = (run.start - stretches[i].start) / len(stretches[i])
+            yield progress, i, run.start, run.stop
 
     width = spools[0].dtype.itemsize
     with path.open("wb") as target, ExitStack() as stack:

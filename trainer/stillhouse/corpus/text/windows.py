@@ -17,23 +17,29 @@ SCAN_TOKENS = 2**22
 
 
 class Windows:
-    """Neighbouring windows share one token, the first's last target, so every token is predicted once."""
+    """A token file cut into windows of `length` + 1 ids.
+
+    Each window starts with the last token of the one before, so that every token is predicted once.
+    """
 
     def __init__(self, path: Path, dtype: str, length: int, most: int | None = None) -> None:
         if path.stat().st_size % np.dtype(dtype).itemsize:
             raise UserError(f"{path} is not a whole number of {np.dtype(dtype).name} ids; is it cut short?")
         self.path, self.length = path, length
-        self.ids = np.asarray(map_file(path, dtype))[: None if most is None else most * length + 1]
+        stop = None if most is None else most * length + 1
+        self.ids = np.asarray(map_file(path, dtype))[:stop]
         self.tokens = max(len(self.ids) - 1, 0)
 
     def __len__(self) -> int:
-        return -(-self.tokens // self.length)
+        return -(-self.tokens // self.length)  # rounded up
 
     def __getitem__(self, index: int) -> Example:
-        ids = torch.from_numpy(self.ids[index * self.length :][: self.length + 1].astype(np.int64))
+        start = index * self.length
+        window = self.ids[start:][: self.length + 1]
+        ids = torch.from_numpy(window.astype(np.int64))
         weights = torch.ones(len(ids))
         weights[0] = 0
-        return Example(ids, f"{self.path}:{index * self.length}", weights)
+        return Example(ids, f"{self.path}:{start}", weights)
 
     def size(self, index: int) -> int:
         return min(self.length, self.tokens - index * self.length)
@@ -59,7 +65,7 @@ def read_meta(folder: Path) -> dict[str, Any]:
 
 
 def open_token_files(folder: Path, data: Data, vocabulary: int | None) -> Corpus:
-    """`vocabulary` tells the width of ids in files that have no meta.json; without it they are uint16."""
+    """For files without our meta.json, `vocabulary` decides the ids' dtype. If it is None, they are uint16."""
     paths = [folder / "train.bin", folder / "val.bin"]
     if not paths[1].is_file():
         raise UserError(f"{folder} has train.bin but no val.bin; add it (it may be empty)")
@@ -70,7 +76,8 @@ def open_token_files(folder: Path, data: Data, vocabulary: int | None) -> Corpus
     if not len(train):
         raise UserError(f"{paths[0]} holds fewer than two tokens")
     largest = meta["vocab_size"] - 1 if meta else max(_largest_id(path, dtype) for path in paths)
-    mark = storage.fingerprint([[storage.digest(path) for path in paths], data.max_len, data.limit, data.val_size])
+    digests = [storage.digest(path) for path in paths]
+    mark = storage.fingerprint([digests, data.max_len, data.limit, data.val_size])
     return Corpus({"train": train, "val": val}, [[len(train), train.tokens]], mark, train.size(0), largest)
 
 
