@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from stillhouse.health.logbook import LOG
-from stillhouse.health.step_files import read_rows
+from stillhouse.health.step_files import Row, read_rows
 from stillhouse.health.trends import Trends
 
 PANELS = {
@@ -23,7 +23,7 @@ PANELS = {
 @dataclass
 class Curves:
     points: dict[str, list[tuple[int, float]]] = field(default_factory=lambda: defaultdict(list))
-    validations: list[dict[str, Any]] = field(default_factory=list)
+    validations: list[Row] = field(default_factory=list)
     trends: Trends = field(default_factory=Trends)
     step: int = 0
 
@@ -47,7 +47,8 @@ def plot(runs: dict[str, Curves], path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(13, 6.5))
-    figure.subplots_adjust(0.05, 0.08, 0.98, 0.93 - 0.035 * math.ceil(min(len(runs), 24) / 4), 0.2, 0.18)
+    legend_rows = math.ceil(min(len(runs), 24) / 4)
+    figure.subplots_adjust(left=0.05, bottom=0.08, right=0.98, top=0.93 - 0.035 * legend_rows, wspace=0.2, hspace=0.18)
     for axes, (name, title) in zip(figure.subplots(2, 3, sharex=True).flat, PANELS.items(), strict=True):
         for number, curves in enumerate(runs.values()):
             style: dict[str, Any] = {

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -28,7 +27,7 @@ def non_finite_outputs(module: nn.Module) -> Iterator[list[str]]:
     """Collects, in order, the layers whose output is not finite. It waits for the device at each one."""
     found: list[str] = []
 
-    def check(name: str, _: nn.Module, __: Any, output: Any) -> None:
+    def check(name: str, _: nn.Module, __: object, output: object) -> None:
         if isinstance(output, Tensor) and not output.isfinite().all():
             found.append(layer_of(f"{name}.weight"))
 
@@ -40,13 +39,24 @@ def non_finite_outputs(module: nn.Module) -> Iterator[list[str]]:
 
 
 def diagnose(evidence: Sequence[Evidence], largest_layer: str) -> str:
-    """`largest_layer` has the largest reduced gradient, and takes the blame when no rank saw NaN or inf."""
+    """Describes each rank that saw NaN or inf, or else the one with the largest gradient norm, one line each.
+
+    `largest_layer` has the largest reduced gradient. It is named for a rank that saw no layer with NaN or inf.
+    """
     culprits = [rank for rank, seen in enumerate(evidence) if seen.layer or not math.isfinite(seen.grad_norm)]
+    if not culprits:
+        culprits = [max(range(len(evidence)), key=lambda rank: evidence[rank].grad_norm)]
     lines = []
-    for rank in culprits or [max(range(len(evidence)), key=lambda rank: evidence[rank].grad_norm)]:
+    for rank in culprits:
         seen = evidence[rank]
-        worst = sorted(seen.losses, key=lambda pair: -pair[0] if math.isfinite(pair[0]) else -math.inf)[:WORST_EXAMPLES]
+        worst = sorted(seen.losses, key=_worst_first)[:WORST_EXAMPLES]
         layer = f"first bad layer {seen.layer}" if seen.layer else f"largest gradient in {largest_layer}"
         examples = ", ".join(f"{source} (loss {loss:.4g})" for loss, source in worst)
         lines.append(f"\n  rank {rank}: own gradient norm {seen.grad_norm:.4g}; {layer}; worst examples: {examples}")
     return "".join(lines)
+
+
+def _worst_first(example: tuple[float, str]) -> float:
+    """A sort key that puts non-finite losses first, and then the largest."""
+    loss, _ = example
+    return -loss if math.isfinite(loss) else -math.inf

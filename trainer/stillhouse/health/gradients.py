@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 DEAD_BELOW = 1e-8
+# The columns of a table: the sums of g, |g| and g², the number of values with |g| < DEAD_BELOW, and the number of all.
 SUM, MAGNITUDE, SQUARES, DEAD, COUNT = range(5)
 METRICS = ("grad_norm", "grad_mean", "grad_std", "grad_dead_pct")
 CPU_CHUNK, GPU_CHUNK = 2**20, 2**23  # a CPU's chunk stays in its cache through all four sums
@@ -18,11 +19,11 @@ CPU_CHUNK, GPU_CHUNK = 2**20, 2**23  # a CPU's chunk stays in its cache through 
 class GradientSums:
     """Adds up gradients by layer. Only `table` waits for the device.
 
-    A GPU pays for each operation, so consecutive gradients of a layer are joined into one chunk and summed together.
+    Each GPU operation has a launch cost, so consecutive gradients of a layer are joined into one chunk and summed.
     """
 
     def __init__(self, layers: int, scale: float = 1.0) -> None:
-        """The gradients come multiplied by `scale`."""
+        """The gradients that are added have been multiplied by `scale`, which `table` divides out."""
         self._layers, self._scale = layers, scale
         self._waiting: list[Tensor] = []
         self._layer = 0  # of the waiting gradients
@@ -84,20 +85,23 @@ def _chunk_size(gradient: Tensor) -> int:
 
 
 def metrics(table: Tensor) -> dict[str, float]:
-    """Norm, mean magnitude, deviation of the signed values, and dead share, over a table's rows."""
+    """The norm, mean absolute value, standard deviation and dead percentage of the gradient in a [layers, 5] table."""
     total, magnitude, squares, dead, count = table.sum(0).tolist()
-    deviation = math.sqrt(max(squares / count - (total / count) * (total / count), 0.0))
+    mean = total / count
+    deviation = math.sqrt(max(squares / count - mean * mean, 0.0))
     return dict(zip(METRICS, (math.sqrt(squares), magnitude / count, deviation, 100 * dead / count), strict=True))
 
 
 def layer_of(name: str) -> str:
     """The numbered block that a parameter belongs to, or else its module."""
     block = re.match(r".*?\.\d+(?=\.)", name)
-    return block.group() if block else name.rpartition(".")[0] or name
+    if block:
+        return block.group()
+    return name.rpartition(".")[0] or name
 
 
 class Layers:
-    """The layers that some parameters make up."""
+    """Groups parameters into layers. `of_parameter[i]` is the index in `names` of parameter i's layer."""
 
     def __init__(self, parameter_names: Sequence[str]) -> None:
         own = [layer_of(name) for name in parameter_names]
@@ -109,7 +113,7 @@ class Layers:
 
 
 class OwnGradient:
-    """Watches what this rank's own data contributes, as it passes on its way to being reduced."""
+    """Statistics of the gradient from this rank's own data, collected by hooks before it is reduced across ranks."""
 
     def __init__(self, parameters: Sequence[Tensor], layers: Layers) -> None:
         self.parameters, self.layers = parameters, layers
@@ -134,7 +138,9 @@ class OwnGradient:
             table = sums.table()
             table[0, DEAD:] += count - table[:, COUNT].sum()  # what the backward pass did not reach is dead
             each.append(metrics(table))
-        return {name: sum(one[name] for one in each) / len(each) for name in METRICS if each}
+        if not each:
+            return {}
+        return {name: sum(one[name] for one in each) / len(each) for name in METRICS}
 
     def first_non_finite(self) -> str | None:
         """The first layer that a backward pass reached with NaN or inf."""

@@ -1,4 +1,4 @@
-"""Deciding whether a step is taken, and warning of slow sicknesses. Every rank reaches the same decisions."""
+"""Decides whether to skip a step, and warns about lasting problems. Every rank reaches the same decisions."""
 
 import copy
 import math
@@ -13,16 +13,16 @@ from stillhouse.recipe import schema
 
 NON_FINITE, SPIKE = "a non-finite loss or gradient", "a gradient spike"
 SPIKE_HISTORY, SPIKE_HISTORY_NEEDED = 50, 5
-PATIENCE = 20  # steps that a layer must stay dead, or a rank slow
+PATIENCE = 20  # steps in a row that a layer must have no gradient, or a rank be slow, before a warning
 SLOW_FACTOR, SLOW_MS = 2.0, 20.0
 COLLAPSED_SCALE = 4.0
 
 
 @dataclass
 class Memory:
-    norms: list[float] = field(default_factory=list)  # of the last steps taken
+    norms: list[float] = field(default_factory=list)  # gradient norms of the last steps that were not skipped
     skips_in_a_row: int = 0
-    streaks: dict[str, int] = field(default_factory=dict)  # by symptom
+    streaks: dict[str, int] = field(default_factory=dict)  # for each symptom, the steps in a row that have shown it
     warned: list[str] = field(default_factory=list)
 
 
@@ -31,7 +31,7 @@ class Guard:
         self.settings, self.memory = settings, Memory()
 
     def judge(self, loss: float, norm: float) -> str | None:
-        """Why the step must be skipped, if it must."""
+        """Returns the reason to skip a step with this loss and gradient norm, or None if it can be taken."""
         memory, factor = self.memory, self.settings.spike_factor
         if not (math.isfinite(loss) and math.isfinite(norm)):
             memory.skips_in_a_row += 1
@@ -39,7 +39,8 @@ class Guard:
         if factor and len(memory.norms) >= SPIKE_HISTORY_NEEDED and norm > factor * median(memory.norms):
             memory.skips_in_a_row += 1
             return SPIKE
-        memory.norms, memory.skips_in_a_row = [*memory.norms, norm][-SPIKE_HISTORY:], 0
+        memory.norms = [*memory.norms, norm][-SPIKE_HISTORY:]
+        memory.skips_in_a_row = 0
         return None
 
     @property
@@ -47,17 +48,16 @@ class Guard:
         return self.memory.skips_in_a_row >= self.settings.max_skips
 
     def watch(self, dead_layers: Sequence[str], ranks: Sequence[dict[str, float]]) -> None:
-        """Takes a sound step's layers without any gradient, and each rank's `tokens` and `forward_ms`."""
+        """Warns about dead layers and slow ranks. Call it after a step that was not skipped.
+
+        `dead_layers` had no gradient at all, and `ranks` has each rank's `tokens` and `forward_ms`.
+        """
         symptoms = [f"{layer} has had no gradient for {PATIENCE} steps, so it is not learning" for layer in dead_layers]
-        # Backward passes end together, at the reduction, so only forward passes show who is slow.
-        pace = {rank: seen["forward_ms"] / seen["tokens"] for rank, seen in enumerate(ranks) if seen["tokens"]}
-        for rank in pace if len(pace) > 1 else ():
-            usual = median(other for number, other in pace.items() if number != rank)
-            if pace[rank] > SLOW_FACTOR * usual and (pace[rank] - usual) * ranks[rank]["tokens"] > SLOW_MS:
-                symptoms.append(
-                    f"rank {rank} is over {SLOW_FACTOR:g} times slower than the others, which wait for it; "
-                    "check its device and its disk"
-                )
+        symptoms += [
+            f"rank {rank} is over {SLOW_FACTOR:g} times slower than the others, which wait for it; "
+            "check its device and its disk"
+            for rank in _slow_ranks(ranks)
+        ]
         self.memory.streaks = {symptom: self.memory.streaks.get(symptom, 0) + 1 for symptom in symptoms}
         for symptom, steps in self.memory.streaks.items():
             if steps >= PATIENCE:
@@ -75,8 +75,22 @@ class Guard:
             self.memory.warned.append(message)
             console.warn(message)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         return asdict(self.memory)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.memory = Memory(**copy.deepcopy(state))
+
+
+def _slow_ranks(ranks: Sequence[dict[str, float]]) -> list[int]:
+    # Backward passes end together, at the reduction, so only forward passes show which rank is slow.
+    ms_per_token = {rank: seen["forward_ms"] / seen["tokens"] for rank, seen in enumerate(ranks) if seen["tokens"]}
+    if len(ms_per_token) < 2:
+        return []
+    slow = []
+    for rank, own in ms_per_token.items():
+        usual = median(other for number, other in ms_per_token.items() if number != rank)
+        lost_ms = (own - usual) * ranks[rank]["tokens"]
+        if own > SLOW_FACTOR * usual and lost_ms > SLOW_MS:
+            slow.append(rank)
+    return slow

@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from stillhouse import console, ownership, storage
 from stillhouse.errors import Failure
@@ -31,7 +30,7 @@ PARSERS = {METRICS: step_files.csv_parser(COLUMNS), LOG: step_files.parse_json}
 
 
 def foreign_records(folder: Path) -> list[Path]:
-    """The files that have a record's name, and that someone else has written."""
+    """The folder's metrics.csv and log.jsonl, if something other than Stillhouse has written to them."""
     return [
         folder / name for name, parse in PARSERS.items() if step_files.size_through(folder / name, 0, parse) is None
     ]
@@ -51,6 +50,7 @@ class Logbook:
 
     @contextmanager
     def _harmless(self) -> Iterator[None]:
+        """Turns a failure to write into a warning, which is given once."""
         try:
             yield
         except (OSError, Failure) as error:
@@ -59,19 +59,25 @@ class Logbook:
             self._warned = True
 
     def _cut_back(self, step: int, origin: Path | None) -> None:
-        """A log that had to move aside gives its sound lines to the new one, and metrics.csv follows from the log."""
+        """Makes both files end at `step`.
+
+        A log that someone else has edited is moved aside, and its valid lines are copied into the new one. A run that
+        branches from another folder copies that folder's log instead. If needed, metrics.csv is rebuilt from the log.
+        """
         log, metrics = self.folder / LOG, self.folder / METRICS
         branches = origin is not None and origin.resolve() != self.folder.resolve()
         own_steps = -1 if branches else step
         edited_log = step_files.cut_after(log, own_steps, PARSERS[LOG])
         edited_metrics = step_files.cut_after(metrics, own_steps, PARSERS[METRICS])
-        if earlier_log := (origin / LOG if origin and branches else edited_log):
+        earlier_log = origin / LOG if origin and branches else edited_log
+        if earlier_log:
             step_files.append_json(log, (row for row in step_files.read_rows(earlier_log) if row["step"] <= step))
         if branches or edited_metrics or not metrics.exists():
             step_files.append_csv(metrics, COLUMNS, (row for row in step_files.read_rows(log) if "loss" in row))
         log.touch()
 
-    def _undelivered(self) -> list[dict[str, Any]]:
+    def _undelivered(self) -> list[step_files.Row]:
+        """The last rows of the log that wandb may not have received, oldest first."""
         delivered = -1
         with suppress(OSError, ValueError):
             delivered = int(self._delivered.read_text())
@@ -82,9 +88,10 @@ class Logbook:
             covered += rows[-1].get("step_ms", 0)
         return rows[::-1]
 
-    def write(self, step: int, row: dict[str, Any]) -> None:
+    def write(self, step: int, row: step_files.Row) -> None:
         """A row with a loss is a training step; any other is a validation."""
-        self._step, row = step, {"step": step} | row
+        self._step = step
+        row = {"step": step} | row
         with self._harmless():
             step_files.append_json(self.folder / LOG, [row])
             if "loss" in row:
@@ -92,12 +99,12 @@ class Logbook:
         self._tracking.log(row)
 
     def sync(self) -> None:
-        """Before a checkpoint, so that no checkpoint is ahead of the record."""
+        """Flushes both files to disk. Call it before a checkpoint, so that no checkpoint is ahead of them."""
         with self._harmless():
             for name in (METRICS, LOG):
                 storage.sync(self.folder / name)
 
-    def close(self, summary: dict[str, Any], failed: bool = False) -> None:
+    def close(self, summary: dict[str, object], failed: bool = False) -> None:
         if self._tracking.finish(summary, failed):
             with self._harmless(), ownership.rewriting(self._delivered, if_theirs="leave") as draft:
                 draft.write_text(str(self._step))

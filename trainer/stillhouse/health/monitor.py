@@ -30,7 +30,7 @@ class TrainMonitor:
         self.log_every = log_every
         self.csv_path = None if csv_path is None else Path(csv_path).expanduser()
         self._trends = Trends(ema_alpha, window, warmup_steps)
-        self._row: dict[str, Any] = {}
+        self._row: dict[str, float] = {}
         self._warned = self._file_is_ready = False
         self._clock = time.perf_counter()
 
@@ -44,14 +44,16 @@ class TrainMonitor:
         self._clock = time.perf_counter()
         row |= self._trends.add(row)
         if self.csv_path:
-            if not self._file_is_ready:  # only now, since `load_state_dict` decides how much of the file stays
+            if not self._file_is_ready:  # not in __init__: `load_state_dict` decides how much of the file stays
                 self.csv_path.parent.mkdir(parents=True, exist_ok=True)
-                step_files.cut_after(self.csv_path, self._row.get("step", -1), step_files.csv_parser(COLUMNS))
+                last_step = self._row.get("step", -1)
+                step_files.cut_after(self.csv_path, last_step, step_files.csv_parser(COLUMNS))
                 self._file_is_ready = True
             step_files.append_csv(self.csv_path, COLUMNS, [row])
         self._row = row
         if step % self.log_every == 0:
-            print(f"step {step}  " + "  ".join(f"{name} {row[name]:.4g}" for name in COLUMNS[1:] if name in row))
+            shown = "  ".join(f"{name} {row[name]:.4g}" for name in COLUMNS[1:] if name in row)
+            print(f"step {step}  {shown}")
 
     def _gradient_metrics(self, model: nn.Module) -> dict[str, float]:
         found = [parameter.grad for parameter in model.parameters() if parameter.grad is not None and parameter.numel()]
@@ -70,12 +72,12 @@ class TrainMonitor:
     def end_epoch(self, epoch: int, step: int) -> None:
         print(self._trends.end_epoch(epoch, step))
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> dict[str, float | str | None]:
         """Prints the final report, and returns its metrics."""
         print(self._trends.report())
         return self._trends.summary()
 
-    def get_metrics(self) -> dict[str, Any]:
+    def get_metrics(self) -> dict[str, float | None]:
         """The last step's metrics, with None for any that it did not have."""
         return {name: self._row.get(name) for name in REPORTED}
 
@@ -84,5 +86,6 @@ class TrainMonitor:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._trends.load_state_dict(state["trends"])
-        self._row, self._warned, self._file_is_ready = dict(state["row"]), state["warned"], False
+        self._row, self._warned = dict(state["row"]), state["warned"]
+        self._file_is_ready = False
         self._clock = time.perf_counter()

@@ -1,4 +1,4 @@
-"""Files with one line per step. They grow, so it is their form and not a checksum that shows them to be ours."""
+"""Files with one line per step. They keep growing, so we recognise our own by their format, not by a checksum."""
 
 import json
 import math
@@ -35,7 +35,7 @@ def parse_json(line: bytes) -> Row | None:
 
 
 def csv_parser(columns: Sequence[str]) -> Parse:
-    """The header counts as a row before every step."""
+    """A parser for the lines of a CSV with these columns. The header gets step -inf, so that it is never cut."""
     header = ",".join(columns).encode() + b"\n"
     pattern = re.compile(rb"(-?\d+)(,%s){%d}\n" % (NUMBER, len(columns) - 1))
 
@@ -49,7 +49,7 @@ def csv_parser(columns: Sequence[str]) -> Parse:
 
 
 def size_through(path: Path, step: float, parse: Parse) -> int | None:
-    """The bytes of a record that are left once later steps go. None if anyone else has written to it."""
+    """The file's size in bytes without the lines after `step`, or None if anyone else has written to it."""
     if not os.path.lexists(path):
         return 0
     if not path.is_file():
@@ -59,18 +59,21 @@ def size_through(path: Path, step: float, parse: Parse) -> int | None:
         for line in file:
             row = parse(line)
             if row is None:
-                torn = position and not line.endswith(b"\n") and line.strip(b"\0")[:1] in b"{0123456789"  # by a kill
+                # A kill can leave our last line unfinished, or filled with zero bytes.
+                starts_like_ours = line.strip(b"\0")[:1] in b"{0123456789"
+                torn = position > 0 and not line.endswith(b"\n") and starts_like_ours
                 return size if torn else None
             position += len(line)
-            size = position if row["step"] <= step else size
+            if row["step"] <= step:
+                size = position
     return size
 
 
 def cut_after(path: Path, step: float, parse: Parse) -> Path | None:
-    """Drops the lines of later steps. A file that anyone else has written to moves aside; returns where to."""
+    """Drops the lines after `step`. If anyone else has written to the file, moves it aside and returns its new path."""
     if not os.path.lexists(path):
         return None
-    from stillhouse import ownership  # only now, so that importing TrainMonitor loads nothing but torch and NumPy
+    from stillhouse import ownership  # here, so that importing TrainMonitor loads nothing but torch and NumPy
 
     size = size_through(path, step, parse)
     if size is None:
@@ -92,7 +95,7 @@ def append_json(path: Path, rows: Iterable[Row]) -> None:
 
 
 def read_rows(path: Path) -> Iterator[Row]:
-    """The sound lines of a run's log, which another process may be writing."""
+    """The valid rows of a run's log, which another process may be writing."""
     if path.is_file():
         with path.open("rb") as file:
             yield from filter(None, map(parse_json, file))

@@ -1,20 +1,26 @@
 """One wandb run per training run. Whatever goes wrong in wandb, training goes on."""
 
+from __future__ import annotations
+
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from stillhouse import console
 from stillhouse.errors import first_line
 from stillhouse.recipe.schema import Recipe, flatten
 
+if TYPE_CHECKING:
+    from accelerate.tracking import WandBTracker
+    from wandb import Run
+
 INIT_SECONDS, FINISH_SECONDS = 30, 60
 
 
 def choose_mode(wanted: str) -> str:
-    """Online only with a login at hand, because wandb would otherwise ask for one."""
+    """Resolves "auto". It is online only if the user is logged in, because wandb would otherwise prompt for a login."""
     if wanted != "auto":
         return wanted
     import wandb
@@ -32,7 +38,7 @@ def choose_mode(wanted: str) -> str:
 
 class Tracking:
     def __init__(self, recipe: Recipe, run_id: str, group: str) -> None:
-        self._tracker: Any = None
+        self._tracker: WandBTracker | None = None
         mode, settings, folder = "disabled", recipe.log.wandb, Path(recipe.out).resolve()
         with self._harmless("reading its settings"):
             mode = choose_mode(settings.mode)
@@ -46,14 +52,15 @@ class Tracking:
             "config": recipe.flat(),
             "allow_val_change": True,
         }
-        for attempt in {"online": ("online", "offline"), "offline": ("offline",), "disabled": ()}[mode]:
+        modes_to_try = {"online": ("online", "offline"), "offline": ("offline",), "disabled": ()}
+        for attempt in modes_to_try[mode]:
             with self._harmless(f"starting {attempt}"):
                 run = self._start(settings.project, attempt, options)
                 upload = f"offline; to upload, run `wandb login` and `wandb sync {recipe.out}/wandb/offline-run-*`"
                 console.say(f"wandb: {run.url if attempt == 'online' else upload}")
                 break
 
-    def _start(self, project: str, mode: str, options: dict[str, Any]) -> Any:
+    def _start(self, project: str, mode: str, options: Mapping[str, object]) -> Run:
         if mode == "offline":
             os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
@@ -70,12 +77,13 @@ class Tracking:
             project, mode=mode, resume="allow" if mode == "online" else None, settings=quiet, **options
         )
         self._tracker.start()
-        # Rows carry their own step: wandb's would drop those that a resume logs again.
+        # Rows carry their own step, because with its built-in step wandb would drop the rows that a resume logs again.
         self._tracker.run.define_metric("*", step_metric="step")
         return self._tracker.run
 
     @contextmanager
     def _harmless(self, doing: str) -> Iterator[None]:
+        """Turns any error into a warning, and stops using wandb."""
         try:
             yield
         except Exception as error:
@@ -84,12 +92,12 @@ class Tracking:
                 f"wandb failed while {doing}: {first_line(error)}. The run is not affected, and log.jsonl has every row"
             )
 
-    def log(self, row: dict[str, Any]) -> None:
+    def log(self, row: Mapping[str, object]) -> None:
         if self._tracker:
             with self._harmless("logging"):
                 self._tracker.log(row)
 
-    def finish(self, summary: dict[str, Any], failed: bool) -> bool:
+    def finish(self, summary: dict[str, object], failed: bool) -> bool:
         """Returns whether wandb has every row."""
         if self._tracker:
             with self._harmless("finishing"):

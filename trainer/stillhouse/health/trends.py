@@ -1,23 +1,27 @@
-"""What a run's steps add up to, in bounded memory: the smoothed loss, the spread of the metrics, and verdicts."""
+"""Running statistics of a run, in bounded memory: the smoothed loss, the metrics' spread, and stability verdicts."""
 
 import copy
 import math
 from dataclasses import asdict, dataclass, field
-from typing import Any
 
 import numpy as np
 
 MOST_SAMPLES = 4096
+# A coefficient of variation below the first limit is "stable", below the second "moderate", and otherwise "unstable".
 GRAD_NORM_LIMITS, LOSS_LIMITS = (0.3, 0.6), (0.02, 0.05)
 
 
 @dataclass
 class Spread:
-    """Exact mean, deviation and extremes. Percentiles are exact up to MOST_SAMPLES values, then from every n-th."""
+    """Running statistics of one metric.
+
+    The mean, standard deviation and extremes are exact. Percentiles are exact up to MOST_SAMPLES values, and beyond
+    that come from every `stride`-th value.
+    """
 
     count: int = 0
     mean: float = 0.0
-    squares: float = 0.0  # about the mean
+    squares: float = 0.0  # the sum of squared deviations from the mean
     least: float = math.inf
     most: float = -math.inf
     stride: int = 1
@@ -62,22 +66,26 @@ class Trends:
     baseline: float | None = None  # the smoothed loss at the end of the warm-up
     recent: list[float] = field(default_factory=list)  # the smoothed loss over the window
     totals: dict[str, float] = field(default_factory=lambda: dict.fromkeys(("tokens", "clipped", "skipped"), 0))
-    epoch: list[float] = field(default_factory=lambda: [0, 0.0, 0.0])  # sound steps, and sums of loss and norm
+    epoch: list[float] = field(default_factory=lambda: [0, 0.0, 0.0])  # finite steps, sum of losses, sum of norms
     spreads: dict[str, Spread] = field(
         default_factory=lambda: {name: Spread() for name in ("grad_norm", "grad_dead_pct", "step_ms")}
     )
 
-    def add(self, row: dict[str, Any]) -> dict[str, float]:
+    def add(self, row: dict[str, float]) -> dict[str, float]:
         """Takes a step's metrics and returns those that follow from them. NaN and inf leave the trends as they are."""
         self.steps += 1
         loss, norm = row["loss"], row.get("grad_norm", math.nan)
         if math.isfinite(loss):
             ema = self.recent[-1] + self.ema_alpha * (loss - self.recent[-1]) if self.recent else loss
             self.recent = [*self.recent, ema][-self.window :]
-            self.first_loss, self.last_loss = loss if self.first_loss is None else self.first_loss, loss
+            if self.first_loss is None:
+                self.first_loss = loss
+            self.last_loss = loss
             if self.baseline is None and self.steps >= self.warmup_steps:
                 self.baseline = ema
-            self.epoch = [self.epoch[0] + 1, self.epoch[1] + loss, self.epoch[2] + (norm if math.isfinite(norm) else 0)]
+            count, loss_sum, norm_sum = self.epoch
+            finite_norm = norm if math.isfinite(norm) else 0
+            self.epoch = [count + 1, loss_sum + loss, norm_sum + finite_norm]
         for name, spread in self.spreads.items():
             if name == "step_ms" or math.isfinite(norm):
                 spread.add(row[name])
@@ -87,11 +95,12 @@ class Trends:
         return {"loss_ema": last, "loss_delta_pct": _fall(self.baseline, last), "loss_window_pct": _fall(first, last)}
 
     def end_epoch(self, epoch: int, step: int) -> str:
-        (count, loss, norm), self.epoch = self.epoch, [0, 0.0, 0.0]
+        count, loss, norm = self.epoch
+        self.epoch = [0, 0.0, 0.0]
         means = f": mean loss {loss / count:.4g}, mean gradient norm {norm / count:.3g}" if count else ""
         return f"Epoch {epoch} ended at step {step}{means}"
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> dict[str, float | str | None]:
         norm, time = self.spreads["grad_norm"], self.spreads["step_ms"]
         norm_cv = math.sqrt(norm.squares / norm.count) / (norm.mean or 1) if norm.count else None
         loss_cv = float(np.std(self.recent) / (abs(np.mean(self.recent)) or 1)) if self.recent else None
@@ -112,10 +121,7 @@ class Trends:
         }
 
     def report(self) -> str:
-        shown = {
-            name: f"{value:.4g}" if isinstance(value, float) else "-" if value is None else value
-            for name, value in self.summary().items()
-        }
+        shown = {name: _shown(value) for name, value in self.summary().items()}
         return (
             "loss           {start_loss} at the start, {final_loss} at the end (smoothed {loss_ema}): "
             "{loss_verdict} (CV {loss_cv})\n"
@@ -125,19 +131,29 @@ class Trends:
             "step time      mean {step_ms_mean} ms, p99 {step_ms_p99} ms"
         ).format(**shown)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         return asdict(self)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, object]) -> None:
         vars(self).update(copy.deepcopy(state))
         self.spreads = {name: Spread(**spread) for name, spread in vars(self)["spreads"].items()}
 
 
+def _shown(value: float | str | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
 def _fall(before: float | None, now: float) -> float:
+    """The decrease from `before` to `now`, in percent."""
     return 100 * (before - now) / abs(before) if before else 0.0
 
 
 def _verdict(variation: float | None, limits: tuple[float, float]) -> str | None:
     if variation is None:
         return None
-    return "stable" if variation < limits[0] else "moderate" if variation < limits[1] else "unstable"
+    stable_below, moderate_below = limits
+    if variation < stable_below:
+        return "stable"
+    return "moderate" if variation < moderate_below else "unstable"

@@ -12,12 +12,12 @@ SAMPLE = 8192  # values of each parameter
 
 
 class UpdateSample:
-    """Make it before the optimizer's step, and read it after."""
+    """Create it before the optimizer's step, and call `squares` after it."""
 
     def __init__(self, pieces: Sequence[Piece], parameters: Sequence[Tensor], layers: Layers) -> None:
         self._layers = len(layers)
         self._layer_of_piece = [layers.of_parameter[piece.index] for piece in pieces]
-        # Odd, so that a sample does not keep to a few columns.
+        # `| 1` makes the stride odd, so that the sample does not fall in only a few columns of a matrix.
         self._strides = [parameters[piece.index].numel() // SAMPLE | 1 for piece in pieces]
         self._views = [
             piece.master[-piece.start % stride :: stride] for piece, stride in zip(pieces, self._strides, strict=True)
@@ -25,7 +25,7 @@ class UpdateSample:
         self._before = torch.cat(self._views) if pieces else None
 
     def squares(self) -> Tensor:
-        """[layers, 2]: the squared size of the update and of the weights before it. It adds up across ranks."""
+        """[layers, 2]: the squared norms of the update and of the weights before it. Ranks' tables can be summed."""
         table = torch.zeros(self._layers, 2, dtype=torch.float64)
         if self._before is None:
             return table
