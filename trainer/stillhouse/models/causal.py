@@ -1,8 +1,10 @@
 """A causal language model as a body, which gives hidden states, and a head that we apply ourselves."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -14,9 +16,12 @@ from stillhouse.models.kernels import attention
 from stillhouse.models.kernels.head import Head
 from stillhouse.models.kernels.packing import Pack, Padding
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
-def head_inputs(model: Any, **inputs: Any) -> Tensor:
-    """What the output head would read, [B, L, D]. The head itself is handed no position, so it costs nothing."""
+
+def head_inputs(model: PreTrainedModel, **inputs: Tensor | Pack) -> Tensor:
+    """The hidden states that enter the output head, [B, L, D]. The head gets an empty sequence, so it costs nothing."""
     seen = []
 
     def intercept(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor]:
@@ -28,18 +33,21 @@ def head_inputs(model: Any, **inputs: Any) -> Tensor:
     return seen[0]
 
 
-def hidden_states(model: Any, documents: list[Tensor], packed: bool, device: torch.device | None = None) -> Tensor:
+def hidden_states(
+    model: PreTrainedModel, documents: list[Tensor], packed: bool, device: torch.device | None = None
+) -> Tensor:
     """The head's input at every token of the documents, in one row: [N, D]."""
     device = device or model.device
     if packed:
         pack = Pack(documents, device)
         return pack.spread(head_inputs(model, **pack.inputs()).squeeze(0))
-    # No token reads those after it, so padding on the right needs no mask.
+    # Attention is causal, so padding on the right needs no mask.
     ids = pad_sequence(documents, batch_first=True).to(device, non_blocking=True)
-    return Padding.of(list(map(len, documents)), device).unpad(head_inputs(model, input_ids=ids))
+    padding = Padding.of(list(map(len, documents)), device)
+    return padding.unpad(head_inputs(model, input_ids=ids))
 
 
-def head_of(model: Any) -> Head:
+def head_of(model: PreTrainedModel) -> Head:
     layer, config = model.get_output_embeddings(), model.config.get_text_config()
     scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
     return Head(layer.weight, layer.bias, scale, getattr(config, "final_logit_softcapping", None))
@@ -47,26 +55,26 @@ def head_of(model: Any) -> Head:
 
 def _agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
     error = (found.float() - expected.float()).norm() / expected.float().norm()
-    return not error > (1e-3 if dtype == torch.float32 else 0.1)  # NaN is the guard's to report, with its cause
+    tolerance = 1e-3 if dtype == torch.float32 else 0.1
+    return not error > tolerance  # NaN passes here, so that the training guard can report it with its cause
 
 
 @torch.no_grad()
-def check_head(model: Any, head: Head) -> None:
-    """Refuses a model whose logits are not those of `head` on its hidden states."""
+def check_head(model: PreTrainedModel, head: Head) -> None:
+    """Raises unless applying `head` to the model's hidden states reproduces the model's own logits."""
     ids = probe_documents(model.config)[0][None].to(head.weight.device)
     expected = model(input_ids=ids, use_cache=False).logits[0]
     found = head.logits(head_inputs(model, input_ids=ids)[0].to(head.weight.device))
-    if type(model.get_output_embeddings()) is not nn.Linear or not _agree(
-        found, expected.to(found.device), head.weight.dtype
-    ):
+    is_linear = type(model.get_output_embeddings()) is nn.Linear
+    if not is_linear or not _agree(found, expected.to(found.device), head.weight.dtype):
         raise UserError(
             f"the logits of {type(model).__name__} are more than a linear head with a bias, scale and soft cap, "
             "which is all that we reproduce; if model.lora.targets names the head, remove it"
         )
 
 
-def check_causal(model: Any) -> None:
-    """A model that reads later tokens would learn to copy them."""
+def check_causal(model: PreTrainedModel) -> None:
+    """Raises if the first token's output depends on later tokens. Such a model would learn to copy its targets."""
     with _embeddings_as_leaf(model) as leaves:
         first = hidden_states(model, probe_documents(model.config)[:1], packed=False)[0]
     (gradient,) = torch.autograd.grad(first.float().sin().mean(), leaves[0])
@@ -75,8 +83,8 @@ def check_causal(model: Any) -> None:
         raise UserError(f"{type(model).__name__} lets a token read those after it, so it is no causal language model")
 
 
-def enable_packing(model: Any) -> str | None:
-    """Switches the model to per-document attention if that provably isolates documents. Otherwise says why not."""
+def enable_packing(model: PreTrainedModel) -> str | None:
+    """Switches the model to per-document attention if that provably isolates documents. Otherwise returns why not."""
     attention.install()
     documents = probe_documents(model.config)
 
@@ -89,13 +97,14 @@ def enable_packing(model: Any) -> str | None:
         return obstacle
     with torch.no_grad():
         alone = torch.cat([hidden_states(model, [ids], packed=False) for ids in documents])
-    if not _agree(torch.cat(run_packed([documents])[0]), alone, model.get_input_embeddings().weight.dtype):
+    together = torch.cat(run_packed([documents])[0])
+    if not _agree(together, alone, model.get_input_embeddings().weight.dtype):
         return "packing changes its outputs"
     model.set_attn_implementation(attention.NAME)
     return None
 
 
-def _gradient_crosses(model: Any, documents: list[Tensor]) -> bool:
+def _gradient_crosses(model: PreTrainedModel, documents: list[Tensor]) -> bool:
     """If the gradient of the later documents with respect to the first is exactly zero, they do not read it."""
     first = len(documents[0])
     with attention.using_attention(model, attention.NAME), _embeddings_as_leaf(model) as leaves:
@@ -105,10 +114,11 @@ def _gradient_crosses(model: Any, documents: list[Tensor]) -> bool:
 
 
 @contextmanager
-def _embeddings_as_leaf(model: Any) -> Iterator[list[Tensor]]:
+def _embeddings_as_leaf(model: PreTrainedModel) -> Iterator[list[Tensor]]:
+    """Collects each forward pass's input embeddings as an autograd leaf, to take gradients with respect to them."""
     leaves = []
 
-    def cut(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+    def cut(_: nn.Module, __: tuple[Tensor, ...], output: Tensor) -> Tensor:
         leaves.append(output.detach().requires_grad_())
         return leaves[-1].clone()
 

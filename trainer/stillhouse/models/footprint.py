@@ -1,8 +1,10 @@
-"""What a model takes in memory, found by running a few tokens through a skeleton that has no weights of its own."""
+"""Estimating a model's memory use, by running a few tokens through a skeleton whose weights take no memory."""
+
+from __future__ import annotations
 
 import copy
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -13,6 +15,9 @@ from stillhouse.models import loading, tower, trainable
 from stillhouse.models.kernels.norm import use_lean_norms
 from stillhouse.recipe.schema import Model
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+
 TRACED_LENGTHS = (4, 8)
 USUAL_ACTIVATIONS = 30  # times the width, per token and layer, for a model that cannot be traced
 QUANTIZED_BYTES = {"8bit": 1.0, "4bit": 0.5625}  # NF4 keeps an fp32 scale per 64 weights
@@ -20,31 +25,32 @@ QUANTIZED_BYTES = {"8bit": 1.0, "4bit": 0.5625}  # NF4 keeps an fp32 scale per 6
 
 @dataclass
 class Footprint:
-    trained: int = 0  # parameters
+    trained: int = 0  # the number of trained parameters
     frozen_bytes: float = 0
-    largest: int = 0  # the largest trained parameter
+    largest: int = 0  # elements in the largest trained parameter
     copies: float = 0  # bytes of the 16-bit copies of weights that autocast keeps for the backward pass
-    per_token: float = 0  # bytes kept for the backward pass
-    per_token_checkpointed: float = 0  # each layer's input, and what the final norm keeps
+    per_token: float = 0  # bytes of activations kept for the backward pass
+    per_token_checkpointed: float = 0  # the same with checkpointing: each layer's input, and what the final norm keeps
     layer_per_token: float = 0  # one layer's share of `per_token`
     head_rows: int = 0
     head_trained: bool = False
-    logit_buffers: int = 1  # fp32 tensors of a chunk of logits that the loss holds at once
+    logit_buffers: int = 1  # how many fp32 tensors the size of a chunk of logits the loss holds at once
     width: int = 0
-    frozen: int = 0  # parameters
+    frozen: int = 0  # the number of frozen parameters
     depth: int = 0
     query_bytes: int = 0  # per token and layer; attention's output is as large
     key_bytes: int = 0  # the same for its keys, and for its values
 
 
-def skeleton(config: Any, dtype: torch.dtype, causal: bool, trust_remote_code: bool) -> Any:
+def skeleton(config: PreTrainedConfig, dtype: torch.dtype, causal: bool, trust_remote_code: bool) -> PreTrainedModel:
     """A model whose parameters are all views of one buffer of zeros."""
     from accelerate import init_empty_weights
 
+    build = loading.new_causal_lm if causal else loading.new_tower
     with init_empty_weights(include_buffers=False):
-        model = (loading.new_causal_lm if causal else loading.new_tower)(copy.deepcopy(config), trust_remote_code)
+        model = build(copy.deepcopy(config), trust_remote_code)
     size = max(p.numel() for p in model.parameters()) * dtype.itemsize
-    zeros = torch.from_numpy(np.zeros(size, np.uint8)).view(dtype)  # NumPy's take no memory until they are written
+    zeros = torch.from_numpy(np.zeros(size, np.uint8)).view(dtype)  # NumPy's zeros take no memory until written
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
             setattr(module, name, nn.Parameter(zeros[: parameter.numel()].view(parameter.shape)))
@@ -52,33 +58,35 @@ def skeleton(config: Any, dtype: torch.dtype, causal: bool, trust_remote_code: b
     return model
 
 
-def weight_bytes(model: Any, quantize: str | None) -> float:
-    """Of the frozen weights. bitsandbytes takes the linear layers, but not the head."""
+def weight_bytes(model: PreTrainedModel, quantize: str | None) -> float:
+    """The size of the frozen weights. bitsandbytes quantizes the linear layers, but not the head."""
     linear = {m.weight for m in model.modules() if isinstance(m, nn.Linear) and m is not model.get_output_embeddings()}
-    return sum(
-        p.numel() * (QUANTIZED_BYTES[quantize] if quantize and p in linear else p.itemsize)
-        for p in model.parameters()
-        if not p.requires_grad
-    )
+
+    def element_bytes(parameter: Tensor) -> float:
+        return QUANTIZED_BYTES[quantize] if quantize and parameter in linear else parameter.itemsize
+
+    return sum(p.numel() * element_bytes(p) for p in model.parameters() if not p.requires_grad)
 
 
-def measure(config: Any, spec: Model, dtype: torch.dtype, causal: bool, trained: bool, autocast: bool) -> Footprint:
+def measure(
+    config: PreTrainedConfig, spec: Model, dtype: torch.dtype, causal: bool, trained: bool, autocast: bool
+) -> Footprint:
     """`dtype` is the training precision. With `autocast` the trained weights are fp32; without, all are in `dtype`."""
-    model = skeleton(
-        config, torch.float32 if autocast and trained and not spec.lora else dtype, causal, spec.trust_remote_code
-    )
+    weights_dtype = torch.float32 if autocast and trained and not spec.lora else dtype
+    model = skeleton(config, weights_dtype, causal, spec.trust_remote_code)
     model.requires_grad_(trained)
     if spec.lora:
         trainable.add_lora(model, spec.lora)
-        for parameter in () if autocast else model.parameters():
-            parameter.data = parameter.data.to(dtype)
+        if not autocast:
+            for parameter in model.parameters():
+                parameter.data = parameter.data.to(dtype)
     trainable.freeze_unread(model)
     use_lean_norms(model)
     sizes = [p.numel() for p in model.parameters() if p.requires_grad]
     found = Footprint(
-        sum(sizes),
-        weight_bytes(model, spec.quantize),
-        max(sizes, default=0),
+        trained=sum(sizes),
+        frozen_bytes=weight_bytes(model, spec.quantize),
+        largest=max(sizes, default=0),
         width=config.get_text_config().hidden_size,
         frozen=sum(p.numel() for p in model.parameters() if not p.requires_grad),
     )
@@ -89,9 +97,10 @@ def measure(config: Any, spec: Model, dtype: torch.dtype, causal: bool, trained:
         found.depth = depth = tower.depth(config)
         found.query_bytes, found.key_bytes = (width * dtype.itemsize for width in _attention_widths(config))
         try:
+            body = model.base_model if causal else model
             with torch.autocast("cpu", dtype, enabled=autocast and dtype != torch.float32):
-                short, long = (_saved_bytes(model.base_model if causal else model, length) for length in TRACED_LENGTHS)
-        except Exception as error:  # model code meets a bad setting, or a skeleton, in its own way
+                short, long = (_saved_bytes(body, length) for length in TRACED_LENGTHS)
+        except Exception as error:  # model code can raise anything on a bad setting, or on a skeleton
             if spec.config:
                 raise UserError(
                     f"model.config: the model does not run ({first_line(error)}); "
@@ -100,6 +109,7 @@ def measure(config: Any, spec: Model, dtype: torch.dtype, causal: bool, trained:
             short, long = (
                 length * USUAL_ACTIVATIONS * depth * found.width * dtype.itemsize for length in TRACED_LENGTHS
             )
+        # The saved bytes grow linearly with length: the slope is activations, and the intercept is weight copies.
         found.per_token = (long - short) / (TRACED_LENGTHS[1] - TRACED_LENGTHS[0])
         found.copies = max(short - found.per_token * TRACED_LENGTHS[0], 0)
         found.layer_per_token = found.per_token / depth
@@ -107,25 +117,26 @@ def measure(config: Any, spec: Model, dtype: torch.dtype, causal: bool, trained:
     return found
 
 
-def _attention_widths(config: Any) -> tuple[int, int]:
-    """Of the queries and of the keys, over all heads."""
+def _attention_widths(config: PreTrainedConfig) -> tuple[int, int]:
+    """The width of the queries and that of the keys, summed over all heads."""
     text = config.get_text_config()
-    if not (heads := getattr(text, "num_attention_heads", None)):
+    heads = getattr(text, "num_attention_heads", None)
+    if not heads:
         return 0, 0
     head_size = getattr(text, "head_dim", None) or text.hidden_size // heads
-    return heads * head_size, (getattr(text, "num_key_value_heads", None) or heads) * head_size
+    key_heads = getattr(text, "num_key_value_heads", None) or heads
+    return heads * head_size, key_heads * head_size
 
 
-def _saved_bytes(model: Any, length: int) -> int:
+def _saved_bytes(model: PreTrainedModel, length: int) -> int:
+    """The bytes that autograd saves in a forward pass over `length` tokens, not counting the weights."""
     weights = {p.untyped_storage().data_ptr() for p in model.parameters()}
     saved: dict[int, Tensor] = {}
 
     def keep(tensor: Tensor) -> None:
         saved[tensor.untyped_storage().data_ptr()] = tensor.detach()
 
+    options = {"use_cache": False} if hasattr(model.config, "use_cache") else {}
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)):
-        model.eval()(
-            input_ids=torch.zeros(1, length, dtype=torch.long),
-            **({"use_cache": False} if hasattr(model.config, "use_cache") else {}),
-        )
+        model.eval()(input_ids=torch.zeros(1, length, dtype=torch.long), **options)
     return sum(tensor.untyped_storage().nbytes() for address, tensor in saved.items() if address not in weights)

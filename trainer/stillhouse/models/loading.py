@@ -1,19 +1,33 @@
 """Loading transformers models as language models or as text towers."""
 
+from __future__ import annotations
+
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from stillhouse.errors import UserError, first_line
 from stillhouse.recipe.schema import Pretrained
 
+if TYPE_CHECKING:
+    from transformers import (
+        AutoModel,
+        AutoModelForCausalLM,
+        AutoModelForTextEncoding,
+        BitsAndBytesConfig,
+        GenerationConfig,
+        PreTrainedConfig,
+        PreTrainedModel,
+        PreTrainedTokenizerFast,
+    )
+
 SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def hide_progress_bars() -> None:
-    """Those of loading and saving. A download's is worth seeing."""
+    """Hides the progress bars for loading and saving, but keeps those for downloads."""
     from huggingface_hub.utils import enable_progress_bars
     from transformers.utils import logging
 
@@ -21,7 +35,7 @@ def hide_progress_bars() -> None:
     enable_progress_bars()
 
 
-def load_config(folder: Path, spec: Pretrained) -> Any:
+def load_config(folder: Path, spec: Pretrained) -> PreTrainedConfig:
     from transformers import AutoConfig
 
     try:
@@ -35,62 +49,69 @@ def load_config(folder: Path, spec: Pretrained) -> Any:
         raise UserError(f"{spec.name}: cannot load its config: {first_line(error)}") from None
 
 
-def new_config(settings: dict[str, Any], tokenizer: Any, vocabulary: int, max_len: int) -> Any:
+def new_config(
+    settings: dict[str, Any], tokenizer: PreTrainedTokenizerFast, vocabulary: int, max_len: int
+) -> PreTrainedConfig:
     """The config that `model.config` describes. Vocabulary size and special ids come from the tokenizer."""
     from transformers import CONFIG_MAPPING
 
     settings = dict(settings)
-    if (model_type := settings.pop("model_type")) not in CONFIG_MAPPING:
+    model_type = settings.pop("model_type")
+    if model_type not in CONFIG_MAPPING:
         nearest = get_close_matches(str(model_type), list(CONFIG_MAPPING.keys()), 1, 0)[0]
         raise UserError(f"model.config.model_type: transformers has no {model_type!r}; did you mean {nearest}?")
     kind = CONFIG_MAPPING[model_type]
     known = {*kind().to_dict(), *kind.attribute_map, "rope_theta", "rope_scaling", "head_dim", "tie_word_embeddings"}
     for name in settings:  # transformers would accept a mistyped key and ignore it
         if name not in known:
-            raise UserError(
-                f"model.config.{name} is no setting of {model_type}; "
-                f"did you mean {get_close_matches(name, known, 1, 0)[0]}?"
-            )
+            nearest = get_close_matches(name, known, 1, 0)[0]
+            raise UserError(f"model.config.{name} is no setting of {model_type}; did you mean {nearest}?")
     special = {name: getattr(tokenizer, name, None) for name in SPECIAL_IDS}
     if special["pad_token_id"] in (special["bos_token_id"], special["eos_token_id"]):
         special["pad_token_id"] = None  # or that token's embedding would stay at zero
     context = kind.attribute_map.get("max_position_embeddings", "max_position_embeddings")
-    sizes = {"vocab_size": vocabulary} | ({context: max_len} if context in known else {})
-    if "num_key_value_heads" in known and "num_attention_heads" in settings:  # the default suits some large model
+    sizes = {"vocab_size": vocabulary}
+    if context in known:
+        sizes[context] = max_len
+    if "num_key_value_heads" in known and "num_attention_heads" in settings:  # the default is sized for a large model
         sizes["num_key_value_heads"] = settings["num_attention_heads"]
     try:
         return kind(**(sizes | special | settings))
-    except Exception as error:  # config classes raise several kinds
+    except Exception as error:  # config classes raise several exception types
         raise UserError(f"model.config: {' '.join(str(error).split())}") from None
 
 
-def context_length(config: Any) -> int | None:
+def context_length(config: PreTrainedConfig) -> int | None:
     return getattr(config.get_text_config(), "max_position_embeddings", None)
 
 
-def is_quantized(config: Any) -> bool:
-    """Whether bitsandbytes has stored the weights."""
-    return (getattr(config, "quantization_config", None) or {}).get("quant_method") == "bitsandbytes"
+def is_quantized(config: PreTrainedConfig) -> bool:
+    """Whether the checkpoint's weights were quantized by bitsandbytes."""
+    quantization = getattr(config, "quantization_config", None) or {}
+    return quantization.get("quant_method") == "bitsandbytes"
 
 
-def require_exportable(model: Any, spec: Pretrained) -> None:
-    """transformers expands some quantized formats as it loads them. Of the others, we export only bitsandbytes'."""
+def require_exportable(model: PreTrainedModel, spec: Pretrained) -> None:
+    """Raises if the weights are still quantized after loading, unless by bitsandbytes, the one format we export.
+
+    transformers dequantizes some formats as it loads them, and those pass.
+    """
     if getattr(model, "is_quantized", False) and model.quantization_method != "bitsandbytes":
         raise UserError(f"the weights of {spec.name} are quantized in a way that we cannot export; name the original")
 
 
-def load_generation_config(file: Path) -> Any:
+def load_generation_config(file: Path) -> GenerationConfig:
     from transformers import GenerationConfig
 
     return GenerationConfig.from_pretrained(file.parent, file.name)
 
 
-def plain_attention(config: Any) -> str | None:
-    """transformers' own attention for this model: its default, except that SDPA has no soft cap."""
+def plain_attention(config: PreTrainedConfig) -> str | None:
+    """The built-in attention to use: None for transformers' default, or eager for a soft cap, which SDPA lacks."""
     return "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
 
 
-def new_causal_lm(config: Any, trust_remote_code: bool = False) -> Any:
+def new_causal_lm(config: PreTrainedConfig, trust_remote_code: bool = False) -> PreTrainedModel:
     from transformers import AutoModelForCausalLM
 
     hide_progress_bars()
@@ -101,42 +122,54 @@ def new_causal_lm(config: Any, trust_remote_code: bool = False) -> Any:
             attn_implementation=plain_attention(config),
             trust_remote_code=trust_remote_code,
         )
-    except Exception as error:  # model code meets a bad setting in its own way
+    except Exception as error:  # model code can raise anything on a bad setting
         raise UserError(
             f"model.config: cannot build a causal language model from it: {type(error).__name__}: {first_line(error)}"
         ) from None
 
 
-def load_causal_lm(folder: Path, spec: Pretrained, dtype: torch.dtype | str, **placement: Any) -> Any:
+def load_causal_lm(folder: Path, spec: Pretrained, dtype: torch.dtype | str, **placement: object) -> PreTrainedModel:
     from transformers import AutoModelForCausalLM
 
     return _load(AutoModelForCausalLM, folder, spec, dtype, placement)
 
 
-def load_tower(folder: Path, spec: Pretrained, dtype: torch.dtype, **placement: Any) -> Any:
+def load_tower(folder: Path, spec: Pretrained, dtype: torch.dtype, **placement: object) -> PreTrainedModel:
     """The part of a model that turns ids into hidden states: no head, no decoder and no vision tower."""
-    return _text_part(_load(_tower_class(load_config(folder, spec)), folder, spec, dtype, placement))
+    auto_class = _tower_class(load_config(folder, spec))
+    return _text_part(_load(auto_class, folder, spec, dtype, placement))
 
 
-def new_tower(config: Any, trust_remote_code: bool = False) -> Any:
+def new_tower(config: PreTrainedConfig, trust_remote_code: bool = False) -> PreTrainedModel:
     hide_progress_bars()
     options = {"attn_implementation": plain_attention(config), "trust_remote_code": trust_remote_code}
     return _text_part(_tower_class(config).from_config(config, dtype=torch.float32, **options))
 
 
-def _tower_class(config: Any) -> Any:
+def _tower_class(config: PreTrainedConfig) -> type[AutoModel | AutoModelForTextEncoding]:
     from transformers import MODEL_FOR_TEXT_ENCODING_MAPPING, AutoModel, AutoModelForTextEncoding
 
     return AutoModelForTextEncoding if type(config) in MODEL_FOR_TEXT_ENCODING_MAPPING else AutoModel
 
 
-def _text_part(model: Any) -> Any:
+def _text_part(model: PreTrainedModel) -> PreTrainedModel:
     if hasattr(model.config, "text_config"):
-        return next((getattr(model, name) for name in ("language_model", "text_model") if hasattr(model, name)), model)
-    return model.get_encoder() if hasattr(model, "decoder") and hasattr(model, "encoder") else model
+        for name in ("language_model", "text_model"):
+            if hasattr(model, name):
+                return getattr(model, name)
+        return model
+    if hasattr(model, "decoder") and hasattr(model, "encoder"):
+        return model.get_encoder()
+    return model
 
 
-def _load(auto_class: Any, folder: Path, spec: Pretrained, dtype: torch.dtype | str, placement: dict[str, Any]) -> Any:
+def _load(
+    auto_class: type[AutoModel | AutoModelForCausalLM | AutoModelForTextEncoding],
+    folder: Path,
+    spec: Pretrained,
+    dtype: torch.dtype | str,
+    placement: dict[str, object],
+) -> PreTrainedModel:
     from safetensors import SafetensorError
 
     hide_progress_bars()
@@ -154,7 +187,8 @@ def _load(auto_class: Any, folder: Path, spec: Pretrained, dtype: torch.dtype | 
         )
     except (ValueError, OSError, SafetensorError) as error:
         raise UserError(f"{spec.name}: cannot load the model: {first_line(error)}") from None
-    if missing := sorted(name for name in report["missing_keys"] if "pooler" not in name):
+    missing = sorted(name for name in report["missing_keys"] if "pooler" not in name)
+    if missing:
         raise UserError(
             f"{spec.name} lacks {len(missing)} weights that {type(model).__name__} needs, such as {missing[0]}"
         )
@@ -165,7 +199,7 @@ def _load(auto_class: Any, folder: Path, spec: Pretrained, dtype: torch.dtype | 
     return model
 
 
-def _quantization(bits: str, dtype: torch.dtype | str) -> Any:
+def _quantization(bits: str, dtype: torch.dtype | str) -> BitsAndBytesConfig:
     from transformers import BitsAndBytesConfig
     from transformers.utils import is_bitsandbytes_available
 

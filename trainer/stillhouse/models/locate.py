@@ -8,7 +8,7 @@ from stillhouse import storage
 from stillhouse.errors import UserError, first_line
 from stillhouse.recipe.schema import Pretrained
 
-# tokenizer.json repeats what these hold.
+# The vocabulary files of slow tokenizers. tokenizer.json holds the same information.
 SLOW_VOCABULARIES = ("vocab.json", "vocab.txt", "merges.txt", "spiece.model", "tokenizer.model")
 TOKENIZER_FILES = (
     "tokenizer.json",
@@ -19,7 +19,7 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
 )
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.py")
-# Each form of weights, the preferred one first, and the index that it has when it is in several files.
+# Each weight format, the preferred one first, and the index file that it has when it is sharded.
 WEIGHT_FILES = {
     "model*.safetensors": "model.safetensors.index.json",
     "pytorch_model*.bin": "pytorch_model.bin.index.json",
@@ -32,29 +32,30 @@ def _on_disk(name: str, revision: str | None) -> Path | None:
 
     if Path(name).exists():
         return Path(name)
-    marks = ("config.json", "model_index.json", "tokenizer.json", "tokenizer_config.json")
     try:
-        found = (try_to_load_from_cache(name, mark, revision=revision) for mark in marks)
-        return next((Path(path).parent for path in found if isinstance(path, str)), None)
-    except ValueError:  # no hub id
+        for marker in ("config.json", "model_index.json", "tokenizer.json", "tokenizer_config.json"):
+            path = try_to_load_from_cache(name, marker, revision=revision)
+            if isinstance(path, str):
+                return Path(path).parent
+    except ValueError:  # the name is not a valid hub id
         return None
+    return None
 
 
 def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
-    """The model's root, with every file that matches `patterns`. huggingface_hub knows which are missing."""
+    """Downloads the missing files that match `patterns`, and returns the model's root folder."""
     from huggingface_hub import snapshot_download
 
     if Path(name).exists():
         return Path(name)
     if name.startswith((".", "/")) or name.count("/") > 1:
         raise UserError(f"{name}: no such folder (looked from {Path.cwd()})")
-    # A snapshot is named by its commit. Keeping to it means that a model never changes under a run.
+    # A snapshot's folder is named after its commit. Pinning that commit keeps the model from changing during a run.
     snapshot = _on_disk(name, revision)
+    pinned = snapshot.name if snapshot else revision
     try:
-        return Path(
-            snapshot_download(name, revision=snapshot.name if snapshot else revision, allow_patterns=list(patterns))
-        )
-    except Exception as error:  # the HTTP client underneath has errors of its own
+        return Path(snapshot_download(name, revision=pinned, allow_patterns=list(patterns)))
+    except Exception as error:  # the HTTP client underneath raises its own exception types
         state = f"is only partly in {snapshot}, and the rest" if snapshot else "is not a folder here, and"
         raise UserError(
             f"{name} {state} could not be fetched from the hub: {first_line(error)}\n"
@@ -64,7 +65,7 @@ def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
 
 @cache
 def _complete(name: str, revision: str | None, patterns: tuple[str, ...]) -> None:
-    """Finishes a download that was cut short. Mostly nothing is missing, so it shows no progress."""
+    """Finishes an interrupted download. Usually nothing is missing, so it shows no progress bar."""
     from huggingface_hub.utils import disable_progress_bars
 
     with disable_progress_bars():
@@ -72,17 +73,25 @@ def _complete(name: str, revision: str | None, patterns: tuple[str, ...]) -> Non
 
 
 def _model_part(root: Path, spec: Pretrained) -> Path:
+    """The folder with the model itself: the named subfolder, a diffusers pipeline's text encoder, or the root."""
     if spec.subfolder:
         return root / spec.subfolder
-    return root / "text_encoder" if not (root / "config.json").exists() and (root / "text_encoder").is_dir() else root
+    if not (root / "config.json").exists() and (root / "text_encoder").is_dir():
+        return root / "text_encoder"
+    return root
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The weights, or nothing unless all of them are there."""
+    """The model's weight files, or an empty list if there is no complete set."""
     for pattern in WEIGHT_FILES:
         files = sorted(folder.glob(pattern))
-        files = [file for file in files if file.name.count(".") == 1] or files  # not variants, such as model.fp16
-        if files and ("-of-" not in files[0].name or len(files) == int(files[0].stem.rpartition("-of-")[2])):
+        plain = [file for file in files if file.name.count(".") == 1]  # not variants, such as model.fp16
+        files = plain or files
+        if not files:
+            continue
+        is_sharded = "-of-" in files[0].name  # as in model-00001-of-00004.safetensors
+        expected = int(files[0].stem.rpartition("-of-")[2]) if is_sharded else len(files)
+        if len(files) == expected:
             return files
     return []
 
@@ -90,7 +99,10 @@ def weight_files(folder: Path) -> list[Path]:
 def local_model(spec: Pretrained) -> Path | None:
     """The model's folder, if its config is on this disk."""
     root = _on_disk(spec.name, spec.revision) if spec.name else None
-    return _model_part(root, spec) if root and (_model_part(root, spec) / "config.json").exists() else None
+    if not root:
+        return None
+    folder = _model_part(root, spec)
+    return folder if (folder / "config.json").exists() else None
 
 
 def fetch_model(spec: Pretrained, weights: bool = True) -> Path:
@@ -108,13 +120,16 @@ def fetch_model(spec: Pretrained, weights: bool = True) -> Path:
     if not (folder / "config.json").exists():
         raise UserError(f"{spec.name} has no {part / 'config.json'}; name a transformers model, or set its subfolder")
 
-    wanted = [str(part / "generation_config.json"), *(["*.py"] if spec.trust_remote_code else [])]
+    wanted = [str(part / "generation_config.json")]
+    if spec.trust_remote_code:
+        wanted.append("*.py")
     _complete(spec.name, spec.revision, tuple(wanted))
     if not weights:
         return folder
     for pattern, index in WEIGHT_FILES.items():
         files = weight_files(folder)
-        if not files or (len(files) > 1 and files[0].match(pattern) and not (folder / index).exists()):
+        lacks_index = len(files) > 1 and files[0].match(pattern) and not (folder / index).exists()
+        if not files or lacks_index:
             _download(spec.name, spec.revision, [str(part / pattern), str(part / index)])
     if not weight_files(folder):
         raise UserError(f"{folder} has no complete set of weights ({' or '.join(WEIGHT_FILES)})")
@@ -134,15 +149,16 @@ def _tokenizer_places(root: Path, spec: Pretrained) -> list[Path]:
 
 
 def _tokenizer_patterns(root: Path, spec: Pretrained) -> list[str]:
-    """The files that it must not lack. Fetching others would change the fingerprint of a tokenizer that works."""
+    """The files that the tokenizer needs. Fetching others would change the fingerprint of a tokenizer that works."""
     places = _tokenizer_places(root, spec)
-    needless = SLOW_VOCABULARIES if any((place / "tokenizer.json").exists() for place in places) else ()
+    has_fast_tokenizer = any((place / "tokenizer.json").exists() for place in places)
+    needless = SLOW_VOCABULARIES if has_fast_tokenizer else ()
     names = [name for name in (*TOKENIZER_FILES, "additional_chat_templates/*.jinja") if name not in needless]
     return [str(place.relative_to(root) / name) for place in places for name in names]
 
 
 def _tokenizer_origin(spec: Pretrained) -> tuple[str | None, str | None]:
-    """Its name and revision."""
+    """The name and revision under which the tokenizer is found."""
     return (spec.tokenizer, None) if spec.tokenizer else (spec.name, spec.revision)
 
 
@@ -152,7 +168,10 @@ def local_tokenizer(spec: Pretrained) -> Path | None:
     from huggingface_hub.errors import LocalEntryNotFoundError
 
     name, revision = _tokenizer_origin(spec)
-    if not name or not (root := _on_disk(name, revision)):
+    if not name:
+        return None
+    root = _on_disk(name, revision)
+    if not root:
         return None
     if root != Path(name):
         try:
@@ -164,7 +183,7 @@ def local_tokenizer(spec: Pretrained) -> Path | None:
 
 
 def find_tokenizer(spec: Pretrained) -> Path | None:
-    """Downloads what is missing of it. None if the model has no tokenizer."""
+    """The tokenizer's path, after downloading its missing files. None if the model has no tokenizer."""
     name, revision = _tokenizer_origin(spec)
     if name:
         root = _on_disk(name, revision) or _download(name, revision, SMALL_FILES)
@@ -173,9 +192,11 @@ def find_tokenizer(spec: Pretrained) -> Path | None:
 
 
 def fetch_tokenizer(spec: Pretrained) -> Path:
-    if not (name := spec.tokenizer or spec.name):
+    name = spec.tokenizer or spec.name
+    if not name:
         raise UserError("a tokenizer is needed: set model.name or model.tokenizer (or, to pretrain, model.bpe_size)")
-    if not (place := find_tokenizer(spec)):
+    place = find_tokenizer(spec)
+    if not place:
         raise UserError(f"{name} holds no tokenizer; name one with the `tokenizer` key beside `name`")
     return place
 
@@ -190,7 +211,7 @@ def weights_fingerprint(folder: Path) -> str | None:
 
 
 def require_weights(folder: Path, fingerprint: str | None) -> None:
-    """Call it after loading, since hours may have passed since the fingerprint was taken."""
+    """Raises if the weights have changed. Call it after loading, since the fingerprint may be hours old."""
     if weights_fingerprint(folder) != fingerprint:
         raise UserError(f"the model in {folder} changed while this job ran; put it back, and run the command again")
 

@@ -1,26 +1,32 @@
 """Loading tokenizers, and turning prompts into ids."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Literal
 
 from stillhouse.errors import UserError, first_line
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
 
 def load_tokenizer(
-    place: Path, special_tokens: Mapping[Any, str] | None = None, trust_remote_code: bool = False
-) -> Any:
+    place: Path,
+    special_tokens: Mapping[Literal["bos", "eos", "pad"], str] | None = None,
+    trust_remote_code: bool = False,
+) -> PreTrainedTokenizerFast:
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-    described = any((place / name).exists() for name in ("tokenizer_config.json", "config.json"))
+    has_config = any((place / name).exists() for name in ("tokenizer_config.json", "config.json"))
     try:
-        if described:
+        if has_config:
             tokenizer = AutoTokenizer.from_pretrained(place, trust_remote_code=trust_remote_code)
         else:
-            tokenizer = PreTrainedTokenizerFast(
-                tokenizer_file=str(place if place.is_file() else place / "tokenizer.json")
-            )
+            file = place if place.is_file() else place / "tokenizer.json"
+            tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(file))
     except Exception as error:  # the tokenizers library raises plain Exception
         raise UserError(f"{place}: cannot load the tokenizer: {first_line(error)}") from None
     for role, token in (special_tokens or {}).items():
@@ -33,7 +39,7 @@ def load_tokenizer(
     return tokenizer
 
 
-def filler_id(tokenizer: Any) -> int:
+def filler_id(tokenizer: PreTrainedTokenizerFast) -> int:
     """The id for padding, and for an empty prompt that would otherwise have no token."""
     ids = (tokenizer.pad_token_id, tokenizer.eos_token_id, tokenizer.bos_token_id)
     return next((i for i in ids if i is not None), 0)
@@ -43,28 +49,29 @@ def filler_id(tokenizer: Any) -> int:
 class PromptFormat:
     """How a text becomes the teacher's input. The cache and the exported encoder both go through this."""
 
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerFast
     template: str | None
     max_len: int
     padding: str
 
     def __call__(self, texts: list[str]) -> list[tuple[list[int], int, bool]]:
-        """For each text: its ids, how many of the last are masked padding, and whether its tail was cut."""
+        """For each text: its ids, the number of masked padding tokens at their end, and whether it was truncated."""
         texts = [self._wrap(text) for text in texts]
-        special = self.template != "chat"  # a chat template writes its own
+        special = self.template != "chat"  # a chat template adds the special tokens itself
         self.tokenizer.truncation_side = "right"
         results = []
         for text, ids in zip(texts, self.tokenizer(texts, add_special_tokens=special).input_ids, strict=True):
-            if was_cut := len(ids) > self.max_len:  # the tokenizer's own cut keeps a closing token, such as T5's </s>
+            was_cut = len(ids) > self.max_len
+            if was_cut:  # the tokenizer truncates, because it keeps a closing token such as T5's </s>
                 ids = self.tokenizer(
                     text, add_special_tokens=special, truncation=True, max_length=self.max_len
                 ).input_ids
-                self.tokenizer.backend_tokenizer.no_truncation()  # or it would be saved with the tokenizer
+                self.tokenizer.backend_tokenizer.no_truncation()  # or the setting would be saved with the tokenizer
             ids = ids or [filler_id(self.tokenizer)]
             extra = 0 if self.padding == "none" else self.max_len - len(ids)
-            results.append(
-                (ids + [filler_id(self.tokenizer)] * extra, extra if self.padding == "masked" else 0, was_cut)
-            )
+            padded = ids + [filler_id(self.tokenizer)] * extra
+            masked = extra if self.padding == "masked" else 0
+            results.append((padded, masked, was_cut))
         return results
 
     def _wrap(self, text: str) -> str:
@@ -75,5 +82,6 @@ class PromptFormat:
                 [{"role": "user", "content": text}], tokenize=False, add_generation_prompt=True
             )
         if self.template:
-            return self.template.replace("{prompt}" if "{prompt}" in self.template else "{}", text)
+            placeholder = "{prompt}" if "{prompt}" in self.template else "{}"
+            return self.template.replace(placeholder, text)
         return text

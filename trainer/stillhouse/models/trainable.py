@@ -1,8 +1,10 @@
 """Choosing which of a model's weights are trained, and whether its activations are recomputed."""
 
+from __future__ import annotations
+
 import re
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
@@ -11,11 +13,16 @@ from torch import Tensor, nn
 from stillhouse.errors import UserError, first_line
 from stillhouse.recipe.schema import Lora
 
+if TYPE_CHECKING:
+    from peft import PeftModel
+    from peft.tuners.lora import LoraLayer
+    from transformers import PreTrainedModel
+
 UNREAD = re.compile(r"(^|\.)(vision|visual|audio|multi_modal|embed_vision|embed_audio|pooler)")
-PLAIN_LORA_LAYERS = ("Linear", "Linear4bit", "Linear8bitLt")  # not peft's for embeddings, or for stacked experts
+PLAIN_LORA_LAYERS = ("Linear", "Linear4bit", "Linear8bitLt")  # not peft's layers for embeddings or stacked experts
 
 
-def add_lora(model: Any, lora: Lora) -> Any:
+def add_lora(model: PreTrainedModel, lora: Lora) -> PeftModel:
     """Freezes the model and adds fp32 LoRA weights to it, in place. Returns peft's wrapper, which saves and merges."""
     from peft import LoraConfig, get_peft_model
 
@@ -50,26 +57,27 @@ def add_lora(model: Any, lora: Lora) -> Any:
     return wrapper
 
 
-def _lora_forward(layer: Any, x: Tensor) -> Tensor:
-    """peft's result, without its copy of the input to fp32 and its passes over the output to scale and add."""
+def _lora_forward(layer: LoraLayer, x: Tensor) -> Tensor:
+    """Computes what peft does, without its fp32 copy of the input or its extra passes to scale and add the output."""
     if layer.disable_adapters or layer.merged or layer.active_adapters != ["default"]:
         return type(layer).forward(layer, x)
     frozen = layer.base_layer(x)
     down, up = (part.default.weight.to(frozen.dtype) for part in (layer.lora_A, layer.lora_B))
-    narrow = F.linear(layer.lora_dropout.default(x).to(frozen.dtype), down) * layer.scaling["default"]
-    return torch.addmm(frozen.flatten(0, -2), narrow.flatten(0, -2), up.T).view_as(frozen)
+    low_rank = F.linear(layer.lora_dropout.default(x).to(frozen.dtype), down) * layer.scaling["default"]
+    return torch.addmm(frozen.flatten(0, -2), low_rank.flatten(0, -2), up.T).view_as(frozen)
 
 
 def freeze_unread(model: nn.Module) -> None:
-    """Freezes the parts that text does not pass through, which weight decay would otherwise wear down."""
+    """Freezes the parts that text does not pass through, which weight decay would otherwise shrink."""
     for name, parameter in model.named_parameters():
         if UNREAD.search(name):
             parameter.requires_grad_(False)
 
 
-def recompute_activations(model: Any) -> None:
+def recompute_activations(model: PreTrainedModel) -> None:
     if not model.supports_gradient_checkpointing:
         raise UserError(f"{type(model).__name__} has no gradient checkpointing; set train.gradient_checkpointing=false")
     renamed = getattr(model, "activation_checkpointing_enable", None)  # only recent transformers have it
-    (renamed or model.gradient_checkpointing_enable)({"use_reentrant": False})
-    model.disable_input_require_grads()  # only the reentrant kind needs that
+    enable = renamed or model.gradient_checkpointing_enable
+    enable({"use_reentrant": False})
+    model.disable_input_require_grads()  # only reentrant checkpointing needs the inputs to require gradients

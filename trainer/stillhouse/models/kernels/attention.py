@@ -1,8 +1,10 @@
 """Attention over documents packed into one row, on plain SDPA. Its cost follows the documents' lengths."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +12,9 @@ from torch import Tensor, nn
 
 from stillhouse.models.kernels import cpu_attention
 from stillhouse.models.kernels.packing import Pack
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
 
 NAME = "per_document"
 
@@ -19,8 +24,8 @@ def has_fast_gqa(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type != "cuda" or (dtype != torch.float32 and torch.cuda.get_device_capability(device) >= (8, 0))
 
 
-def works_in_chunks(config: Any) -> bool:
-    """Such a model's mask has a size like a sliding window's, and another meaning."""
+def works_in_chunks(config: PreTrainedConfig) -> bool:
+    """Whether the model uses chunked attention, whose mask size looks like a sliding window but is not one."""
     return bool(getattr(config.get_text_config(), "attention_chunk_size", None))
 
 
@@ -35,9 +40,12 @@ def per_document_attention(
     dropout: float = 0.0,
     scaling: float | None = None,
     softcap: float | None = None,
-    **_: Any,
+    **_: object,
 ) -> tuple[Tensor, None]:
-    """query [1, H, N, D], key and value [1, H_kv, N, D] to [1, N, H, D]. In place of a mask it gets the window."""
+    """Maps query [1, H, N, D] and key and value [1, H_kv, N, D] to [1, N, H, D].
+
+    `attention_mask` is not a mask: it is the size of the sliding window, or None, from `_window_as_mask`.
+    """
     window, scale = attention_mask, scaling or query.shape[-1] ** -0.5
     query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotary positions leave them in fp32
     parts = [pack.to_batches(x.squeeze(0).transpose(0, 1)) for x in (query, key, value)]
@@ -52,7 +60,7 @@ def per_document_attention(
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, dropout: float, softcap: float | None
 ) -> Tensor:
-    """Attention over [B, H, L, D], causal unless there is a mask, by the fastest means that has these settings."""
+    """Attention over [B, H, L, D], causal unless there is a mask, with the fastest kernel for these settings."""
     repeats = q.shape[1] // k.shape[1]
     if repeats > 1 and (mask is not None or not has_fast_gqa(v.device, v.dtype)):
         k, v = k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1)
@@ -64,17 +72,17 @@ def _attend(
     if not softcap:
         return F.scaled_dot_product_attention(q, k, v, mask, dropout, scale=scale)
     scores = torch.tanh(q @ k.mT * scale / softcap) * softcap
-    shares = (scores + mask).softmax(-1, dtype=torch.float32)
-    return F.dropout(shares, dropout).to(v.dtype) @ v
+    probabilities = (scores + mask).softmax(-1, dtype=torch.float32)
+    return F.dropout(probabilities, dropout).to(v.dtype) @ v
 
 
-def _window_as_mask(local_size: int | None = None, **_: Any) -> int | None:
-    """Some models apply their sliding window only through the mask, so we take it from where the mask is made."""
+def _window_as_mask(local_size: int | None = None, **_: object) -> int | None:
+    """Some models apply their sliding window only through the mask, so this mask function returns the window."""
     return local_size
 
 
 def install() -> None:
-    """Registers our attention, and keeps SDPA off the kernels that suit it badly."""
+    """Registers our attention, and keeps SDPA from choosing kernels that are slow or wasteful here."""
     from transformers import AttentionInterface, AttentionMaskInterface
     from transformers.integrations import sdpa_attention
 
@@ -92,13 +100,13 @@ def install() -> None:
         sdpa_attention.use_gqa_in_sdpa = use_gqa
 
 
-def attention_of(model: Any) -> str:
-    """The name of the attention function that the model uses now."""
+def attention_of(model: PreTrainedModel) -> str:
+    """The name of the attention function that the model is set to use."""
     return model.config._attn_implementation
 
 
 @contextmanager
-def using_attention(model: Any, name: str) -> Iterator[None]:
+def using_attention(model: PreTrainedModel, name: str) -> Iterator[None]:
     before = attention_of(model)
     model.set_attn_implementation(name)
     try:

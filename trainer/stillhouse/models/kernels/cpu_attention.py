@@ -6,25 +6,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-BLOCK = 256  # queries at a time, which keeps memory linear and skips most of what the mask hides
-DIGITS = 4  # bf16 numbers that add up to an fp32 one: three would do, but the CPU multiplies in pairs
+BLOCK = 256  # queries per block; blocks keep memory linear and skip most of what the causal mask hides
+DIGITS = 4  # bf16 terms whose sum stands for one fp32 value: three would do, but the CPU multiplies in pairs
 
 
 def takes(query: Tensor, key: Tensor, value: Tensor) -> bool:
-    """The kernel underneath checks nothing, and gives NaN for strided channels."""
+    """Whether `causal_attention` supports these inputs. Its kernel checks nothing: strided channels give NaN."""
     usual = value.shape[-1] == query.shape[-1] and all(x.stride(-1) == 1 for x in (query, key, value))
     return usual and value.is_cpu and value.dtype == torch.bfloat16
 
 
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-    """query [B, H, L, D], key and value [B, H_kv, L, D] to [B, H, L, D]."""
+    """Maps query [B, H, L, D] and key and value [B, H_kv, L, D] to [B, H, L, D]."""
     return _Attention.apply(query, key, value, scale)
 
 
 def _with_offsets(x: Tensor, offsets: Tensor) -> Tensor:
-    """Columns for `x` so that a product with `_subtracting(y)` gives `x @ y.mT - offsets`.
+    """Appends columns to `x`, so that `result @ _subtracting(y).mT` equals `x @ y.mT - offsets`.
 
-    A product sums in fp32 and rounds last. Subtracting after it would leave gradients with five times the error.
+    A matrix product accumulates in fp32 and rounds only at the end. Subtracting after that rounding would leave the
+    gradients with five times the error.
     """
     columns = [x]
     for _ in range(DIGITS):
@@ -34,13 +35,14 @@ def _with_offsets(x: Tensor, offsets: Tensor) -> Tensor:
 
 
 def _subtracting(y: Tensor) -> Tensor:
+    """Appends columns of -1 to `y`, which meet those that `_with_offsets` appends."""
     return F.pad(y, (0, DIGITS), value=-1)
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        # SDPA's own kernel, by its private name, since the public one drops the softmax's normaliser.
+        # This is SDPA's own kernel. We call it by its private name, since the public function drops the log-sum-exp.
         out, log_sums = torch._scaled_dot_product_flash_attention_for_cpu(
             query, key, value, is_causal=True, scale=scale
         )
@@ -54,19 +56,20 @@ class _Attention(torch.autograd.Function):
         batch, heads, length, _ = query.shape
         wide_query = _with_offsets(query, log_sums[..., None] / ctx.scale)
         wide_grad = _with_offsets(grad, (grad.float() * out).sum(-1, keepdim=True))
-        grad_query, grad_key, grad_value = torch.empty_like(query), *(torch.zeros(x.shape) for x in (key, value))
+        grad_query = torch.empty_like(query)
+        grad_key, grad_value = torch.zeros(key.shape), torch.zeros(value.shape)
         for start in range(0, length, BLOCK):
             stop = min(start + BLOCK, length)
-            # The heads that share a key go under each other, so that it is not repeated.
+            # Query heads that share a key head are stacked as rows, so that the keys need not be repeated.
             q, g, wide_q, wide_g = (
                 x[:, :, start:stop].reshape(batch, key.shape[1], -1, x.shape[-1]).contiguous()
                 for x in (query, grad, wide_query, wide_grad)
             )
             k, v = key[:, :, :stop].contiguous(), value[:, :, :stop]
-            shares = (wide_q @ _subtracting(k).mT).mul_(ctx.scale).exp_()
-            shares.view(batch, heads, -1, stop).tril_(start)
-            grad_scores = (wide_g @ _subtracting(v).mT).mul_(shares)
+            probabilities = (wide_q @ _subtracting(k).mT).mul_(ctx.scale).exp_()
+            probabilities.view(batch, heads, -1, stop).tril_(start)
+            grad_scores = (wide_g @ _subtracting(v).mT).mul_(probabilities)
             grad_query[:, :, start:stop] = (grad_scores @ k).view(batch, heads, stop - start, -1)
             grad_key[:, :, :stop] += grad_scores.mT @ q
-            grad_value[:, :, :stop] += shares.mT @ g
+            grad_value[:, :, :stop] += probabilities.mT @ g
         return grad_query.mul_(ctx.scale), grad_key.mul_(ctx.scale), grad_value, None

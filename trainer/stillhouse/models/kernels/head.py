@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 CHUNK_LOGITS = 2**24  # 64 MiB in fp32
-CPU_SLICE, GPU_SLICE = 2**21, 2**24  # values of the head's gradient
+CPU_SLICE, GPU_SLICE = 2**21, 2**24  # how many values of the head's gradient are accumulated at a time
 
-# (fp32 logits [n, V], which it may overwrite; the chunk's rows; whether a gradient is wanted)
-#   -> metrics per token [n, K] with the loss first, and the loss's gradient by the logits [n, V]
+# A loss on one chunk of n tokens.
+# It takes fp32 logits [n, V], which it may overwrite, the chunk's rows, and whether a gradient is wanted.
+# It returns metrics per token [n, K], the loss first, and the loss's gradient with respect to the logits [n, V].
 TokenLoss = Callable[[Tensor, slice, bool], tuple[Tensor, Tensor | None]]
 
 
@@ -29,14 +30,17 @@ class Head:
         logits = F.linear(hidden.to(self.weight.dtype), self.weight, self.bias).float()
         if self.scale != 1:
             logits *= self.scale
-        return logits.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else logits
+        if self.softcap:
+            logits.div_(self.softcap).tanh_().mul_(self.softcap)
+        return logits
 
     def apply(self, change: Callable[[Tensor], Tensor]) -> "Head":
+        """A copy with `change` applied to the weight and the bias."""
         return replace(self, weight=change(self.weight), bias=None if self.bias is None else change(self.bias))
 
 
 def computing_dtype(weight: Tensor) -> torch.dtype:
-    """What a product with this weight gives."""
+    """The dtype of a matrix product with this weight, taking autocast into account."""
     device = weight.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
 
@@ -56,7 +60,7 @@ def chunked_loss(
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """A 16-bit product goes into an fp32 total in slices, so that there is no temporary as large as the head."""
+    """total += left @ right. A 16-bit product is added in slices, to avoid a temporary as large as the head."""
     if total.dtype == left.dtype:
         total.addmm_(left, right)
         return
@@ -66,9 +70,9 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 class _ChunkedLoss(torch.autograd.Function):
-    """Works out the gradients during the forward pass, while each chunk's logits exist, which saves recomputing them.
+    """Computes the gradients during the forward pass, while each chunk's logits exist, which saves recomputing them.
 
-    They carry `grad_scale` from the start, because in fp16 they would underflow without the loss scale.
+    They are multiplied by `grad_scale` from the start, because in fp16 they would underflow without the loss scale.
     """
 
     @staticmethod
@@ -87,12 +91,11 @@ class _ChunkedLoss(torch.autograd.Function):
         dtype = computing_dtype(weight)
         head, hidden = head.apply(lambda x: x.to(dtype)), hidden.to(dtype)
         grad_hidden = torch.empty_like(hidden) if training else None
-        grad_weight, grad_bias = (
-            torch.zeros_like(x) if training and x is not None and x.requires_grad else None for x in (weight, bias)
-        )
+        grad_weight = torch.zeros_like(weight) if training and weight.requires_grad else None
+        grad_bias = torch.zeros_like(bias) if training and bias is not None and bias.requires_grad else None
 
         def work_on(rows: slice) -> Tensor:
-            """A function, so that one chunk's logits are gone before the next one's are made."""
+            """One chunk's metrics. As a function, it frees the chunk's logits before the next chunk's are made."""
             logits = head.logits(hidden[rows])
             slope = 1 - (logits / head.softcap).square_() if training and head.softcap else None
             metrics, grad = loss(logits, rows, training)
@@ -100,7 +103,9 @@ class _ChunkedLoss(torch.autograd.Function):
                 return metrics
             del logits
             grad *= weights[rows, None] * (grad_scale * head.scale)
-            grad = (grad if slope is None else grad.mul_(slope)).to(dtype)
+            if slope is not None:  # the soft cap's derivative
+                grad.mul_(slope)
+            grad = grad.to(dtype)
             torch.mm(grad, head.weight, out=grad_hidden[rows])
             if grad_weight is not None:
                 _add_product(grad_weight, grad.T, hidden[rows])
@@ -119,5 +124,6 @@ class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        rest = grad_output / ctx.grad_scale
-        return *(None if grad is None else grad.mul_(rest) for grad in gradients), None, None, None, None, None
+        remaining_scale = grad_output / ctx.grad_scale
+        scaled = [None if grad is None else grad.mul_(remaining_scale) for grad in gradients]
+        return *scaled, None, None, None, None, None

@@ -1,7 +1,7 @@
 """Arranging a micro-batch's documents into the batches that attention reads, one SDPA call each.
 
-A CPU pays for padding, so there only documents of one length share a batch. A GPU pays for each call, so there short
-documents share the rows of a single batch, and a mask keeps them apart.
+On a CPU padding is the main cost, so only documents of equal length share a batch. On a GPU the number of calls is the
+main cost, so short documents share the rows of a single batch, and a mask keeps them apart.
 """
 
 import heapq
@@ -12,23 +12,23 @@ from itertools import accumulate, groupby
 import torch
 from torch import Tensor
 
-LONG_DOCUMENT = 1024  # beyond this, a call has enough work, and a mask would take too much memory
+LONG_DOCUMENT = 1024  # tokens; a longer document is enough work for one call, and its mask would take too much memory
 ALIGNMENT = 8  # CUDA's memory-efficient kernel copies a mask whose rows are not a multiple of this
-LITTLE_PADDING = 0.125  # of the tokens
+LITTLE_PADDING = 0.125  # as a fraction of the tokens
 
 
 @dataclass
 class Batch:
-    tokens: Tensor  # [rows, length]: each position's token, counted through all documents, or -1 for padding
+    tokens: Tensor  # [rows, length]: each position's index into the concatenated documents, or -1 for padding
     starts: Tensor | None = None  # [rows, length]: where in its row a position's document starts, if rows are shared
     _masks: dict[tuple[int | None, torch.dtype], Tensor] = field(default_factory=dict)
 
     def needs_mask(self, window: int | None) -> bool:
-        """Without one, attention is causal over each whole row."""
+        """Without a mask, attention is causal over each whole row."""
         return self.starts is not None or (window is not None and window < self.tokens.shape[1])
 
     def mask(self, window: int | None, like: Tensor) -> Tensor:
-        """What to add to the scores, [rows or 1, 1, length, length]. All layers share it."""
+        """The additive mask for the attention scores, [rows or 1, 1, length, length]. All layers share it."""
         if (window, like.dtype) not in self._masks:
             length = self.tokens.shape[1]
             steps = torch.arange(length, device=like.device)
@@ -41,12 +41,16 @@ class Batch:
 
 
 def lay_out(lengths: list[int], few_calls: bool) -> list[Batch]:
-    """Batches that hold each token once."""
+    """Batches that hold each token once. With `few_calls`, all short documents go into one batch."""
     documents = [range(end - length, end) for length, end in zip(lengths, accumulate(lengths), strict=True)]
     short = [tokens for tokens in documents if few_calls and len(tokens) <= LONG_DOCUMENT]
     others = [tokens for tokens in documents if not few_calls or len(tokens) > LONG_DOCUMENT]
-    batches = [_batch([[tokens] for tokens in run]) for _, run in groupby(others, len)]
-    return [*batches, _batch(_rows(short))] if short else batches
+    batches = []
+    for _, same_length in groupby(others, len):
+        batches.append(_batch([[tokens] for tokens in same_length]))
+    if short:
+        batches.append(_batch(_rows(short)))
+    return batches
 
 
 def _rows(documents: list[range]) -> list[list[range]]:
@@ -77,7 +81,9 @@ def _is_shared(rows: list[list[range]]) -> bool:
 
 def _length(rows: list[list[range]]) -> int:
     longest = max(sum(map(len, row)) for row in rows)
-    return math.ceil(longest / ALIGNMENT) * ALIGNMENT if _is_shared(rows) else longest
+    if _is_shared(rows):  # shared rows need a mask
+        return math.ceil(longest / ALIGNMENT) * ALIGNMENT
+    return longest
 
 
 def _positions(rows: list[list[range]]) -> int:

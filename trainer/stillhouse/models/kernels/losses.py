@@ -15,13 +15,16 @@ def cross_entropy(targets: Tensor) -> TokenLoss:
         wanted = targets[rows, None]
         log_q = torch.log_softmax(logits, 1, out=logits)
         losses = -log_q.gather(1, wanted)
-        return losses, log_q.exp_().scatter_add_(1, wanted, torch.full_like(losses, -1)) if gradient else None
+        if not gradient:
+            return losses, None
+        # The gradient is the softmax minus the one-hot target.
+        return losses, log_q.exp_().scatter_add_(1, wanted, torch.full_like(losses, -1))
 
     return loss
 
 
 def by_autograd(token_loss: Callable[[Tensor, Tensor], Tensor], targets: Tensor) -> TokenLoss:
-    """For any function from logits [n, V] and targets [n] to losses [n]. Cross-entropy is a second metric."""
+    """Wraps any function from logits [n, V] and targets [n] to losses [n]. Adds cross-entropy as a second metric."""
 
     def loss(logits: Tensor, rows: slice, gradient: bool) -> tuple[Tensor, Tensor | None]:
         entropy = F.cross_entropy(logits, targets[rows], reduction="none")
@@ -36,7 +39,7 @@ def by_autograd(token_loss: Callable[[Tensor, Tensor], Tensor], targets: Tensor)
 def distillation(
     targets: Tensor, teacher_hidden: Tensor, teacher: Head, divergence: str, temperature: float, mix: float
 ) -> TokenLoss:
-    """`mix` is the share of cross-entropy in the loss.
+    """A divergence from the teacher's distribution, mixed with cross-entropy. `mix` is the share of cross-entropy.
 
     Row i of the teacher's head is the student's token i. Student rows beyond those count only in cross-entropy.
 
@@ -45,13 +48,15 @@ def distillation(
     hard = cross_entropy(targets)
 
     def loss(logits: Tensor, rows: slice, gradient: bool) -> tuple[Tensor, Tensor | None]:
-        theirs = teacher.logits(teacher_hidden[rows])
-        ours = logits[:, : theirs.shape[1]]
-        soft, soft_grad = _divergence(divergence, _log_softmax(theirs, temperature), _log_softmax(ours, temperature))
+        teacher_logits = teacher.logits(teacher_hidden[rows])
+        student_logits = logits[:, : teacher_logits.shape[1]]
+        soft, soft_grad = _divergence(
+            divergence, _log_softmax(teacher_logits, temperature), _log_softmax(student_logits, temperature)
+        )
         soft = soft * ((1 - mix) * temperature**2)
         if not gradient:
-            kl = _divergence("forward_kl", theirs.log_softmax(1), ours.log_softmax(1))[0]
-            agrees = (theirs.argmax(1) == logits.argmax(1))[:, None]
+            kl = _divergence("forward_kl", teacher_logits.log_softmax(1), student_logits.log_softmax(1))[0]
+            agrees = (teacher_logits.argmax(1) == logits.argmax(1))[:, None]
             entropy = hard(logits, rows, False)[0]
             return torch.cat([soft + mix * entropy, kl, agrees, entropy], 1), None
         soft_grad *= (1 - mix) * temperature
@@ -59,7 +64,7 @@ def distillation(
             return soft, soft_grad
         entropy, grad = hard(logits, rows, True)
         assert grad is not None
-        grad.mul_(mix)[:, : theirs.shape[1]] += soft_grad
+        grad.mul_(mix)[:, : teacher_logits.shape[1]] += soft_grad
         return soft + mix * entropy, grad
 
     return loss
@@ -70,11 +75,15 @@ def _log_softmax(logits: Tensor, temperature: float) -> Tensor:
 
 
 def _divergence(kind: str, log_p: Tensor, log_q: Tensor) -> tuple[Tensor, Tensor]:
-    """Between teacher p and student q: the value [n, 1] and its gradient by q's logits. Overwrites its arguments."""
+    """The divergence between teacher p and student q [n, 1], and its gradient with respect to q's logits [n, V].
+
+    It overwrites its arguments.
+    """
     if kind == "forward_kl":
         p = log_p.exp()
         return log_p.sub_(log_q).mul_(p).sum(1, keepdim=True), log_q.exp_().sub_(p)
-    # The other two are built on KL(q || r), whose gradient is q * (log q - log r - KL).
+    # Reverse KL and Jensen-Shannon both use KL(q || r), whose gradient is q * (log q - log r - KL).
+    # For reverse KL, r is p. For Jensen-Shannon, r is the mean of p and q.
     log_r = log_p if kind == "reverse_kl" else torch.logaddexp(log_p, log_q).sub_(math.log(2))
     q, ratio = log_q.exp(), log_q.sub_(log_r)
     value = (q * ratio).sum(1, keepdim=True)

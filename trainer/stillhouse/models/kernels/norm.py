@@ -1,6 +1,6 @@
-"""An RMSNorm that keeps only its input for the backward pass, and hands on one 16-bit output.
+"""An RMSNorm that keeps only its input for the backward pass, and returns one 16-bit output.
 
-Under autocast transformers' own keeps a second fp32 tensor, and each linear layer after it keeps a copy of its own.
+Under autocast, transformers' RMSNorm saves a second fp32 tensor, and each linear layer after it saves its own copy.
 """
 
 import inspect
@@ -29,7 +29,7 @@ def use_lean_norms(model: nn.Module) -> None:
 
 
 def _is_plain_rms_norm(module: Any) -> bool:
-    """Each model has a class of its own, and some centre, gate or add one to the weight, so we go by what it does."""
+    """Tests the module's output, since each model has its own class, and some centre, gate or add 1 to the weight."""
     if not hasattr(module, "variance_epsilon") or len(inspect.signature(module.forward).parameters) != 1:
         return False
     if [(name, weight.ndim) for name, weight in module.named_parameters()] != [("weight", 1)]:

@@ -1,17 +1,17 @@
 """Laying documents out in one row, and moving between that row and the batches that attention reads."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from stillhouse.models.kernels.layout import Batch, lay_out
 
-WORTH_SHARING = 0.04  # of the tokens; below that, the copies around attention cost more than is saved
+WORTH_SHARING = 0.04  # fraction of tokens saved; below it, the copies around attention cost more than sharing saves
 
 
 def first_positions(lengths: list[int]) -> Tensor:
+    """Where in the row each document begins."""
     return torch.tensor([0, *lengths[:-1]]).cumsum(0)
 
 
@@ -21,12 +21,12 @@ def first_tokens(lengths: list[int]) -> Tensor:
 
 
 def _select(x: Tensor, index: Tensor | None) -> Tensor:
-    """Not `x[index]`, whose backward pass sorts the index on CUDA."""
+    """Selects rows, or all if `index` is None. Avoids `x[index]`, whose backward pass sorts the index on CUDA."""
     return x if index is None else x.index_select(0, index)
 
 
 def _on_device(index: Tensor, size: int, device: torch.device) -> Tensor | None:
-    """An index into `size` entries, or None if it would leave them as they are."""
+    """Moves an index into `size` entries to the device. Returns None if the index is the identity."""
     return None if torch.equal(index, torch.arange(size)) else index.to(device, non_blocking=True)
 
 
@@ -57,16 +57,17 @@ class Padding:
 
 
 class Pack:
-    """Documents in one row. A beginning that several share, such as a system prompt, is in it once.
+    """Documents packed into one row. A prefix that several share, such as a system prompt, is stored once.
 
-    In a causal model a token's states depend only on the tokens before it, so they are the same in each document.
+    In a causal model a token's states depend only on the tokens before it, so a shared prefix has the same states in
+    each document. A "place" is a position in the row, and several of the documents' tokens may have the same place.
     """
 
     def __init__(self, documents: list[Tensor], device: torch.device) -> None:
         lengths = [len(ids) for ids in documents]
         places, firsts = shared_beginnings(documents)
         self.batches: list[Batch] = lay_out(lengths, few_calls=device.type != "cpu")
-        # For each position of the batches, its token among the documents'; and the reverse.
+        # `tokens` maps each position of the batches to its index among the documents' tokens; `positions` inverts it.
         tokens = torch.cat([batch.tokens.flatten() for batch in self.batches])
         real = (tokens >= 0).nonzero()[:, 0]
         positions = real[tokens[real].argsort()]
@@ -77,12 +78,12 @@ class Pack:
         self.ids = torch.cat(documents)[firsts].to(device, non_blocking=True)
         self.positions = torch.cat([torch.arange(n) for n in lengths])[firsts].to(device, non_blocking=True)
 
-    def inputs(self) -> dict[str, Any]:
-        """A model's arguments. transformers hands `pack` on to the attention function."""
+    def inputs(self) -> dict[str, "Tensor | Pack"]:
+        """The model's keyword arguments. transformers passes `pack` on to the attention function."""
         return {"input_ids": self.ids[None], "position_ids": self.positions[None], "pack": self}
 
     def spread(self, x: Tensor) -> Tensor:
-        """From one entry per place in the row to one per token of the documents."""
+        """Expands [places, ...] to [tokens, ...], repeating a shared prefix for each document."""
         return _select(x, self._places)
 
     def to_batches(self, x: Tensor) -> list[Tensor]:
@@ -107,6 +108,7 @@ def shared_beginnings(documents: list[Tensor]) -> tuple[Tensor, Tensor]:
 
 
 def _prefix_tree(documents: list[Tensor]) -> tuple[list[int], list[int]]:
+    """Builds a trie of the documents. Each node is one place, and is keyed by (parent node, token id)."""
     nodes: dict[tuple[int, int], int] = {}
     places: list[int] = []
     firsts: list[int] = []
