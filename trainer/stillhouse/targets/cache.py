@@ -29,15 +29,15 @@ class TargetCache:
     def __init__(self, folder: str | Path) -> None:
         self.folder = folder = Path(folder).expanduser()
         if not (folder / "meta.json").is_file():
-            state = (
-                "is not finished; run `cache` again" if (folder / "plan.json").exists() else "holds no teacher cache"
-            )
-            raise UserError(f"{folder} {state}")
+            if (folder / "plan.json").exists():
+                raise UserError(f"{folder} is not finished; run `cache` again")
+            raise UserError(f"{folder} holds no teacher cache")
         self.meta = read_meta(folder) or {}
         if not self.meta or "identity" in self.meta:
             if self.meta:
                 storage.check_version(self.meta, VERSION, folder)
-            if damaged := damaged_files(folder, self.meta) if "files" in self.meta else [META]:
+            damaged = damaged_files(folder, self.meta) if "files" in self.meta else [META]
+            if damaged:
                 raise UserError(
                     f"{folder / damaged[0]} is missing or damaged; "
                     "run `cache` where the teacher and the sources are, or copy it again"
@@ -66,7 +66,7 @@ class TargetCache:
         return (self[i] for i in range(len(self)))
 
     def corpus(self, change: Callable[[int, Example], Example] | None = None) -> Corpus:
-        """`change` gets each example that is read, with its index."""
+        """The cache as a corpus. If given, `change(index, example)` transforms each example as it is read."""
         read = (lambda i: change(i, self[i])) if change else self.__getitem__
         splits: dict[str, Examples] = {}
         start = 0
@@ -79,18 +79,23 @@ class TargetCache:
     def first_use(self, marked: Tensor) -> tuple[str, int] | None:
         """The source and the id of the first token for which `marked[id]` holds.
 
-        It reads no targets unless there is one.
+        Targets are read only from a shard that holds such a token.
         """
         for number, file in enumerate(self.meta["files"]):
-            if marked[Shard(self.folder / file["name"]).read("ids").long()].any():
-                for example in map(self.__getitem__, range(*self._starts[number : number + 2])):
-                    if len(found := example.ids[marked[example.ids]]):
-                        return example.source, int(found[0])
+            ids = Shard(self.folder / file["name"]).read("ids").long()
+            if not marked[ids].any():
+                continue
+            for index in range(self._starts[number], self._starts[number + 1]):
+                example = self[index]
+                found = example.ids[marked[example.ids]]
+                if len(found):
+                    return example.source, int(found[0])
         return None
 
     @property
     def tokenizer_folder(self) -> Path | None:
-        return folder if (folder := self.folder / "tokenizer").is_dir() else None
+        folder = self.folder / "tokenizer"
+        return folder if folder.is_dir() else None
 
     def head(self) -> Head:
         tensors = load_file(self.folder / "head.safetensors")

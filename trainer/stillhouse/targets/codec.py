@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-SINK_NORM = 4  # times the median
+SINK_NORM = 4  # a token whose norm is over this many times the median counts as an attention sink
 
 
 def encode(y: Tensor, is_first: Tensor, storage: str) -> dict[str, Tensor]:
@@ -18,6 +18,7 @@ def encode(y: Tensor, is_first: Tensor, storage: str) -> dict[str, Tensor]:
         return {"y": y.bfloat16()}
     y = y.float()
     norms = y.norm(dim=1)
+    # Group 0 is ordinary tokens, 1 is first tokens, and 2 is attention sinks.
     groups = torch.where(norms > SINK_NORM * norms.median(), 2, is_first.long())
     mean, std = torch.zeros(3, y.shape[1]), torch.ones(3, y.shape[1])
     for group in groups.unique().tolist():
@@ -35,9 +36,12 @@ def encode(y: Tensor, is_first: Tensor, storage: str) -> dict[str, Tensor]:
 
 
 def decode(read: Callable[[str, slice], Tensor], rows: slice) -> Tensor:
-    """Some rows of what `encode` stored. `read(name, rows)` fetches rows of one tensor."""
+    """Restores some rows of what `encode` stored. `read(name, rows)` fetches rows of one tensor."""
     y = read("y", rows)
     if y.dtype != torch.int8:
         return y
     groups = read("group", rows).long()
-    return torch.addcmul(read("mean", slice(0, 3))[groups], y * read("scale", rows), read("std", slice(0, 3))[groups])
+    mean = read("mean", slice(0, 3))[groups]
+    standard = y * read("scale", rows)
+    std = read("std", slice(0, 3))[groups]
+    return torch.addcmul(mean, standard, std)

@@ -1,4 +1,4 @@
-"""What makes a cache the one that a recipe asks for, and finding it."""
+"""Deciding whether a cache matches a recipe, and finding one that does."""
 
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ CONTENT = {
     "tokenizer": "the teacher's tokenizer",
     "sources": "the content of data.sources",
 }
-# The name of each content, by which it is recognised where it is not on the disk.
+# When the weights or sources are not on this disk to fingerprint, these recipe keys are compared instead.
 NAMED_BY = {"weights": "teacher.name", "sources": "data.sources"}
 
 
@@ -28,14 +28,14 @@ def cache_kind(recipe: Recipe) -> str:
     return "distill_logits" if recipe.needs_teachers_head else "distill_hidden"
 
 
-def names(recipe: Recipe) -> dict[str, Any]:
+def names(recipe: Recipe) -> dict[str, object]:
     teacher = "/".join(filter(None, (recipe.teacher.name, recipe.teacher.subfolder, recipe.teacher.revision)))
     sources = [source.model_dump(exclude={"weight"}, exclude_defaults=True) for source in recipe.data.sources]
     return {"teacher.name": teacher, "data.sources": sources}
 
 
 def wanted(recipe: Recipe) -> dict[str, Any]:
-    """All that the recipe and this disk tell about the cache. What is left out may be anything."""
+    """The identity that a cache must have, as far as the recipe and this disk tell. An absent key matches anything."""
     settings = {
         f"{section}.{name}": value
         for section in ("teacher", "data")
@@ -43,7 +43,7 @@ def wanted(recipe: Recipe) -> dict[str, Any]:
     }
     if recipe.teacher.name and recipe.data.sources:
         settings |= recipe.cache_settings()
-    else:  # the cache stands alone, so defaults ask for nothing
+    else:  # the recipe relies on an existing cache, so only the keys that it sets must match
         settings = {key: value for key, value in settings.items() if recipe.given(key)}
     if recipe.teacher.precision == "auto":
         settings.pop("teacher.precision", None)
@@ -62,16 +62,17 @@ def wanted(recipe: Recipe) -> dict[str, Any]:
 
 
 def differences(recipe: Recipe, want: dict[str, Any], meta: dict[str, Any]) -> list[str]:
+    """One line for each way in which a cache differs from the identity that is wanted."""
     have, found = meta["identity"], []
     for key, value in want.items():
         if key == "data.max_len" and not recipe.given(key) and have.get(key) == meta.get("context"):
             continue  # the default shrank to fit the teacher
-        if have.get(key) != value:
-            found.append(
-                f"{CONTENT[key]}: not the same"
-                if key in CONTENT
-                else f"{key}: {have.get(key)!r} in the cache, {value!r} in the recipe"
-            )
+        if have.get(key) == value:
+            continue
+        if key in CONTENT:
+            found.append(f"{CONTENT[key]}: not the same")
+        else:
+            found.append(f"{key}: {have.get(key)!r} in the cache, {value!r} in the recipe")
     for content, key in NAMED_BY.items():
         if content not in want and not recipe.teacher.cache and meta["names"][key] != names(recipe)[key]:
             found.append(f"{key}: {meta['names'][key]!r} in the cache, {names(recipe)[key]!r} in the recipe")
@@ -79,36 +80,45 @@ def differences(recipe: Recipe, want: dict[str, Any], meta: dict[str, Any]) -> l
 
 
 def find_cache(recipe: Recipe, want: dict[str, Any]) -> Path | None:
-    """The folder of a cache, finished or begun, that matches. A `teacher.cache` that does not match is refused."""
+    """The folder of a matching cache, finished or not. Raises if `teacher.cache` names one that does not match."""
     if recipe.teacher.cache:
         folder = Path(recipe.teacher.cache)
-        if not (meta := read_meta(folder)):
+        meta = read_meta(folder)
+        if not meta:
             return None
-        if "identity" in meta and (found := differences(recipe, want, meta)):
+        found = differences(recipe, want, meta) if "identity" in meta else []
+        if found:
             raise UserError(
                 f"the cache in {folder} does not match the recipe:\n  "
                 + "\n  ".join(found)
                 + "\nChange the recipe, or name another folder in teacher.cache."
             )
         return folder
-    metas = {folder: meta for folder in sorted(Path(recipe.cache_dir).glob("targets-*")) if (meta := read_meta(folder))}
+    metas = {}
+    for folder in sorted(Path(recipe.cache_dir).glob("targets-*")):
+        if meta := read_meta(folder):
+            metas[folder] = meta
     matches = [folder for folder, meta in metas.items() if not differences(recipe, want, meta)]
-    if len({(metas[m]["identity"]["weights"], metas[m]["identity"]["sources"]) for m in matches}) > 1:
+    identities = [metas[folder]["identity"] for folder in matches]
+    contents = {(identity["weights"], identity["sources"]) for identity in identities}
+    if len(contents) > 1:
         listing = ", ".join(map(str, matches))
         raise UserError(
             "the teacher or the sources are not on this disk, and several caches could be theirs; "
             f"set teacher.cache to one of {listing}"
         )
-    # The oldest, so that a run keeps its cache when another that also matches is added.
-    return min(
-        matches,
-        key=lambda m: (not is_finished(m), (m / "plan.json").stat().st_mtime if (m / "plan.json").exists() else 0),
-        default=None,
-    )
+    return min(matches, key=_preference, default=None)
+
+
+def _preference(folder: Path) -> tuple[bool, float]:
+    """Sorts finished caches first, then the oldest, so that a run keeps its cache when another match is added."""
+    unfinished = not is_finished(folder)
+    plan = folder / "plan.json"
+    return unfinished, plan.stat().st_mtime if plan.exists() else 0
 
 
 def sources_fingerprint(recipe: Recipe) -> str | None:
-    """None where the sources are not on this disk."""
+    """A fingerprint of the sources' content, or None if they are not on this disk."""
     data = recipe.data
     if not data.sources or not all(map(is_available, data.sources)):
         return None

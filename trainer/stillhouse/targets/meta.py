@@ -14,7 +14,8 @@ PLAN, META = "plan.json", "meta.json"
 
 
 def _checksum(content: dict[str, Any]) -> str:
-    as_read = json.loads(json.dumps(content))  # a config's integer keys come back as strings, which sort otherwise
+    # A config's integer keys are read back as strings, which sort differently.
+    as_read = json.loads(json.dumps(content))
     return storage.fingerprint({key: value for key, value in as_read.items() if key != "checksum"})
 
 
@@ -23,7 +24,10 @@ def write_checked(path: Path, content: dict[str, Any]) -> None:
 
 
 def read_checked(path: Path) -> dict[str, Any] | None:
-    """None if the file is missing or damaged. Those of release 0.1.0, and of `.pt` caches, have no checksum."""
+    """The file's content, or None if it is missing or damaged.
+
+    A file without a checksum is accepted, because release 0.1.0 and `.pt` caches have none.
+    """
     with suppress(OSError, ValueError):
         content = json.loads(path.read_bytes())
         if isinstance(content, dict) and content.get("checksum", _checksum(content)) == _checksum(content):
@@ -45,6 +49,7 @@ def _repeats(meta: dict[str, Any], plan: dict[str, Any]) -> bool:
 
 
 def is_sound(folder: Path, name: str, sha256: str) -> bool:
+    """Whether the file exists and has this digest."""
     return (folder / name).is_file() and storage.digest(folder / name) == sha256
 
 
@@ -57,14 +62,15 @@ def damaged_files(folder: Path, meta: dict[str, Any]) -> list[str]:
 
 
 def _has_the_shards_statistics(folder: Path, meta: dict[str, Any]) -> bool:
-    """Training reads these numbers, so where there is no checksum they are worked out again."""
+    """Whether meta.json's statistics match the shards. Training reads them, so without a checksum we recompute them."""
     train = [Shard(folder / file["name"]) for file in meta["files"] if file["split"] == "train"]
     tokens = sum(tokens for _, tokens in meta["sources"])
     if tokens != sum(float(shard.read("index")[0].sum()) for shard in train):
         return False
     found = statistics.combine((shard.summary() for shard in train), tokens)
-    ours, stored = ([*side["mean"], *side["std"], side["norm_floor"]] for side in (found, meta))
-    return len(ours) == len(stored) and all(map(math.isclose, ours, stored))
+    recomputed = [*found["mean"], *found["std"], found["norm_floor"]]
+    stored = [*meta["mean"], *meta["std"], meta["norm_floor"]]
+    return len(recomputed) == len(stored) and all(map(math.isclose, recomputed, stored))
 
 
 def is_finished(folder: Path) -> bool:

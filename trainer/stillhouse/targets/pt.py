@@ -1,4 +1,4 @@
-"""The `.pt` cache layout, which other tools write: reading it, and writing ours in it."""
+"""The `.pt` cache layout, which other tools write: reading it, and converting our caches to it."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -56,18 +56,17 @@ class PtShard:
 
 
 def describe(folder: Path, meta: dict[str, Any]) -> tuple[dict[str, Any], np.ndarray]:
-    """A `.pt` cache's meta.json completed with the keys of ours, and its index."""
+    """Returns a `.pt` cache's meta.json, completed with the keys that our format has, and its index."""
     names = [("train", name) for name in meta["shards"]]
-    names += [
-        (split, f"{split}.pt")
-        for split in ("val", "special", "probe")
-        if meta.get(f"n_{split}") or (folder / f"{split}.pt").exists()
-    ]
+    for split in ("val", "special", "probe"):
+        if meta.get(f"n_{split}") or (folder / f"{split}.pt").exists():
+            names.append((split, f"{split}.pt"))
     files, sizes, widths, largest_id = [], [], set(), 0
     for split, name in names:
         if not (folder / name).is_file():
             raise UserError(f"{folder / name} is missing, so the cache is not whole")
-        if items := PtShard(folder / name).items:
+        items = PtShard(folder / name).items
+        if items:
             files.append(
                 {"name": name, "split": split, "examples": len(items), "sha256": storage.digest(folder / name)}
             )
@@ -79,7 +78,8 @@ def describe(folder: Path, meta: dict[str, Any]) -> tuple[dict[str, Any], np.nda
         raise UserError(f"{folder} has no training examples, or targets of different widths")
     count = sum(file["examples"] for file in train)
     prompts = {"template": None, "max_len": max(int(meta.get("len") or 0), *sizes), "padding": "none"}
-    completed = meta | statistics.combine((PtShard(folder / file["name"]).summary() for file in train), sum(sizes))
+    summaries = (PtShard(folder / file["name"]).summary() for file in train)
+    completed = meta | statistics.combine(summaries, sum(sizes))
     completed |= {
         "fingerprint": storage.fingerprint(files),
         "identity": {"task": "distill_hidden"},
@@ -96,7 +96,8 @@ def describe(folder: Path, meta: dict[str, Any]) -> tuple[dict[str, Any], np.nda
 
 def write_pt(folder: Path, splits: dict[str, Examples], meta: dict[str, Any]) -> None:
     """Writes a cache's examples into an empty folder."""
-    train, names = splits["train"], list[str]()
+    train = splits["train"]
+    names: list[str] = []
     for rows in batched(range(len(train)), SHARD_SIZE):
         names.append(f"shard_{len(names):05d}.pt")
         _save(folder / names[-1], (train[i] for i in rows))
@@ -107,7 +108,7 @@ def write_pt(folder: Path, splits: dict[str, Examples], meta: dict[str, Any]) ->
 
 
 def _save(path: Path, examples: Iterable[Example]) -> None:
-    content: dict[str, list[Any]] = {"items": [], "texts": [], "kinds": []}
+    content: dict[str, list[object]] = {"items": [], "texts": [], "kinds": []}
     for example in examples:
         assert example.y is not None
         content["items"].append({"ids": example.ids.int(), "y": example.y.to(torch.bfloat16, copy=True)})

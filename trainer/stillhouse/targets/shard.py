@@ -25,7 +25,7 @@ DTYPES = {
 
 
 def write_shard(path: Path, examples: list[Example], targets: list[Tensor], sizes: list[int], kind: str) -> list[float]:
-    """Returns the sum of the tokens' relative storage errors, and the number of tokens."""
+    """Writes the file. Returns the sum of the tokens' relative storage errors, and the number of tokens."""
     y, rows = torch.cat(targets), [len(target) for target in targets]
     is_first = first_tokens(rows)
     tensors = codec.encode(y, is_first, kind)
@@ -33,9 +33,10 @@ def write_shard(path: Path, examples: list[Example], targets: list[Tensor], size
     labels = json.dumps([[example.text, example.kind, example.masked, example.source] for example in examples])
     weights = [example.weights for example in examples if example.weights is not None]
     totals = [float(w.sum(dtype=torch.float64)) for w in weights] or rows
+    lengths = [[len(example.ids), count] for example, count in zip(examples, rows, strict=True)]
     tensors |= statistics.summarise(stored, is_first) | {
         "ids": torch.cat([example.ids for example in examples]).int(),
-        "bounds": torch.tensor([[0, 0], *([len(e.ids), n] for e, n in zip(examples, rows, strict=True))]).cumsum(0),
+        "bounds": torch.tensor([[0, 0], *lengths]).cumsum(0),  # where each example starts in `ids` and in `y`
         "index": torch.tensor([sizes, totals], dtype=torch.float64),
         "labels": torch.frombuffer(bytearray(labels.encode()), dtype=torch.uint8),
     }
@@ -49,18 +50,20 @@ def write_shard(path: Path, examples: list[Example], targets: list[Tensor], size
 class Shard:
     """Reads rows straight from the file.
 
-    safetensors would either map it, which leaves every page that was ever read resident, or read whole tensors.
+    safetensors would either memory-map it, which keeps every page ever read in memory, or read whole tensors.
     """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         with path.open("rb") as file:
-            self._header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            header_size = int.from_bytes(file.read(8), "little")
+            self._header = json.loads(file.read(header_size))
             self._start = file.tell()
 
     def read(self, name: str, rows: slice = slice(None)) -> Tensor:
         entry = self._header[name]
-        (count, *shape), (begin, end) = entry["shape"], entry["data_offsets"]
+        count, *shape = entry["shape"]
+        begin, end = entry["data_offsets"]
         wanted = range(count)[rows]
         tensor = torch.empty(len(wanted), *shape, dtype=DTYPES[entry["dtype"]])
         with self.path.open("rb") as file:
@@ -71,11 +74,12 @@ class Shard:
 
     @cached_property
     def _labels(self) -> list[str]:
-        """Each stays JSON until it is wanted, as one string is smaller than a list of four objects."""
+        """Each example's labels, kept as JSON until needed, since one string is smaller than a list of four objects."""
         return list(map(json.dumps, json.loads(self.read("labels").numpy().tobytes())))
 
     def __getitem__(self, position: int) -> Example:
-        tokens, rows = map(slice, *self.read("bounds", slice(position, position + 2)).tolist())
+        starts, stops = self.read("bounds", slice(position, position + 2)).tolist()
+        tokens, rows = slice(starts[0], stops[0]), slice(starts[1], stops[1])
         text, kind, masked, source = json.loads(self._labels[position])
         weights = self.read("weights", tokens) if "weights" in self._header else None
         y = codec.decode(self.read, rows)

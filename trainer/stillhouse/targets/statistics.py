@@ -12,7 +12,10 @@ MOST_NORMS = 2**22
 
 
 def summarise(y: Tensor, is_first: Tensor) -> dict[str, Tensor]:
-    """Each token's norm, and the count, sum and sum of squares per channel of all but first tokens."""
+    """For y [N, D]: each token's norm [N], and each channel's count, sum and sum of squares [3, D].
+
+    The sums leave out first tokens, and tokens that are not finite.
+    """
     norms = y.float().norm(dim=1)
     sums = torch.zeros(3, y.shape[1], dtype=torch.float64)
     for chunk in y[~is_first & norms.isfinite()].split(4096):
@@ -22,19 +25,25 @@ def summarise(y: Tensor, is_first: Tensor) -> dict[str, Tensor]:
 
 
 def combine(summaries: Iterable[dict[str, Tensor]], tokens: int) -> dict[str, Any]:
-    """The keys of meta.json. Percentiles are exact up to four million tokens, and from an even sample beyond."""
-    stride, sample, sums = tokens // MOST_NORMS + 1, [], torch.zeros(3, 1, dtype=torch.float64)
+    """Merges the shards' summaries into the statistics of meta.json.
+
+    Percentiles are exact up to four million tokens. Beyond that they come from an evenly spaced sample.
+    """
+    stride = tokens // MOST_NORMS + 1
+    sample = []
+    sums = torch.zeros(3, 1, dtype=torch.float64)
     for summary in summaries:
         sample.append(summary["norms"][::stride].clone())
         sums = sums + summary["sums"]
     norms = torch.cat(sample).double().numpy()
     norms = norms[np.isfinite(norms)]
     mean = sums[1] / sums[0].clamp(min=1)
+    variance = sums[2] / sums[0].clamp(min=1) - mean**2
     percentiles = {f"p{p}": float(np.percentile(norms, p)) for p in PERCENTILES}
     return {
         "norms": percentiles,
         "norm_mean": float(norms.mean()),
         "norm_floor": percentiles["p50"],
         "mean": mean.tolist(),
-        "std": (sums[2] / sums[0].clamp(min=1) - mean**2).clamp(min=0).sqrt().tolist(),
+        "std": variance.clamp(min=0).sqrt().tolist(),
     }

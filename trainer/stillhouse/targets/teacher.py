@@ -1,5 +1,7 @@
 """Running the teacher over examples, in batches that depend on those examples alone."""
 
+from __future__ import annotations
+
 import tempfile
 from collections import Counter
 from contextlib import nullcontext
@@ -7,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from accelerate import cpu_offload
@@ -25,6 +27,9 @@ from stillhouse.models.kernels import attention
 from stillhouse.models.kernels.head import Head
 from stillhouse.recipe import schema
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 RESIDENT_BATCH_TOKENS, OFFLOADED_BATCH_TOKENS = 2048, 16384
 WEIGHTS_SHARE = 0.7  # of free memory; the rest is for activations
 TOLERANCE = {"fp32": 1e-3, "bf16": 3e-2, "fp16": 3e-2}
@@ -39,7 +44,11 @@ class Batching:
 
 
 class Teacher:
-    """With `logits`, targets are what the output head reads to predict each trained token; without, `spec.layers`."""
+    """Computes targets with the teacher model.
+
+    With `logits`, the targets are the hidden states that the output head reads to predict each trained token.
+    Otherwise they are the hidden states of `spec.layers` at every token.
+    """
 
     def __init__(
         self,
@@ -51,45 +60,46 @@ class Teacher:
         weights: str | None = None,
     ) -> None:
         self.folder, self.spec, self.precision, self.device, self.logits = folder, spec, precision, device, logits
-        self.weights = weights  # their fingerprint, under which the targets will be stored
+        self.weights = weights  # the weights' fingerprint, under which the targets will be stored
         self.events: Counter[str] = Counter()
         self._offload_folder = tempfile.TemporaryDirectory(prefix="stillhouse-offload-")
         attention.install()
-        self._loaded: dict[str, Any] = {}  # by precision, and never more than one
+        self._loaded: dict[str, PreTrainedModel] = {}  # keyed by precision; holds at most one model
         self.config = self.model.config
         self.offloaded = any(parameter.device.type != device.type for parameter in self.model.parameters())
         self._probe_documents = isolation.probe_documents(self.config)
 
     @property
-    def model(self) -> Any:
+    def model(self) -> PreTrainedModel:
         return self._in(self.precision)
 
-    def _in(self, precision: str) -> Any:
-        """The model in this precision. It takes the place of a copy in another, for which the card has no room."""
+    def _in(self, precision: str) -> PreTrainedModel:
+        """The model in this precision. It replaces a copy in any other precision, as the GPU has no room for both."""
         if precision not in self._loaded:
             self._loaded.clear()
             release_memory()
             try:
                 self._loaded[precision] = self._load(precision)
             except torch.OutOfMemoryError:
-                way = (
-                    "remove teacher.quantize, so that it streams" if self.spec.quantize else "lower teacher.max_memory"
-                )
-                raise Failure(f"the teacher ran out of memory while loading in {precision}; {way}") from None
+                if self.spec.quantize:
+                    advice = "remove teacher.quantize, so that it streams"
+                else:
+                    advice = "lower teacher.max_memory"
+                raise Failure(f"the teacher ran out of memory while loading in {precision}; {advice}") from None
             if self.weights:
                 locate.require_weights(self.folder, self.weights)
         return self._loaded[precision]
 
-    def _load(self, precision: str) -> Any:
-        """What does not fit on the device stays in host memory or on disk, exact, and passes through layer by layer."""
+    def _load(self, precision: str) -> PreTrainedModel:
+        """Weights that do not fit on the device stay, unrounded, in host memory or on disk, and stream in by layer."""
         host = int(host_memory_share() * WEIGHTS_SHARE)
         limit = self.spec.max_memory
         if self.device.type == "cuda":
             free = int(torch.cuda.mem_get_info(self.device)[0] * WEIGHTS_SHARE)
-            memory: dict[Any, int] = {self.device.index or 0: int(free if limit is None else limit), "cpu": host}
+            memory: dict[int | str, int] = {self.device.index or 0: int(free if limit is None else limit), "cpu": host}
         else:
             memory = {"cpu": int(host if limit is None else limit)}
-        placement: dict[str, Any] = {"device_map": {"": self.device}}
+        placement: dict[str, object] = {"device_map": {"": self.device}}
         if not self.spec.quantize:  # bitsandbytes weights cannot be offloaded
             placement = {
                 "device_map": "sequential",
@@ -99,7 +109,8 @@ class Teacher:
         load = loading.load_causal_lm if self.logits else loading.load_tower
         model = load(self.folder, self.spec, DTYPES[precision], **placement).eval().requires_grad_(False)
         places = {parameter.device.type for parameter in model.parameters()}
-        if self.device.type == "cuda" and places == {"cpu"}:  # with nothing on the card, transformers adds no hooks
+        if self.device.type == "cuda" and places == {"cpu"}:
+            # With nothing on the GPU, transformers adds no offload hooks.
             return cpu_offload(model, self.device)
         if self.device.type == "cuda" and "cpu" in places and "cuda" not in places:
             console.warn(
@@ -112,7 +123,8 @@ class Teacher:
         return Batching(tokens, self.spec.batch_size, tight=not self.offloaded)
 
     def targets(self, examples: list[Example], batching: Batching) -> list[Tensor]:
-        lengths, tight = [len(example.ids) for example in examples], batching.tight and not batching.packed
+        lengths = [len(example.ids) for example in examples]
+        tight = batching.tight and not batching.packed
         groups = group_by_length(lengths, batching.tokens, batching.size, tight)
         found = self._run([[examples[i] for i in group] for group in groups], batching.packed)
         by_index = dict(zip(chain(*groups), chain(*found), strict=True))
@@ -134,6 +146,7 @@ class Teacher:
         return results
 
     def _within_memory(self, precision: str, batch: list[Example], packed: bool) -> list[Tensor]:
+        """The batch's targets. A batch that runs out of memory is halved and tried again."""
         try:
             return self._forward(self._in(precision), batch, packed)
         except torch.OutOfMemoryError:
@@ -141,24 +154,24 @@ class Teacher:
                 raise Failure(
                     "the teacher ran out of memory on one example; lower teacher.max_memory or data.max_len"
                 ) from None
-        # Retried out here, where the exception has let go of the failed pass's tensors.
+        # The retry is outside the except block, because the exception keeps the failed pass's tensors alive.
         self.events["batches halved after running out of memory"] += 1
         halves = batch[: len(batch) // 2], batch[len(batch) // 2 :]
         return [target for half in halves for target in self._within_memory(precision, half, packed)]
 
     @torch.no_grad()
-    def _forward(self, model: Any, batch: list[Example], packed: bool) -> list[Tensor]:
+    def _forward(self, model: PreTrainedModel, batch: list[Example], packed: bool) -> list[Tensor]:
         ids = [example.ids[:-1] if self.logits else example.ids for example in batch]
         masked = [example.masked for example in batch]
+        lengths = list(map(len, ids))
         packed = packed and not any(masked)
         with attention.using_attention(model, attention.NAME) if packed else nullcontext():
             if self.logits:
-                rows = causal.hidden_states(model, ids, packed, self.device).cpu().split(list(map(len, ids)))
+                rows = causal.hidden_states(model, ids, packed, self.device).cpu().split(lengths)
                 return [row[example.trained] for row, example in zip(rows, batch, strict=True)]
             if packed:
-                return list(
-                    tower.packed_states(model, ids, self.spec.layers, self.device).cpu().split(list(map(len, ids)))
-                )
+                states = tower.packed_states(model, ids, self.spec.layers, self.device).cpu()
+                return list(states.split(lengths))
             return [y.cpu() for y in tower.layer_states(model, ids, masked, self.spec.layers, self.device)]
 
     def _probe(self, batches: list[list[Tensor]], packed: bool = False) -> list[list[Tensor]]:
@@ -178,18 +191,22 @@ class Teacher:
         return self.is_causal and not isolation.obstacle_to_packing(self.config, partial(self._probe, packed=True))
 
     def self_check(self, examples: list[Example]) -> tuple[Batching, float | None]:
-        """The fastest batching that gives what single examples give, and its largest difference over the mean norm."""
+        """Finds the fastest batching whose targets match those of examples run one at a time.
+
+        Also returns the largest difference as a fraction of the mean norm, or None if the batch size is already 1.
+        """
         batching = self.batching()
         if batching.size == 1:
             return batching, None
         by_length = sorted(examples, key=lambda example: len(example.ids))
         count = min(max(batching.tokens // len(by_length[-1].ids), 2), 8, len(by_length))
-        sample = [by_length[i] for i in torch.linspace(0, len(by_length) - 1, count).round().long().tolist()]
+        evenly_spaced = torch.linspace(0, len(by_length) - 1, count).round().long().tolist()
+        sample = [by_length[i] for i in evenly_spaced]
         alone = torch.cat([target for (target,) in self._run([[example] for example in sample])]).float()
-        for packed in (True, False) if self._can_pack() else (False,):
-            difference = float(
-                (torch.cat(self._run([sample], packed)[0]).float() - alone).abs().max() / alone.norm(dim=1).mean()
-            )
+        packing_options = (True, False) if self._can_pack() else (False,)
+        for packed in packing_options:
+            together = torch.cat(self._run([sample], packed)[0]).float()
+            difference = float((together - alone).abs().max() / alone.norm(dim=1).mean())
             console.say(
                 f"Self-check: {'packed' if packed else 'padded'} batches differ from single prompts by "
                 f"{difference:.4%} of the mean norm"
@@ -215,5 +232,10 @@ class Teacher:
         with align_module_device(self.model.get_output_embeddings(), self.device):
             head = causal.head_of(self.model).apply(lambda x: x.detach().clone())
         causal.check_head(self.model, head)
-        # Most checkpoints are bf16 to begin with, and then this loses nothing.
-        return head.apply(lambda x: x.cpu().bfloat16() if torch.equal(x.bfloat16().to(x.dtype), x) else x.cpu())
+
+        def for_storage(x: Tensor) -> Tensor:
+            """On the CPU, and in bf16 if that loses nothing. Most checkpoints are bf16 to begin with."""
+            is_exact = torch.equal(x.bfloat16().to(x.dtype), x)
+            return x.cpu().bfloat16() if is_exact else x.cpu()
+
+        return head.apply(for_storage)

@@ -1,5 +1,7 @@
 """Writing a teacher cache. Any number of ranks and jobs share the work through one lock per shard."""
 
+from __future__ import annotations
+
 import json
 import os
 from collections import Counter
@@ -8,7 +10,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from filelock import Timeout
@@ -23,6 +25,9 @@ from stillhouse.targets.meta import META, PLAN, is_finished, is_sound, read_chec
 from stillhouse.targets.pt import INDEX
 from stillhouse.targets.shard import Shard, write_shard
 from stillhouse.targets.teacher import Batching, Teacher
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
 
 SHARD_EXAMPLES, SHARD_TOKENS = 512, 2**15
 PARTS = (
@@ -46,7 +51,7 @@ class CacheJob:
     width: int
     storage: str
     shard_size: int | None = None
-    tokenizer: Any = None
+    tokenizer: PreTrainedTokenizerFast | None = None
     label: str = "teacher"
 
     def bytes_needed(self) -> int:
@@ -54,13 +59,15 @@ class CacheJob:
 
 
 def bytes_per_token(corpus: Corpus | None, width: int, kind: str) -> float:
-    """A sample of the corpus tells what share of tokens gets a target. Without one, all do."""
+    """Estimates the disk space per token. A sample tells what share of tokens gets a target; with no corpus, all do."""
     stored = 1.0
     if corpus:
         train = corpus.splits["train"]
         sample = [train[i] for i in range(0, len(train), len(train) // 64 + 1)]
-        stored = sum(len(e.ids if e.weights is None else e.trained) for e in sample) / sum(len(e.ids) for e in sample)
-    return stored * width * (1 if kind == "int8" else 2) + 24
+        with_target = sum(len(e.ids if e.weights is None else e.trained) for e in sample)
+        stored = with_target / sum(len(e.ids) for e in sample)
+    value_bytes = 1 if kind == "int8" else 2
+    return stored * width * value_bytes + 24
 
 
 def write_cache(folder: Path, job: CacheJob) -> None:
@@ -69,17 +76,7 @@ def write_cache(folder: Path, job: CacheJob) -> None:
     _check_disk(folder, job)
     with storage.lock(folder / PLAN):
         plan = _plan(folder, job, teacher)
-    size = plan["shard_size"]
-    shards = [
-        (
-            f"{'shard' if split == 'train' else split}_{start // size:05d}.safetensors",
-            split,
-            range(start, min(start + size, len(part))),
-        )
-        for split in SPLITS
-        if (part := job.corpus.splits.get(split))
-        for start in range(0, len(part), size)
-    ]
+    shards = _list_shards(job.corpus, plan["shard_size"])
 
     def write(name: str, split: str, rows: range) -> None:
         part, model = job.corpus.splits[split], teacher()
@@ -90,7 +87,7 @@ def write_cache(folder: Path, job: CacheJob) -> None:
         with storage.atomic(folder / name) as draft:
             error = write_shard(draft, examples, targets, [part.size(i) for i in rows], job.storage)
             receipt = {"name": name, "split": split, "examples": len(rows), "sha256": storage.read_digest(draft)}
-            # The receipt comes first, so that a kill leaves no shard that we cannot show to be ours.
+            # The receipt is written first, so that even after a kill every shard has one to prove that it is ours.
             storage.write_json(
                 _receipt_path(folder, name), receipt | {"error": error, "events": model.events, "rank": rank}
             )
@@ -109,14 +106,30 @@ def write_cache(folder: Path, job: CacheJob) -> None:
                 with suppress(Timeout), storage.lock(folder / name).acquire(timeout):
                     if not _receipt(folder, name):
                         write(name, split, rows)
-                        update(min(len(list(folder.glob("receipts/*.json"))), len(shards)))
+                        done = len(list(folder.glob("receipts/*.json")))
+                        update(min(done, len(shards)))
     with storage.lock(folder / META):
         _finish(folder, job.corpus, plan, [_receipt(folder, name) or {} for name, _, _ in shards])
 
 
+def _list_shards(corpus: Corpus, size: int) -> list[tuple[str, str, range]]:
+    """Each shard's file name, its split, and its rows in that split."""
+    shards = []
+    for split in SPLITS:
+        part = corpus.splits.get(split)
+        if not part:
+            continue
+        prefix = "shard" if split == "train" else split
+        for start in range(0, len(part), size):
+            name = f"{prefix}_{start // size:05d}.safetensors"
+            shards.append((name, split, range(start, min(start + size, len(part)))))
+    return shards
+
+
 def _check_disk(folder: Path, job: CacheJob) -> None:
     needed = job.bytes_needed() - sum(file.stat().st_size for file in folder.glob("*.safetensors"))
-    if needed > (free := storage.free_bytes(folder)):
+    free = storage.free_bytes(folder)
+    if needed > free:
         raise UserError(
             f"{folder} needs {console.size(needed)} more, and its disk has {console.size(free)} free; "
             "free some, move cache_dir, or set teacher.storage=int8 or data.limit"
@@ -124,7 +137,7 @@ def _check_disk(folder: Path, job: CacheJob) -> None:
 
 
 def _set_aside(folder: Path, *names: str | Path) -> None:
-    """Makes room for parts that must be written again. What was there is damaged, or not ours, so it is kept."""
+    """Moves files that must be rewritten into `damaged/`. They may not be ours, so they are never deleted."""
     for name in names:
         if os.path.lexists(folder / name):
             storage.set_aside(folder / name, folder / "damaged" / name)
@@ -135,7 +148,7 @@ def _receipt_path(folder: Path, name: str) -> Path:
 
 
 def _receipt(folder: Path, name: str) -> dict[str, Any] | None:
-    """What was recorded after a shard was written, if the shard still matches it."""
+    """The record made when a shard was written, or None unless the shard still matches its digest."""
     with suppress(OSError, ValueError, KeyError):
         receipt = json.loads(_receipt_path(folder, name).read_bytes())
         return receipt if is_sound(folder, name, receipt["sha256"]) else None
@@ -143,9 +156,10 @@ def _receipt(folder: Path, name: str) -> dict[str, Any] | None:
 
 
 def _plan(folder: Path, job: CacheJob, teacher: Callable[[], Teacher]) -> dict[str, Any]:
-    """The first writer fixes the shards and batches for all, and stores the tokenizer and the head."""
+    """Reads or creates the plan. The first writer sets the shards and batching, and stores the tokenizer and head."""
     plan = read_checked(folder / PLAN) or read_meta(folder)
-    if not plan or "identity" not in plan:  # the plan is our first file, so without it none here is known to be ours
+    if not plan or "identity" not in plan:
+        # The plan is the first file that we write, so without it nothing here is known to be ours.
         taken = [path for pattern in PARTS for path in sorted(folder.glob(pattern))]
         if taken and not folder.name.endswith(job.header["fingerprint"]):  # a folder that we named is ours
             raise ownership.refuse(taken[0], "move it, or name an empty folder in teacher.cache")
@@ -161,7 +175,9 @@ def _plan(folder: Path, job: CacheJob, teacher: Callable[[], Teacher]) -> dict[s
         if teacher().logits:
             head = teacher().head()
             plan["head"] = {"scale": head.scale, "softcap": head.softcap}
-            tensors = {"weight": head.weight} | ({} if head.bias is None else {"bias": head.bias})
+            tensors = {"weight": head.weight}
+            if head.bias is not None:
+                tensors["bias"] = head.bias
             save_file(tensors, draft / "head.safetensors")
         files = sorted(file for file in draft.rglob("*") if file.is_file())
         plan["extras"] = {str(file.relative_to(draft)): storage.read_digest(file) for file in files}
@@ -185,6 +201,7 @@ def _new_plan(job: CacheJob, teacher: Teacher) -> dict[str, Any]:
 
 
 def _finish(folder: Path, corpus: Corpus, plan: dict[str, Any], receipts: list[dict[str, Any]]) -> None:
+    """Writes index.npy and then meta.json, which marks the cache as finished."""
     if is_finished(folder):
         return
     columns = np.concatenate([Shard(folder / receipt["name"]).read("index").numpy() for receipt in receipts], 1)
