@@ -1,7 +1,9 @@
 """Generating with a trained language model, here and from its export."""
 
+from __future__ import annotations
+
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -11,21 +13,29 @@ from stillhouse.corpus.chat.template import Template
 from stillhouse.models import loading
 from stillhouse.models.vocab.vocab_map import FILE_NAME, VocabMap
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerFast
+
 
 class TextGenerator:
-    """Knows how a prompt is put to the model, and where an answer ends."""
+    """Formats prompts for the model, and finds where its answers end."""
 
-    def __init__(self, tokenizer: Any, vocab_map: VocabMap | None, chats: bool) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerFast, vocab_map: VocabMap | None, chats: bool) -> None:
         self.tokenizer, self.vocab_map = tokenizer, vocab_map
         self.template = Template(tokenizer) if chats else None
         self.marker = self.template.end_marker if self.template else ""
         marker_ids = tokenizer(self.marker, add_special_tokens=False).input_ids
-        self.spelled = len(marker_ids) > 1  # then no id can stand for the end of a turn
-        self.stop_ids = self._kept([*([] if self.spelled else marker_ids), tokenizer.eos_token_id])
+        self.spelled = len(marker_ids) > 1  # an end marker of several tokens must be found in the text, not by id
+        marker_stop = [] if self.spelled else marker_ids
+        self.stop_ids = self._kept([*marker_stop, tokenizer.eos_token_id])
 
     def _kept(self, ids: list[int | None]) -> list[int]:
-        found = (self.vocab_map.old_to_new.get(i) if self.vocab_map and i is not None else i for i in ids)
-        return list(dict.fromkeys(i for i in found if i is not None))
+        """The model's ids for these tokenizer ids, without None, duplicates and tokens that were trimmed away."""
+        kept = [i for i in ids if i is not None]
+        if self.vocab_map:
+            old_to_new = self.vocab_map.old_to_new
+            kept = [old_to_new[i] for i in kept if i in old_to_new]
+        return list(dict.fromkeys(kept))
 
     def decode(self, ids: list[int], special: bool = False) -> str:
         ids = self.vocab_map.decode(ids) if self.vocab_map else ids
@@ -39,18 +49,17 @@ class TextGenerator:
         ids = self.tokenizer(text, add_special_tokens=False).input_ids
         return self.vocab_map.encode(ids) if self.vocab_map else ids
 
-    def answer(self, model: Any, text: str, most: int) -> str:
-        """The greedy continuation."""
+    def answer(self, model: PreTrainedModel, text: str, most: int) -> str:
+        """The greedy continuation of `text`, of at most `most` tokens."""
         prompt = self._prompt(text)
-        room = min(most, (loading.context_length(model.config) or len(prompt) + most) - len(prompt))
+        context = loading.context_length(model.config) or len(prompt) + most
+        room = min(most, context - len(prompt))
         if room < 1 or not prompt:
             return "(the prompt is empty, or fills the model's context)"
 
-        def ended(ids: Tensor, *_: Any, **__: Any) -> Tensor:
-            return torch.tensor(
-                [self.spelled and self.marker in self.decode(ids[0, len(prompt) :].tolist(), special=True)],
-                device=ids.device,
-            )
+        def ended(ids: Tensor, *_: object, **__: object) -> Tensor:
+            has_marker = self.spelled and self.marker in self.decode(ids[0, len(prompt) :].tolist(), special=True)
+            return torch.tensor([has_marker], device=ids.device)
 
         ids = torch.tensor([prompt], device=model.device)
         settings = {"do_sample": False, "use_cache": True, "eos_token_id": self.stop_ids or None, "stop_strings": None}
@@ -60,23 +69,26 @@ class TextGenerator:
         answer = self.decode(output[0, len(prompt) :].tolist())
         return answer.partition(self.marker)[0] if self.marker else answer
 
-    def save(self, model: Any, folder: Path) -> None:
+    def save(self, model: PreTrainedModel, folder: Path) -> None:
         """Writes the tokenizer, and makes the model's generation settings stop where `answer` does."""
         self.tokenizer.save_pretrained(folder)
         settings = model.generation_config
         settings._from_model_config = False  # or loading would rebuild them from config.json
         if self.vocab_map:
             storage.write_json(folder / FILE_NAME, self.vocab_map.old_to_new)
-            settings.bos_token_id, settings.pad_token_id = (
-                next(iter(self._kept([i])), None) for i in (self.tokenizer.bos_token_id, self.tokenizer.pad_token_id)
-            )
+            bos, pad = self._kept([self.tokenizer.bos_token_id]), self._kept([self.tokenizer.pad_token_id])
+            settings.bos_token_id = bos[0] if bos else None
+            settings.pad_token_id = pad[0] if pad else None
         keeps_own = settings.eos_token_id is not None and not self.vocab_map
         before = torch.tensor(settings.eos_token_id).view(-1).tolist() if keeps_own else []
         ids = list(dict.fromkeys(self.stop_ids + before))
-        settings.eos_token_id = ids[0] if len(ids) == 1 else ids or None
+        if len(ids) == 1:
+            settings.eos_token_id = ids[0]
+        else:
+            settings.eos_token_id = ids or None
         if self.spelled and not self.vocab_map:
             settings.stop_strings = [self.marker]
-        if not settings.do_sample:  # transformers warns of sampling settings beside greedy decoding
+        if not settings.do_sample:  # transformers warns if greedy decoding comes with sampling settings
             settings.temperature = settings.top_p = settings.top_k = None
 
     def usage(self, folder: Path) -> list[str]:

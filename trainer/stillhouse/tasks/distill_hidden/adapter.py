@@ -1,7 +1,10 @@
 """The adapter, which maps a student's hidden states to the teacher's."""
 
+from __future__ import annotations
+
+import math
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +13,9 @@ from torch import Tensor, nn
 from stillhouse.models import tower
 from stillhouse.models.kernels.packing import Padding, first_positions
 from stillhouse.tasks.distill_hidden.recipe import AdapterOptions
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 HEAD_WIDTH = 64
 BLOCK_WIDTH = 512
@@ -29,9 +35,8 @@ class AdapterShape:
 
     @classmethod
     def of(
-        cls, settings: AdapterOptions, student: Any, teacher_width: int, causal: bool, max_len: int
-    ) -> "AdapterShape":
-        """`student` is its config."""
+        cls, settings: AdapterOptions, student: PreTrainedConfig, teacher_width: int, causal: bool, max_len: int
+    ) -> AdapterShape:
         layers, width = student_layers(settings, student), student.get_text_config().hidden_size
         return cls(
             layers, width, teacher_width, settings.width, settings.dropout, settings.attention_blocks, causal, max_len
@@ -43,14 +48,16 @@ class AdapterShape:
 
     @property
     def values_per_token(self) -> int:
-        """About how many activations training keeps."""
+        """Roughly how many activation values per token are kept for the backward pass."""
         return 5 * self.features + 3 * self.width + 8 * self.teacher_width + 16 * BLOCK_WIDTH * self.attention_blocks
 
 
-def student_layers(settings: AdapterOptions, student: Any) -> list[int]:
-    """The recipe's, or evenly spaced ones. `student` is its config."""
+def student_layers(settings: AdapterOptions, student: PreTrainedConfig) -> list[int]:
+    """The student layers that the adapter reads: those in the recipe, or else evenly spaced ones."""
     depth = tower.depth(student)
-    return settings.layers or sorted({max(round(depth * k / DEFAULT_LAYERS), 1) for k in range(1, DEFAULT_LAYERS + 1)})
+    if settings.layers:
+        return settings.layers
+    return sorted({max(round(depth * k / DEFAULT_LAYERS), 1) for k in range(1, DEFAULT_LAYERS + 1)})
 
 
 class Adapter(nn.Module):
@@ -79,15 +86,15 @@ class Adapter(nn.Module):
         self.context = Context(shape) if shape.attention_blocks else None
 
     def normalise(self, features: Tensor) -> Tensor:
-        """Each layer of each token at unit size, which tames sinks wherever they fall.
+        """RMS-normalises each layer of each token, [N, F], which scales down attention sinks at any position.
 
-        In fp32, as squares overflow fp16.
+        It computes in fp32, because the squares overflow fp16.
         """
         by_layer = features.float().unflatten(1, (len(self.shape.layers), -1))
         return F.rms_norm(by_layer, [self.shape.student_width]).flatten(1)
 
     def forward(self, features: Tensor, lengths: list[int]) -> Tensor:
-        """The texts' tokens in one row: features [N, F] to fp32 [N, D]."""
+        """Maps features [N, F] to fp32 predictions [N, D]. The N tokens are those of all texts, concatenated."""
         firsts = first_positions(lengths).to(features.device, non_blocking=True)
         normal = self.normalise(features)
         x_first = (normal.index_select(0, firsts) - self.feature_mean[1]) / self.feature_std[1]
@@ -107,7 +114,8 @@ class Context(nn.Module):
 
     def __init__(self, shape: AdapterShape) -> None:
         super().__init__()
-        width = min(BLOCK_WIDTH, -(-shape.width // HEAD_WIDTH) * HEAD_WIDTH)
+        heads = math.ceil(shape.width / HEAD_WIDTH)
+        width = min(BLOCK_WIDTH, heads * HEAD_WIDTH)
         self.enter = nn.Linear(shape.width, width)
         self.position = nn.Embedding(shape.max_len, width)
         nn.init.normal_(self.position.weight, std=0.1)
@@ -115,7 +123,8 @@ class Context(nn.Module):
         self.leave = nn.Linear(width, shape.width)
 
     def forward(self, hidden: Tensor, lengths: list[int]) -> Tensor:
-        padding, steps = Padding.of(lengths, hidden.device), torch.arange(max(lengths), device=hidden.device)
+        padding = Padding.of(lengths, hidden.device)
+        steps = torch.arange(max(lengths), device=hidden.device)
         real = steps < torch.tensor(lengths).to(hidden.device, non_blocking=True)[:, None]
         positions = padding.unpad(steps.expand(len(lengths), -1)).clamp(max=self.position.num_embeddings - 1)
         x = self.enter(hidden) + self.position(positions)
@@ -135,8 +144,11 @@ class Block(nn.Module):
         )
 
     def forward(self, x: Tensor, padding: Padding, real: Tensor) -> Tensor:
-        q, k, v = padding.pad(self.qkv(self.norm(x))).unflatten(-1, (3, -1, HEAD_WIDTH)).permute(2, 0, 3, 1, 4)
-        mixed = F.scaled_dot_product_attention(q, k, v, None if self.causal else real, is_causal=self.causal)
+        """Transforms x [N, width]. `real` [B, 1, 1, L] is False at padding."""
+        qkv = padding.pad(self.qkv(self.norm(x)))
+        q, k, v = qkv.unflatten(-1, (3, -1, HEAD_WIDTH)).permute(2, 0, 3, 1, 4)  # each [B, H, L, HEAD_WIDTH]
+        mask = None if self.causal else real
+        mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=self.causal)
         x = x + self.out(padding.unpad(mixed.transpose(1, 2)).flatten(1))
         return x + self.mlp(x)
 

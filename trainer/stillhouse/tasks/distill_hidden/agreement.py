@@ -42,7 +42,7 @@ WORST_PROMPTS = 10
 
 @dataclass
 class Targets:
-    """What the training targets are like."""
+    """Statistics of the training targets."""
 
     mean: Tensor
     variance: float  # summed over the channels
@@ -54,9 +54,12 @@ class Targets:
         return cls(torch.tensor(meta["mean"], device=device), variance or meta["norm_floor"] ** 2, meta["norm_floor"])
 
     def compare(self, predicted: Tensor, y: Tensor, lengths: list[int]) -> Tensor:
-        """Each token's part of SUMS, from `tokens` on."""
-        error, spread, norm = (predicted - y).norm(dim=1), (y - self.mean).norm(dim=1), y.norm(dim=1).clamp(min=1e-12)
-        cosine, one = F.cosine_similarity(predicted, y), torch.ones_like(norm)
+        """Each token's contribution to every column of SUMS except `loss`: [N, len(SUMS) - 1]."""
+        error = (predicted - y).norm(dim=1)
+        spread = (y - self.mean).norm(dim=1)
+        norm = y.norm(dim=1).clamp(min=1e-12)
+        cosine = F.cosine_similarity(predicted, y)
+        one = torch.ones_like(norm)
         centred = F.cosine_similarity(predicted - self.mean, y - self.mean)
         mean_cosine = F.cosine_similarity(self.mean[None], y)
         rest = torch.stack([one, error**2, spread**2, cosine, centred, error / norm, mean_cosine, spread / norm], 1)
@@ -65,11 +68,11 @@ class Targets:
         return torch.cat([rest.masked_fill(is_first, 0), first.masked_fill(~is_first, 0)], 1)
 
 
-def summarise(rows: Tensor) -> dict[str, Any]:
+def summarise(rows: Tensor) -> dict[str, float]:
     """The metrics of some examples, from their rows of SUMS."""
     sums = dict(zip(SUMS, rows.sum(0).tolist(), strict=True))
     tokens, texts = sums["tokens"], sums["texts"]
-    metrics: dict[str, Any] = {"loss": sums["loss"] / (tokens + texts)}
+    metrics: dict[str, float] = {"loss": sums["loss"] / (tokens + texts)}
     if tokens:
         metrics["r2"] = 1 - sums["error"] / (sums["spread"] or 1)
         metrics |= {name: sums[name] / tokens for name in ("cosine", "centred_cosine", "relative_error")}
@@ -80,7 +83,7 @@ def validate(splits: dict[str, Examples], measure: Measure, thorough: bool) -> d
     val: dict[str, Any] = {}
     if examples := splits["val"]:
         rows = measure(examples)
-        val = summarise(rows)
+        val |= summarise(rows)
         tokens, cosine, error = (
             float(rows[:, SUMS.index(name)].sum()) for name in ("tokens", "mean_cosine", "mean_error")
         )
@@ -100,13 +103,14 @@ def validate(splits: dict[str, Examples], measure: Measure, thorough: bool) -> d
     return val
 
 
-def _details(examples: Examples, rows: Tensor) -> dict[str, Any]:
+def _details(examples: Examples, rows: Tensor) -> dict[str, object]:
+    """Metrics by prompt length, in buckets that double, and the prompts with the highest loss per token."""
     sizes = torch.tensor([examples.size(i) for i in range(len(examples))])
-    octaves = sizes.log2().long()
-    by_length = {
-        f"{2**n}-{2 ** (n + 1) - 1}": {"prompts": int((octaves == n).sum())} | summarise(rows[octaves == n])
-        for n in octaves.unique().tolist()
-    }
+    buckets = sizes.log2().long()
+    by_length = {}
+    for n in buckets.unique().tolist():
+        span = f"{2**n}-{2 ** (n + 1) - 1}"
+        by_length[span] = {"prompts": int((buckets == n).sum())} | summarise(rows[buckets == n])
     worst = (rows[:, 0] / sizes).argsort(descending=True)[:WORST_PROMPTS].tolist()
     return {
         "by_length": by_length,
@@ -115,20 +119,17 @@ def _details(examples: Examples, rows: Tensor) -> dict[str, Any]:
 
 
 def report(val: dict[str, Any], start: dict[str, Any]) -> None:
-    def table(title: str, rows: dict[str, dict[str, Any]]) -> None:
+    def table(title: str, rows: dict[str, dict[str, float]]) -> None:
         measured = {label: metrics for label, metrics in rows.items() if metrics.keys() & SHOWN}
         if measured:
             console.table([title, *SHOWN.values()], [[label, *map(row.get, SHOWN)] for label, row in measured.items()])
 
+    overall = {"mean predictor": val.get("mean_predictor", {}), "ridge start": start, "trained": val}
     probes = {f"probe {name}": metrics for name, metrics in val.get("probes", {}).items()}
-    table(
-        "validation", {"mean predictor": val.get("mean_predictor", {}), "ridge start": start, "trained": val} | probes
-    )
-    table(
-        "by length",
-        {f"{span} tokens ({row['prompts']} prompts)": row for span, row in val.get("by_length", {}).items()},
-    )
-    table(
-        "worst prompts",
-        {f"{row['source'].rpartition('/')[2]} {row['text'][:50]!r}": row for row in val.get("worst", [])},
-    )
+    table("validation", overall | probes)
+
+    by_length = {f"{span} tokens ({row['prompts']} prompts)": row for span, row in val.get("by_length", {}).items()}
+    table("by length", by_length)
+
+    worst = {f"{row['source'].rpartition('/')[2]} {row['text'][:50]!r}": row for row in val.get("worst", [])}
+    table("worst prompts", worst)

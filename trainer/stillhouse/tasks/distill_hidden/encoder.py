@@ -1,9 +1,12 @@
 """The exported stand-in for a teacher: a student with its adapter."""
 
+from __future__ import annotations
+
 import copy
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -17,6 +20,10 @@ from stillhouse.models.tower import layer_states
 from stillhouse.recipe.schema import Pretrained
 from stillhouse.tasks.distill_hidden.adapter import Adapter, AdapterShape
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+    from transformers.modeling_outputs import BaseModelOutput
+
 VERSION = 1
 ENCODE_BATCH = 32
 
@@ -24,7 +31,9 @@ ENCODE_BATCH = 32
 class Encoder(nn.Module):
     """Has the `config`, `dtype`, `device` and outputs that a diffusers pipeline expects of its `text_encoder`."""
 
-    def __init__(self, student: Any, adapter: Adapter, prompts: PromptFormat, teacher: dict[str, Any]) -> None:
+    def __init__(
+        self, student: PreTrainedModel, adapter: Adapter, prompts: PromptFormat, teacher: dict[str, Any]
+    ) -> None:
         super().__init__()
         self.student, self.adapter, self.prompts, self.teacher = student, adapter, prompts, teacher
         self.tokenizer = prompts.tokenizer
@@ -39,8 +48,8 @@ class Encoder(nn.Module):
     def device(self) -> torch.device:
         return self.student.device
 
-    def _apply(self, fn: Any, recurse: bool = True) -> "Encoder":
-        """`.half()` and `.to(dtype)` leave the adapter in fp32: its statistics do not survive 16 bits."""
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Encoder:
+        """`.half()` and `.to(dtype)` leave the adapter in fp32: 16 bits are too few for its statistics."""
         self.student._apply(fn)
         self.adapter.to(self.student.device)
         return self
@@ -66,11 +75,11 @@ class Encoder(nn.Module):
         attention_mask: Tensor | None = None,
         output_hidden_states: bool | None = None,
         return_dict: bool | None = None,
-        **_: Any,
-    ) -> Any:
-        """[B, L] to an output whose `last_hidden_state` is [B, L, D].
+        **_: object,
+    ) -> BaseModelOutput | tuple[Tensor | tuple[Tensor | None, ...], ...]:
+        """Maps ids [B, L] to an output whose `last_hidden_state` is [B, L, D].
 
-        Masked positions are zero, unless they were learned.
+        Masked positions are zero, unless the adapter was trained on padded prompts.
         """
         from transformers.modeling_outputs import BaseModelOutput
 
@@ -82,9 +91,8 @@ class Encoder(nn.Module):
         if rows:
             ids = [input_ids[i].cpu()[kept[i]] for i in rows]
             states[kept.to(self.device)] = torch.cat(self._predict(ids, [masked[i] for i in rows]))
-        output = BaseModelOutput(
-            last_hidden_state=states, hidden_states=self._by_layer(states) if output_hidden_states else None
-        )
+        hidden_states = self._by_layer(states) if output_hidden_states else None
+        output = BaseModelOutput(last_hidden_state=states, hidden_states=hidden_states)
         return output.to_tuple() if return_dict is False else output
 
     def _by_layer(self, states: Tensor) -> tuple[Tensor | None, ...]:
@@ -107,7 +115,7 @@ class Encoder(nn.Module):
         storage.write_json(folder / "encoder.json", meta)
 
 
-def _teacher_config(settings: dict[str, Any] | None) -> Any:
+def _teacher_config(settings: dict[str, Any] | None) -> PreTrainedConfig | None:
     from transformers import CONFIG_MAPPING
 
     if settings and settings["model_type"] in CONFIG_MAPPING:
@@ -123,7 +131,8 @@ def load_encoder(
 ) -> Encoder:
     """Loads the `model/` folder of a distill_hidden run, or that of the run folder given."""
     folder = Path(folder).expanduser()
-    folder = folder / "model" if (folder / "model").is_dir() else folder
+    if (folder / "model").is_dir():
+        folder = folder / "model"
     if not (folder / "encoder.json").is_file():
         raise UserError(f"{folder} has no encoder.json; pass the model/ folder of a finished distill_hidden run")
     meta = storage.read_json(folder / "encoder.json")
@@ -131,5 +140,6 @@ def load_encoder(
     adapter = Adapter(AdapterShape(**meta["adapter"]))
     adapter.load_state_dict(load_file(folder / "adapter.safetensors"))
     student = load_tower(folder / "student", Pretrained(name=str(folder), trust_remote_code=trust_remote_code), dtype)
-    prompts = PromptFormat(load_tokenizer(folder / "tokenizer", trust_remote_code=trust_remote_code), **meta["prompts"])
+    tokenizer = load_tokenizer(folder / "tokenizer", trust_remote_code=trust_remote_code)
+    prompts = PromptFormat(tokenizer, **meta["prompts"])
     return Encoder(student, adapter, prompts, meta["teacher"]).to(device).eval().requires_grad_(False)

@@ -1,8 +1,10 @@
 """The module that `distill_hidden` trains, and its loss."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
@@ -16,26 +18,31 @@ from stillhouse.tasks.distill_hidden.adapter import Adapter
 from stillhouse.tasks.distill_hidden.agreement import Targets
 from stillhouse.tasks.distill_hidden.recipe import AdapterOptions
 
-# A target's squared error is divided by its squared norm beyond this many median norms, so that no sink rules the loss.
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+# The error of a target whose norm is over this many median norms is scaled down in proportion to that norm,
+# so that attention sinks do not dominate the loss.
 LARGE_NORM = 2
 
 
 class EncoderLoss(nn.Module):
     def __init__(
-        self, adapter: Adapter, student: Any, trained: bool, settings: AdapterOptions, targets: Targets
+        self, adapter: Adapter, student: PreTrainedModel, trained: bool, settings: AdapterOptions, targets: Targets
     ) -> None:
         super().__init__()
         self.adapter, self.settings, self.targets = adapter, settings, targets
-        # A frozen student is no submodule: DeepSpeed would recast it, DDP copy it, and train() turn its dropout on.
-        self.student: Any = student if trained else None
+        # A frozen student is kept in a list, so that it is not registered as a submodule.
+        # Otherwise DeepSpeed would recast it, DDP would copy it, and train() would turn its dropout on.
+        self.student: PreTrainedModel | None = student if trained else None
         self._frozen = [] if trained else [student]
 
     @property
-    def tower(self) -> Any:
+    def tower(self) -> PreTrainedModel:
         return self.student or self._frozen[0]
 
     def drop_student(self) -> None:
-        """For when the examples bring their features."""
+        """Releases a frozen student. Call it when the examples carry precomputed features."""
         self._frozen.clear()
 
     @contextmanager
@@ -58,14 +65,15 @@ class EncoderLoss(nn.Module):
         device = self.adapter.up.weight.device
         if not (self.student or self._frozen):
             return in_one_row((example.features for example in examples), device)
-        if self._frozen and self.tower.device != device:  # it is no submodule, so nothing else moves it
+        if self._frozen and self.tower.device != device:  # it is not a submodule, so nothing else moves it
             self.tower.to(device)
-        lengths, states = [len(example.ids) for example in examples], dict[int, Tensor]()
+        lengths = [len(example.ids) for example in examples]
+        states: dict[int, Tensor] = {}
         for group in group_by_length(lengths, sum(lengths)):
-            ids, masked = [examples[i].ids for i in group], [examples[i].masked for i in group]
-            states.update(
-                zip(group, layer_states(self.tower, ids, masked, self.adapter.shape.layers, device), strict=True)
-            )
+            ids = [examples[i].ids for i in group]
+            masked = [examples[i].masked for i in group]
+            group_states = layer_states(self.tower, ids, masked, self.adapter.shape.layers, device)
+            states.update(zip(group, group_states, strict=True))
         return torch.cat([states[i] for i in range(len(examples))])
 
     def forward(self, examples: list[Example], grad_scale: float = 1.0) -> Output:
@@ -75,8 +83,8 @@ class EncoderLoss(nn.Module):
 
         excess = (y.norm(dim=1) / (LARGE_NORM * self.targets.median_norm)).clamp(min=1)
         squared = ((predicted - y) / excess[:, None]).square().sum(1) / self.targets.variance
-        turned = 1 - F.cosine_similarity(predicted, y)
-        losses = self.settings.mse_weight * squared + self.settings.cosine_weight * turned
+        cosine_distance = 1 - F.cosine_similarity(predicted, y)
+        losses = self.settings.mse_weight * squared + self.settings.cosine_weight * cosine_distance
         metrics = losses.detach()[:, None]
         if not torch.is_grad_enabled():
             metrics = torch.cat([metrics, self.targets.compare(predicted, y, lengths)], 1)

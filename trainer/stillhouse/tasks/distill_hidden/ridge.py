@@ -1,4 +1,4 @@
-"""The adapter's start: its statistics, and the closed-form ridge solution for its linear maps."""
+"""Initialising the adapter: its statistics, and the closed-form ridge solution for its linear maps."""
 
 from collections.abc import Iterable
 
@@ -8,14 +8,14 @@ from torch import Tensor
 from stillhouse.models.kernels.packing import first_tokens
 from stillhouse.tasks.distill_hidden.adapter import Adapter
 
-VERSION = 1  # stored fits are named by it, so a better method must raise it
-# In standardised units. The best was 1,000 to 3,000 for SmolLM2 on 4,000 to 90,000 tokens.
+VERSION = 1  # part of the name of a stored fit, so raise it whenever the method changes
+# Ridge penalties, in standardised units. The best was 1,000 to 3,000 for SmolLM2 on 4,000 to 90,000 tokens.
 PENALTIES = (1e-1, 1e1, 1e2, 5e2, 2e3, 1e4)
 HOLD_OUT_EVERY = 8
 
 
 class Sums:
-    """What least squares needs of features x [N, F] and targets y [N, D], in float64."""
+    """The sufficient statistics for least squares on features x [N, F] and targets y [N, D], in float64."""
 
     def __init__(self, features: int, targets: int) -> None:
         self.n = 0
@@ -37,7 +37,7 @@ class Sums:
         x_mean, y_mean = self.x / n, self.y / n
         x_std = (self.xx.diagonal() / n - x_mean**2).clamp(min=0).sqrt()
         y_std = (self.yy / n - y_mean**2).clamp(min=0).mean().sqrt()
-        # Floors keep what hardly varies, such as a BOS token, from being blown up into noise.
+        # The floors keep nearly constant values, such as a BOS token's, from being amplified into noise.
         return (
             x_mean,
             x_std.clamp(min=max(0.1 * x_std.mean().item(), 1e-2)),
@@ -55,13 +55,14 @@ class Sums:
 
 
 def fitted_tensors(adapter: Adapter) -> dict[str, Tensor]:
-    """What `fit_ridge` sets, by its name in the adapter."""
+    """The tensors that `fit_ridge` sets, by their names in the adapter's state dict."""
     return dict(adapter.named_buffers()) | adapter.linear.state_dict(prefix="linear.")
 
 
 @torch.no_grad()
 def fit_ridge(adapter: Adapter, batches: Iterable[tuple[Tensor, Tensor, list[int]]]) -> None:
-    """Fits the adapter's start to batches of (features, targets, lengths). Held-out texts choose the penalty."""
+    """Initialises the adapter from batches of (features, targets, lengths). Held-out texts choose the penalty."""
+    # As in the adapter's buffers, row 0 is for ordinary tokens and row 1 for first tokens.
     sums = [Sums(adapter.up.in_features, adapter.down.out_features) for _ in range(2)]
     held: list[list[tuple[Tensor, Tensor]]] = [[], []]
     for features, y, lengths in batches:
@@ -79,7 +80,8 @@ def fit_ridge(adapter: Adapter, batches: Iterable[tuple[Tensor, Tensor, list[int
         inputs, wanted = ((x - x_mean) / x_std).float(), (y - y_mean) / y_std
         errors = [float((inputs @ weight.float() - wanted).square().sum()) for weight in sums[row].solve(PENALTIES)]
         sums[row].add(x, y)
-        adapter.linear[kind].copy_(sums[row].solve([PENALTIES[errors.index(min(errors))]])[0].T)
+        best_penalty = PENALTIES[errors.index(min(errors))]
+        adapter.linear[kind].copy_(sums[row].solve([best_penalty])[0].T)
         buffers = (adapter.feature_mean, adapter.feature_std, adapter.target_mean, adapter.target_std)
         for buffer, value in zip(buffers, sums[row].moments(), strict=True):
             buffer[row] = value
