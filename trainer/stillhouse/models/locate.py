@@ -90,7 +90,7 @@ def weight_files(folder: Path) -> list[Path]:
         if not files:
             continue
         is_sharded = "-of-" in files[0].name  # as in model-00001-of-00004.safetensors
-        expected = int(files[0].stem.rpartition("-of-")[2]) if is_sharded else len(files)
+        expected = int(files[0].name.rpartition("-of-")[2].partition(".")[0]) if is_sharded else len(files)
         if len(files) == expected:
             return files
     return []

@@ -19,7 +19,7 @@ class Workload:
     positions: int  # that attention reads, with padding
     masked: int  # of those, the ones in rows that documents share
     predicted: int  # tokens that pass through the head
-    accumulates: bool  # whether another micro-batch of the step may have left its gradients
+    accumulates: bool  # whether an earlier micro-batch of the step has left its gradients
 
     @classmethod
     def full(cls, tokens: int, accumulates: bool) -> "Workload":
@@ -33,7 +33,7 @@ def sample_workloads(recipe: Recipe, corpus: Corpus, budget: int, ranks: int, on
     steps = (
         deal(draws, ranks, budget, padded=False)[0] for draws in islice(iter(sampler.next_step, []), recipe.train.steps)
     )
-    batches = ((batch, len(step) > 1) for step in steps for batch in step if batch)
+    batches = ((batch, number > 0) for step in steps for number, batch in enumerate(step) if batch)
     found = [
         _workload([draw.read() for draw in batch], accumulates, on_gpu)
         for batch, accumulates in islice(batches, SAMPLE)

@@ -58,7 +58,7 @@ class DistillHidden(Task):
     @classmethod
     def gather_inputs(cls, prepared: Prepared) -> Inputs:
         cache, targets = prepared.cache, {"width": prepared.teacher_width}
-        tokenizer = _guess_tokenizer(prepared, cache) if cache and not prepared.tokenizer else prepared.tokenizer
+        tokenizer = prepared.tokenizer or _guess_tokenizer(prepared)
         if cache:
             targets = {key: cache.meta[key] for key in KEPT_META}
         return Inputs(tokenizer, None, len(tokenizer), targets)
@@ -220,9 +220,10 @@ class DistillHidden(Task):
         )
 
 
-def _guess_tokenizer(prepared: Prepared, cache: TargetCache) -> PreTrainedTokenizerFast:
+def _guess_tokenizer(prepared: Prepared) -> PreTrainedTokenizerFast:
     """For a `.pt` cache that has none: the teacher's if it is on this disk, and else the student's."""
-    teacher = prepared.recipe.teacher
+    teacher, cache = prepared.recipe.teacher, prepared.cache
+    assert cache  # tokens that we made come with their tokenizer
     if place := locate.local_tokenizer(teacher):
         return load_tokenizer(place, trust_remote_code=teacher.trust_remote_code)
     if not (tokenizer := student.own_tokenizer(prepared.recipe)):
