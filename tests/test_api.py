@@ -6,6 +6,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pydantic
 import pytest
 import torch
@@ -70,7 +71,7 @@ def own_modules(in_a_scratch_folder, monkeypatch):
 
 
 def test_a_path_and_a_dict_train_alike_and_return_the_summary(world):
-    tree = yaml.safe_load(world.sft.read_text()) | {"out": Path("from_dict")}
+    tree = yaml.safe_load(world.sft.read_text()) | {"out": Path("from_dict"), "guard": None, "seed": np.int64(0)}
     before = str(tree)
     assert stillhouse.train(world.sft) == summary("run")
     assert stillhouse.train(tree, ["log.every=1"]) == summary("from_dict")

@@ -81,6 +81,16 @@ def test_a_part_that_is_newer_than_a_checkpoint_starts_afresh(begun):
     assert sampler.load_state_dict.call_args.args[0]["tokens_drawn"] == [sum(column("run", "tokens"))]
 
 
+def test_a_key_that_is_newer_than_a_checkpoint_counts_as_its_default(recipe, begun):
+    info = json.loads((NEWEST / "run.json").read_text())
+    del info["recipe"]["data"]["sources"][0]["txt"], info["recipe"]["data"]["mix_by"]
+    (NEWEST / "run.json").write_text(json.dumps(info))
+    (NEWEST / "manifest.json").unlink()
+    storage.seal(NEWEST)
+    assert "data.sources.0.txt" in refusal(*recipe, "data.sources.0.txt=files")
+    assert f"Resuming from {NEWEST}" in run(*recipe)
+
+
 def test_generator_states_reach_torch_as_cpu_bytes(monkeypatch):
     class OnAGpu:
         def to(self, device, dtype):

@@ -169,6 +169,13 @@ def test_weights_that_transformers_expands_as_it_loads_them_are_trained_whole(wo
     assert Path("run/model/model.safetensors").exists()
 
 
+def test_malformed_generation_settings_stop_nothing(world):
+    shutil.copytree(world.student, "base")
+    Path("base/generation_config.json").write_text("{")
+    run(world.sft, "model.name=base")
+    assert summary("run")["finished"]
+
+
 def test_generation_settings_that_transformers_would_not_save_are_exported(world):
     shutil.copytree(world.student, "base")
     Path("base/generation_config.json").write_text('{"min_p": 0.1, "length_penalty": 2.0}')

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from stillhouse import exits
+from stillhouse.errors import UserError
 from stillhouse.tasks.lookup import load_recipe, parse_recipe
 
 
@@ -19,7 +20,8 @@ def train(recipe: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequenc
     """
     overrides = [overrides] if isinstance(overrides, str) else list(overrides)
     if isinstance(recipe, Mapping):
-        parsed = parse_recipe(json.loads(json.dumps(dict(recipe), default=_as_text)), overrides)
+        sections = {name: value for name, value in recipe.items() if value is not None}
+        parsed = parse_recipe(json.loads(json.dumps(sections, default=_as_plain)), overrides)
     else:
         parsed = load_recipe(Path(recipe), overrides)
     forbid_hub_kernels()
@@ -29,9 +31,17 @@ def train(recipe: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequenc
     return dict(train(parsed))
 
 
-def _as_text(value: Any) -> str:
-    """A recipe in Python may hold paths, and the task's class in place of its name."""
-    return f"{value.__module__}:{value.__name__}" if isinstance(value, type) else os.fspath(value)
+def _as_plain(value: object) -> object:
+    """A recipe in Python may hold paths, NumPy's numbers, and the task's class in place of its name."""
+    if isinstance(value, type):
+        if value.__qualname__ != value.__name__:
+            raise UserError(f"task: {value.__name__} must be defined at the top level of its module")
+        return f"{value.__module__}:{value.__name__}"
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise UserError(f"a recipe holds what YAML can, and {value!r} is a {type(value).__name__}")
 
 
 def forbid_hub_kernels() -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from contextlib import suppress
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,8 @@ def compare(folders: list[Path], picture: Path) -> None:
     recipes = list(map(_read_recipe, folders))
     unique = len({folder.resolve().name for folder in folders}) == len(folders)
     runs = {folder.resolve().name if unique else str(folder): read_curves(folder) for folder in folders}
-    results = [_results(curves, _maximised(recipe)) for curves, recipe in zip(runs.values(), recipes, strict=True)]
+    maximised = [_maximised(folder, str(recipe.get("task"))) for folder, recipe in zip(folders, recipes, strict=True)]
+    results = list(map(_results, runs.values(), maximised))
 
     differing = [row for row in _side_by_side(recipes) if row[0] != "out" and any(value != row[1] for value in row[1:])]
     console.table(["", *runs], differing + _side_by_side(results))
@@ -72,14 +73,15 @@ def _side_by_side(columns: list[dict[str, Any]]) -> list[list[Any]]:
     ]
 
 
-def _maximised(recipe: dict[str, Any]) -> tuple[str, ...]:
-    """The metrics for which higher is better. The module of a user's task may not be at hand."""
-    with suppress(UserError, KeyError, ValueError):
-        return lookup.task_class(str(recipe["task"])).higher_is_better
-    return ()
+def _maximised(folder: Path, task: str) -> Sequence[str]:
+    """The metrics for which higher is better. A user's own task is not imported for this."""
+    if task in lookup.built_in():
+        return lookup.task_class(task).higher_is_better
+    checkpoints = Checkpoints(folder).all()
+    return checkpoints[-1].info.get("higher_is_better", []) if checkpoints else []
 
 
-def _results(curves: Curves, maximised: tuple[str, ...]) -> dict[str, Any]:
+def _results(curves: Curves, maximised: Sequence[str]) -> dict[str, Any]:
     results: dict[str, Any] = {"step": curves.step}
     last = curves.validations[-1] if curves.validations else {}
     comparable = [row for row in curves.validations if row.get("val_set") in (None, last.get("val_set"))]

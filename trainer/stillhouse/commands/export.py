@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
-
 from stillhouse import console, ownership, storage
 from stillhouse.corpus.examples import Corpus
 from stillhouse.engine.checkpoints import Checkpoint, Checkpoints
@@ -33,7 +31,7 @@ def export(run: Path, name: str | None, folder: Path | None, overrides: Sequence
     kind = lookup.task_class(recipe.task)
     inputs = results.inputs_of(checkpoint, recipe, overrides) or kind.gather_inputs(_look_up_again(recipe, checkpoint))
     val = results.validations_of(checkpoint).at(checkpoint.step)
-    results.write_export(kind(recipe, inputs, torch.device("cpu")), checkpoint, folder, val, WAY_OUT)
+    results.write_export(kind, recipe, inputs, checkpoint, folder, val, WAY_OUT)
     console.say(str(folder))
 
 

@@ -24,7 +24,7 @@ from stillhouse.tasks import lookup, student
 from stillhouse.tasks.base import Task, open_task
 from stillhouse.training import changes, fitting, kept, resume, run_folder, shrinking, validation
 from stillhouse.training.loop import Loop, Summary
-from stillhouse.training.results import write_export
+from stillhouse.training.results import with_kept_files, write_export
 from stillhouse.training.shrinking import Shrinker
 
 WAY_OUT = "move it, and run the same command again"
@@ -67,6 +67,7 @@ def _train(recipe: Recipe, ranks: Ranks) -> Summary:
         "shares": [share.tokens for share in sampler.mix],
         "directory": str(Path.cwd()),
         "fitted_warm_up": not recipe.given("optim.warmup_steps"),
+        "higher_is_better": list(kind.higher_is_better),
     }
     if summary := ranks.gather(resume.finished_summary(recipe, schedule, checkpoint, info))[0]:
         console.say(f"{recipe.out} is finished, so there is nothing to train. To go further, raise its length")
@@ -83,8 +84,8 @@ def _train(recipe: Recipe, ranks: Ranks) -> Summary:
     recipe = fitting.fit_validation(recipe, task, schedule.steps, info["val_windows"])
     info["val_set"] = validation.validation_fingerprint(task)
     recipe = fitting.fit_device(recipe, ranks, info["hardware"], checkpoint)
-    with process.training_settings(recipe.train, ranks.device):
-        task.recipe = fitting.fit_memory(recipe, task, ranks)
+    task.recipe = fitting.fit_memory(recipe, task, ranks)
+    with process.training_settings(recipe.train, ranks.device), shrinking.advice(task.recipe):
         recipe = _build(task, prepared, ranks, checkpoint, fingerprints["model"])
         shrinker = Shrinker(task, recipe, asked, ranks, info["hardware"])
         shrinker.read_notes()
@@ -159,18 +160,16 @@ def _run_and_export(loop: Loop, checkpoint: Checkpoint | None) -> Summary:
     try:
         with loop.shrinker.noting():
             undisturbed = loop.run()
-        val = loop.validations.at(loop.step)
-        if undisturbed and not val:
-            val = loop.validate()
+            val = loop.validations.at(loop.step)
+            if undisturbed and not val:
+                val = loop.validate()
         summary = loop.summary(val)
+        # A run that took no step may have its checkpoint in another folder.
+        last = checkpoint if checkpoint and loop.step == first_step else Checkpoint(loop.checkpoints.path(loop.step))
         with loop.ranks.together(f"writing the results to {out}"):
             if loop.ranks.main and summary["finished"]:
-                last = (
-                    checkpoint
-                    if checkpoint and loop.step == first_step
-                    else Checkpoint(loop.checkpoints.path(loop.step))
-                )
-                write_export(loop.task, last, out / "model", val, WAY_OUT)
+                inputs = with_kept_files(loop.task.inputs, last)
+                write_export(type(loop.task), loop.recipe, inputs, last, out / "model", val, WAY_OUT)
             if loop.ranks.main:
                 ownership.rewrite_json(out / "summary.json", summary)
     except Exception:

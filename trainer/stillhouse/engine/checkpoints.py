@@ -45,6 +45,7 @@ class RunInfo(TypedDict, total=False):
     parts: list[str]  # only in format 1: the names of the states, in the order of their files
     val_set: str  # the fingerprint of the validation set
     val_windows: int | None  # the size of its sample, for text
+    higher_is_better: list[str]  # of the validation's metrics
     fitted_warm_up: bool  # whether the warm-up is the default's
 
 

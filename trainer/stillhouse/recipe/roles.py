@@ -54,10 +54,15 @@ def fields(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Fi
                 yield from fields(kind, f"{prefix}{name}.")
 
 
+def without_positions(name: str) -> str:
+    """`data.sources.0.path` is declared as `data.sources.path`."""
+    return ".".join(part for part in name.split(".") if not part.isdigit())
+
+
 def role_of(recipe: BaseModel, name: str) -> Role:
     """`name` is dotted, and may go on into a list or a mapping, as `data.sources.0.path` does."""
     declared = dict(fields(type(recipe)))
-    parts = [part for part in name.split(".") if not part.isdigit()]
+    parts = without_positions(name).split(".")
     paths = (".".join(parts[:length]) for length in range(len(parts), 0, -1))
     nearest_first = [_role(declared[path]) for path in paths if path in declared] or [Role()]
     affects = next((role.affects for role in nearest_first if role.affects), Affects.TRAJECTORY)

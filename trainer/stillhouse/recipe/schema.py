@@ -291,7 +291,7 @@ class Recipe(Section):
         """Whether the model's own weights, or a LoRA on them, are trained."""
         return True
 
-    def cache_settings(self) -> dict[str, Any]:
+    def own_cache_keys(self) -> dict[str, Any]:
         """The task's own keys that shape a teacher's cache, by their dotted names."""
         return {}
 

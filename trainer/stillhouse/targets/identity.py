@@ -42,7 +42,7 @@ def wanted(recipe: Recipe) -> dict[str, Any]:
         for name, value in roles.cache_settings(getattr(recipe, section), recipe.reading).items()
     }
     if recipe.teacher.name and recipe.data.sources:
-        settings |= recipe.cache_settings()
+        settings |= recipe.own_cache_keys()
     else:  # the recipe relies on an existing cache, so only the keys that it sets must match
         settings = {key: value for key, value in settings.items() if recipe.given(key)}
     if recipe.teacher.precision == "auto":

@@ -100,7 +100,7 @@ class Task(ABC):
         return footprint.measure(self.config, self.recipe.model, dtype, True, self.recipe.trains_student, autocast)
 
     def stage_costs(self, tokens: int, model: Footprint) -> list[StageCost]:
-        """Those of `run_stages`, for a corpus of so many tokens."""
+        """What the stages in `run_stages` will take, for a corpus of so many tokens."""
         return []
 
     @abstractmethod

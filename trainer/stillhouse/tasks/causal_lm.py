@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -75,7 +76,7 @@ class CausalLm(Task):
         super().__init__(recipe, inputs, device)
         self.vocab_map = VocabMap(inputs.files[VOCAB_MAP], self.tokenizer) if VOCAB_MAP in inputs.files else None
         self._has_own_loss = type(self).token_loss is not CausalLm.token_loss
-        if self._has_own_loss:
+        if self._has_own_loss and self.metric_names == Task.metric_names:
             self.metric_names = ("loss", "cross_entropy")
 
     def token_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
@@ -105,7 +106,8 @@ class CausalLm(Task):
         model = loading.load_causal_lm(locate.fetch_model(spec), spec, dtype, config=config, **placement)
         loading.require_exportable(model, spec)
         if GENERATION_CONFIG in self.inputs.files:
-            model.generation_config = loading.load_generation_config(self.inputs.files[GENERATION_CONFIG])
+            with suppress(OSError):  # from_pretrained passes over a malformed one too
+                model.generation_config = loading.load_generation_config(self.inputs.files[GENERATION_CONFIG])
         return model
 
     def set_up(self) -> None:

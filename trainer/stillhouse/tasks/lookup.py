@@ -88,5 +88,5 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
 
 
 def recipe_keys() -> Iterator[tuple[str, FieldInfo]]:
-    """Those of all built-in tasks."""
+    """Every key of every built-in task. docs/recipe.md is made from this."""
     return roles.fields(_with_foreign_sections(Recipe))

@@ -10,7 +10,7 @@ from stillhouse.engine.launch_config import Launch
 from stillhouse.engine.ranks import Ranks
 from stillhouse.engine.schedule import Schedule
 from stillhouse.errors import UserError
-from stillhouse.recipe.roles import Affects, fields, role_of
+from stillhouse.recipe.roles import Affects, fields, role_of, without_positions
 from stillhouse.recipe.schema import Recipe, flatten
 
 
@@ -40,7 +40,8 @@ def _recipe_changes(recipe: Recipe, checkpoint: Checkpoint, affects: Affects) ->
     defaults = {name: field.default for name, field in fields(type(recipe))}
     old, new = flatten(checkpoint.info["recipe"]), recipe.flat()
     for key in new.keys() - old.keys():
-        if key in defaults and new[key] == to_jsonable_python(defaults[key], fallback=str):
+        name = without_positions(key)
+        if name in defaults and new[key] == to_jsonable_python(defaults[name], fallback=str):
             old[key] = new[key]
     return {key: line for key, line in _changed(old, new).items() if role_of(recipe, key).affects == affects}
 

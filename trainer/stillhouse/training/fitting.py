@@ -97,7 +97,7 @@ def rehearse(kind: type[Task], tokens: Tokens, ranks: Ranks) -> None:
         recipe = recipe.updated({"train.precision": native_precision(ranks.device)})
     device = memory.Device.of(ranks.device, recipe.train.precision)
     _estimate(recipe, task, ranks, device, memory.capacity(recipe, ranks.device))
-    task.recipe = recipe
+    task.recipe = recipe.updated({"train.precision": "bf16"})  # frozen weights then take half the memory
     with console.silenced():  # the run itself will say the same
         task.build()
         task.set_up()

@@ -50,7 +50,7 @@ def recipe_of(checkpoint: Checkpoint, overrides: Sequence[str]) -> Recipe:
     tree, directory = copy.deepcopy(checkpoint.info["recipe"]), Path(checkpoint.info["directory"])
     origin = str(checkpoint.folder)
     if directory != Path.cwd():
-        _anchor_paths(tree, parse_recipe(tree, (), origin, directory), directory)
+        _anchor_paths(tree, parse_recipe(tree, overrides, origin, directory), directory)
     if (checkpoint.folder / KEPT / VOCAB_MAP).is_file():
         tree["model"]["vocab_map"] = str(checkpoint.folder / KEPT / VOCAB_MAP)
     return parse_recipe(tree, overrides, origin, directory)
@@ -67,9 +67,15 @@ def _anchor_paths(section: Any, recipe: Recipe, directory: Path, prefix: str = "
 
 
 def inputs_of(checkpoint: Checkpoint, recipe: Recipe, overrides: Sequence[str]) -> Inputs | None:
-    """Those that the checkpoint has kept, unless the overrides name another tokenizer."""
+    """The inputs that the checkpoint has kept, unless the overrides name another tokenizer."""
     named = any(override.removeprefix("--").startswith(TOKENIZER_KEYS) for override in overrides)
     return None if named else kept_inputs(checkpoint, recipe)
+
+
+def with_kept_files(inputs: Inputs, checkpoint: Checkpoint) -> Inputs:
+    """The checkpoint's copies take the place of the user's own files, which may have changed during the run."""
+    copies = {name: checkpoint.folder / KEPT / name for name in inputs.files}
+    return replace(inputs, files=inputs.files | {name: file for name, file in copies.items() if file.exists()})
 
 
 def validations_of(checkpoint: Checkpoint) -> Validations:
@@ -89,15 +95,12 @@ def load_module(task: Task, checkpoint: Checkpoint) -> None:
     checkpoint.restore({"task": task})
 
 
-def write_export(trained: Task, checkpoint: Checkpoint, folder: Path, val: Metrics, way_out: str) -> None:
+def write_export(
+    kind: type[Task], recipe: Recipe, inputs: Inputs, checkpoint: Checkpoint, folder: Path, val: Metrics, way_out: str
+) -> None:
     """From the checkpoint's fp32 masters and the original frozen weights, whatever the training rounded."""
-    recipe = trained.recipe.updated({"train.precision": "fp32", "model.quantize": None})
-    inputs = trained.inputs
-    if (kept := checkpoint.folder / KEPT).is_dir():  # the user's own files may have changed during the run
-        inputs = replace(
-            inputs, files=inputs.files | {name: kept / name for name in inputs.files if (kept / name).exists()}
-        )
-    task = type(trained)(recipe, inputs, torch.device("cpu"))
+    recipe = recipe.updated({"train.precision": "fp32", "model.quantize": None})
+    task = kind(recipe, inputs, torch.device("cpu"))
     load_module(task, checkpoint)
     with ownership.Export(folder).replacing(way_out) as draft:
         task.export(draft)

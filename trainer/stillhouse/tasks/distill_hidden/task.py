@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
 KEPT_META = ("width", "teacher", "prompts", "mean", "std", "norm_floor")
-# They take the place of those until the teacher has run.
+# Placeholders for that part of meta.json, so that the module can be built before the teacher has run.
 UNKNOWN_TARGETS = {"teacher": {"causal": True}, "mean": [0.0], "std": [1.0], "norm_floor": 1.0}
 RIDGE_BATCH_TOKENS = 2048
 # The linear maps start at their optimum, and the MLP's learning rate would shake them out of it.

@@ -26,7 +26,7 @@ class DistillLogitsRecipe(LanguageRecipe):
     def reading(self) -> str:
         return self.distill.data
 
-    def cache_settings(self) -> dict[str, Any]:
+    def own_cache_keys(self) -> dict[str, Any]:
         return {"distill.data": self.distill.data}
 
     @model_validator(mode="after")

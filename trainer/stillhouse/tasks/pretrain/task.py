@@ -1,4 +1,4 @@
-"""The task."""
+"""The class behind `task: pretrain`."""
 
 from stillhouse.tasks.causal_lm import CausalLm
 from stillhouse.tasks.pretrain.recipe import RECIPE

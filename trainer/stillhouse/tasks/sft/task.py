@@ -1,4 +1,4 @@
-"""The task."""
+"""The class behind `task: sft`."""
 
 from stillhouse.tasks.causal_lm import CausalLm
 from stillhouse.tasks.sft.recipe import RECIPE
