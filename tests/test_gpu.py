@@ -117,11 +117,18 @@ def test_a_step_launches_little_more_than_a_plain_loop(world, monkeypatch):
 
 
 @pytest.mark.parametrize("config", ["single_gpu", "zero2_offload"])
-def test_the_plan_is_within_5_percent_of_the_peak(bigger, config):
+def test_the_plan_is_within_5_percent_of_the_peak(world, bigger, config):
     cases = {"full": [], "lora": ["model.lora.rank=8"], "cut": ["train.micro_batch_tokens=2048"]}
     commands = {name: [*bigger, *more, f"out={name}"] for name, more in cases.items()}
+    commands["encoder"] = [
+        world.distill_hidden,
+        *bigger[1:],
+        "train.batch_tokens=2048",
+        "model.lora.rank=8",
+        "out=encoder",
+    ]
     outputs = on_one_card(config, commands | {f"plan {name}": ["plan", *command] for name, command in commands.items()})
-    for name in cases:
+    for name in commands:
         assert_ran_on(name, config)
         assert planned_peak(outputs[f"plan {name}"]) == pytest.approx(peak_of(name), rel=0.05), name
 

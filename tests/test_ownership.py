@@ -177,6 +177,9 @@ def test_an_edited_recipe_in_the_runs_folder_is_used_and_left_as_typed(finished)
     run(path, "out=run")
     assert len(column("run", "step")) == 10
     assert path.read_text() == text
+    run(*finished, "train.steps=15")
+    run(*finished, "out=other")
+    assert re.search(r"train\.steps +15 +5", run("compare", "run", "other"))
 
 
 def test_the_monitor_keeps_a_file_that_is_not_its_own():

@@ -39,6 +39,8 @@ def compare(folders: list[Path], picture: Path) -> None:
 def _read_recipe(folder: Path) -> dict[str, Any]:
     if not (path := folder / "recipe.yaml").is_file():
         raise UserError(f"{folder} is not a run's folder: it has no recipe.yaml")
+    if ownership.is_theirs(path) and (checkpoints := Checkpoints(folder).all()):  # an edited one is not kept up to date
+        return flatten(checkpoints[-1].info["recipe"])
     return flatten(read_recipe_file(path))
 
 

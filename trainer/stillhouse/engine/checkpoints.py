@@ -133,7 +133,7 @@ def open_checkpoint(folder: Path) -> Checkpoint:
     """A checkpoint, verified. A run's folder stands for its newest sound one."""
     if not folder.is_dir():
         raise UserError(f"{folder}: no such run or checkpoint")
-    if (folder / "checkpoints").is_dir() or (folder / "recipe.yaml").is_file():
+    if any((folder / name).exists() for name in ("checkpoints", "recipe.yaml", ".locks")):
         if not (newest := Checkpoints(folder).newest_sound(set_aside=False)):
             raise UserError(f"{folder} has no checkpoint yet")
         return newest

@@ -59,7 +59,8 @@ def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
         state = f"is only partly in {snapshot}, and the rest" if snapshot else "is not a folder here, and"
         raise UserError(
             f"{name} {state} could not be fetched from the hub: {first_line(error)}\n"
-            "Check the name and the network. launch/recipes/pretrain.yaml needs no download."
+            "Check the name and the network, or give the new path of a folder that has moved.\n"
+            "launch/recipes/pretrain.yaml needs no download."
         ) from None
 
 

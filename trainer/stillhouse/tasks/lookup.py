@@ -41,6 +41,10 @@ def task_class(name: str, directory: Path | None = None) -> "type[Task]":
             raise  # the module is there, and its own import failed
         raise UserError(f"task: there is no module {module_name} in {folder} or on Python's path") from None
     found = getattr(module, class_name, None)
+    if found is None and module_name == "__main__":
+        raise UserError(
+            f"task: {class_name} is from a script or a notebook; put it in a module, and add task=MODULE:{class_name}"
+        )
     if not (isinstance(found, type) and issubclass(found, Task)):
         raise UserError(f"task: {module_name} has no subclass of stillhouse.Task called {class_name}")
     if missing := sorted(found.__abstractmethods__):

@@ -13,6 +13,11 @@ from stillhouse.errors import UserError
 from stillhouse.recipe.roles import Affects, fields, role_of, without_positions
 from stillhouse.recipe.schema import Recipe, flatten
 
+FINGERPRINTED = {
+    "data": "the content of the sources, the tokenizer, the chat template or the teacher",
+    "model": "the pretrained weights or their config",
+}
+
 
 def hardware(ranks: Ranks) -> Hardware:
     cuda = ranks.device.type == "cuda"
@@ -62,13 +67,17 @@ def conflicts(recipe: Recipe, fingerprints: Fingerprints, schedule: Schedule, ch
     found = list(_recipe_changes(recipe, checkpoint, Affects.TRAJECTORY).values())
     if inputs := _changed(checkpoint.info["fingerprints"], fingerprints):
         found += _recipe_changes(recipe, checkpoint, Affects.INPUT).values()
-        found += [f"the fingerprint of the {line}" for line in inputs.values()]
+        found += [f"the fingerprint of the {line} ({FINGERPRINTED[name]})" for name, line in inputs.items()]
     lengths = _recipe_changes(recipe, checkpoint, Affects.LENGTH).values()
     shared = shared_steps(recipe, schedule, checkpoint)
     if lengths and checkpoint.step > shared:
         siblings = Checkpoints(checkpoint.folder.parent.parent)
         earlier = [other.folder for other in siblings.all() if other.folder <= siblings.path(shared)]
         way_out = f"set checkpoint.resume_from={earlier[-1]}" if earlier else "no checkpoint of those is left"
+        if found:  # an earlier checkpoint would be refused as well
+            return [*found, *lengths]
+        if schedule.kind == "cosine":
+            way_out += ", as a cosine schedule decays from its warm-up on"
         found += [*lengths, f"(the two schedules agree only up to step {shared}; {way_out})"]
     return found
 
@@ -97,4 +106,6 @@ def refuse(found: list[str], checkpoint: Checkpoint) -> UserError:
 
 def rounding_changes(recipe: Recipe, now: Hardware, checkpoint: Checkpoint) -> list[str]:
     settings = _recipe_changes(recipe, checkpoint, Affects.ROUNDING).values()
-    return [*_changed(checkpoint.info["hardware"], now).values(), *settings]
+    release = ["it was saved by release 0.1.0, which rounds the gradient's norm otherwise"]
+    is_older = checkpoint.info["version"] == 1
+    return [*_changed(checkpoint.info["hardware"], now).values(), *settings, *(release if is_older else [])]

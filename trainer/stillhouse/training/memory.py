@@ -12,6 +12,7 @@ from stillhouse.engine.launch_config import Launch
 from stillhouse.engine.precision import DTYPES
 from stillhouse.engine.ranks import host_memory_share
 from stillhouse.errors import UserError
+from stillhouse.health.gradients import CPU_CHUNK, GPU_CHUNK
 from stillhouse.models.kernels.attention import has_fast_gqa
 from stillhouse.models.kernels.head import chunk_tokens
 from stillhouse.recipe.roles import PROMPTS
@@ -47,12 +48,14 @@ class Estimate:
         self.dtype = DTYPES[recipe.train.precision]
         self.model = task.footprint(self.dtype, launch.autocasts)
         self.costs = costs_of(self.model, launch, self.dtype, recipe.optim.name)
-        self._packed_corpus = corpus if recipe.reading != PROMPTS and recipe.train.packing else None
+        # Otherwise a micro-batch is as large as its budget, with any padding.
+        is_uneven = recipe.trains_student if recipe.reading == PROMPTS else recipe.train.packing
+        self._sampled_corpus = corpus if is_uneven else None
         self._workloads = cache(self._find_workloads)
 
     def _find_workloads(self, tokens: int) -> list[Workload]:
-        if self._packed_corpus:
-            return sample_workloads(self.recipe, self._packed_corpus, tokens, self.launch.ranks, self.device.gpu)
+        if self._sampled_corpus:
+            return sample_workloads(self.recipe, self._sampled_corpus, tokens, self.launch.ranks, self.device.gpu)
         return [Workload.full(tokens, accumulates=tokens * self.launch.ranks < self.recipe.train.batch_tokens)]
 
     def _layer(self, load: Workload) -> float:
@@ -84,6 +87,8 @@ class Estimate:
             outside_layers = load.tokens * (model.per_token - model.depth * model.layer_per_token)
             kept = outside_layers + model.depth * layer
             backward = LAYER_GRADIENTS * layer
+        if not self.launch.autocasts:  # the statistics of a 16-bit gradient take two fp32 copies of a chunk
+            backward += 8 * min(model.largest, GPU_CHUNK if self.device.gpu else CPU_CHUNK)
         return self.costs.peak(Activations(kept + model.copies, self._logits(load), backward, load.accumulates))
 
     def _logits(self, load: Workload) -> float:

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from itertools import islice
 
-from stillhouse.corpus.batching import deal
+from stillhouse.corpus.batching import deal, group_by_length
 from stillhouse.corpus.examples import Corpus, Example
 from stillhouse.corpus.sampler import Sampler, shares
 from stillhouse.models.kernels.layout import lay_out
 from stillhouse.models.kernels.packing import shared_beginnings
+from stillhouse.recipe.roles import PROMPTS
 from stillhouse.recipe.schema import Recipe
 
 SAMPLE = 12  # micro-batches
@@ -27,21 +28,28 @@ class Workload:
 
 
 def sample_workloads(recipe: Recipe, corpus: Corpus, budget: int, ranks: int, on_gpu: bool) -> list[Workload]:
-    """Those of a language model's first micro-batches of `budget` tokens, and that of the longest example."""
+    """The workloads of the run's first micro-batches of `budget` tokens, and that of the longest example."""
     mix = shares(corpus, [source.weight for source in recipe.data.sources])
     sampler = Sampler(mix, recipe.train.batch_tokens, recipe.seed, recipe.train.epochs)
-    steps = (
-        deal(draws, ranks, budget, padded=False)[0] for draws in islice(iter(sampler.next_step, []), recipe.train.steps)
-    )
-    batches = ((batch, number > 0) for step in steps for number, batch in enumerate(step) if batch)
-    found = [
-        _workload([draw.read() for draw in batch], accumulates, on_gpu)
-        for batch, accumulates in islice(batches, SAMPLE)
-    ]
+    steps = islice(iter(sampler.next_step, []), recipe.train.steps)
+    own_batches = (deal(draws, ranks, budget, padded=False)[0] for draws in steps)
+    batches = ((batch, number > 0) for step in own_batches for number, batch in enumerate(step) if batch)
+    found = []
+    for batch, accumulates in islice(batches, SAMPLE):
+        if recipe.reading == PROMPTS:
+            found.append(_padded([draw.size for draw in batch], accumulates))
+        else:
+            found.append(_packed([draw.read() for draw in batch], accumulates, on_gpu))
     return [*found, Workload.full(corpus.longest, any(load.accumulates for load in found))]
 
 
-def _workload(examples: list[Example], accumulates: bool, on_gpu: bool) -> Workload:
+def _padded(lengths: list[int], accumulates: bool) -> Workload:
+    """An encoder's student reads prompts in padded groups of similar length."""
+    positions = sum(len(group) * lengths[group[0]] for group in group_by_length(lengths, sum(lengths)))
+    return Workload(positions, positions, positions, 0, accumulates)
+
+
+def _packed(examples: list[Example], accumulates: bool, on_gpu: bool) -> Workload:
     documents = [example.inputs for example in examples]
     batches = lay_out([len(ids) for ids in documents], few_calls=on_gpu)
     return Workload(

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stillhouse.errors import UserError
 from stillhouse.models.kernels.head import Head, TokenLoss
 
 
@@ -30,6 +31,10 @@ def by_autograd(token_loss: Callable[[Tensor, Tensor], Tensor], targets: Tensor)
         entropy = F.cross_entropy(logits, targets[rows], reduction="none")
         with torch.set_grad_enabled(gradient):
             losses = token_loss(logits.requires_grad_(gradient), targets[rows])
+            if losses.shape != entropy.shape:
+                raise UserError(
+                    f"token_loss must give one loss for each of {len(entropy)} tokens, not {list(losses.shape)}"
+                )
             grad = torch.autograd.grad(losses.sum(), logits)[0].contiguous() if gradient else None
         return torch.stack([losses.detach(), entropy], 1), grad
 

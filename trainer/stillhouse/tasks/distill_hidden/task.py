@@ -15,6 +15,7 @@ from torch import Tensor
 from stillhouse import console, storage
 from stillhouse.corpus.examples import Corpus, Example, in_one_row
 from stillhouse.corpus.sampler import Sampler, Share
+from stillhouse.engine.precision import DTYPES
 from stillhouse.engine.ranks import Ranks
 from stillhouse.errors import UserError
 from stillhouse.models import footprint, loading, locate, tower, trainable
@@ -112,6 +113,8 @@ class DistillHidden(Task):
         shape = self._adapter_shape()
         with torch.device("meta"):
             sizes = [parameter.numel() for parameter in Adapter(shape).parameters()]
+        if self._wants_features:  # then the student is not on the device while the adapter trains
+            model.frozen_bytes = 0
         model.trained += sum(sizes)
         model.largest = max(model.largest, *sizes)
         if autocast and dtype != torch.float32:
@@ -121,11 +124,14 @@ class DistillHidden(Task):
         return model
 
     def stage_costs(self, tokens: int, model: Footprint) -> list[StageCost]:
-        if not (self.recipe.can_cache_features and self.recipe.adapter.cache_features):
+        if not self._wants_features:
             return []
-        return [
-            StageCost("student's features", 1.2 * model.frozen_bytes, 0, 2 * tokens * self._adapter_shape().features)
-        ]
+        weights = model.frozen * DTYPES[self.recipe.train.precision].itemsize
+        return [StageCost("student's features", 1.2 * weights, 0, 2 * tokens * self._adapter_shape().features)]
+
+    @property
+    def _wants_features(self) -> bool:
+        return self.recipe.can_cache_features and bool(self.recipe.adapter.cache_features)
 
     def build(self) -> None:
         recipe = self.recipe
@@ -156,7 +162,7 @@ class DistillHidden(Task):
 
     def run_stages(self, prepared: Prepared, ranks: Ranks) -> dict[str, object]:
         recipe, wanted = self.recipe, self.recipe.adapter.cache_features
-        if prepared.cache and wanted and recipe.can_cache_features:
+        if prepared.cache and self._wants_features:
             layers = recipe.adapter.layers
             self._features = cache_features(recipe, prepared.cache, layers, self.config, ranks, insist=wanted is True)
         if self._features:
