@@ -167,6 +167,31 @@ def test_offload_starts_and_evaluates_in_less_than_4_bytes_a_parameter(world, ta
     assert evaluated["val"]["loss"] == pytest.approx(summary("run")["val"]["loss"], rel=1e-3)
 
 
+@pytest.mark.parametrize("config", ["single_gpu", "zero2_offload"])
+def test_a_users_own_task_is_made_longer_evaluated_and_exported(world, config):
+    Path("halved.py").write_text(
+        "import stillhouse\n"
+        "class Halved(stillhouse.Sft):\n"
+        "    def token_loss(self, logits, targets):\n"
+        "        return super().token_loss(logits, targets) / 2\n"
+    )
+    recipe = [world.sft, "task=halved:Halved", "train.precision=fp16", "train.deterministic=true"]
+    commands = {
+        "short": [*recipe, "train.steps=5"],
+        "longer": [*recipe, "train.steps=10"],
+        "planned": [*recipe, "train.steps=10", "out=planned"],
+        "eval": ["eval", "run"],
+        "export": ["export", "run"],
+    }
+    outputs = on_one_card(config, commands)
+    assert "error:" not in "".join(outputs.values()), outputs
+    assert_ran_on("run", config)
+    assert_identical("planned", "run")
+    val = json.loads(Path("run/eval-step-00000010.json").read_text())["val"]
+    assert val == summary("run")["val"]
+    assert val["loss"] == pytest.approx(val["cross_entropy"] / 2)
+
+
 def test_a_teacher_that_overflows_fp16_is_redone_on_the_card(world):
     model = tiny.model()
     for layer in (model.model.layers[0].mlp.up_proj, model.model.layers[0].mlp.down_proj):

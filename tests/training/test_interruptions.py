@@ -87,7 +87,8 @@ def test_a_run_moves_between_folders_ranks_back_ends_and_precisions(world):
     torch.testing.assert_close(tensors_in("run/model"), tensors_in("unbroken/model"), atol=2e-6, rtol=1e-5)
 
 
-def test_two_launchers_train_and_resume_on_the_curve_of_one_process(world):
+def test_two_launchers_train_and_resume_on_the_curve_of_one_process(world, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # both launchers would take the same card
     recipe = [world.sft, "train.steps=12", "optim.eps=1e-5"]
 
     def on_two_machines(*more):
