@@ -62,6 +62,14 @@ def test_metrics_that_a_spreadsheet_saved_are_kept_and_lose_no_row(world, begun,
     assert_identical("unbroken", "run")
 
 
+@pytest.mark.parametrize("size", [0, -1], ids=["emptied", "without its last line break"])
+def test_metrics_that_were_cut_short_catch_up_with_the_log(world, begun, size):
+    path = Path("run/metrics.csv")
+    path.write_text(path.read_text()[:size])
+    run(world.sft)
+    assert_identical("unbroken", "run")
+
+
 def test_lines_that_a_kill_tore_are_cut_without_a_word(world, begun):
     for name, torn in (("metrics.csv", "4,6.2"), ("log.jsonl", '{"step": 4, "lo')):
         with Path("run", name).open("a") as file:

@@ -62,18 +62,19 @@ class Logbook:
         """Makes both files end at `step`.
 
         A log that someone else has edited is moved aside, and its valid lines are copied into the new one. A run that
-        branches from another folder copies that folder's log instead. If needed, metrics.csv is rebuilt from the log.
+        branches from another folder copies that folder's log instead. Last, metrics.csv catches up with the log.
         """
         log, metrics = self.folder / LOG, self.folder / METRICS
         branches = origin is not None and origin.resolve() != self.folder.resolve()
         own_steps = -1 if branches else step
         edited_log = step_files.cut_after(log, own_steps, PARSERS[LOG])
-        edited_metrics = step_files.cut_after(metrics, own_steps, PARSERS[METRICS])
+        step_files.cut_after(metrics, own_steps, PARSERS[METRICS])
         earlier_log = origin / LOG if origin and branches else edited_log
         if earlier_log:
             step_files.append_json(log, (row for row in step_files.read_rows(earlier_log) if row["step"] <= step))
-        if branches or edited_metrics or not metrics.exists():
-            step_files.append_csv(metrics, COLUMNS, (row for row in step_files.read_rows(log) if "loss" in row))
+        last = max((row["step"] for row in step_files.read_rows(metrics, PARSERS[METRICS])), default=0)
+        missing = (row for row in step_files.read_rows(log) if "loss" in row and row["step"] > last)
+        step_files.append_csv(metrics, COLUMNS, missing)
         log.touch()
 
     def _undelivered(self) -> list[step_files.Row]:

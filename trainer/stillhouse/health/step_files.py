@@ -94,8 +94,8 @@ def append_json(path: Path, rows: Iterable[Row]) -> None:
         file.writelines(json.dumps(row) + "\n" for row in rows)
 
 
-def read_rows(path: Path) -> Iterator[Row]:
-    """The valid rows of a run's log, which another process may be writing."""
+def read_rows(path: Path, parse: Parse = parse_json) -> Iterator[Row]:
+    """The valid rows of a record, which another process may be writing."""
     if path.is_file():
         with path.open("rb") as file:
-            yield from filter(None, map(parse_json, file))
+            yield from filter(None, map(parse, file))
