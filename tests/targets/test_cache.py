@@ -79,6 +79,20 @@ def test_two_ranks_and_a_second_job_at_once_write_the_bytes_of_one(cache, world)
     assert shards("shared") == shards(cache("teacher.shard_size=2"))
 
 
+@pytest.mark.parametrize("unwritten", [["meta.json"], ["meta.json", "index.npy", "shard_00000.safetensors"]])
+def test_a_job_killed_between_two_files_ends_with_the_files_of_an_unbroken_one(cache, unwritten):
+    def files():
+        found = (file for file in folder.rglob("*") if file.is_file() and ".locks" not in file.parts)
+        return {file: file.read_bytes() for file in found}
+
+    folder = Path(cache())
+    unbroken = files()
+    for name in unwritten:
+        (folder / name).unlink()
+    cache()
+    assert files() == unbroken
+
+
 def test_only_missing_and_damaged_shards_are_redone(cache):
     folder = cache()
     before, untouched = shards(folder), (folder / "shard_00002.safetensors").stat().st_mtime_ns

@@ -20,6 +20,8 @@ def _checksum(content: dict[str, Any]) -> str:
 
 
 def write_checked(path: Path, content: dict[str, Any]) -> None:
+    """Writes the checksum last, so that the bytes are the same whether or not `content` came from a checked file."""
+    content = {key: value for key, value in content.items() if key != "checksum"}
     storage.write_json(path, content | {"checksum": _checksum(content)})
 
 

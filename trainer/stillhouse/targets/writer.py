@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 import os
 from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -83,14 +83,12 @@ def write_cache(folder: Path, job: CacheJob) -> None:
         examples = [replace(part[i], kind="val") if split == "val" else part[i] for i in rows]
         model.events.clear()
         targets = model.targets(examples, Batching(**plan["batching"]))
-        _set_aside(folder, name, _receipt_path(folder, name).relative_to(folder))
-        with storage.atomic(folder / name) as draft:
+        with _rewriting(folder, name) as draft:
             error = write_shard(draft, examples, targets, [part.size(i) for i in rows], job.storage)
             receipt = {"name": name, "split": split, "examples": len(rows), "sha256": storage.read_digest(draft)}
             # The receipt is written first, so that even after a kill every shard has one to prove that it is ours.
-            storage.write_json(
-                _receipt_path(folder, name), receipt | {"error": error, "events": model.events, "rank": rank}
-            )
+            with _rewriting(folder, str(_receipt_path(folder, name).relative_to(folder))) as file:
+                file.write_text(storage.json_text(receipt | {"error": error, "events": model.events, "rank": rank}))
 
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     missing = [shard for shard in shards if not _receipt(folder, shard[0])]
@@ -141,6 +139,16 @@ def _set_aside(folder: Path, *names: str | Path) -> None:
     for name in names:
         if os.path.lexists(folder / name):
             storage.set_aside(folder / name, folder / "damaged" / name)
+
+
+@contextmanager
+def _rewriting(folder: Path, name: str) -> Iterator[Path]:
+    """Yields a draft that becomes the file `name`. A killed job may have left the same bytes there, and they stay."""
+    with storage.drafting(folder / name) as draft:
+        yield draft
+        if not is_sound(folder, name, storage.read_digest(draft)):
+            _set_aside(folder, name)
+            storage.commit(draft, folder / name)
 
 
 def _receipt_path(folder: Path, name: str) -> Path:
@@ -207,8 +215,8 @@ def _finish(folder: Path, corpus: Corpus, plan: dict[str, Any], receipts: list[d
     columns = np.concatenate([Shard(folder / receipt["name"]).read("index").numpy() for receipt in receipts], 1)
     index = np.empty(columns.shape[1], INDEX)
     index["size"], index["weight"] = columns
-    _set_aside(folder, META, "index.npy")
-    with storage.atomic(folder / "index.npy") as draft, draft.open("wb") as file:
+    _set_aside(folder, META)
+    with _rewriting(folder, "index.npy") as draft, draft.open("wb") as file:
         np.save(file, index)
 
     train = [receipt["name"] for receipt in receipts if receipt["split"] == "train"]
