@@ -97,6 +97,14 @@ def test_what_is_gone_from_a_finished_run_is_written_again(world, begun, gone):
     assert Path("unbroken", gone).read_bytes() == before
 
 
+def test_a_run_killed_while_drawing_its_curves_gets_them(world, begun):
+    curves = Path("unbroken/curves.png")
+    curves.rename(draft := curves.with_name(".curves.png.tmp"))
+    assert "nothing to train" in run(world.sft, "out=unbroken")
+    assert curves.read_bytes().startswith(b"\x89PNG")
+    assert not draft.exists()
+
+
 def test_exported_weights_that_changed_are_named(world, begun):
     flip_a_bit(Path("unbroken/model/model.safetensors"))
     assert "model.safetensors has changed since it was exported" in run(world.sft, "out=unbroken")

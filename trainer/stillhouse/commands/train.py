@@ -73,6 +73,8 @@ def _train(recipe: Recipe, ranks: Ranks) -> Summary:
         console.say(f"{recipe.out} is finished, so there is nothing to train. To go further, raise its length")
         for path in export.in_the_way():
             console.warn(f"{path} has changed since it was exported; move it to have it exported again")
+        if ranks.main:
+            run_folder.catch_up_curves(Path(recipe.out))
         return _conclude(task, summary)
     export.require_room(WAY_OUT)
     if checkpoint:

@@ -100,6 +100,13 @@ def draw_curves(out: Path) -> None:
         plot({out.resolve().name: read_curves(out)}, draft)
 
 
+def catch_up_curves(out: Path) -> None:
+    """Draws the curves of a finished run that was killed after it had written its summary."""
+    path = out / "curves.png"
+    if not path.exists() or path.stat().st_mtime < (out / "summary.json").stat().st_mtime:
+        draw_curves(out)
+
+
 def _wandb_id(recipe: Recipe, checkpoint: Checkpoint | None) -> str:
     """Call it before the recipe is written."""
     out = Path(recipe.out)
