@@ -13,16 +13,19 @@ from stillhouse.targets.shard import Shard
 PLAN, META = "plan.json", "meta.json"
 
 
+def _without_checksum(content: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in content.items() if key != "checksum"}
+
+
 def _checksum(content: dict[str, Any]) -> str:
     # A config's integer keys are read back as strings, which sort differently.
     as_read = json.loads(json.dumps(content))
-    return storage.fingerprint({key: value for key, value in as_read.items() if key != "checksum"})
+    return storage.fingerprint(_without_checksum(as_read))
 
 
 def write_checked(path: Path, content: dict[str, Any]) -> None:
     """Writes the checksum last, so that the bytes are the same whether or not `content` came from a checked file."""
-    content = {key: value for key, value in content.items() if key != "checksum"}
-    storage.write_json(path, content | {"checksum": _checksum(content)})
+    storage.write_json(path, _without_checksum(content) | {"checksum": _checksum(content)})
 
 
 def read_checked(path: Path) -> dict[str, Any] | None:

@@ -146,7 +146,8 @@ def _rewriting(folder: Path, name: str) -> Iterator[Path]:
     """Yields a draft that becomes the file `name`. A killed job may have left the same bytes there, and they stay."""
     with storage.drafting(folder / name) as draft:
         yield draft
-        if not is_sound(folder, name, storage.read_digest(draft)):
+        already_there = (folder / name).is_file() and is_sound(folder, name, storage.read_digest(draft))
+        if not already_there:
             _set_aside(folder, name)
             storage.commit(draft, folder / name)
 
