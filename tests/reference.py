@@ -38,7 +38,7 @@ def page():
     ]
     sections = {}
     for name, field in recipe_keys():
-        if field.description:
+        if field.description and not name.startswith("data.validation."):  # it has the keys of data.sources
             default = (
                 "required"
                 if field.is_required()

@@ -29,7 +29,8 @@ from harness import (
     summary,
 )
 from stillhouse import bundled
-from stillhouse.recipe import roles, schema
+from stillhouse.recipe import roles
+from stillhouse.recipe.source import Source
 from stillhouse.tasks.lookup import load_recipe
 
 BIGRAMS = """
@@ -178,10 +179,10 @@ def test_a_recipe_cannot_be_changed_in_place(world):
 
 
 def test_a_new_key_of_a_source_changes_no_fingerprint_until_it_is_set():
-    class Later(schema.Source):
+    class Later(Source):
         comment: str = roles.key("", "It shapes nothing.")
         encoding: str = roles.key("utf-8", "It shapes all.", shapes=roles.ALL_READINGS, only_if_set=True)
 
-    today = roles.cache_settings(schema.Source(path="a"), roles.CHATS)
+    today = roles.cache_settings(Source(path="a"), roles.CHATS)
     assert roles.cache_settings(Later(path="a", comment="mine"), roles.CHATS) == today
     assert roles.cache_settings(Later(path="a", encoding="latin-1"), roles.CHATS) == today | {"encoding": "latin-1"}

@@ -17,7 +17,8 @@ from stillhouse.corpus.readers import formats, hub
 from stillhouse.corpus.readers.filters import Filter
 from stillhouse.corpus.readers.records import Reader, only_text
 from stillhouse.errors import UserError
-from stillhouse.recipe.schema import Data, Source
+from stillhouse.recipe.data import Data
+from stillhouse.recipe.source import Source
 
 
 def read(path, documents=False, bad_records="error", **source):

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from stillhouse.corpus.readers.records import Reader, only_text
 from stillhouse.corpus.store import Entry
-from stillhouse.recipe.schema import Data
+from stillhouse.recipe.data import Data
 
 T = TypeVar("T")
 COLUMNS = ("prompt", "text", "caption")

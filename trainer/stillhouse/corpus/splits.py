@@ -6,7 +6,7 @@ import numpy as np
 
 from stillhouse.corpus.sampler import scramble
 from stillhouse.errors import UserError
-from stillhouse.recipe.schema import Data
+from stillhouse.recipe.data import Data
 
 ROLES = ("pool", "empty", "neg", "probe")
 DEFAULT_VAL_SIZE = 128

@@ -14,7 +14,7 @@ from stillhouse import console, storage
 from stillhouse.corpus.examples import SPLITS, Corpus, Example, Examples, Subset
 from stillhouse.corpus.readers.records import Reader
 from stillhouse.corpus.splits import ROLES, split_rows
-from stillhouse.recipe.schema import Data
+from stillhouse.recipe.data import Data
 
 VERSION = 1
 ROW = np.dtype(

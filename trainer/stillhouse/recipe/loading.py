@@ -80,7 +80,7 @@ def _apply(tree: dict[str, Any], override: str) -> None:
         for part, following in zip(parents, [*parents, last][1:], strict=True):
             slot: Any = int(part) if isinstance(node, list) else part
             child = node[slot] if isinstance(node, list) else node.get(slot)
-            if part == "sources" and following.isdigit() and not isinstance(child, list):
+            if part in ("sources", "validation") and following.isdigit() and not isinstance(child, list):
                 child = [child]  # a lone source needs no list around it
             if isinstance(node, list) and isinstance(child, str):
                 child = {"path": child}

@@ -1,36 +1,30 @@
 """The typed recipe. docs/recipe.md is generated from the descriptions here."""
 
-import os
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
     ByteSize,
-    ConfigDict,
     Field,
     field_validator,
     model_validator,
 )
 
-from stillhouse.recipe.roles import ALL_READINGS, CHATS, PROMPTS, REQUIRED, TEXT, TOKEN_FILES, Affects, key
-
-Auto = Literal["auto"]
-Precision = Literal["fp32", "bf16", "fp16"]
-Quantize = Literal["8bit", "4bit"]
-Location = Annotated[str, Field(min_length=1), AfterValidator(os.path.expanduser)]
-Count = Annotated[int, Field(gt=0)]
-Amount = Annotated[int, Field(ge=0)]
-Positive = Annotated[float, Field(gt=0)]
-Weight = Annotated[float, Field(ge=0)]
-Share = Annotated[float, Field(ge=0, lt=1)]
-OneOrMany = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
+from stillhouse.recipe.data import Data
+from stillhouse.recipe.roles import ALL_READINGS, CHATS, REQUIRED, TEXT, Affects, key
+from stillhouse.recipe.section import (
+    Amount,
+    Auto,
+    Count,
+    Location,
+    OneOrMany,
+    Positive,
+    Precision,
+    Quantize,
+    Section,
+    Share,
+    Weight,
+)
 
 
 class Pretrained(Section):
@@ -100,78 +94,6 @@ class Teacher(Pretrained):
     max_memory: ByteSize | None = key(
         None, "Most bytes of weights on the device, such as `4GiB`; the rest is streamed."
     )
-
-
-class Source(Section):
-    path: Location = key(REQUIRED, "File, folder, glob or hub data set.", Affects.INPUT, is_path=True)
-    name: str | None = key(None, "The hub data set's configuration.", shapes=ALL_READINGS)
-    split: str | None = key(None, "The hub data set's split. Default: `train`.", shapes=ALL_READINGS)
-    revision: str | None = key(None, "The hub data set's branch, tag or commit.", shapes=ALL_READINGS)
-    weight: Positive | None = key(None, "Share of the mix. Default: by size, or equal up to `data.train_tokens`.")
-    columns: dict[Literal["prompt", "completion", "text", "messages"], str] = key(
-        {}, "Which column holds what.", shapes=ALL_READINGS
-    )
-    filter: str | None = key(
-        None, "Keeps records for which this holds, such as `score >= 3 and lang == 'en'`.", shapes=ALL_READINGS
-    )
-    txt: Auto | Literal["lines", "files"] = key("auto", "Whether each line or each whole .txt file is a record.")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _bare_path(cls, value: Any) -> Any:
-        return {"path": value} if isinstance(value, str) else value
-
-
-class Data(Section):
-    sources: Annotated[list[Source], OneOrMany] = key([], "Where the examples come from.")
-    max_len: Annotated[int, Field(ge=2)] = key(
-        1024, "Most tokens in an example. The default shrinks to fit the model.", shapes=ALL_READINGS
-    )
-    val_size: Amount | None = key(
-        None,
-        "Examples held out; 0 for none. Default: a tenth, up to 128; for text, [windows](pretraining.md#validation).",
-        shapes=ALL_READINGS,
-    )
-    seed: Amount = key(0, "Seeds the split and the choice that `limit` makes.", shapes=(PROMPTS, CHATS))
-    limit: Count | None = key(None, "Keep this many training examples.", shapes=ALL_READINGS)
-    bad_records: Literal["error", "skip"] = key(
-        "error", "Stop at an unusable record, or skip and count it.", shapes=(*ALL_READINGS, TOKEN_FILES)
-    )
-    template: str | None = key(
-        None, "Wraps prompts: a string with `{prompt}`, or `chat` for the chat template.", shapes=(PROMPTS,)
-    )
-    negatives: Annotated[list[str], OneOrMany] = key(
-        [], "Negative prompts, trained beside the empty prompt.", shapes=(PROMPTS,)
-    )
-    special_rate: Share = key(0.02, "Share of training examples that are the empty or a negative prompt.")
-    probes: dict[str, str] = key({}, "Named prompts that each validation reports on.", Affects.INPUT, shapes=(PROMPTS,))
-    chat_template: str | None = key(
-        None,
-        "`chatml`, a Jinja template or its file. Default: the tokenizer's, else ChatML.",
-        Affects.INPUT,
-        shapes=(CHATS,),
-        is_path=True,
-    )
-    overlong: Literal["skip", "cut"] = key(
-        "skip", "Skip chats over `max_len`, or cut them after a turn.", shapes=(CHATS,)
-    )
-    train_tokens: Count | None = key(
-        None, "Tokens of text to train on. Default: all, or as much as keeps the weights.", shapes=(TEXT, TOKEN_FILES)
-    )
-    val_tokens: Amount | None = key(
-        None, "Tokens of text to hold out. Default: 5%, up to a million.", shapes=(TEXT, TOKEN_FILES)
-    )
-    mix_by: Literal["tokens", "documents"] = key(
-        "tokens", "What the weights of `pretrain` sources are shares of.", shapes=(TEXT, TOKEN_FILES)
-    )
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if len({source.weight is None for source in self.sources}) > 1:
-            raise ValueError("give a weight to every source or to none")
-        if self.template not in (None, "chat") and not any(slot in str(self.template) for slot in ("{prompt}", "{}")):
-            raise ValueError("template must be `chat` or contain {prompt}")
-        return self
 
 
 class Train(Section):

@@ -24,7 +24,8 @@ from stillhouse.models import loading, locate
 from stillhouse.models.tokenizer import PromptFormat, load_tokenizer
 from stillhouse.models.vocab.vocab_map import VocabMap
 from stillhouse.recipe.roles import CHATS, PROMPTS, TEXT, cache_settings
-from stillhouse.recipe.schema import Model, Pretrained, Recipe, Source
+from stillhouse.recipe.schema import Model, Pretrained, Recipe
+from stillhouse.recipe.source import Source
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerFast

@@ -6,7 +6,8 @@ from stillhouse.corpus.text import windows
 from stillhouse.engine.checkpoints import KEPT, Checkpoint
 from stillhouse.errors import UserError
 from stillhouse.models.tokenizer import load_tokenizer
-from stillhouse.recipe.schema import Data, Recipe
+from stillhouse.recipe.data import Data
+from stillhouse.recipe.schema import Recipe
 from stillhouse.tasks.inputs import Inputs
 
 

@@ -12,7 +12,8 @@ from stillhouse.corpus.readers.records import Reader
 from stillhouse.corpus.text.bpe import train_bpe
 from stillhouse.models import loading
 from stillhouse.models.tokenizer import load_tokenizer
-from stillhouse.recipe.schema import Data, Recipe
+from stillhouse.recipe.data import Data
+from stillhouse.recipe.schema import Recipe
 from stillhouse.tasks.lookup import built_in, parse_recipe
 
 SOURCES = {

@@ -7,7 +7,7 @@ from typing import Any
 from stillhouse.corpus.readers.formats import parse_json
 from stillhouse.corpus.readers.records import Record, column, lower_keys, text_of
 from stillhouse.errors import BadRecord
-from stillhouse.recipe.schema import Source
+from stillhouse.recipe.source import Source
 
 ROLES = {
     "system": ("system", "developer"),

@@ -15,7 +15,8 @@ from stillhouse.corpus.readers.records import Reader, Record
 from stillhouse.corpus.store import Entry
 from stillhouse.corpus.text.documents import DocumentEncoder
 from stillhouse.errors import BadRecord
-from stillhouse.recipe.schema import Data, Source
+from stillhouse.recipe.data import Data
+from stillhouse.recipe.source import Source
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast

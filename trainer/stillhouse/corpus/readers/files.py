@@ -14,7 +14,7 @@ from typing import Any, TextIO
 import zstandard
 
 from stillhouse.errors import UserError
-from stillhouse.recipe.schema import Source
+from stillhouse.recipe.source import Source
 
 FORMATS = (".txt", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 COMPRESSIONS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".xz": lzma.open, ".zst": zstandard.open}

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from stillhouse import console
 from stillhouse.corpus.readers.formats import without_fillers
 from stillhouse.errors import Failure, UserError, first_line
-from stillhouse.recipe.schema import Source
+from stillhouse.recipe.source import Source
 
 if TYPE_CHECKING:
     from datasets import IterableDataset

@@ -15,7 +15,8 @@ from stillhouse.corpus.readers.formats import NOT_UTF8, READERS, SURROGATE, is_u
 from stillhouse.corpus.readers.hub import stream_rows
 from stillhouse.errors import BadRecord, UserError, first_line
 from stillhouse.recipe import roles
-from stillhouse.recipe.schema import Data, Source
+from stillhouse.recipe.data import Data
+from stillhouse.recipe.source import Source
 from stillhouse.storage import digest, fingerprint
 
 T = TypeVar("T")

@@ -11,7 +11,7 @@ import numpy as np
 from stillhouse import console
 from stillhouse.corpus.text.spool import Spool
 from stillhouse.errors import UserError
-from stillhouse.recipe.schema import Data
+from stillhouse.recipe.data import Data
 
 VAL_SHARE, VAL_MOST = 0.05, 1_000_000
 

@@ -20,7 +20,7 @@ from stillhouse.corpus.text.mixing import Mixer, runs
 from stillhouse.corpus.text.spool import Spool
 from stillhouse.errors import UserError
 from stillhouse.recipe import roles
-from stillhouse.recipe.schema import Data
+from stillhouse.recipe.data import Data
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast

@@ -11,7 +11,7 @@ from stillhouse.corpus.examples import Corpus, Example
 from stillhouse.corpus.store import map_file
 from stillhouse.corpus.text.token_files import VERSION, id_type
 from stillhouse.errors import UserError
-from stillhouse.recipe.schema import Data
+from stillhouse.recipe.data import Data
 
 SCAN_TOKENS = 2**22
 

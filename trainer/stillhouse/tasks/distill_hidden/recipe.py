@@ -5,7 +5,8 @@ from typing import Annotated, Self
 from pydantic import model_validator
 
 from stillhouse.recipe.roles import PROMPTS, Affects, key
-from stillhouse.recipe.schema import Amount, Auto, Count, OneOrMany, Positive, Recipe, Section, Share, Weight
+from stillhouse.recipe.schema import Recipe
+from stillhouse.recipe.section import Amount, Auto, Count, OneOrMany, Positive, Section, Share, Weight
 
 
 class AdapterOptions(Section):

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from stillhouse.recipe.roles import key
-from stillhouse.recipe.schema import Positive, Section
+from stillhouse.recipe.section import Positive, Section
 from stillhouse.tasks.language_recipe import LanguageRecipe
 
 

@@ -1,0 +1,66 @@
+"""The recipe's `data` section."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from stillhouse.recipe.roles import ALL_READINGS, CHATS, PROMPTS, TEXT, TOKEN_FILES, Affects, key
+from stillhouse.recipe.section import Amount, Count, OneOrMany, Section, Share
+from stillhouse.recipe.source import Source
+
+
+class Data(Section):
+    sources: Annotated[list[Source], OneOrMany] = key([], "Where the examples come from.")
+    validation: Annotated[list[Source], OneOrMany] = key(
+        [], "[Held-out sources](validation.md), written like `data.sources`, instead of a split.", Affects.INPUT
+    )
+    max_len: Annotated[int, Field(ge=2)] = key(
+        1024, "Most tokens in an example. The default shrinks to fit the model.", shapes=ALL_READINGS
+    )
+    val_size: Amount | None = key(
+        None,
+        "Examples held out; 0 for none. Default: a tenth, up to 128; for text, [windows](pretraining.md#validation).",
+        shapes=ALL_READINGS,
+    )
+    seed: Amount = key(0, "Seeds the split and the choice that `limit` makes.", shapes=(PROMPTS, CHATS))
+    limit: Count | None = key(None, "Keep this many training examples.", shapes=ALL_READINGS)
+    bad_records: Literal["error", "skip"] = key(
+        "error", "Stop at an unusable record, or skip and count it.", shapes=(*ALL_READINGS, TOKEN_FILES)
+    )
+    template: str | None = key(
+        None, "Wraps prompts: a string with `{prompt}`, or `chat` for the chat template.", shapes=(PROMPTS,)
+    )
+    negatives: Annotated[list[str], OneOrMany] = key(
+        [], "Negative prompts, trained beside the empty prompt.", shapes=(PROMPTS,)
+    )
+    special_rate: Share = key(0.02, "Share of training examples that are the empty or a negative prompt.")
+    probes: dict[str, str] = key({}, "Named prompts that each validation reports on.", Affects.INPUT, shapes=(PROMPTS,))
+    chat_template: str | None = key(
+        None,
+        "`chatml`, a Jinja template or its file. Default: the tokenizer's, else ChatML.",
+        Affects.INPUT,
+        shapes=(CHATS,),
+        is_path=True,
+    )
+    overlong: Literal["skip", "cut"] = key(
+        "skip", "Skip chats over `max_len`, or cut them after a turn.", shapes=(CHATS,)
+    )
+    train_tokens: Count | None = key(
+        None, "Tokens of text to train on. Default: all, or as much as keeps the weights.", shapes=(TEXT, TOKEN_FILES)
+    )
+    val_tokens: Amount | None = key(
+        None, "Tokens of text to hold out. Default: 5%, up to a million.", shapes=(TEXT, TOKEN_FILES)
+    )
+    mix_by: Literal["tokens", "documents"] = key(
+        "tokens", "What the weights of `pretrain` sources are shares of.", shapes=(TEXT, TOKEN_FILES)
+    )
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if len({source.weight is None for source in self.sources}) > 1:
+            raise ValueError("give a weight to every source or to none")
+        if self.template not in (None, "chat") and not any(slot in str(self.template) for slot in ("{prompt}", "{}")):
+            raise ValueError("template must be `chat` or contain {prompt}")
+        if any(source.weight for source in self.validation):
+            raise ValueError("all of validation is scored, so its sources take no weight")
+        return self

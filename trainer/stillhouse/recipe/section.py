@@ -1,0 +1,21 @@
+"""The base class of a recipe's sections, and the types of their values."""
+
+import os
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+Auto = Literal["auto"]
+Precision = Literal["fp32", "bf16", "fp16"]
+Quantize = Literal["8bit", "4bit"]
+Location = Annotated[str, Field(min_length=1), AfterValidator(os.path.expanduser)]
+Count = Annotated[int, Field(gt=0)]
+Amount = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+Weight = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+OneOrMany = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
