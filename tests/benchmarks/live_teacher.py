@@ -34,7 +34,7 @@ def main():
                     strict=True,
                 )
             )
-            with patch.object(Draw, "read", lambda draw: replace(read(draw), y=live[draw.row])):
+            with patch.object(Draw, "read", lambda draw: replace(read(draw), y=live[draw.row]["y"])):
                 outcome = take(self, step, draws, *rest)
         spent["cached" if step % 2 else "live"].append((now() - started, outcome.row["tokens"]))
         return outcome

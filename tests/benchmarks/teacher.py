@@ -12,6 +12,7 @@ from stillhouse.engine.precision import DTYPES, native_precision
 from stillhouse.models import locate
 from stillhouse.models.tokenizer import load_tokenizer
 from stillhouse.recipe import schema
+from stillhouse.targets.self_check import self_check
 from stillhouse.targets.shard import Shard, write_shard
 from stillhouse.targets.teacher import Teacher
 
@@ -36,10 +37,14 @@ def ceiling(model, device, dtype):
     return len(x) * weight.numel() / sorted(times)[10] / linear
 
 
+def states(teacher, examples, batching):
+    return [targets["y"] for targets in teacher.targets(examples, batching)]
+
+
 def store(name, examples, targets, kind):
-    error, rows = write_shard(Path(name), examples, targets, [len(example.ids) for example in examples], kind)
+    error, rows = write_shard(Path(name), examples, [{"y": y} for y in targets], kind)
     shard = Shard(Path(name))
-    return error / rows, Path(name).stat().st_size, [shard[i].y.float() for i in range(len(examples))]
+    return error / rows, Path(name).stat().st_size, [shard.example(i)[1]["y"].float() for i in range(len(examples))]
 
 
 def main():
@@ -51,10 +56,10 @@ def main():
     folder = locate.fetch_model(spec)
     examples = [Example(torch.tensor(ids), "") for ids in load_tokenizer(folder)(texts).input_ids]
     teacher = Teacher(folder, spec, precision, device)
-    batching, _ = teacher.self_check(examples[:64])
+    batching, _ = self_check(teacher, sorted(examples[:8], key=lambda example: len(example.ids)), 2**20)
 
     with scratch(), torch.no_grad():
-        batched, targets = tokens_per_second(examples, lambda batch: teacher.targets(batch, batching))
+        batched, targets = tokens_per_second(examples, lambda batch: states(teacher, batch, batching))
         single, _ = tokens_per_second(
             examples[:SINGLES],
             lambda batch: [teacher.model(e.ids[None].to(device)).last_hidden_state.cpu() for e in batch],
@@ -77,9 +82,9 @@ def main():
             f"mean KL {kl:.1e}"
         )
 
-        few, before = examples[:128], teacher.targets(examples[:32], batching)
-        spec.layers = [16]
-        middle = teacher.targets(few, batching)
+        few, before = examples[:128], states(teacher, examples[:32], batching)
+        teacher.spec = spec.model_copy(update={"layers": [16]})
+        middle = states(teacher, few, batching)
         error, _, decoded = store("middle", few, middle, "int8")
         first = max(
             float((ours[0] - theirs[0]).norm() / theirs[0].norm()) for ours, theirs in zip(decoded, middle, strict=True)
@@ -94,7 +99,7 @@ def main():
                     sum(p.nbytes for p in offloaded.model.parameters() if p.device.type == device.type)
                 )
             )
-        same = all(map(torch.equal, before, offloaded.targets(examples[:32], batching)))
+        same = all(map(torch.equal, before, states(offloaded, examples[:32], batching)))
         largest = offloaded.model.layers[0].mlp.up_proj.weight.nbytes
         print(
             f"offloaded: targets {'bit-equal' if same else 'DIFFER'}, "

@@ -16,7 +16,9 @@ def test_int8_keeps_every_token_within_a_percent_or_so_despite_sinks_and_outlier
     y[is_first, 3] += 28_000
     y = scale * (y[:1].expand_as(y) if constant else y)
 
-    stored = codec.encode(y, is_first, "int8")
-    errors = (codec.decode(lambda name, rows: stored[name][rows], slice(None)) - y).norm(dim=1) / y.norm(dim=1)
+    stored = codec.CODECS["int8"].encode(y, is_first)
+    errors = (codec.CODECS["int8"].decode(lambda name, rows: stored[name][rows], slice(None)) - y).norm(dim=1) / y.norm(
+        dim=1
+    )
     assert errors.mean() < 0.01
     assert errors.max() < 0.02

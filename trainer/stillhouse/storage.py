@@ -12,6 +12,7 @@ import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from itertools import chain, count
 from pathlib import Path
 from typing import Any
@@ -38,10 +39,17 @@ def digest(path: Path) -> str:
         return path.name  # the Hugging Face cache names large files by this hash
     stat = path.stat()
     # File times are coarse: a file written a moment ago could change again without their moving.
-    if stat.st_size < REMEMBER_DIGESTS_FROM or time.time() - stat.st_ctime < 2:
+    if time.time() - stat.st_ctime < 2:
+        return read_digest(path)
+    return _settled_digest(path, stat.st_size, (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+
+
+@lru_cache(maxsize=2**16)
+def _settled_digest(path: Path, size: int, stamp: tuple[int, ...]) -> str:
+    if size < REMEMBER_DIGESTS_FROM:
         return read_digest(path)
     home = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser() / "stillhouse" / "digests"
-    note = home / fingerprint([str(path), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
+    note = home / fingerprint([str(path), *stamp])
     with suppress(OSError):
         if len(known := note.read_text()) == 64:
             return known
@@ -143,6 +151,14 @@ def atomic(path: Path, folder: bool = False) -> Iterator[Path]:
     with drafting(path, folder) as draft:
         yield draft
         commit(draft, path)
+
+
+def share(original: Path, path: Path) -> None:
+    """Gives a file that never changes a second name. Where the disk cannot link the two, it makes a copy."""
+    try:
+        os.link(original, path)
+    except OSError:
+        shutil.copyfile(original, path)
 
 
 def json_text(value: Any) -> str:

@@ -1,27 +1,32 @@
-"""`eval`: validating a checkpoint."""
+"""`eval`: validating a checkpoint, on its run's validation set or on the user's own."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import torch
+from accelerate.utils import set_seed
 
-from stillhouse import console, ownership
-from stillhouse.corpus.examples import Sample
+from stillhouse import console, ownership, storage
+from stillhouse.corpus.examples import Corpus, Examples, Sample, iterate
+from stillhouse.corpus.held_out import held_out
+from stillhouse.corpus.readers.files import is_available
 from stillhouse.engine import process
 from stillhouse.engine.checkpoints import Checkpoint
 from stillhouse.engine.precision import DTYPES, autocast
 from stillhouse.engine.ranks import Ranks
 from stillhouse.errors import UserError
+from stillhouse.recipe.roles import TEXT
 from stillhouse.recipe.schema import Recipe
 from stillhouse.stages.prepared import Prepared
 from stillhouse.stages.targets import find_targets, write_targets
 from stillhouse.stages.tokens import prepare_tokens
 from stillhouse.tasks import lookup
-from stillhouse.tasks.base import Task, open_task
+from stillhouse.tasks.base import Metrics, Task, open_task
 from stillhouse.tasks.inputs import Inputs
 from stillhouse.training import changes, fitting, kept, results, shrinking
-from stillhouse.training.validation import validate
+from stillhouse.training.validation import validate, validation_fingerprint
 
 
 def evaluate(run: Path, name: str | None, overrides: Sequence[str]) -> None:
@@ -29,40 +34,124 @@ def evaluate(run: Path, name: str | None, overrides: Sequence[str]) -> None:
     recipe = results.recipe_of(checkpoint, ["train.precision=auto", "train.threads=auto", *overrides])
     recipe = fitting.fit_device(recipe, ranks, changes.hardware(ranks), checkpoint)
     inputs = results.inputs_of(checkpoint, recipe, overrides)
+    names_a_file = any(override.removeprefix("--").startswith("data.validation") for override in overrides)
     with process.training_settings(recipe.train, ranks.device), shrinking.advice(recipe):
-        prepared = _prepare(recipe, inputs, ranks.device)
-        if recipe.model.bpe_size and not inputs:
-            kept.require_same_bpe(checkpoint, prepared.corpus.fingerprint)
-        task = open_task(lookup.task_class(recipe.task), prepared, ranks.device, inputs)
-        if not task.validation_set and not recipe.data.probes:
-            raise UserError(
-                "this run has no validation set; "
-                "name one with overrides, such as data.sources.0.path=FILE data.val_size=100"
-            )
-        same_data = task.corpus.fingerprint == checkpoint.info["fingerprints"]["data"]
-        if not same_data:
-            console.warn(
-                "the data or the teacher is not what this run had, so these metrics do not compare with its own"
-            )
-        elif windows := checkpoint.info.get("val_windows"):
-            task.validation_set = Sample(task.validation_set, windows)
-
+        if names_a_file and recipe.data.validation:
+            task, start = _on_the_users_set(recipe, inputs, checkpoint, ranks)
+            is_own_set = False
+        else:
+            task, is_own_set = _on_the_recipes_set(recipe, inputs, checkpoint, ranks)
+            start = results.validations_of(checkpoint).start if is_own_set else {}
         results.load_module(task, checkpoint)
-        task.set_up()
-        budget = recipe.train.micro_batch_tokens
-        budget = recipe.train.batch_tokens if budget == "auto" else budget
-        val = validate(task, ranks, _move_to_device(task, checkpoint), budget, thorough=True)
-    task.report(val, results.validations_of(checkpoint).start if same_data else {})
+        val = _score(task, checkpoint, ranks, thorough=True)
+    task.report(val, start)
     if ranks.main:
+        result = {"step": checkpoint.step, "val": val, "val_at_start": start}
         path = results.home_of(checkpoint) / f"eval-step-{checkpoint.step:08d}.json"
-        ownership.rewrite_json(path, {"step": checkpoint.step, "val": val})
+        if not is_own_set:
+            result["sources"] = [source.path for source in recipe.data.validation or recipe.data.sources]
+            path = storage.unused(path.with_stem(f"{path.stem}-{validation_fingerprint(task)[:8]}"))
+        ownership.rewrite_json(path, result)
         console.say(str(path))
+
+
+def _on_the_recipes_set(
+    recipe: Recipe, inputs: Inputs | None, checkpoint: Checkpoint, ranks: Ranks
+) -> tuple[Task, bool]:
+    """Also returns whether that is the set on which the run was validated."""
+    prepared = _prepare(recipe, inputs, ranks.device)
+    if recipe.model.bpe_size and not inputs:
+        kept.require_same_bpe(checkpoint, prepared.corpus.fingerprint)
+    task = open_task(lookup.task_class(recipe.task), prepared, ranks.device, inputs)
+    if not task.validation_set and not recipe.data.probes:
+        raise UserError("this run has no validation set; name one with data.validation=FILE")
+    same_data = task.corpus.fingerprint == checkpoint.info["fingerprints"]["data"]
+    if not same_data:
+        console.warn(
+            "the data or the teacher is not what this run had, so these metrics do not compare with its own; "
+            "data.validation=FILE scores a whole file"
+        )
+    elif windows := checkpoint.info.get("val_windows"):
+        task.validation_set = Sample(task.validation_set, windows)
+    return task, same_data
+
+
+def _on_the_users_set(
+    recipe: Recipe, inputs: Inputs | None, checkpoint: Checkpoint, ranks: Ranks
+) -> tuple[Task, Metrics]:
+    """Also returns how the run's first weights score on that set. The run's own sources need not be here."""
+    kind, own = lookup.task_class(recipe.task), _own_data(recipe, inputs, checkpoint)
+    if not inputs and own:
+        inputs = kind.gather_inputs(own)
+    if not inputs and (kind.fits_its_start or recipe.model.bpe_size):
+        raise UserError(f"{checkpoint.folder} kept no statistics or tokenizer, so it needs its run's cache and sources")
+    if recipe.distils and not recipe.teacher.name:
+        raise UserError("scoring another file needs the teacher; add teacher.name=NAME")
+
+    prepared = _prepare(recipe.model_copy(update={"data": held_out(recipe.data)}), inputs, ranks.device)
+    task = open_task(kind, prepared, ranks.device, inputs)
+    task.validation_set = task.corpus.splits["train"]
+    task.corpus = replace(task.corpus, splits=task.corpus.splits | {"val": task.validation_set})
+    if own and recipe.reading != TEXT:
+        _warn_of_overlap(_without_targets(prepared).splits["train"], _without_targets(own).splits["train"])
+    if kind.fits_its_start and not own:
+        console.say("The run's own cache is not here, so its start is not scored")
+        return task, {}
+
+    set_seed(recipe.seed)
+    task.build()
+    if kind.fits_its_start:
+        assert own
+        task.module.load_state_dict(_fitted_start(kind, own, inputs, ranks))
+    return task, _score(task, checkpoint, ranks, thorough=False)
+
+
+def _own_data(recipe: Recipe, inputs: Inputs | None, checkpoint: Checkpoint) -> Prepared | None:
+    """What the run was trained on, if that is at hand without running the teacher or tokenising a corpus."""
+    recipe = recipe.updated({"data.validation": results.recipe_of(checkpoint, []).data.validation})
+    found = None
+    with console.silenced():
+        if recipe.distils:
+            found = Prepared.from_cache(recipe, cache) if (cache := find_targets(recipe)) else None
+        elif recipe.reading != TEXT and all(map(is_available, (*recipe.data.sources, *recipe.data.validation))):
+            found = Prepared.from_tokens(prepare_tokens(recipe, inputs.marked_tokenizer if inputs else None))
+    return found if found and found.corpus.fingerprint == checkpoint.info["fingerprints"]["data"] else None
+
+
+def _fitted_start(kind: type[Task], own: Prepared, inputs: Inputs | None, ranks: Ranks) -> dict[str, torch.Tensor]:
+    task = open_task(kind, own, ranks.device, inputs)
+    set_seed(task.recipe.seed)
+    task.build()
+    task.set_up()
+    task.run_stages(own, ranks)
+    task.initialise(ranks, torch.float32)
+    return task.module.state_dict()
+
+
+def _without_targets(prepared: Prepared) -> Corpus:
+    return prepared.cache.corpus(with_targets=False) if prepared.cache else prepared.corpus
+
+
+def _warn_of_overlap(scored: Examples, trained: Examples) -> None:
+    theirs = {example.ids.numpy().tobytes() for example in iterate(scored)}
+    seen = theirs.intersection(example.ids.numpy().tobytes() for example in iterate(trained))
+    if seen:
+        console.warn(f"the run was trained on {len(seen):,} of these {len(scored):,} examples, which flatters it")
 
 
 def _prepare(recipe: Recipe, inputs: Inputs | None, device: torch.device) -> Prepared:
     if not recipe.distils:
         return Prepared.from_tokens(prepare_tokens(recipe, inputs.marked_tokenizer if inputs else None))
     return Prepared.from_cache(recipe, find_targets(recipe) or write_targets(prepare_tokens(recipe), device))
+
+
+def _score(task: Task, checkpoint: Checkpoint, ranks: Ranks, thorough: bool) -> Metrics:
+    task.set_up()
+    train = task.recipe.train
+    budget = train.batch_tokens if train.micro_batch_tokens == "auto" else train.micro_batch_tokens
+    val = validate(task, ranks, _move_to_device(task, checkpoint), budget, thorough)
+    del task.module  # another may take its place on the device
+    return val
 
 
 def _move_to_device(task: Task, checkpoint: Checkpoint) -> AbstractContextManager[object]:

@@ -19,7 +19,7 @@ from stillhouse.recipe.schema import Recipe
 from stillhouse.stages import tokens
 from stillhouse.stages.prepared import Prepared
 from stillhouse.stages.targets import find_targets, teacher_width
-from stillhouse.targets import teacher, writer
+from stillhouse.targets import job, planning, teacher
 from stillhouse.tasks import lookup, student
 from stillhouse.tasks.base import StageCost, Task
 from stillhouse.tasks.inputs import Inputs
@@ -148,7 +148,7 @@ def _teacher_stage(recipe: Recipe, facts: Facts, room: float) -> StageCost:
     )
     layers = 0 if spec.layers == [-1] else tower.depth(config)  # asking for one inner layer keeps them all
     activations = max(batch, facts.longest) * config.get_text_config().hidden_size * dtype.itemsize * (16 + layers)
-    shard = 4 * writer.SHARD_TOKENS * facts.teacher_width * 4
+    shard = 4 * planning.SHARD_TOKENS * facts.teacher_width * 4
     head = 2 * model.get_output_embeddings().weight.numel() if logits else 0
-    targets = facts.tokens * writer.bytes_per_token(facts.corpus, facts.teacher_width, spec.storage)
+    targets = facts.tokens * job.bytes_per_token(facts.corpus, facts.teacher_width, spec.storage)
     return StageCost("teacher's targets", resident + activations, shard + weights - resident, targets + head)

@@ -1,6 +1,6 @@
 """What every kind of corpus hands to the sampler and the tasks."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -15,18 +15,26 @@ SPLITS = ("train", "val", "special", "probe")
 class Example:
     ids: Tensor  # [L]
     source: str  # file:line
-    weights: Tensor | None = None  # [L], for language models: weights[i] is the loss weight of predicting ids[i]
+    # [L]. For a language model, weights[i] is the loss weight of predicting ids[i]. For an encoder, it is that of the
+    # hidden state at position i, and None weighs all alike.
+    weights: Tensor | None = None
     text: str = ""
     kind: str = "pool"  # or val, empty, neg, or a probe's name
     masked: int = 0  # how many of the last positions are padding that attention may not read
-    y: Tensor | None = None  # the teacher's hidden states: [L, D], or one row per trained token
+    y: Tensor | None = None  # the teacher's hidden states: [L, D], or one row per non-zero weight
     features: Tensor | None = None  # [L, F], the output of the frozen student
+    pooled: Tensor | None = None  # [P], the teacher's one vector for the whole example
 
     @property
     def trained(self) -> Tensor:
         """The positions whose next token has a non-zero loss weight."""
         assert self.weights is not None
         return self.weights[1:].nonzero()[:, 0]
+
+    @property
+    def positions(self) -> Tensor:
+        """The positions at which an encoder has a target."""
+        return torch.arange(len(self.ids)) if self.weights is None else self.weights.nonzero()[:, 0]
 
     @property
     def inputs(self) -> Tensor:
@@ -119,6 +127,10 @@ def in_one_row(tensors: Iterable[Tensor | None], device: torch.device) -> Tensor
         return torch.cat([tensor for tensor in tensors if tensor is not None]).to(device, non_blocking=True)
 
 
+def iterate(*splits: Examples) -> Iterator[Example]:
+    return (split[i] for split in splits for i in range(len(split)))
+
+
 def read_all(examples: Examples) -> list[Example]:
     """Reads a small split whole."""
-    return [examples[i] for i in range(len(examples))]
+    return list(iterate(examples))

@@ -2,9 +2,10 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +13,10 @@ import torch
 
 from stillhouse import console, storage
 from stillhouse.corpus.examples import SPLITS, Corpus, Example, Examples, Subset
+from stillhouse.corpus.held_out import HeldOut, held_out
 from stillhouse.corpus.readers.records import Reader
 from stillhouse.corpus.splits import ROLES, split_rows
+from stillhouse.errors import UserError
 from stillhouse.recipe.data import Data
 
 VERSION = 1
@@ -48,6 +51,9 @@ class Entry:
     line: int = 0
 
 
+Entries = Callable[[Reader, Data], Iterable[Entry]]
+
+
 def map_file(path: Path, dtype: str | np.dtype) -> np.ndarray:
     """A read-only memory map of the file. An empty file, which cannot be mapped, gives an empty array."""
     return np.memmap(path, dtype, "r") if path.stat().st_size else np.empty(0, dtype)
@@ -60,11 +66,11 @@ class TokenStore:
         self.meta = storage.read_json(folder / "meta.json")
         storage.check_version(self.meta, VERSION, folder)
         self.file_names = file_names or self.meta["files"]
-        self.index = map_file(folder / "index.bin", ROW)
-        self._ids = map_file(folder / "ids.bin", "<u4")
-        self._weights = map_file(folder / "weights.bin", "<f4")
-        self._texts = map_file(folder / "texts.bin", "u1")
-        self.rows = {split: np.load(folder / f"{split}.npy", mmap_mode="r") for split in SPLITS}
+        self.index = np.asarray(map_file(folder / "index.bin", ROW))  # a plain array is much quicker to index
+        self._ids = np.asarray(map_file(folder / "ids.bin", "<u4"))
+        self._weights = np.asarray(map_file(folder / "weights.bin", "<f4"))
+        self._texts = np.asarray(map_file(folder / "texts.bin", "u1"))
+        self.rows = {split: np.asarray(np.load(folder / f"{split}.npy", mmap_mode="r")) for split in SPLITS}
 
     def example(self, row: int) -> Example:
         entry = self.index[row]
@@ -72,7 +78,7 @@ class TokenStore:
         text_bytes = self._texts[int(entry["text_start"]) :][: entry["text_size"]]
         text = text_bytes.tobytes().decode()
         kind = ROLES[entry["role"]]
-        if kind == "pool":
+        if kind in ("pool", "val"):
             source = f"{self.file_names[entry['file']]}:{entry['line']}"
         else:
             if kind == "probe":  # a probe's `line` is its position among the recipe's probes
@@ -90,23 +96,44 @@ class TokenStore:
 
 
 def open_store(
-    cache_dir: Path, identity: Mapping[str, object], reader: Reader, data: Data, entries: Callable[[], Iterable[Entry]]
+    cache_dir: Path, identity: Mapping[str, object], reader: Reader, data: Data, entries: Entries
 ) -> TokenStore:
     """The store with this identity, which is made from `entries` if it is not there yet."""
-    mark = storage.fingerprint([VERSION, identity])
+    val_reader = Reader(held_out(data), reader.documents)
+    if data.validation:
+        identity = {**identity, "validation": val_reader.fingerprint()}
+    mark, names = storage.fingerprint([VERSION, identity]), reader.names + val_reader.names
     folder = cache_dir / f"tokens-{mark}"
     with storage.build_once(folder) as missing:
         if missing:
             with storage.atomic(folder, folder=True) as draft:
-                largest_id = _write_entries(draft, entries())
+                val_entries = _val_entries(val_reader, data, entries, len(reader.names))
+                largest_id = _write_entries(draft, chain(entries(reader, data), val_entries))
                 reader.require_unchanged()
-                meta = _write_splits(draft, data, reader.counts, unique=identity["reading"] == "prompts")
-                meta |= {"largest_id": largest_id, "files": reader.names, "probes": list(data.probes)}
+                val_reader.require_unchanged()
+                val_counts = Counter({f"{reason} in data.validation": n for reason, n in val_reader.counts.items()})
+                unique = identity["reading"] == "prompts" and not isinstance(data, HeldOut)
+                meta = _write_splits(draft, data, reader.counts + val_counts, unique)
+                meta |= {"largest_id": largest_id, "files": names, "probes": list(data.probes)}
                 storage.write_json(
                     draft / "meta.json", {"version": VERSION, "fingerprint": mark, **meta, "identity": identity}
                 )
                 storage.seal(draft)
-    return TokenStore(folder, reader.names)
+    return TokenStore(folder, names)
+
+
+def _val_entries(reader: Reader, data: Data, entries: Entries, first_file: int) -> Iterator[Entry]:
+    """The examples of `data.validation`, whose files are numbered after those of the sources."""
+    if not data.validation:
+        return
+    count = 0
+    for entry in entries(reader, held_out(data)):
+        if entry.role == "pool":
+            count += 1
+            yield replace(entry, role="val", file=first_file + entry.file)
+    if not count:
+        reasons = ", ".join(f"{n:,} {reason}" for reason, n in (+reader.counts).items()) or "there are no records"
+        raise UserError(f"nothing to validate on in {', '.join(source.path for source in data.validation)}: {reasons}")
 
 
 def _write_entries(folder: Path, entries: Iterable[Entry]) -> int:

@@ -83,8 +83,11 @@ def check_causal(model: PreTrainedModel) -> None:
         raise UserError(f"{type(model).__name__} lets a token read those after it, so it is no causal language model")
 
 
-def enable_packing(model: PreTrainedModel) -> str | None:
-    """Switches the model to per-document attention if that provably isolates documents. Otherwise returns why not."""
+def enable_packing(model: PreTrainedModel, row_tokens: int = 0) -> str | None:
+    """Switches the model to per-document attention if that provably isolates documents. Otherwise returns why not.
+
+    A packed row will have up to `row_tokens` tokens.
+    """
     attention.install()
     documents = probe_documents(model.config)
 
@@ -93,7 +96,9 @@ def enable_packing(model: PreTrainedModel) -> str | None:
         with attention.using_attention(model, attention.NAME):
             return [list(hidden_states(model, row, packed=True).split(list(map(len, row)))) for row in rows]
 
-    if obstacle := obstacle_to_packing(model.config, run_packed, lambda: _gradient_crosses(model, documents)):
+    if obstacle := obstacle_to_packing(
+        model.config, run_packed, row_tokens, lambda: _gradient_crosses(model, documents)
+    ):
         return obstacle
     with torch.no_grad():
         alone = torch.cat([hidden_states(model, [ids], packed=False) for ids in documents])

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from stillhouse.errors import first_line
 from stillhouse.models.kernels import attention
+from stillhouse.models.loading import context_length
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -26,14 +27,22 @@ def probe_documents(config: PreTrainedConfig) -> list[Tensor]:
     return [first, second, torch.cat([second[:2], third])]
 
 
+def _longer_than(context: int) -> list[Tensor]:
+    """Documents that each fit the context, and together do not, as they share no beginning."""
+    length = context // 2 + 1
+    return [torch.full([length], token) for token in (1, 2)]
+
+
 def obstacle_to_packing(
     config: PreTrainedConfig,
     run_packed: Callable[[list[list[Tensor]]], list[list[Tensor]]],
+    row_tokens: int,
     gradient_crosses: Callable[[], bool] = lambda: True,
 ) -> str | None:
     """Why the model cannot be packed, or None if changing one document leaves the others exactly as they were.
 
-    `run_packed` takes rows of documents, and gives each document's hidden states.
+    `run_packed` takes rows of documents, and gives each document's hidden states. The job's rows will have up to
+    `row_tokens` tokens.
 
     A mixture of experts rounds differently when other tokens are routed differently, though no token reads another.
     So a caller that can afford a backward pass gives `gradient_crosses`, which decides when the outputs differ.
@@ -44,8 +53,11 @@ def obstacle_to_packing(
     try:
         before, after = run_packed([[first, *others], [first.flip(0), *others]])
         unchanged = torch.equal(torch.cat(before[1:]), torch.cat(after[1:]))
-        if unchanged or not gradient_crosses():
-            return None
-        return "packed documents can read each other"
+        if not unchanged and gradient_crosses():
+            return "packed documents can read each other"
+        context = context_length(config)
+        if context and row_tokens > context:  # CLIP and GPT-Neo hold the whole row to their limit on positions
+            run_packed([_longer_than(context)])
+        return None
     except Exception as error:  # model code that does not expect packing can raise anything
         return f"it does not run packed: {first_line(error)}"

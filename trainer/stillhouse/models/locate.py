@@ -18,6 +18,7 @@ TOKENIZER_FILES = (
     *SLOW_VOCABULARIES,
     "chat_template.jinja",
 )
+NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.py")
 # Each weight format, the preferred one first, and the index file that it has when it is sharded.
 WEIGHT_FILES = {
@@ -154,7 +155,7 @@ def _tokenizer_patterns(root: Path, spec: Pretrained) -> list[str]:
     places = _tokenizer_places(root, spec)
     has_fast_tokenizer = any((place / "tokenizer.json").exists() for place in places)
     needless = SLOW_VOCABULARIES if has_fast_tokenizer else ()
-    names = [name for name in (*TOKENIZER_FILES, "additional_chat_templates/*.jinja") if name not in needless]
+    names = [name for name in (*TOKENIZER_FILES, NAMED_TEMPLATES) if name not in needless]
     return [str(place.relative_to(root) / name) for place in places for name in names]
 
 
@@ -217,5 +218,8 @@ def require_weights(folder: Path, fingerprint: str | None) -> None:
         raise UserError(f"the model in {folder} changed while this job ran; put it back, and run the command again")
 
 
-def tokenizer_fingerprint(place: Path) -> str:
-    return storage.fingerprint([storage.digest(file) for file in _tokenizer_files(place)])
+def tokenizer_fingerprint(place: Path, with_named_templates: bool = False) -> str:
+    marks: list[object] = [storage.digest(file) for file in _tokenizer_files(place)]
+    if with_named_templates:
+        marks += [[file.name, storage.digest(file)] for file in sorted(place.glob(NAMED_TEMPLATES))]
+    return storage.fingerprint(marks)

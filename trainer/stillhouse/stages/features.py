@@ -11,9 +11,11 @@ from stillhouse.engine.ranks import Ranks
 from stillhouse.models import locate
 from stillhouse.recipe import schema
 from stillhouse.targets.cache import TargetCache
+from stillhouse.targets.job import CacheJob
 from stillhouse.targets.meta import is_finished
+from stillhouse.targets.reuse import Needed, find_donors, useful_shards
 from stillhouse.targets.teacher import Teacher
-from stillhouse.targets.writer import CacheJob, write_cache
+from stillhouse.targets.writer import write_cache
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -39,21 +41,24 @@ def cache_features(
     }
     folder = Path(recipe.cache_dir) / f"features-{storage.fingerprint(identity)}"
     spec = schema.Teacher(name=recipe.model.name, layers=layers, trust_remote_code=recipe.model.trust_remote_code)
+    is_there = is_finished(folder)
     job = CacheJob(
-        cache.corpus(),
+        cache.corpus(with_targets=False),
         {"fingerprint": storage.fingerprint(identity), "identity": identity},
         lambda: Teacher(model, spec, precision, ranks.device, weights=weights),
+        [] if is_there else find_donors(sorted(folder.parent.glob("features-*")), identity),
         config.get_text_config().hidden_size * len(layers),
         "bf16",
         label="student",
     )
-    has_room = insist or folder.exists() or job.bytes_needed() < DISK_SHARE * storage.free_bytes(folder)
-    if not ranks.gather(has_room)[0]:
-        console.say(
-            f"The student runs in every step: its features would take {console.size(job.bytes_needed())} of disk"
-        )
+    needed, size = Needed(job.corpus), 0
+    if not insist and not folder.exists():
+        reusable = (home / receipt["name"] for home, receipt in useful_shards(job.donors, needed))
+        size = job.bytes_needed(needed.missing(reusable))
+    if not ranks.gather(not size or size < DISK_SHARE * storage.free_bytes(folder))[0]:
+        console.say(f"The student runs in every step: its features would take {console.size(size)} of disk")
         return None
-    if not is_finished(folder):
-        write_cache(folder, job)
+    if not is_there:
+        write_cache(folder, job, needed)
         release_memory()
     return TargetCache(folder)

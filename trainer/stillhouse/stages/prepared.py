@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from stillhouse.corpus.examples import Corpus
+from stillhouse.corpus.examples import Corpus, iterate
 from stillhouse.models.tokenizer import load_tokenizer
 from stillhouse.recipe.schema import Recipe
 from stillhouse.stages.targets import as_cached, teacher_width
@@ -50,10 +50,10 @@ class Prepared:
 
     def first_use(self, marked: Tensor) -> tuple[str, int] | None:
         """The source and the id of the first token for which `marked[id]` holds."""
-        if self.cache:
-            return self.cache.first_use(marked)
-        for split in self.corpus.splits.values():
-            for example in (split[i] for i in range(len(split))):
-                if len(found := example.ids[marked[example.ids]]):
-                    return example.source, int(found[0])
+        if self.cache and not self.cache.may_use(marked):
+            return None
+        corpus = self.cache.corpus(with_targets=False) if self.cache else self.corpus
+        for example in iterate(*corpus.splits.values()):
+            if len(found := example.ids[marked[example.ids]]):
+                return example.source, int(found[0])
         return None

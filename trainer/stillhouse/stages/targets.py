@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from stillhouse import storage
+from stillhouse import console, storage
+from stillhouse.corpus.held_out import refuse_ignored_splits
 from stillhouse.engine.meters import release_memory
 from stillhouse.engine.precision import native_precision
 from stillhouse.errors import UserError
@@ -16,13 +17,17 @@ from stillhouse.recipe.roles import PROMPTS
 from stillhouse.recipe.schema import Recipe
 from stillhouse.stages.tokens import Tokens, check_ids, config_of, open_tokenizer
 from stillhouse.targets import identity
-from stillhouse.targets.cache import VERSION, TargetCache
+from stillhouse.targets.cache import TargetCache
+from stillhouse.targets.job import CacheJob
 from stillhouse.targets.meta import is_finished, read_meta
+from stillhouse.targets.reuse import find_donors, mixed_lengths
 from stillhouse.targets.teacher import Teacher
-from stillhouse.targets.writer import CacheJob, write_cache
+from stillhouse.targets.writer import write_cache
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
+
+NAMING = 1  # goes into a cache's fingerprint, which checkpoints hold, so it stays the same when the format changes
 
 
 def finished_cache(recipe: Recipe) -> Path | None:
@@ -33,12 +38,20 @@ def finished_cache(recipe: Recipe) -> Path | None:
 
 def find_targets(recipe: Recipe) -> TargetCache | None:
     """The recipe's cache, or None if the teacher has yet to run."""
+    refuse_ignored_splits(recipe.data)
     folder = finished_cache(recipe)
-    if not folder and recipe.teacher.name and recipe.data.sources:
+    if not folder and identity.is_complete(recipe):
         return None
     cache = TargetCache(folder or recipe.teacher.cache or "")  # it says what is wrong with one that is not whole
     if cache.meta["identity"]["task"] != identity.cache_kind(recipe):
         raise UserError(f"{cache.folder} has no output head, so it serves only task: distill_hidden")
+    if "version" not in cache.meta and recipe.data.validation:
+        raise UserError(f"{cache.folder} is a .pt cache, which has its own validation set; remove data.validation")
+    if mixed_lengths(cache.meta):
+        console.warn(
+            f"in {cache.folder}, long examples may have changed the targets of short ones in their batches; "
+            "run `cache` where the teacher and the sources are"
+        )
     return cache
 
 
@@ -64,11 +77,22 @@ def write_targets(tokens: Tokens, device: torch.device) -> TargetCache:
 
     wanted = identity.wanted(recipe)
     _require_same_inputs(tokens)
+    named = [Path(spec.cache)] if spec.cache else []
     folder = identity.find_cache(recipe, wanted)
     begun = read_meta(folder) if folder else None
-    settings = begun["identity"] if begun else {"teacher.precision": native_precision(device)} | wanted
-    mark = storage.fingerprint([VERSION, settings])
-    folder = folder or Path(spec.cache or Path(recipe.cache_dir) / f"targets-{mark}")
+    settings = begun["identity"] if begun else wanted
+    candidates = [*named, *sorted(Path(recipe.cache_dir).glob("targets-*"))]
+    donors = find_donors(candidates, settings)
+    precision = donors[0].meta["identity"]["teacher.precision"] if donors else native_precision(device)
+    settings = {"teacher.precision": precision} | settings
+    mark = storage.fingerprint([NAMING, settings])
+    if any(
+        meta.get("fingerprint") == mark and mixed_lengths(meta) for meta in filter(None, map(read_meta, candidates))
+    ):
+        mark = storage.fingerprint([mark, "recomputed"])
+    if not folder:
+        is_free = named and not read_meta(named[0])  # a named cache never changes, so a grown one goes to cache_dir
+        folder = named[0] if is_free else Path(recipe.cache_dir) / f"targets-{mark}"
     header = {
         "fingerprint": begun["fingerprint"] if begun else mark,
         "identity": settings,
@@ -82,7 +106,9 @@ def write_targets(tokens: Tokens, device: torch.device) -> TargetCache:
         return Teacher(weights, spec, precision, device, recipe.needs_teachers_head, settings["weights"])
 
     width = teacher_width(recipe, config)
-    write_cache(folder, CacheJob(tokens.corpus, header, load, width, spec.storage, spec.shard_size, tokens.tokenizer))
+    others = [donor for donor in donors if donor.folder != folder]
+    job = CacheJob(tokens.corpus, header, load, others, width, spec.storage, spec.shard_size, tokens.tokenizer)
+    write_cache(folder, job)
     release_memory()
     return TargetCache(folder)
 

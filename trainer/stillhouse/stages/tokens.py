@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,10 +11,11 @@ from stillhouse import console, storage
 from stillhouse.corpus.chat.supervised import SupervisedEntries
 from stillhouse.corpus.chat.template import choose_template
 from stillhouse.corpus.examples import Corpus
+from stillhouse.corpus.held_out import HeldOut, held_out, refuse_ignored_splits
 from stillhouse.corpus.prompts import prompt_entries
-from stillhouse.corpus.readers.files import find_files
+from stillhouse.corpus.readers.files import find_files, is_streamed
 from stillhouse.corpus.readers.records import Reader
-from stillhouse.corpus.store import Entry, TokenStore, open_store
+from stillhouse.corpus.store import Entries, TokenStore, open_store
 from stillhouse.corpus.text import windows
 from stillhouse.corpus.text.bpe import train_bpe
 from stillhouse.corpus.text.token_files import prepare_token_files
@@ -100,10 +100,14 @@ def prepare_tokens(recipe: Recipe, own: Marked | None = None) -> Tokens:
     """
     if not recipe.data.sources:
         raise UserError("data.sources is missing, so there is nothing to tokenise")
-    if not windows.holds_token_files(recipe.data):
-        for source in recipe.data.sources:  # a wrong path is reported before anything is downloaded
-            _list_files(source)
-    for key in _unused_keys(recipe):
+    refuse_ignored_splits(recipe.data)
+    texts = [] if windows.holds_token_files(recipe.data) else recipe.data.sources
+    for source in (*texts, *recipe.data.validation):  # a wrong path is reported before anything is downloaded
+        _list_files(source)
+    for key in ("data.val_size", "data.val_tokens"):
+        if recipe.data.validation and recipe.flat()[key]:
+            console.say(f"All of data.validation is scored, so {key} has no effect")
+    for key in [] if isinstance(recipe.data, HeldOut) else _unused_keys(recipe):
         console.warn(f"{key} has no effect on task: {recipe.task}")
     tokens = tokenise(fit_max_len(recipe), own)
     _describe(tokens)
@@ -119,7 +123,7 @@ def _list_files(source: Source) -> None:
 
 def _unused_keys(recipe: Recipe) -> list[str]:
     """The keys of other tasks that are not at their defaults."""
-    used = {"sources", "probes", *cache_settings(recipe.data, recipe.reading)}
+    used = {"sources", "validation", "probes", *cache_settings(recipe.data, recipe.reading)}
     if recipe.reading == PROMPTS:
         used.add("special_rate")
     changed = recipe.model_dump(exclude_defaults=True)
@@ -147,17 +151,17 @@ def _examples(recipe: Recipe, reader: Reader, own: Marked | None) -> Tokens:
     identity = {"reading": recipe.reading, "sources": reader.fingerprint(), "tokenizer": mark}
     identity |= cache_settings(data, recipe.reading)
     identity.pop("chat_template", None)  # the tokenizer's mark has its content
-    entries: Callable[[], Iterable[Entry]]
+    entries: Entries
     if recipe.reading == PROMPTS:
         identity["padding"] = recipe.teacher.padding
         prompts = PromptFormat(tokenizer, data.template, data.max_len, recipe.teacher.padding)
-        entries = partial(prompt_entries, reader, data, prompts)
+        entries = partial(prompt_entries, encode=prompts)
     else:
         remap = None
         if recipe.model.vocab_map and not recipe.distils:  # a teacher reads the tokenizer's own ids
             remap = VocabMap(recipe.model.vocab_map, tokenizer).pieces
             identity["vocab_map"] = storage.digest(Path(recipe.model.vocab_map))
-        entries = partial(SupervisedEntries, reader, data, tokenizer, remap)
+        entries = partial(SupervisedEntries, tokenizer=tokenizer, remap=remap)
     store = open_store(Path(recipe.cache_dir), identity, reader, data, entries)
     return Tokens(recipe, store.folder, store.corpus(), tokenizer, mark, reader, store)
 
@@ -165,6 +169,9 @@ def _examples(recipe: Recipe, reader: Reader, own: Marked | None) -> Tokens:
 def _text(recipe: Recipe, reader: Reader, own: Marked | None) -> Tokens:
     """Plain text, in train.bin and val.bin."""
     data, spec, cache_dir = recipe.data, first_reader(recipe), Path(recipe.cache_dir)
+    streams = [source for source in data.sources if is_streamed(source) and not Path(source.path).exists()]
+    if streams and not data.train_tokens and not isinstance(data, HeldOut):
+        raise UserError("a hub data set is streamed and may be endless; set data.train_tokens")
     if recipe.model.bpe_size and not own:
         sampler = Reader(data, documents=True)  # its own, so that skipped records are not counted twice
         own = open_tokenizer(recipe, spec, train_bpe(cache_dir, sampler, recipe.model.bpe_size))
@@ -174,7 +181,8 @@ def _text(recipe: Recipe, reader: Reader, own: Marked | None) -> Tokens:
             "the tokenizer has no BOS or EOS, so documents run into each other; name them in model.special_tokens"
         )
     folder = prepare_token_files(cache_dir, reader, data, tokenizer, mark)
-    return Tokens(recipe, folder, windows.open_token_files(folder, data, len(tokenizer)), tokenizer, mark, reader)
+    whole = data.model_copy(update={"val_size": None}) if data.validation else data
+    return Tokens(recipe, folder, windows.open_token_files(folder, whole, len(tokenizer)), tokenizer, mark, reader)
 
 
 def _ready_made(recipe: Recipe, spec: Pretrained, folder: Path) -> Tokens:
@@ -197,19 +205,42 @@ def _ready_made(recipe: Recipe, spec: Pretrained, folder: Path) -> Tokens:
         vocabulary = config_of(spec).get_text_config().vocab_size
     else:
         vocabulary = (recipe.model.config or {}).get("vocab_size")
-    return Tokens(recipe, folder, windows.open_token_files(folder, recipe.data, vocabulary), tokenizer)
+    corpus = windows.open_token_files(folder, recipe.data, vocabulary)
+    if recipe.data.validation:
+        corpus = _with_validation(corpus, recipe, tokenizer)
+    return Tokens(recipe, folder, corpus, tokenizer)
+
+
+def _with_validation(corpus: Corpus, recipe: Recipe, tokenizer: PreTrainedTokenizerFast | None) -> Corpus:
+    """Ready-made token files, with the text of `data.validation` in place of their val.bin."""
+    if not tokenizer:
+        raise UserError("data.validation is text, and these token files came without a tokenizer; set model.tokenizer")
+    console.warn("token files are used as they are, so text that data.validation also has is not dropped from them")
+    data, mark = held_out(recipe.data), storage.fingerprint(tokenizer.backend_tokenizer.to_str())
+    folder = prepare_token_files(Path(recipe.cache_dir), Reader(data, documents=True), data, tokenizer, mark)
+    given = windows.open_token_files(folder, data, len(tokenizer))
+    return replace(
+        corpus,
+        splits={"train": corpus.splits["train"], "val": given.splits["train"]},
+        fingerprint=storage.fingerprint([corpus.fingerprint, given.fingerprint]),
+        longest=max(corpus.longest, given.longest),
+        largest_id=max(corpus.largest_id, given.largest_id),
+    )
 
 
 def _describe(tokens: Tokens) -> None:
     corpus = tokens.corpus
     train, val = (len(corpus.splits[split]) for split in ("train", "val"))
+    use = "score" if isinstance(tokens.recipe.data, HeldOut) else f"train on, {val:,} to validate on"
     console.say(
-        f"Data: {train:,} {'examples' if tokens.store else 'windows'} with {corpus.train_tokens:,} tokens to "
-        f"train on, {val:,} to validate on"
+        f"Data: {train:,} {'examples' if tokens.store else 'windows'} with {corpus.train_tokens:,} tokens to {use}"
     )
     if tokens.store:
         for reason, count in tokens.store.meta["counts"].items():
-            console.say(f"  {count:,} {reason}")
+            if reason.endswith("skipped in data.validation"):
+                console.warn(f"{count:,} {reason}, and so not scored")
+            else:
+                console.say(f"  {count:,} {reason}")
         return
     meta = windows.read_meta(tokens.folder)
     for source in meta.get("sources", []):

@@ -3,7 +3,7 @@
 import shutil
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import accumulate
 from pathlib import Path
 
@@ -18,9 +18,10 @@ from stillhouse.models.kernels.head import Head
 from stillhouse.targets import pt
 from stillhouse.targets.meta import META, damaged_files, read_meta
 from stillhouse.targets.shard import Shard
+from stillhouse.targets.view import INDEX, LABELS, View
 
-VERSION = 1
-OPEN_SHARDS = 512
+VERSION = 2
+OPEN_PT_SHARDS = 512
 
 
 class TargetCache:
@@ -34,63 +35,74 @@ class TargetCache:
             raise UserError(f"{folder} holds no teacher cache")
         self.meta = read_meta(folder) or {}
         if not self.meta or "identity" in self.meta:
-            if self.meta:
-                storage.check_version(self.meta, VERSION, folder)
-            damaged = damaged_files(folder, self.meta) if "files" in self.meta else [META]
-            if damaged:
-                raise UserError(
-                    f"{folder / damaged[0]} is missing or damaged; "
-                    "run `cache` where the teacher and the sources are, or copy it again"
-                )
-            self.index = np.load(folder / "index.npy", mmap_mode="r")
+            self._require_whole()
+            self.index = np.load(folder / INDEX, mmap_mode="r")
         elif "shards" in self.meta:
             self.meta, self.index = pt.describe(folder, self.meta)
         else:
             raise UserError(f"{folder}/meta.json does not describe a teacher cache")
-        self._starts = [0, *accumulate(file["examples"] for file in self.meta["files"])]
-        self._shard = lru_cache(OPEN_SHARDS)(self._open)
+        files = self.meta["files"]
+        # A shard's header is small, so all of them stay open. A `.pt` shard keeps its texts and a memory map.
+        self._shard = cache(lambda number: Shard(self.folder / files[number]["name"]))
+        self._pt_shard = lru_cache(OPEN_PT_SHARDS)(lambda number: pt.PtShard(self.folder / files[number]["name"]))
+        self._view = View(folder, self._shard) if LABELS in self.meta.get("extras", ()) else None
+        # Without a view, each shard belongs to one split, and the shards hold the examples in order.
+        self._starts = [0, *accumulate(file["examples"] for file in files)]
 
-    def _open(self, number: int) -> Shard | pt.PtShard:
-        path = self.folder / self.meta["files"][number]["name"]
-        return Shard(path) if path.suffix == ".safetensors" else pt.PtShard(path)
+    def _require_whole(self) -> None:
+        if self.meta:
+            storage.check_version(self.meta, VERSION, self.folder)
+        damaged = damaged_files(self.folder, self.meta) if "files" in self.meta else [META]
+        if damaged:
+            raise UserError(
+                f"{self.folder / damaged[0]} is missing or damaged; "
+                "run `cache` where the teacher and the sources are, or copy it again"
+            )
 
     def __len__(self) -> int:
-        return self._starts[-1]
+        return len(self.index)
 
     def __getitem__(self, index: int) -> Example:
-        index = range(len(self))[index]
-        number = bisect_right(self._starts, index) - 1
-        return self._shard(number)[index - self._starts[number]]
+        return self.read(range(len(self))[index])
 
     def __iter__(self) -> Iterator[Example]:
-        return (self[i] for i in range(len(self)))
+        return map(self.read, range(len(self)))
 
-    def corpus(self, change: Callable[[int, Example], Example] | None = None) -> Corpus:
+    def read(self, index: int, with_targets: bool = True) -> Example:
+        if self._view:
+            return self._view.example(index, with_targets)
+        number = bisect_right(self._starts, index) - 1
+        row = index - self._starts[number]
+        if self.meta["files"][number]["name"].endswith(".safetensors"):
+            return self._shard(number).labelled(row, with_targets)
+        return self._pt_shard(number)[row]
+
+    def corpus(self, change: Callable[[int, Example], Example] | None = None, with_targets: bool = True) -> Corpus:
         """The cache as a corpus. If given, `change(index, example)` transforms each example as it is read."""
-        read = (lambda i: change(i, self[i])) if change else self.__getitem__
+
+        def read(index: int) -> Example:
+            example = self.read(index, with_targets)
+            return change(index, example) if change else example
+
         splits: dict[str, Examples] = {}
         start = 0
         for split in SPLITS:
-            count = sum(file["examples"] for file in self.meta["files"] if file["split"] == split)
-            splits[split] = Subset(self.index, range(start, start + count), read)
-            start += count
+            splits[split] = Subset(self.index, range(start, start + self._count(split)), read)
+            start += len(splits[split])
         return Corpus(splits, *(self.meta[key] for key in ("sources", "fingerprint", "longest", "largest_id")))
 
-    def first_use(self, marked: Tensor) -> tuple[str, int] | None:
-        """The source and the id of the first token for which `marked[id]` holds.
+    def _count(self, split: str) -> int:
+        if self._view:
+            return self.meta[f"n_{split}"]
+        return sum(file["examples"] for file in self.meta["files"] if file["split"] == split)
 
-        Targets are read only from a shard that holds such a token.
-        """
-        for number, file in enumerate(self.meta["files"]):
-            ids = Shard(self.folder / file["name"]).read("ids").long()
-            if not marked[ids].any():
-                continue
-            for index in range(self._starts[number], self._starts[number + 1]):
-                example = self[index]
-                found = example.ids[marked[example.ids]]
-                if len(found):
-                    return example.source, int(found[0])
-        return None
+    def may_use(self, marked: Tensor) -> bool:
+        """Whether any shard has a token for which `marked[id]` holds. It is much quicker than reading the examples."""
+        for number in range(len(self.meta["files"])):
+            ids = self._shard(number).read("ids").long()
+            if marked[ids[ids < len(marked)]].any():  # a shared shard may also hold examples that we do not use
+                return True
+        return False
 
     @property
     def tokenizer_folder(self) -> Path | None:

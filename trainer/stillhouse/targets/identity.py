@@ -4,23 +4,40 @@ from pathlib import Path
 from typing import Any
 
 from stillhouse.corpus.chat.template import read_template
+from stillhouse.corpus.held_out import held_out
 from stillhouse.corpus.readers.files import is_available
 from stillhouse.corpus.readers.records import Reader
 from stillhouse.corpus.text.windows import holds_token_files
 from stillhouse.errors import UserError
 from stillhouse.models import locate
 from stillhouse.recipe import roles
+from stillhouse.recipe.data import Data
 from stillhouse.recipe.schema import Recipe
 from stillhouse.storage import digest, fingerprint
 from stillhouse.targets.meta import is_finished, read_meta
+from stillhouse.targets.reuse import mixed_lengths
 
 CONTENT = {
     "weights": "the teacher's weights",
     "tokenizer": "the teacher's tokenizer",
     "sources": "the content of data.sources",
+    "validation": "the content of data.validation",
 }
+# These only choose among examples. A cache that differs in nothing else is the start of a grown one.
+VIEW_KEYS = (
+    "sources",
+    "validation",
+    "data.val_size",
+    "data.seed",
+    "data.limit",
+    "data.negatives",
+    "data.probes",
+    "data.whole",
+)
+# A recipe that leaves these open accepts what a cache has.
+OPEN_KEYS = ("teacher.precision", "teacher.batch_size")
 # When the weights or sources are not on this disk to fingerprint, these recipe keys are compared instead.
-NAMED_BY = {"weights": "teacher.name", "sources": "data.sources"}
+NAMED_BY = {"weights": "teacher.name", "sources": "data.sources", "validation": "data.validation"}
 
 
 def cache_kind(recipe: Recipe) -> str:
@@ -30,8 +47,16 @@ def cache_kind(recipe: Recipe) -> str:
 
 def names(recipe: Recipe) -> dict[str, object]:
     teacher = "/".join(filter(None, (recipe.teacher.name, recipe.teacher.subfolder, recipe.teacher.revision)))
-    sources = [source.model_dump(exclude={"weight"}, exclude_defaults=True) for source in recipe.data.sources]
-    return {"teacher.name": teacher, "data.sources": sources}
+    found: dict[str, object] = {"teacher.name": teacher}
+    for key, sources in (("data.sources", recipe.data.sources), ("data.validation", recipe.data.validation)):
+        if sources:
+            found[key] = [source.model_dump(exclude={"weight"}, exclude_defaults=True) for source in sources]
+    return found
+
+
+def is_complete(recipe: Recipe) -> bool:
+    """Whether the recipe says how to make its cache. Otherwise it relies on one that exists."""
+    return bool(recipe.teacher.name and recipe.data.sources)
 
 
 def wanted(recipe: Recipe) -> dict[str, Any]:
@@ -41,7 +66,7 @@ def wanted(recipe: Recipe) -> dict[str, Any]:
         for section in ("teacher", "data")
         for name, value in roles.cache_settings(getattr(recipe, section), recipe.reading).items()
     }
-    if recipe.teacher.name and recipe.data.sources:
+    if is_complete(recipe):
         settings |= recipe.own_cache_keys()
     else:  # the recipe relies on an existing cache, so only the keys that it sets must match
         settings = {key: value for key, value in settings.items() if recipe.given(key)}
@@ -55,48 +80,57 @@ def wanted(recipe: Recipe) -> dict[str, Any]:
     model, tokenizer = locate.local_model(recipe.teacher), locate.local_tokenizer(recipe.teacher)
     content = {
         "weights": model and locate.weights_fingerprint(model),
-        "tokenizer": tokenizer and locate.tokenizer_fingerprint(tokenizer),
-        "sources": sources_fingerprint(recipe),
+        "tokenizer": tokenizer and locate.tokenizer_fingerprint(tokenizer, with_named_templates=True),
+        "sources": sources_fingerprint(recipe, recipe.data),
+        "validation": sources_fingerprint(recipe, held_out(recipe.data)),
     }
     return {"task": cache_kind(recipe)} | settings | {key: mark for key, mark in content.items() if mark}
 
 
-def differences(recipe: Recipe, want: dict[str, Any], meta: dict[str, Any]) -> list[str]:
-    """One line for each way in which a cache differs from the identity that is wanted."""
-    have, found = meta["identity"], []
+def differences(recipe: Recipe, want: dict[str, Any], meta: dict[str, Any]) -> dict[str, str]:
+    """A line for each key in which a cache differs from the identity that is wanted."""
+    have, found = meta["identity"], {}
+    if is_complete(recipe):  # newer keys are in an identity only if they were set
+        want = want | {key: None for key in have if "." in key and key not in (*want, *OPEN_KEYS)}
     for key, value in want.items():
         if key == "data.max_len" and not recipe.given(key) and have.get(key) == meta.get("context"):
             continue  # the default shrank to fit the teacher
         if have.get(key) == value:
             continue
         if key in CONTENT:
-            found.append(f"{CONTENT[key]}: not the same")
+            found[key] = f"{CONTENT[key]}: not the same"
         else:
-            found.append(f"{key}: {have.get(key)!r} in the cache, {value!r} in the recipe")
+            found[key] = f"{key}: {have.get(key)!r} in the cache, {value!r} in the recipe"
+    if is_complete(recipe) and "validation" in have and not recipe.data.validation:
+        found["validation"] = "data.validation: set in the cache, and not in the recipe"
     for content, key in NAMED_BY.items():
-        if content not in want and not recipe.teacher.cache and meta["names"][key] != names(recipe)[key]:
-            found.append(f"{key}: {meta['names'][key]!r} in the cache, {names(recipe)[key]!r} in the recipe")
+        theirs, ours = meta["names"].get(key), names(recipe).get(key)
+        # A folder that the user named is trusted, but cannot serve a validation set that it never had.
+        is_trusted = recipe.teacher.cache and (content in have or not ours)
+        if content not in want and not is_trusted and theirs != ours:
+            found[content] = f"{key}: {theirs!r} in the cache, {ours!r} in the recipe"
     return found
 
 
 def find_cache(recipe: Recipe, want: dict[str, Any]) -> Path | None:
-    """The folder of a matching cache, finished or not. Raises if `teacher.cache` names one that does not match."""
+    """The folder of a matching cache, finished or not. Raises if `teacher.cache` names one that cannot grow into it."""
     if recipe.teacher.cache:
         folder = Path(recipe.teacher.cache)
         meta = read_meta(folder)
         if not meta:
             return None
-        found = differences(recipe, want, meta) if "identity" in meta else []
-        if found:
+        found = differences(recipe, want, meta) if "identity" in meta else {}
+        if not found and not _is_outdated(meta, want):
+            return folder
+        if not (is_complete(recipe) and found.keys() <= set(VIEW_KEYS)):
             raise UserError(
                 f"the cache in {folder} does not match the recipe:\n  "
-                + "\n  ".join(found)
+                + "\n  ".join(found.values())
                 + "\nChange the recipe, or name another folder in teacher.cache."
             )
-        return folder
     metas = {}
     for folder in sorted(Path(recipe.cache_dir).glob("targets-*")):
-        if meta := read_meta(folder):
+        if (meta := read_meta(folder)) and "identity" in meta and not _is_outdated(meta, want):
             metas[folder] = meta
     matches = [folder for folder, meta in metas.items() if not differences(recipe, want, meta)]
     identities = [metas[folder]["identity"] for folder in matches]
@@ -110,6 +144,11 @@ def find_cache(recipe: Recipe, want: dict[str, Any]) -> Path | None:
     return min(matches, key=_preference, default=None)
 
 
+def _is_outdated(meta: dict[str, Any], want: dict[str, Any]) -> bool:
+    """Whether the cache has wrong targets, and all that is needed to replace it is on this disk."""
+    return "identity" in meta and {"weights", "sources"} <= want.keys() and mixed_lengths(meta)
+
+
 def _preference(folder: Path) -> tuple[bool, float]:
     """Sorts finished caches first, then the oldest, so that a run keeps its cache when another match is added."""
     unfinished = not is_finished(folder)
@@ -117,9 +156,8 @@ def _preference(folder: Path) -> tuple[bool, float]:
     return unfinished, plan.stat().st_mtime if plan.exists() else 0
 
 
-def sources_fingerprint(recipe: Recipe) -> str | None:
+def sources_fingerprint(recipe: Recipe, data: Data) -> str | None:
     """A fingerprint of the sources' content, or None if they are not on this disk."""
-    data = recipe.data
     if not data.sources or not all(map(is_available, data.sources)):
         return None
     if recipe.reading != roles.TEXT:

@@ -61,8 +61,10 @@ def is_sound(folder: Path, name: str, sha256: str) -> bool:
 def damaged_files(folder: Path, meta: dict[str, Any]) -> list[str]:
     checksums = {file["name"]: file["sha256"] for file in meta["files"]} | meta["extras"]
     damaged = [name for name, sha256 in checksums.items() if not is_sound(folder, name, sha256)]
-    if damaged or "checksum" in meta or _has_the_shards_statistics(folder, meta):
+    if damaged or "checksum" in meta:
         return damaged
+    if meta["version"] == 1 and _has_the_shards_statistics(folder, meta):
+        return []
     return [META]
 
 

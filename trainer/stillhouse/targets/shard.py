@@ -1,9 +1,19 @@
-"""One safetensors file of examples with their targets."""
+"""A shard: one safetensors file of token ids and their targets. It never changes, so caches can share it.
 
+It holds only what the teacher determines. An example's text, split and loss weights are in the cache's view.
+"""
+
+import hashlib
 import json
-from functools import cached_property
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from safetensors.torch import save
 from torch import Tensor
@@ -11,8 +21,10 @@ from torch import Tensor
 from stillhouse.corpus.examples import Example
 from stillhouse.errors import UserError
 from stillhouse.models.kernels.packing import first_tokens
-from stillhouse.targets import codec, statistics
+from stillhouse.targets.codec import CODECS, Read
 
+Targets = dict[str, Tensor]  # one example's, by name: [rows, D] if per token, or [D] if per example
+KEY = np.dtype("S16")
 DTYPES = {
     "BF16": torch.bfloat16,
     "F32": torch.float32,
@@ -24,31 +36,64 @@ DTYPES = {
 }
 
 
-def write_shard(path: Path, examples: list[Example], targets: list[Tensor], sizes: list[int], kind: str) -> list[float]:
-    """Writes the file. Returns the sum of the tokens' relative storage errors, and the number of tokens."""
-    y, rows = torch.cat(targets), [len(target) for target in targets]
-    is_first = first_tokens(rows)
-    tensors = codec.encode(y, is_first, kind)
-    stored = codec.decode(lambda name, part: tensors[name][part], slice(None))
-    labels = json.dumps([[example.text, example.kind, example.masked, example.source] for example in examples])
-    weights = [example.weights for example in examples if example.weights is not None]
-    totals = [float(w.sum(dtype=torch.float64)) for w in weights] or rows
-    lengths = [[len(example.ids), count] for example, count in zip(examples, rows, strict=True)]
-    tensors |= statistics.summarise(stored, is_first) | {
-        "ids": torch.cat([example.ids for example in examples]).int(),
-        "bounds": torch.tensor([[0, 0], *lengths]).cumsum(0),  # where each example starts in `ids` and in `y`
-        "index": torch.tensor([sizes, totals], dtype=torch.float64),
-        "labels": torch.frombuffer(bytearray(labels.encode()), dtype=torch.uint8),
+def key_of(example: Example) -> bytes:
+    """A hash of what determines an example's targets: its ids, its mask, and the positions that have a target."""
+    key = hashlib.blake2b(f"{len(example.ids)} {example.masked}".encode(), digest_size=KEY.itemsize)
+    key.update(example.ids.numpy().astype("<i4").tobytes())
+    if example.weights is not None:
+        key.update((example.weights.numpy() != 0).tobytes())
+    return key.digest()
+
+
+def write_shard(path: Path, examples: list[Example], targets: list[Targets], storage: str) -> list[float]:
+    """Writes the file. Returns the sum of the rows' relative storage errors, and the number of rows."""
+    ids = [_without_repeated_end(example.ids) for example in examples]
+    rows = [len(found.get("y", ())) for found in targets]
+    keys = bytearray(b"".join(map(key_of, examples)))
+    tensors = {
+        "keys": torch.frombuffer(keys, dtype=torch.uint8).view(len(examples), -1),
+        "ids": torch.cat(ids).int(),
+        # Where each example starts in `ids`, and in the targets that are per token.
+        "bounds": torch.tensor([[0, 0], *zip(map(len, ids), rows, strict=True)]).cumsum(0),
     }
-    if weights:
-        tensors["weights"] = torch.cat(weights)
-    path.write_bytes(save(tensors))
-    errors = (stored.float() - y.float()).norm(dim=1) / y.float().norm(dim=1).clamp(min=1e-12)
-    return [float(errors.sum()), len(y)]
+    described, errors = {}, []
+    for name, first in targets[0].items():
+        if first.ndim == 2:
+            described[name] = {"per": "token", "codec": storage}
+            y, is_first = torch.cat([found[name] for found in targets]), first_tokens(list(filter(None, rows)))
+        else:
+            described[name] = {"per": "example", "codec": "bf16"}
+            y, is_first = torch.stack([found[name] for found in targets]), torch.zeros(len(targets), dtype=torch.bool)
+        parts, error = _encode(y, is_first, described[name]["codec"])
+        tensors |= {f"{name}.{part}": tensor for part, tensor in parts.items()}
+        errors.append(error)
+    path.write_bytes(save(tensors, {"targets": json.dumps(described)}))
+    return [float(torch.cat(errors).sum()), sum(map(len, errors))]
+
+
+def _encode(y: Tensor, is_first: Tensor, codec: str) -> tuple[dict[str, Tensor], Tensor]:
+    """The tensors that store y, and each row's relative error."""
+    parts = CODECS[codec].encode(y, is_first)
+    stored = CODECS[codec].decode(lambda part, rows: parts[part][rows], slice(None))
+    return parts, (stored.float() - y.float()).norm(dim=1) / y.float().norm(dim=1).clamp(min=1e-12)
+
+
+def _without_repeated_end(ids: Tensor) -> Tensor:
+    """Padding repeats one id hundreds of times, and is stored once."""
+    (others,) = np.nonzero(ids.numpy() != ids.numpy()[-1])
+    return ids[: others[-1] + 2 if len(others) else 1]
+
+
+class Stored(NamedTuple):
+    """Where a tensor lies in the file."""
+
+    start: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
 
 
 class Shard:
-    """Reads rows straight from the file.
+    """Reads rows straight from the file, of either format version.
 
     safetensors would either memory-map it, which keeps every page ever read in memory, or read whole tensors.
     """
@@ -56,34 +101,84 @@ class Shard:
     def __init__(self, path: Path) -> None:
         self.path = path
         with path.open("rb") as file:
-            header_size = int.from_bytes(file.read(8), "little")
-            self._header = json.loads(file.read(header_size))
-            self._start = file.tell()
+            header_size = min(int.from_bytes(file.read(8), "little"), path.stat().st_size)
+            header = json.loads(file.read(header_size))
+        metadata = header.pop("__metadata__", {})
+        self.tensors = {
+            name: Stored(8 + header_size + entry["data_offsets"][0], DTYPES[entry["dtype"]], tuple(entry["shape"]))
+            for name, entry in header.items()
+        }
+        self.targets = json.loads(metadata["targets"]) if "targets" in metadata else self._name_version_1()
+        self._label_starts: np.ndarray | None = None
 
-    def read(self, name: str, rows: slice = slice(None)) -> Tensor:
-        entry = self._header[name]
-        count, *shape = entry["shape"]
-        begin, end = entry["data_offsets"]
+    def _name_version_1(self) -> dict[str, dict[str, str]]:
+        """Version 1 has one target, whose tensors have no prefix."""
+        names = {"y": "values", "scale": "scale", "group": "group", "mean": "mean", "std": "std"}
+        self.tensors |= {f"y.{new}": self.tensors[old] for old, new in names.items() if old in self.tensors}
+        return {"y": {"per": "token", "codec": "int8" if "scale" in self.tensors else "bf16"}}
+
+    def __len__(self) -> int:
+        return self.tensors["bounds"].shape[0] - 1
+
+    @contextmanager
+    def _reading(self) -> Iterator[Read]:
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            yield partial(self._read, descriptor)
+        finally:
+            os.close(descriptor)
+
+    def _read(self, descriptor: int, name: str, rows: slice) -> Tensor:
+        start, dtype, (count, *shape) = self.tensors[name]
         wanted = range(count)[rows]
-        tensor = torch.empty(len(wanted), *shape, dtype=DTYPES[entry["dtype"]])
-        with self.path.open("rb") as file:
-            file.seek(self._start + begin + (end - begin) * wanted.start // max(count, 1))
-            if file.readinto(tensor.view(torch.uint8).numpy().data) != tensor.nbytes:
-                raise UserError(f"{self.path} was cut short while in use; run the same command again")
+        tensor = torch.empty(len(wanted), *shape, dtype=dtype)
+        offset = start + wanted.start * math.prod(shape) * dtype.itemsize
+        if len(wanted) and os.preadv(descriptor, [tensor.view(torch.uint8).numpy().data], offset) != tensor.nbytes:
+            raise UserError(f"{self.path} was cut short while in use; run the same command again")
         return tensor
 
-    @cached_property
-    def _labels(self) -> list[str]:
-        """Each example's labels, kept as JSON until needed, since one string is smaller than a list of four objects."""
-        return list(map(json.dumps, json.loads(self.read("labels").numpy().tobytes())))
+    def read(self, name: str, rows: slice = slice(None)) -> Tensor:
+        with self._reading() as read:
+            return read(name, rows)
 
-    def __getitem__(self, position: int) -> Example:
-        starts, stops = self.read("bounds", slice(position, position + 2)).tolist()
-        tokens, rows = slice(starts[0], stops[0]), slice(starts[1], stops[1])
-        text, kind, masked, source = json.loads(self._labels[position])
-        weights = self.read("weights", tokens) if "weights" in self._header else None
-        y = codec.decode(self.read, rows)
-        return Example(self.read("ids", tokens).long(), source, weights, text, kind, masked, y)
+    def example(self, row: int, with_targets: bool = True) -> tuple[Tensor, Targets]:
+        """An example's ids, less any repeats of the last one, and its targets."""
+        with self._reading() as read:
+            starts, stops = read("bounds", slice(row, row + 2)).tolist()
+            ids = read("ids", slice(starts[0], stops[0])).long()
+            targets = {}
+            for name, kind in self.targets.items() if with_targets else ():
+                if kind["per"] == "token":
+                    targets[name] = self._decode(read, name, slice(starts[1], stops[1]))
+                else:
+                    targets[name] = self._decode(read, name, slice(row, row + 1))[0]
+        return ids, targets
+
+    def _decode(self, read: Read, name: str, rows: slice) -> Tensor:
+        codec = self.targets[name]["codec"]
+        if codec not in CODECS:
+            raise UserError(f"{self.path} is stored as {codec}, which we cannot read; upgrade stillhouse")
+        return CODECS[codec].decode(lambda part, some: read(f"{name}.{part}", some), rows)
+
+    def keys(self) -> np.ndarray:
+        if "keys" in self.tensors:
+            return self.read("keys").numpy().view(KEY)[:, 0]
+        return np.array([key_of(self.labelled(row, with_targets=False)) for row in range(len(self))], KEY)
+
+    def labelled(self, row: int, with_targets: bool = True) -> Example:
+        """A whole example from a shard of version 1, which also holds what is now in the view."""
+        if self._label_starts is None:  # the labels are one JSON list, whose items are parted by a comma and a space
+            labels = json.loads(self.read("labels").numpy().tobytes())
+            self._label_starts = np.cumsum([1, *(len(json.dumps(label)) + 2 for label in labels)])
+        start, following = self._label_starts[row : row + 2].tolist()
+        with self._reading() as read:
+            text, kind, masked, source = json.loads(read("labels", slice(start, following - 2)).numpy().tobytes())
+            weights = None
+            if "weights" in self.tensors:
+                weights = read("weights", slice(*read("bounds", slice(row, row + 2))[:, 0].tolist()))
+        ids, targets = self.example(row, with_targets)
+        return Example(ids, source, weights, text, kind, masked, targets.get("y"))
 
     def summary(self) -> dict[str, Tensor]:
+        """The statistics that a shard of version 1 holds."""
         return {name: self.read(name) for name in ("norms", "sums")}

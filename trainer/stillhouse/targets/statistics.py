@@ -1,5 +1,6 @@
-"""Norm percentiles and channel statistics of a cache, gathered shard by shard."""
+"""Norm percentiles and channel statistics of a cache, gathered part by part."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -7,8 +8,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stillhouse.corpus.examples import Example, Examples, Sample, iterate
+from stillhouse.corpus.prompts import batched
+from stillhouse.models.kernels.packing import first_tokens
+
 PERCENTILES = (1, 10, 50, 90, 99)
 MOST_NORMS = 2**22
+SAMPLE_TOKENS = 2**20
+CHUNK_EXAMPLES = 64
+
+
+def of_examples(examples: Examples, tokens: int) -> dict[str, Any]:
+    """The statistics of a split with so many tokens. Beyond a million, they come from an evenly spaced sample."""
+    sample = Sample(examples, math.ceil(len(examples) * SAMPLE_TOKENS / tokens))
+    return combine(map(_summarise_examples, batched(iterate(sample), CHUNK_EXAMPLES)), 0)
+
+
+def _summarise_examples(examples: list[Example]) -> dict[str, Tensor]:
+    targets = [example.y for example in examples if example.y is not None]
+    return summarise(torch.cat(targets), first_tokens(list(map(len, targets))))
 
 
 def summarise(y: Tensor, is_first: Tensor) -> dict[str, Tensor]:
@@ -25,7 +43,7 @@ def summarise(y: Tensor, is_first: Tensor) -> dict[str, Tensor]:
 
 
 def combine(summaries: Iterable[dict[str, Tensor]], tokens: int) -> dict[str, Any]:
-    """Merges the shards' summaries into the statistics of meta.json.
+    """Merges summaries into the statistics of meta.json.
 
     Percentiles are exact up to four million tokens. Beyond that they come from an evenly spaced sample.
     """

@@ -5,7 +5,7 @@ from __future__ import annotations
 import tempfile
 from collections import Counter
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
@@ -26,13 +26,13 @@ from stillhouse.models import causal, isolation, loading, locate, tower
 from stillhouse.models.kernels import attention
 from stillhouse.models.kernels.head import Head
 from stillhouse.recipe import schema
+from stillhouse.targets.shard import Targets
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 RESIDENT_BATCH_TOKENS, OFFLOADED_BATCH_TOKENS = 2048, 16384
 WEIGHTS_SHARE = 0.7  # of free memory; the rest is for activations
-TOLERANCE = {"fp32": 1e-3, "bf16": 3e-2, "fp16": 3e-2}
 
 
 @dataclass
@@ -41,6 +41,27 @@ class Batching:
     size: int | None
     tight: bool  # whether padding is kept small, at the price of more batches
     packed: bool = False
+    boundary: int | None = None  # examples of more tokens than this never share a batch with the others
+
+    def groups(self, inputs: list[Tensor]) -> list[list[int]]:
+        """The indices of each batch."""
+        sides: dict[bool, list[int]] = {}
+        for i, ids in enumerate(inputs):
+            sides.setdefault(self.boundary is not None and len(ids) > self.boundary, []).append(i)
+        tight = self.tight and not self.packed
+        return [
+            [side[i] for i in group]
+            for side in sides.values()
+            for group in group_by_length([len(inputs[i]) for i in side], self.tokens, self.size, tight)
+        ]
+
+
+def length_boundary(config: dict[str, Any]) -> int | None:
+    """The length beyond which LongRoPE, as in Phi-3, switches a whole batch to other frequencies."""
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    if rope.get("rope_type") != "longrope":
+        return None
+    return rope.get("original_max_position_embeddings") or config.get("original_max_position_embeddings")
 
 
 class Teacher:
@@ -120,32 +141,36 @@ class Teacher:
 
     def batching(self) -> Batching:
         tokens = self.spec.batch_tokens or (OFFLOADED_BATCH_TOKENS if self.offloaded else RESIDENT_BATCH_TOKENS)
-        return Batching(tokens, self.spec.batch_size, tight=not self.offloaded)
+        boundary = length_boundary(self.config.get_text_config().to_dict())
+        return Batching(tokens, self.spec.batch_size, tight=not self.offloaded, boundary=boundary)
 
-    def targets(self, examples: list[Example], batching: Batching) -> list[Tensor]:
-        lengths = [len(example.ids) for example in examples]
-        tight = batching.tight and not batching.packed
-        groups = group_by_length(lengths, batching.tokens, batching.size, tight)
-        found = self._run([[examples[i] for i in group] for group in groups], batching.packed)
+    def inputs(self, example: Example) -> Tensor:
+        """The ids that the model reads. An example's last token predicts nothing."""
+        return example.ids[:-1] if self.logits else example.ids
+
+    def targets(self, examples: list[Example], batching: Batching) -> list[Targets]:
+        groups = batching.groups(list(map(self.inputs, examples)))
+        found = self.run([[examples[i] for i in group] for group in groups], batching.packed)
         by_index = dict(zip(chain(*groups), chain(*found), strict=True))
         return [by_index[i] for i in range(len(examples))]
 
-    def _run(self, batches: list[list[Example]], packed: bool = False) -> list[list[Tensor]]:
+    def run(self, batches: list[list[Example]], packed: bool = False) -> list[list[Targets]]:
         """Each batch's targets. Those that overflow fp16 are redone last, so that the model is swapped only once."""
         results = [self._within_memory(self.precision, batch, packed) for batch in batches]
         for number, batch in enumerate(batches):
-            if self.precision == "fp16" and not all(target.isfinite().all() for target in results[number]):
+            if self.precision == "fp16" and not _are_finite(results[number]):
                 self.events["batches redone in fp32 after overflowing"] += 1
                 results[number] = self._within_memory("fp32", batch, packed)
-        for example, target in zip(chain(*batches), chain(*results), strict=True):
-            if not target.bfloat16().isfinite().all():
+        for batch, found in zip(batches, results, strict=True):
+            if not _are_finite(found):
+                source = next(e.source for e, targets in zip(batch, found, strict=True) if not _are_finite([targets]))
                 raise Failure(
-                    f"{example.source}: the teacher gives NaN or inf for this example, "
+                    f"{source}: the teacher gives NaN or inf for this example, "
                     "so its shard was not stored; check the teacher's weights"
                 )
         return results
 
-    def _within_memory(self, precision: str, batch: list[Example], packed: bool) -> list[Tensor]:
+    def _within_memory(self, precision: str, batch: list[Example], packed: bool) -> list[Targets]:
         """The batch's targets. A batch that runs out of memory is halved and tried again."""
         try:
             return self._forward(self._in(precision), batch, packed)
@@ -160,25 +185,26 @@ class Teacher:
         return [target for half in halves for target in self._within_memory(precision, half, packed)]
 
     @torch.no_grad()
-    def _forward(self, model: PreTrainedModel, batch: list[Example], packed: bool) -> list[Tensor]:
-        ids = [example.ids[:-1] if self.logits else example.ids for example in batch]
-        masked = [example.masked for example in batch]
+    def _forward(self, model: PreTrainedModel, batch: list[Example], packed: bool) -> list[Targets]:
+        ids, masked = list(map(self.inputs, batch)), [example.masked for example in batch]
         lengths = list(map(len, ids))
         packed = packed and not any(masked)
         with attention.using_attention(model, attention.NAME) if packed else nullcontext():
             if self.logits:
                 rows = causal.hidden_states(model, ids, packed, self.device).cpu().split(lengths)
-                return [row[example.trained] for row, example in zip(rows, batch, strict=True)]
+                return [{"y": row[example.trained]} for row, example in zip(rows, batch, strict=True)]
             if packed:
-                states = tower.packed_states(model, ids, self.spec.layers, self.device).cpu()
-                return list(states.split(lengths))
-            return [y.cpu() for y in tower.layer_states(model, ids, masked, self.spec.layers, self.device)]
+                states = list(tower.packed_states(model, ids, self.spec.layers, self.device).cpu().split(lengths))
+            else:
+                states = [y.cpu() for y in tower.layer_states(model, ids, masked, self.spec.layers, self.device)]
+        return [{"y": y if e.weights is None else y[e.positions]} for y, e in zip(states, batch, strict=True)]
+
+    def _probe_example(self, ids: Tensor) -> Example:
+        return Example(ids, "a start-up check", torch.ones(len(ids)) if self.logits else None)
 
     def _probe(self, batches: list[list[Tensor]], packed: bool = False) -> list[list[Tensor]]:
-        def example(ids: Tensor) -> Example:
-            return Example(ids, "a start-up check", torch.ones(len(ids)) if self.logits else None)
-
-        return self._run([list(map(example, documents)) for documents in batches], packed)
+        found = self.run([list(map(self._probe_example, documents)) for documents in batches], packed)
+        return [[targets["y"] for targets in batch] for batch in found]
 
     @cached_property
     def is_causal(self) -> bool:
@@ -187,34 +213,9 @@ class Teacher:
         (before,), (after,) = self._probe([[ids], [other_tail]])
         return torch.allclose(before[0], after[0], rtol=1e-4, atol=1e-6)
 
-    def _can_pack(self) -> bool:
-        return self.is_causal and not isolation.obstacle_to_packing(self.config, partial(self._probe, packed=True))
-
-    def self_check(self, examples: list[Example]) -> tuple[Batching, float | None]:
-        """Finds the fastest batching whose targets match those of examples run one at a time.
-
-        Also returns the largest difference as a fraction of the mean norm, or None if the batch size is already 1.
-        """
-        batching = self.batching()
-        if batching.size == 1:
-            return batching, None
-        by_length = sorted(examples, key=lambda example: len(example.ids))
-        count = min(max(batching.tokens // len(by_length[-1].ids), 2), 8, len(by_length))
-        evenly_spaced = torch.linspace(0, len(by_length) - 1, count).round().long().tolist()
-        sample = [by_length[i] for i in evenly_spaced]
-        alone = torch.cat([target for (target,) in self._run([[example] for example in sample])]).float()
-        packing_options = (True, False) if self._can_pack() else (False,)
-        for packed in packing_options:
-            together = torch.cat(self._run([sample], packed)[0]).float()
-            difference = float((together - alone).abs().max() / alone.norm(dim=1).mean())
-            console.say(
-                f"Self-check: {'packed' if packed else 'padded'} batches differ from single prompts by "
-                f"{difference:.4%} of the mean norm"
-            )
-            if difference <= TOLERANCE[self.precision]:
-                return replace(batching, packed=packed), difference
-        console.warn(f"that is over {TOLERANCE[self.precision]:.1%}, so the teacher reads one prompt at a time")
-        return replace(batching, size=1), difference
+    def can_pack(self, row_tokens: int) -> bool:
+        run_packed = partial(self._probe, packed=True)
+        return self.is_causal and not isolation.obstacle_to_packing(self.config, run_packed, row_tokens)
 
     def describe(self) -> dict[str, Any]:
         """What the student and the export need to know of this model."""
@@ -239,3 +240,9 @@ class Teacher:
             return x.cpu().bfloat16() if is_exact else x.cpu()
 
         return head.apply(for_storage)
+
+
+def _are_finite(batch: list[Targets]) -> bool:
+    """Also once rounded to bf16, in which they are stored."""
+    values = [target.flatten() for targets in batch for target in targets.values()]
+    return bool(torch.cat(values).bfloat16().isfinite().all())

@@ -63,6 +63,7 @@ class Task(ABC):
     Recipe: ClassVar[type[schema.Recipe]] = schema.Recipe  # the task's keys, defaults and kind of data
     metric_names: tuple[str, ...] = ("loss",)  # of the columns of `Output.metrics` in a validation
     higher_is_better: ClassVar[tuple[str, ...]] = ()  # of the validation's metrics
+    fits_its_start: ClassVar[bool] = False  # whether `initialise` reads the training examples
 
     corpus: Corpus
     validation_set: Examples  # a run may replace it with a sample of itself

@@ -1,6 +1,6 @@
 """A spool holds one source's tokens on disk. It grows on demand, and a killed job continues where it stopped."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Container, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain, islice
 from pathlib import Path
@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from stillhouse import ownership, storage
+from stillhouse.corpus.held_out import documents
 from stillhouse.corpus.readers.records import Reader, Record, only_text
 from stillhouse.corpus.store import map_file
 from stillhouse.corpus.text.documents import DocumentEncoder
@@ -34,8 +35,16 @@ class Spool:
     """
 
     def __init__(
-        self, folder: Path, reader: Reader, index: int, encoder: DocumentEncoder, dtype: str, vocabulary: int
+        self,
+        folder: Path,
+        reader: Reader,
+        index: int,
+        encoder: DocumentEncoder,
+        dtype: str,
+        vocabulary: int,
+        held_out: Container[int] = (),
     ) -> None:
+        """`held_out` has the beginnings of the documents that are left out, as `held_out.documents` hashes them."""
         self.reader, self.encoder, self.dtype, self.vocabulary = reader, encoder, np.dtype(dtype), vocabulary
         self.ids_path = folder / f"{index}.ids"
         self.ends_path = folder / f"{index}.ends"
@@ -50,7 +59,14 @@ class Spool:
             ownership.cut_back(path, size)
         self._texts = read_texts(reader, index)
         self._pool = ThreadPoolExecutor(2)
-        self._encoded = self._encode_ahead(islice(self._texts, self.records, None))
+        self._encoded = self._encode_ahead(islice(self._kept(held_out), self.records, None))
+
+    def _kept(self, held_out: Container[int]) -> Iterator[tuple[Record, str]]:
+        for record, text, mark in documents(self._texts):
+            if mark not in held_out:
+                yield record, text
+            elif not record.before:
+                self.reader.counts["training documents dropped, as data.validation has them"] += 1
 
     def _encode_ahead(self, texts: Iterator[tuple[Record, str]]) -> Iterator[tuple[Batch, list[list[int]]]]:
         """Reads the next batch while the tokenizer's threads work on this one."""

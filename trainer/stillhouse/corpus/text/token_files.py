@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import ExitStack, closing
 from itertools import chain, pairwise
 from pathlib import Path
@@ -13,12 +13,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from stillhouse import console, storage
-from stillhouse.corpus.readers.files import is_streamed
+from stillhouse.corpus.held_out import documents, held_out
 from stillhouse.corpus.readers.records import Reader
 from stillhouse.corpus.text.documents import DocumentEncoder
 from stillhouse.corpus.text.mixing import Mixer, runs
-from stillhouse.corpus.text.spool import Spool
-from stillhouse.errors import UserError
+from stillhouse.corpus.text.spool import Spool, read_texts
 from stillhouse.recipe import roles
 from stillhouse.recipe.data import Data
 
@@ -38,14 +37,15 @@ def prepare_token_files(
     cache_dir: Path, reader: Reader, data: Data, tokenizer: PreTrainedTokenizerFast, tokenizer_mark: str
 ) -> Path:
     """Writes the token files, unless they are cached, and returns their folder."""
-    if not data.train_tokens and any(is_streamed(source) and not Path(source.path).exists() for source in data.sources):
-        raise UserError("a hub data set is streamed and may be endless; set data.train_tokens")
     identity = roles.cache_settings(data, roles.TOKEN_FILES)
     identity |= {
         "sources": reader.fingerprint(),
         "weights": [s.weight for s in data.sources],
         "tokenizer": tokenizer_mark,
     }
+    val_reader = Reader(held_out(data), documents=True)
+    if data.validation:
+        identity["validation"] = val_reader.fingerprint()
     mark = storage.fingerprint([VERSION, identity])
     folder = cache_dir / f"text-{mark}"
     spool_folder = cache_dir / f".text-{mark}.spool"
@@ -53,7 +53,10 @@ def prepare_token_files(
         if missing:
             spool_folder.mkdir(exist_ok=True)
             with storage.atomic(folder, folder=True) as draft:
-                meta = _write(draft, spool_folder, reader, data, tokenizer)
+                if data.validation:
+                    meta = _write_with_validation(draft, spool_folder, reader, val_reader, data, tokenizer)
+                else:
+                    meta = _write(draft, spool_folder, reader, data, tokenizer)
                 reader.require_unchanged()
                 tokenizer.save_pretrained(draft / "tokenizer")
                 meta |= {"tokenizer": tokenizer_mark, "vocab_size": len(tokenizer), "dtype": id_type(len(tokenizer))}
@@ -67,14 +70,35 @@ def prepare_token_files(
     return folder
 
 
+def _write_with_validation(
+    folder: Path, spool_folder: Path, reader: Reader, val_reader: Reader, data: Data, tokenizer: PreTrainedTokenizerFast
+) -> dict[str, object]:
+    """val.bin is all of `data.validation`, and train.bin has none of its documents."""
+    val_spools = spool_folder / ".validation.spool"
+    val_spools.mkdir(exist_ok=True)
+    val = _write(folder, val_spools, val_reader, held_out(data), tokenizer)
+    tokens = (folder / "train.bin").rename(folder / "validation.bin")
+    sources = range(len(data.validation))
+    marks = {mark for i in sources for _, text, mark in documents(read_texts(val_reader, i)) if text.strip()}
+    val_reader.require_unchanged()
+    meta = _write(folder, spool_folder, reader, data.model_copy(update={"val_tokens": 0}), tokenizer, marks)
+    tokens.replace(folder / "val.bin")
+    return meta | {"val_tokens": val["train_tokens"]}
+
+
 def _write(
-    folder: Path, spool_folder: Path, reader: Reader, data: Data, tokenizer: PreTrainedTokenizerFast
+    folder: Path,
+    spool_folder: Path,
+    reader: Reader,
+    data: Data,
+    tokenizer: PreTrainedTokenizerFast,
+    left_out: Container[int] = (),
 ) -> dict[str, object]:
     """Writes train.bin and val.bin, and returns their counts for meta.json."""
     encoder, dtype = DocumentEncoder(tokenizer), id_type(len(tokenizer))
     with ExitStack() as stack:
         spools = [
-            stack.enter_context(closing(Spool(spool_folder, reader, i, encoder, dtype, len(tokenizer))))
+            stack.enter_context(closing(Spool(spool_folder, reader, i, encoder, dtype, len(tokenizer), left_out)))
             for i in range(len(data.sources))
         ]
         budget = data.train_tokens and data.train_tokens + (data.val_tokens or 0)

@@ -51,6 +51,7 @@ LINEAR_LR_SCALE = 0.1
 class DistillHidden(Task):
     Recipe = DistillHiddenRecipe
     higher_is_better = ("r2", "cosine", "centred_cosine", "first_cosine")
+    fits_its_start = True
 
     recipe: DistillHiddenRecipe
     module: EncoderLoss

@@ -1,0 +1,44 @@
+"""What a cache is to hold."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from stillhouse.corpus.examples import Corpus, Sample, iterate
+from stillhouse.targets.reuse import Donor
+from stillhouse.targets.teacher import Teacher
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
+
+@dataclass
+class CacheJob:
+    corpus: Corpus
+    header: dict[str, Any]  # fingerprint, identity and whatever else goes into meta.json unchanged
+    load_teacher: Callable[[], Teacher]
+    donors: list[Donor]
+    width: int
+    storage: str
+    shard_size: int | None = None
+    tokenizer: PreTrainedTokenizerFast | None = None
+    label: str = "teacher"
+
+    def bytes_needed(self, rows: dict[str, np.ndarray]) -> int:
+        """The disk space for these rows of each split."""
+        tokens = sum(self.corpus.splits[split].size(row) for split in rows for row in rows[split])
+        return int(tokens * bytes_per_token(self.corpus, self.width, self.storage))
+
+
+def bytes_per_token(corpus: Corpus | None, width: int, kind: str) -> float:
+    """Estimates the disk space per token. A sample tells what share of tokens gets a target; with no corpus, all do."""
+    stored = 1.0
+    if corpus:
+        sample = list(iterate(Sample(corpus.splits["train"], 64)))
+        stored = sum(len(example.positions) for example in sample) / sum(len(example.ids) for example in sample)
+    value_bytes = 1 if kind == "int8" else 2
+    return stored * (width * value_bytes + 24)

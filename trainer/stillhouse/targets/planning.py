@@ -1,0 +1,160 @@
+"""Planning a cache: which shards it reuses, and how the teacher computes the rest.
+
+The first job to arrive writes plan.json. All ranks and later jobs follow it, and so cut the same shards.
+"""
+
+import itertools
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.torch import save_file
+
+from stillhouse import console, ownership, storage
+from stillhouse.errors import UserError
+from stillhouse.targets import receipts
+from stillhouse.targets.cache import VERSION
+from stillhouse.targets.job import CacheJob
+from stillhouse.targets.meta import META, PLAN, is_sound, read_checked, read_meta, write_checked
+from stillhouse.targets.receipts import Receipt
+from stillhouse.targets.reuse import Donor, Needed, useful_shards
+from stillhouse.targets.self_check import choose_batching
+from stillhouse.targets.view import INDEX, LABELS
+
+Plan = dict[str, Any]
+SHARD_EXAMPLES, SHARD_TOKENS = 512, 2**15
+HEAD = "head.safetensors"
+PARTS = (PLAN, META, INDEX, LABELS, HEAD, "tokenizer", "receipts", "*_[0-9][0-9][0-9][0-9][0-9].safetensors")
+
+
+@dataclass(frozen=True)
+class NewShard:
+    name: str
+    split: str
+    rows: np.ndarray  # in that split
+
+
+def open_plan(folder: Path, job: CacheJob, needed: Needed) -> Plan:
+    """Reads or writes the plan, and puts all that it reuses into the folder. The caller holds the plan's lock."""
+    plan = read_checked(folder / PLAN) or read_meta(folder) or {}
+    if "identity" not in plan:
+        # The plan is the first file that we write, so without it nothing here is known to be ours.
+        taken = [path for pattern in PARTS for path in sorted(folder.glob(pattern))]
+        if taken and not folder.name.endswith(job.header["fingerprint"]):  # a folder that we named is ours
+            raise ownership.refuse(taken[0], "move it, or name an empty folder in teacher.cache")
+        plan = {}
+    elif plan["fingerprint"] != job.header["fingerprint"]:
+        raise UserError(f"another job has just begun a different cache in {folder}; give each its own teacher.cache")
+    else:
+        storage.check_version(plan, VERSION, folder)
+
+    # A cache of version 1, or one that has lost a reused shard for good, is planned again around the shards it has.
+    if plan.get("version") != VERSION or not _link_reused(folder, plan["reused"], job.donors):
+        plan = _new_plan(folder, job, needed, plan)
+        _write_with_extras(folder, job, plan)
+        if not _link_reused(folder, plan["reused"], job.donors):
+            raise UserError(f"a cache that {folder} reuses has just changed; run the command again")
+    elif not all(is_sound(folder, name, sha256) for name, sha256 in _own_extras(plan).items()):
+        _write_with_extras(folder, job, plan)
+    return plan | {"extras": _own_extras(plan)}
+
+
+def _own_extras(plan: Plan) -> dict[str, str]:
+    """meta.json stands in for a lost plan, and also lists the view."""
+    return {name: sha256 for name, sha256 in plan["extras"].items() if name not in (INDEX, LABELS)}
+
+
+def new_shards(plan: Plan, missing: dict[str, np.ndarray]) -> list[NewShard]:
+    taken, size, shards = {receipt["name"] for receipt in plan["reused"]}, plan["shard_size"], []
+    for split, rows in missing.items():
+        prefix = "shard" if split == "train" else split
+        names = (name for n in itertools.count() if (name := f"{prefix}_{n:05d}.safetensors") not in taken)
+        shards += [NewShard(next(names), split, rows[start : start + size]) for start in range(0, len(rows), size)]
+    return shards
+
+
+def require_disk(folder: Path, needed: int) -> None:
+    if needed > (free := storage.free_bytes(folder)):
+        raise UserError(
+            f"{folder} needs {console.size(needed)} more, and its disk has {console.size(free)} free; "
+            "free some, move cache_dir, or set teacher.storage=int8 or data.limit"
+        )
+
+
+def _new_plan(folder: Path, job: CacheJob, needed: Needed, earlier: Plan) -> Plan:
+    donors = [Donor(folder, earlier), *job.donors]
+    found = list(useful_shards(donors, needed))
+    own_names = {receipt["name"] for home, receipt in found if home == folder}
+    names = (name for n in itertools.count() if (name := f"reused_{n:05d}.safetensors") not in own_names)
+    reused = [receipt | {"name": receipt["name"] if home == folder else next(names)} for home, receipt in found]
+    missing = needed.missing(home / receipt["name"] for home, receipt in found)
+    require_disk(folder, job.bytes_needed(missing))
+
+    known = next((donor.meta for donor in donors if "teacher" in donor.meta), None)
+    if known and not any(map(len, missing.values())):
+        of_teacher = {key: known[key] for key in ("teacher", "self_check", "batching")}
+    else:
+        teacher = job.load_teacher()
+        batching, difference = choose_batching(teacher, job.corpus, missing)
+        of_teacher = {"teacher": teacher.describe(), "self_check": difference, "batching": asdict(batching)}
+    by_tokens = max(SHARD_TOKENS * len(job.corpus.splits["train"]) // job.corpus.train_tokens, 1)
+    size = job.shard_size or min(SHARD_EXAMPLES, by_tokens)
+    return {"version": VERSION, **job.header, **of_teacher, "shard_size": size, "reused": reused}
+
+
+def _link_reused(folder: Path, reused: list[Receipt], donors: list[Donor]) -> bool:
+    """Links each reused shard that the folder lacks. Returns whether all are there."""
+    lacking = [receipt for receipt in reused if not is_sound(folder, receipt["name"], receipt["sha256"])]
+    copies: dict[str, list[Path]] = {receipt["sha256"]: [] for receipt in lacking}
+    for donor in donors if lacking else ():
+        for receipt in receipts.listed_shards(donor.folder, donor.meta):
+            copies.get(receipt["sha256"], []).append(donor.folder / receipt["name"])
+    for receipt in lacking:
+        sha256 = receipt["sha256"]
+        original = next((path for path in copies[sha256] if is_sound(path.parent, path.name, sha256)), None)
+        if not original:
+            return False
+        with receipts.writing_shard(folder, receipt) as draft:
+            storage.share(original, draft)
+    return True
+
+
+def _write_with_extras(folder: Path, job: CacheJob, plan: Plan) -> None:
+    """Writes the plan, and then the tokenizer and the head that it lists."""
+    with storage.drafting(folder / "extras", folder=True) as draft:
+        if job.tokenizer:
+            job.tokenizer.save_pretrained(draft / "tokenizer")
+        if plan["identity"]["task"] == "distill_logits":
+            plan["head"] = _store_head(draft / HEAD, job, [Donor(folder, plan), *job.donors])
+        files = sorted(file for file in draft.rglob("*") if file.is_file())
+        plan["extras"] = {str(file.relative_to(draft)): storage.read_digest(file) for file in files}
+        written = read_checked(folder / PLAN) or {}
+        if any(written.get(key) != value for key, value in plan.items()):
+            receipts.set_aside(folder, PLAN)
+            write_checked(folder / PLAN, plan)
+        for name, sha256 in plan["extras"].items():
+            if original := _sound_copy(name, job.donors, sha256):
+                (draft / name).unlink()
+                storage.share(original.folder / name, draft / name)
+            receipts.put(draft / name, folder, name, sha256)
+
+
+def _sound_copy(name: str, donors: list[Donor], sha256: str | None = None) -> Donor | None:
+    """A donor whose file of this name is sound, and has `sha256` if that is given."""
+    for donor in donors:
+        listed = donor.meta.get("extras", {}).get(name)
+        if listed and sha256 in (None, listed) and is_sound(donor.folder, name, listed):
+            return donor
+    return None
+
+
+def _store_head(path: Path, job: CacheJob, donors: list[Donor]) -> dict[str, float | None]:
+    """Returns the head's settings."""
+    if donor := _sound_copy(HEAD, donors):
+        storage.share(donor.folder / HEAD, path)
+        return donor.meta["head"]
+    head = job.load_teacher().head()
+    tensors = {"weight": head.weight} if head.bias is None else {"weight": head.weight, "bias": head.bias}
+    save_file(tensors, path)
+    return {"scale": head.scale, "softcap": head.softcap}

@@ -1,0 +1,67 @@
+"""The files of a cache that is being written. A shard counts once a receipt with its checksum stands beside it."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from stillhouse import storage
+from stillhouse.targets.meta import is_sound
+
+Receipt = dict[str, Any]  # a shard's `name`, `examples` and `sha256`, and how computing it went
+
+
+def set_aside(folder: Path, name: str) -> None:
+    """Moves a file that must be rewritten into `damaged/`. It may not be ours, so it is never deleted."""
+    if os.path.lexists(folder / name):
+        storage.set_aside(folder / name, folder / "damaged" / name)
+
+
+def put(draft: Path, folder: Path, name: str, sha256: str) -> None:
+    """Makes `draft` the file `name`. A killed job may have left the same bytes there, and then they stay."""
+    if not is_sound(folder, name, sha256):
+        set_aside(folder, name)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        storage.commit(draft, folder / name)
+
+
+@contextmanager
+def writing_shard(folder: Path, receipt: Receipt) -> Iterator[Path]:
+    """Yields the shard's draft. The block may add to the receipt, which gets a `sha256` unless it has one."""
+    with storage.drafting(folder / receipt["name"]) as draft:
+        yield draft
+        if "sha256" not in receipt:
+            receipt["sha256"] = storage.read_digest(draft)
+        # The receipt is written first, so that even after a kill every shard has one to prove that it is ours.
+        name = receipt_name(receipt["name"])
+        with storage.drafting(folder / name) as file:
+            file.write_text(storage.json_text(receipt))
+            put(file, folder, name, storage.read_digest(file))
+        put(draft, folder, receipt["name"], receipt["sha256"])
+
+
+def receipt_name(shard: str) -> str:
+    return f"receipts/{shard.partition('.')[0]}.json"
+
+
+def _read(path: Path) -> Receipt | None:
+    with suppress(OSError, ValueError, TypeError):
+        receipt = json.loads(path.read_bytes())
+        if {"name", "examples", "sha256"} <= set(receipt):
+            return receipt
+    return None
+
+
+def sound_receipt(folder: Path, shard: str) -> Receipt | None:
+    """The shard's receipt, or None unless the shard still matches it."""
+    receipt = _read(folder / receipt_name(shard))
+    return receipt if receipt and receipt["name"] == shard and is_sound(folder, shard, receipt["sha256"]) else None
+
+
+def listed_shards(folder: Path, meta: dict[str, Any]) -> list[Receipt]:
+    """The shards that a cache has written so far. Whether they are still sound is not checked."""
+    receipts = filter(None, map(_read, sorted(folder.glob("receipts/*.json"))))
+    by_name = {receipt["name"]: receipt for receipt in (*meta.get("files", ()), *receipts)}
+    return [receipt for name, receipt in by_name.items() if Path(str(name)).name == name]
