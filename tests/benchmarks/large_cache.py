@@ -1,4 +1,4 @@
-"""A large cache from a tiny teacher: a random read by the number of shards, and a first run by the number of prompts."""
+"""A large cache from a tiny teacher: a random read by the count of shards, and a run by the count of prompts."""
 
 import argparse
 import random
