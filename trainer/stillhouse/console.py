@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import shlex
 import sys
 import time
@@ -16,6 +17,9 @@ from rich.table import Table
 from rich.text import Text
 
 PLAIN_LINE_SECONDS = 15
+# What a terminal would obey or cannot encode: control codes but for tab and newline, the codes that reverse the
+# direction of text, and lone surrogates.
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 terminal = Console(highlight=False, markup=False, emoji=False, width=None if sys.stdout.isatty() else 200)
 
@@ -48,9 +52,22 @@ def silenced() -> Iterator[None]:
         terminal.quiet = before
 
 
+def printable(text: str) -> str:
+    """Spells out control characters, as Python writes them. Any message may quote the user's data."""
+    return CONTROL.sub(lambda found: found.group().encode("unicode_escape").decode(), text)
+
+
+def _printable_text(text: Text) -> Text:
+    result = Text(style=text.style)
+    for segment in text.render(terminal):
+        result.append(printable(segment.text), segment.style)
+    return result
+
+
 def say(message: str | Text = "", style: str | None = None) -> None:
     if is_main():
-        terminal.print(message, style=style, soft_wrap=True)
+        shown = _printable_text(message) if isinstance(message, Text) else printable(str(message))
+        terminal.print(shown, style=style, soft_wrap=True)
 
 
 def warn(message: str) -> None:
@@ -70,9 +87,9 @@ def size(n_bytes: float) -> str:
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     grid = Table(box=None, header_style="bold", pad_edge=False)
     for name in header:
-        grid.add_column(name, overflow="fold")
+        grid.add_column(printable(name), overflow="fold")
     for row in rows:
-        grid.add_row(*map(number, row))
+        grid.add_row(*(printable(number(cell)) for cell in row))
     if is_main():
         terminal.print(grid)
 
@@ -81,10 +98,14 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
 def progress(label: str, total: int | None, done: int = 0) -> Iterator[Callable[..., None]]:
     """Yields `update(done, note="")`, which draws a bar on a terminal and prints a line now and then elsewhere."""
     if is_main() and terminal.is_terminal:
-        columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TextColumn("{task.fields[note]}"))
+        columns = (
+            *Progress.get_default_columns(),
+            MofNCompleteColumn(),
+            TextColumn("{task.fields[note]}", markup=False),
+        )
         with Progress(*columns, console=terminal, speed_estimate_period=600) as bar:
-            task = bar.add_task(label, total=total, completed=done, note="")
-            yield lambda now, note="": bar.update(task, completed=now, note=note)
+            task = bar.add_task(printable(label), total=total, completed=done, note="")
+            yield lambda now, note="": bar.update(task, completed=now, note=printable(note))
         return
 
     started = printed = time.monotonic()

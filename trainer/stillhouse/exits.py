@@ -49,7 +49,7 @@ def _leave(message: str, status: int) -> NoReturn:
     stream = sys.stdout if console.under_launcher() and "LOCAL_RANK" not in os.environ else sys.stderr
     with suppress(OSError):
         sys.stdout.flush()
-        print(message, file=stream, flush=True)
+        print(console.printable(message), file=stream, flush=True)
     if "LOCAL_RANK" in os.environ:
         os._exit(status)  # an orderly exit would wait for ranks that are waiting for this one
     sys.exit(status)
