@@ -4,6 +4,7 @@ import copy
 import re
 from collections.abc import Sequence
 from difflib import get_close_matches
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -13,31 +14,16 @@ from pydantic import ValidationError
 from stillhouse.errors import UserError
 from stillhouse.recipe import roles
 from stillhouse.recipe.schema import Recipe
+from stillhouse.recipe.text_fields import member_type
+from stillhouse.recipe.yaml_text import MAX_DEPTH, read_override, read_yaml
 
 EXCLUSIVE = {"train.steps": "epochs", "train.epochs": "steps"}
 
 
-class Loader(yaml.SafeLoader):
-    """Reads `3e-4` as a number, and refuses a repeated key instead of dropping its first value."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = []
-        for name, _ in node.value:
-            if name.value in seen:
-                raise yaml.MarkedYAMLError(problem=f"the key {name.value} appears twice", problem_mark=name.start_mark)
-            seen.append(name.value)
-        return super().construct_mapping(node, deep)
-
-
-Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d[\d_]*\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
-)
-
-
-def with_overrides(tree: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+def with_overrides(tree: dict[str, Any], overrides: Sequence[str], schema: type[Recipe] = Recipe) -> dict[str, Any]:
     tree = copy.deepcopy(tree)
     for override in overrides:
-        _apply(tree, override)
+        _apply(tree, override, schema)
     return tree
 
 
@@ -54,11 +40,11 @@ def dump_recipe(recipe: Recipe) -> str:
     return yaml.safe_dump(recipe.as_tree(), sort_keys=False, allow_unicode=True)
 
 
-def read_recipe_file(path: Path) -> dict[str, Any]:
+def read_recipe_file(path: Path, schema: type[Recipe] = Recipe) -> dict[str, Any]:
     if not path.is_file():
         raise UserError(f"{path}: no such recipe file; `stillhouse init DIR` writes some to start from")
     try:
-        tree = yaml.load(path.read_bytes(), Loader)
+        tree = read_yaml(path.read_bytes(), schema)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise UserError(f"{path}:{line}: not valid YAML: {error.problem}") from None
@@ -70,11 +56,14 @@ def read_recipe_file(path: Path) -> dict[str, Any]:
     return {name: value for name, value in tree.items() if value is not None}
 
 
-def _apply(tree: dict[str, Any], override: str) -> None:
+def _apply(tree: dict[str, Any], override: str, schema: type[Recipe]) -> None:
     name, equals, text = override.removeprefix("--").partition("=")
     if not equals or not name:
         raise UserError(f"{override!r} is not an override; write KEY=VALUE, such as optim.lr=3e-4")
     *parents, last = re.sub(r"\[(\d+)\]", r".\1", name).split(".")
+    if len(parents) >= MAX_DEPTH:
+        raise UserError(f"{name[:60]}...: the key is nested deeper than {MAX_DEPTH} levels")
+    value = read_override(text, reduce(member_type, [*parents, last], schema))
     node: Any = tree
     try:
         for part, following in zip(parents, [*parents, last][1:], strict=True):
@@ -86,24 +75,13 @@ def _apply(tree: dict[str, Any], override: str) -> None:
                 child = {"path": child}
             node[slot] = {} if child is None else child
             node = node[slot]
-        node[int(last) if isinstance(node, list) else last] = value = _value(text)
+        node[int(last) if isinstance(node, list) else last] = value
     except (ValueError, IndexError, TypeError, AttributeError):
         raise UserError(
             f"{override}: the recipe has no {name}; items of a list go by number, as in data.sources.0.path"
         ) from None
     if name in EXCLUSIVE and value is not None:
         node.pop(EXCLUSIVE[name], None)
-
-
-def _value(text: str) -> Any:
-    if text == "None":  # how sweep agents spell null
-        return None
-    try:
-        value = yaml.load(text, Loader)
-    except yaml.YAMLError:
-        return text
-    # Text with a colon in it, such as `Describe: {prompt}`, is not meant as a mapping.
-    return text if isinstance(value, dict) and not text.lstrip().startswith("{") else value
 
 
 def _explain(error: ValidationError, known: list[str]) -> list[str]:
@@ -120,7 +98,7 @@ def _explain(error: ValidationError, known: list[str]) -> list[str]:
         while name and name not in known:
             name = name.rpartition(".")[0]
         if problem["type"] not in ("value_error", "missing"):
-            name = f"{name} is {problem['input']!r}"
+            name = f"{name} is {problem['input']!r:.200}"
         message = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
         wrong.setdefault(name, []).append(message.replace("Field required", "this key is required"))
     return [f"{name}: {', or '.join(messages)}".removeprefix(": ") for name, messages in wrong.items()]

@@ -79,15 +79,24 @@ def _schema(name: Any, origin: str, directory: Path | None) -> type[Recipe]:
     raise UserError(f"{origin}: {found}; it should be {', '.join(built_in())}, or module:Class for your own")
 
 
+def _chosen_schema(tree: dict[str, Any], overrides: Sequence[str], origin: str, directory: Path | None) -> type[Recipe]:
+    task = loading.with_overrides(tree, overrides).get("task")
+    return _schema(task, origin, directory)
+
+
 def parse_recipe(
     tree: dict[str, Any], overrides: Sequence[str] = (), origin: str = "recipe", directory: Path | None = None
 ) -> Recipe:
-    tree = loading.with_overrides(tree, overrides)
-    return loading.validate(tree, _schema(tree.get("task"), origin, directory), origin).with_defaults()
+    schema = _chosen_schema(tree, overrides, origin, directory)
+    tree = loading.with_overrides(tree, overrides, schema)
+    return loading.validate(tree, schema, origin).with_defaults()
 
 
 def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
-    tree = loading.read_recipe_file(path.expanduser())
+    """The file is read twice: for its task, and then with that task's schema, which says what is text."""
+    file = path.expanduser()
+    schema = _chosen_schema(loading.read_recipe_file(file), overrides, str(path), None)
+    tree = loading.read_recipe_file(file, schema)
     return parse_recipe({"out": f"runs/{path.stem}"} | tree, overrides, str(path))
 
 
