@@ -15,6 +15,9 @@ from harness import column, folder_from, inspected, launch, refusal, run, summar
 from stillhouse import bundled
 from stillhouse.corpus.text import spool
 from stillhouse.corpus.text.documents import DocumentEncoder
+from stillhouse.corpus.text.windows import open_token_files
+from stillhouse.errors import UserError
+from stillhouse.recipe.data import Data
 
 
 @pytest.fixture
@@ -159,3 +162,42 @@ def test_ids_above_65535_reach_the_model_whole(world):
     run(*recipe, "train.steps=2")
     first, second = column("run", "loss")
     assert second < first
+
+
+def test_two_books_give_validation_of_the_size_that_was_asked_for(world):
+    Path("books").mkdir()
+    for book in "ab":
+        Path("books", f"{book}.txt").write_text("".join(f"Book {book}, line {i}.\n" for i in range(1000)))
+    recipe = ["prepare", world.pretrain, "data.sources=books", "cache_dir=cache"]
+    assert len(ids_of(folder_from(*recipe, "data.val_tokens=500"), "val")) == 500
+    folder = folder_from(*recipe)
+    train, val = len(ids_of(folder, "train")), len(ids_of(folder, "val"))
+    assert val / (train + val) == pytest.approx(0.05, abs=0.001)
+
+
+def foreign_ids(ids, written_as, vocabulary, **source):
+    """Writes token files as another tool would, and reads them back."""
+    Path("bins").mkdir(exist_ok=True)
+    for split in ("train", "val"):
+        np.array(ids, written_as).tofile(f"bins/{split}.bin")
+    data = Data(sources=[{"path": "bins", **source}], max_len=len(ids))
+    return open_token_files(Path("bins"), data, vocabulary).splits["train"][0].ids.tolist()
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "uint32", "int64"])
+@pytest.mark.parametrize(("largest", "vocabulary"), [(4, None), (4, 4), (65, None), (49_152, 49_152), (49_152, None)])
+def test_the_width_of_another_tools_ids_is_found(dtype, largest, vocabulary):
+    ids = np.random.default_rng(0).integers(largest, size=140).tolist()
+    assert foreign_ids(ids, dtype, vocabulary) == ids
+
+
+@pytest.mark.parametrize("vocabulary", [None, 150_000])
+def test_ids_above_65535_are_found_without_a_tokenizer_too(vocabulary):
+    ids = np.random.default_rng(0).integers(150_000, size=141).tolist()
+    assert foreign_ids(ids, "uint32", vocabulary) == ids
+
+
+def test_the_source_can_name_the_width_of_its_ids():
+    assert foreign_ids([7, 0] * 20, "uint16", 100, dtype="uint16") == [7, 0] * 20
+    with pytest.raises(UserError, match="`dtype: uint16`"):
+        foreign_ids(list(range(300, 400)), "uint16", 150_000)

@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 from pydantic import model_validator
 
-from stillhouse.recipe.roles import ALL_READINGS, REQUIRED, Affects, key
-from stillhouse.recipe.section import Auto, Location, Positive, Section
+from stillhouse.recipe.roles import ALL_READINGS, REQUIRED, TEXT, Affects, key
+from stillhouse.recipe.section import Amount, Auto, Location, Positive, Section
 
 
 class Source(Section):
@@ -21,6 +21,18 @@ class Source(Section):
         None, "Keeps records for which this holds, such as `score >= 3 and lang == 'en'`.", shapes=ALL_READINGS
     )
     txt: Auto | Literal["lines", "files"] = key("auto", "Whether each line or each whole .txt file is a record.")
+    header: Auto | Amount = key(
+        "auto", "The line of a table's header; `false` if it has none.", shapes=ALL_READINGS, only_if_set=True
+    )
+    quotes: Auto | bool = key(
+        "auto",
+        "Whether `\"` encloses a table's cells, or is part of their text.",
+        shapes=ALL_READINGS,
+        only_if_set=True,
+    )
+    dtype: Auto | Literal["uint16", "uint32", "int64"] = key(
+        "auto", "The type of the ids in token files that another tool wrote.", shapes=(TEXT,), only_if_set=True
+    )
 
     @model_validator(mode="before")
     @classmethod

@@ -14,6 +14,7 @@ from stillhouse.errors import UserError
 from stillhouse.recipe.data import Data
 
 VAL_SHARE, VAL_MOST = 0.05, 1_000_000
+SHORT_DOCUMENT = 4096  # tokens
 
 
 class Mixer:
@@ -124,7 +125,8 @@ class Mixer:
     def _split(self, spool: Spool, train: int, val: int) -> tuple[range, range]:
         """The positions of about `train` training tokens, and of about `val` validation tokens after them.
 
-        The document that crosses the boundary goes to only one of the two splits, unless it is huge.
+        The document that crosses the boundary goes to only one of the two splits. It is cut instead if that would
+        leave validation far from its size, as with a few long books.
         """
         total = train + val
         if not (train and val):
@@ -147,7 +149,10 @@ class Mixer:
             leaves_enough_val = total - end >= max(val / 2, 2)
             if end_is_nearer and leaves_enough_val:
                 return range(int(end)), range(int(end), total)
-        boundary = start if start >= train / 2 else train
+        # Validation may double to take the document whole. A very small one may grow by a short document.
+        allowance = max(val, min(train * VAL_SHARE, SHORT_DOCUMENT))
+        can_stay_whole = train - start <= min(allowance, train / 2)
+        boundary = start if can_stay_whole else train
         return range(boundary), range(boundary, total)
 
 

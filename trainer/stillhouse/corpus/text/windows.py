@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stillhouse import storage
+from stillhouse import console, storage
 from stillhouse.corpus.examples import Corpus, Example
 from stillhouse.corpus.store import map_file
 from stillhouse.corpus.text.token_files import VERSION, id_type
@@ -14,6 +14,9 @@ from stillhouse.errors import UserError
 from stillhouse.recipe.data import Data
 
 SCAN_TOKENS = 2**22
+DTYPES = {"uint16": "<u2", "uint32": "<u4", "int64": "<u8"}  # unsigned, so that a negative id is refused as too large
+LARGEST_VOCABULARY = 2**19
+FEWEST_TO_JUDGE = 16  # bytes
 
 
 class Windows:
@@ -65,23 +68,62 @@ def read_meta(folder: Path) -> dict[str, Any]:
 
 
 def open_token_files(folder: Path, data: Data, vocabulary: int | None) -> Corpus:
-    """For files without our meta.json, `vocabulary` decides the ids' dtype. If it is None, they are uint16."""
+    """`vocabulary` is the number of ids, if it is known. It helps to tell the dtype of files without our meta.json."""
     paths = [folder / "train.bin", folder / "val.bin"]
     if not paths[1].is_file():
         raise UserError(f"{folder} has train.bin but no val.bin; add it (it may be empty)")
     meta = read_meta(folder)
-    dtype = meta.get("dtype") or id_type(vocabulary or 0)
+    usual = meta.get("dtype") or id_type(vocabulary or 0)
+    dtype = usual if meta else _foreign_dtype(paths[0], data, vocabulary or 0)
     train = Windows(paths[0], dtype, data.max_len, data.limit)
     val = Windows(paths[1], dtype, data.max_len, data.val_size)
     if not len(train):
         raise UserError(f"{paths[0]} holds fewer than two tokens")
     largest = meta["vocab_size"] - 1 if meta else max(_largest_id(path, dtype) for path in paths)
     digests = [storage.digest(path) for path in paths]
-    mark = storage.fingerprint([digests, data.max_len, data.limit, data.val_size])
+    identity = [digests, data.max_len, data.limit, data.val_size]
+    if dtype != usual:
+        identity.append(dtype)
+    mark = storage.fingerprint(identity)
     return Corpus({"train": train, "val": val}, [[len(train), train.tokens]], mark, train.size(0), largest)
+
+
+def _foreign_dtype(path: Path, data: Data, vocabulary: int) -> str:
+    """The source's `dtype`, or else the widest type in which the file's first bytes are plausible ids.
+
+    Narrow ids that are read as wide ones join into numbers far beyond any vocabulary.
+    """
+    if data.sources and data.sources[0].dtype != "auto":
+        return DTYPES[data.sources[0].dtype]
+    usual = id_type(vocabulary)
+    with path.open("rb") as file:
+        head = file.read(SCAN_TOKENS)
+    if len(head) < FEWEST_TO_JUDGE or not any(head):
+        return usual
+    # The ids of a tiny vocabulary, such as DNA's, are small enough to join into plausible ones.
+    is_tiny = _largest_in(head, "<u2") < 256 and vocabulary <= 2**16
+    bound = 256 if is_tiny else max(vocabulary, LARGEST_VOCABULARY)
+    for name in ("int64", "uint32"):
+        if _largest_in(head, DTYPES[name]) < bound:
+            if DTYPES[name] != usual:
+                console.say(
+                    f"{path.parent}: the ids look like {name}, and are read so; the source's `dtype` decides it"
+                )
+            return DTYPES[name]
+    if usual != "<u2":
+        raise UserError(
+            f"{path}: a vocabulary of {vocabulary:,} needs uint32 ids, but read so, some are far beyond it; "
+            "if they are uint16, set `dtype: uint16` in the source"
+        )
+    return usual
+
+
+def _largest_in(content: bytes, dtype: str) -> int:
+    count = len(content) // np.dtype(dtype).itemsize
+    return int(np.frombuffer(content, dtype, count).max())
 
 
 def _largest_id(path: Path, dtype: str) -> int:
     with path.open("rb") as file:
         chunks = iter(lambda: file.read(SCAN_TOKENS), b"")
-        return max((int(np.frombuffer(chunk, dtype).max()) for chunk in chunks), default=0)
+        return max((_largest_in(chunk, dtype) for chunk in chunks), default=0)
