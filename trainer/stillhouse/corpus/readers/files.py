@@ -1,24 +1,28 @@
 """Finding a source's files and opening them as text, however they were saved."""
 
-import codecs
 import glob
 import gzip
 import io
+import json
 import lzma
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, TextIO
 
 import zstandard
 
-from stillhouse.errors import UserError
+from stillhouse.errors import UserError, first_line
 from stillhouse.recipe.source import Source
 
 FORMATS = (".txt", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 COMPRESSIONS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".xz": lzma.open, ".zst": zstandard.open}
 READ_ERRORS = (OSError, EOFError, UnicodeError, lzma.LZMAError, zstandard.ZstdError, gzip.zlib.error)  # type: ignore[attr-defined]
+MARKED = ("utf-8-sig", "utf-16", "utf-32")  # what a byte-order mark is detected as
+# UTF-16 is full of these if it is read as UTF-8, and has this if it is read in the wrong byte order.
+LOW_CONTROLS, SWAPPED_NEWLINE = re.compile(r"[\x00-\x06\x0e]"), "\u0a00"
 SUPPORTED = f"{', '.join(FORMATS)}, also as {', '.join(COMPRESSIONS)}"
 
 
@@ -57,7 +61,7 @@ def find_files(source: Source) -> list[Path]:
     if not is_available(source):
         near = get_close_matches(str(path), map(str, path.parent.glob("*")), 1)
         hint = f"; did you mean {near[0]}?" if near else f" (looked from {Path.cwd()})"
-        raise UserError(f"data.sources: {path} does not exist{hint}")
+        raise UserError(f"{path} does not exist{hint}")
     if not path.exists() and is_streamed(source):
         return []
     matches = [path] if path.is_dir() else [Path(match) for match in glob.glob(source.path, recursive=True)]
@@ -66,7 +70,7 @@ def find_files(source: Source) -> list[Path]:
         found += _walk(match) if match.is_dir() else [match]
     files = sorted({file for file in found if format_of(file) in FORMATS and file.is_file()})
     if not files:
-        raise UserError(f"data.sources: {path} holds no file that we read ({SUPPORTED})")
+        raise UserError(f"{path} holds no file that we read ({SUPPORTED})")
     return files
 
 
@@ -75,17 +79,28 @@ def _walk(folder: Path) -> list[Path]:
     return [folder / name for name in glob.glob("**", root_dir=folder, recursive=True)]
 
 
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Names the file in the errors of the libraries that open, decompress and decode it."""
+    try:
+        yield
+    except READ_ERRORS as error:
+        raise UserError(f"{path} cannot be read: {first_line(error)}") from None
+
+
 def open_text(path: Path) -> TextIO:
     """Opens a file as text, whatever its compression, encoding and newlines. Invalid UTF-8 becomes lone surrogates."""
     opener = COMPRESSIONS.get(path.suffix.lower(), open)
     with opener(path, "rb") as file:
         head = file.read(256)
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif head.count(0) > len(head) / 4:  # so many zero bytes mean UTF-16 without a byte-order mark
-        encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    else:
-        encoding = "utf-8-sig"
+    encoding = json.detect_encoding(head)
+    if encoding == "utf-8" and head.count(0) > len(head) / 4:  # with no byte-order mark, it needs to start on ASCII
+        encoding = json.detect_encoding(head[head.index(0) // 2 * 2 :])
+    if encoding not in MARKED and _is_misread(head.decode(encoding, "ignore")):
+        raise UserError(f"{path}: this is not text, or is UTF-16 with no byte-order mark; save it as UTF-8")
     return io.TextIOWrapper(opener(path, "rb"), encoding, errors="surrogateescape")
+
+
+def _is_misread(text: str) -> bool:
+    controls = len(LOW_CONTROLS.findall(text))
+    return controls > max(len(text) / 16, 2) or SWAPPED_NEWLINE in text

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from stillhouse import console
-from stillhouse.corpus.readers.formats import without_fillers
+from stillhouse.corpus.readers.formats import from_arrow
 from stillhouse.errors import Failure, UserError, first_line
 from stillhouse.recipe.source import Source
 
@@ -27,7 +27,7 @@ def stream_rows(source: Source) -> Iterator[tuple[int, object]]:
         try:
             for row in islice(dataset, delivered, None):
                 delivered, failures = delivered + 1, 0
-                yield delivered, without_fillers(row)
+                yield delivered, from_arrow(row)
             return
         except Exception as error:  # each HTTP and file-system library underneath has errors of its own
             if failures == len(RETRY_SECONDS) or isinstance(error, ValueError | TypeError):
@@ -54,4 +54,4 @@ def _open(source: Source) -> IterableDataset:
             what = "not a data set that `datasets` reads"
         else:
             what = "neither a local path nor a hub data set that we can reach"
-        raise UserError(f"data.sources: {source.path} is {what}: {first_line(error)}") from None
+        raise UserError(f"{source.path} is {what}: {first_line(error)}") from None

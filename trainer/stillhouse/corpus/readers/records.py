@@ -1,38 +1,53 @@
 """Sources as streams of records, with filters applied and bad records reported. Every task reads through this."""
 
-import re
+import math
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
 from stillhouse import console
-from stillhouse.corpus.readers.files import READ_ERRORS, find_files, format_of, is_streamed, open_text
+from stillhouse.corpus.readers import marks, text_files
+from stillhouse.corpus.readers.fields import Fields
+from stillhouse.corpus.readers.files import find_files, format_of, is_streamed, reading
 from stillhouse.corpus.readers.filters import Filter
-from stillhouse.corpus.readers.formats import NOT_UTF8, READERS, SURROGATE, is_unicode, read_lines
+from stillhouse.corpus.readers.formats import ObjectWithRepeats, Remark, Rows, read_lines, read_parquet
+from stillhouse.corpus.readers.headers import USUAL_COLUMNS
 from stillhouse.corpus.readers.hub import stream_rows
-from stillhouse.errors import BadRecord, UserError, first_line
+from stillhouse.corpus.readers.json_files import read_json, read_jsonl
+from stillhouse.corpus.readers.tables import read_table
+from stillhouse.errors import BadRecord, UserError
 from stillhouse.recipe import roles
 from stillhouse.recipe.data import Data
 from stillhouse.recipe.source import Source
 from stillhouse.storage import digest, fingerprint
 
 T = TypeVar("T")
-PIECE = 2**15  # characters of a .txt document that are read and tokenised at once
-OVERLAP = 64  # characters of the previous piece that are tokenised with a piece, as its context
 SHOWN_BAD_RECORDS = 5
-IMAGES = (".png", ".jpg", ".jpeg", ".webp")
+NAMED_UNREAD_KEYS = 20
+SAMPLED_RECORDS = 1000
+READERS: dict[str, Callable[[Path], Rows]] = {
+    ".txt": read_lines,
+    ".jsonl": read_jsonl,
+    ".ndjson": read_jsonl,
+    ".json": read_json,
+    ".parquet": read_parquet,
+}
 
 
 @dataclass(slots=True)
 class Record:
-    fields: dict[str, Any]  # keys in lower case
+    fields: Fields
     file: int  # index into Reader.names
     line: int
     before: str = ""  # in a later piece of a long document, the end of the piece before
     more: bool = False  # whether another piece follows
+    # Whether a key is the only column of the record's whole file. The first call may read ahead in the file.
+    is_only_column: Callable[[str], bool] = lambda name: True
+    remark: str = ""  # a guess that the parser made, to be counted
 
 
 class Reader:
@@ -47,6 +62,7 @@ class Reader:
         self.files = [find_files(source) for source in self.sources]
         self.filters = [Filter(source.filter) if source.filter else None for source in self.sources]
         self.counts: Counter[str] = Counter()
+        self._named_keys: set[str] = set()
         self.names: list[str] = []
         self._first_file = []
         for source, files in zip(self.sources, self.files, strict=True):
@@ -72,7 +88,7 @@ class Reader:
         for source, files in zip(self.sources, self.files, strict=True):
             content = [(format_of(file), digest(file)) for file in files] or source.path
             settings = roles.cache_settings(source, roles.TEXT if self.documents else roles.PROMPTS)
-            parts.append([content, settings, self._whole_txt(source, files)])
+            parts.append([content, settings, text_files.are_whole(source, files, self.documents)])
         return fingerprint(parts)
 
     def where(self, record: Record) -> str:
@@ -82,19 +98,28 @@ class Reader:
         """Each record of one source that passes its filter, with what `parse` makes of it."""
         source, keep = self.sources[index], self.filters[index]
         unseen = set(keep.columns) if keep else set()
+        record = None
         for record in self._records(index):
             try:
                 if keep:
                     unseen -= record.fields.keys()
                     if unseen and is_streamed(source):  # all its rows have the same columns, and it may never end
                         break
+                    record.fields.read |= keep.columns
                     if not keep.keeps(record.fields):
+                        record.fields.require_one_value_each()
                         self.counts["filtered out"] += 1
                         continue
-                yield record, parse(record, source)
+                parsed = parse(record, source)
+                record.fields.require_one_value_each()
             except BadRecord as error:
                 self.reject(record, error)
-        if unseen:
+                continue
+            self._count_unread(record.fields)
+            if record.remark:
+                self.counts[record.remark] += 1
+            yield record, parsed
+        if unseen and record:
             raise UserError(
                 f"{source.path}: no record has the column {min(unseen)!r}, which the filter needs; "
                 "quote it if it is a value"
@@ -109,51 +134,73 @@ class Reader:
         if self.counts["bad records skipped"] <= SHOWN_BAD_RECORDS:
             console.warn(f"skipping {message}")
 
+    def _count_unread(self, fields: Fields) -> None:
+        unread = fields.unread()
+        for name in unread:
+            if len(self._named_keys) < NAMED_UNREAD_KEYS:
+                self._named_keys.add(name)
+            if name in self._named_keys:
+                self.counts[f"records have the key {name!r:.60}, which is not read"] += 1
+        if not self._named_keys.issuperset(unread):
+            self.counts["records have further keys that are not read"] += 1
+
     def _records(self, index: int) -> Iterator[Record]:
         source, files, first = self.sources[index], self.files[index], self._first_file[index]
-        if is_streamed(source):
-            yield from self._wrap(stream_rows(source), first)
+        if is_streamed(source):  # all its rows have the same columns
+            yield from self._wrap(stream_rows(source), first, lambda name: True)
             return
-        whole_txt = self._whole_txt(source, files)
+        whole_txt = text_files.are_whole(source, files, self.documents)
         for number, path in enumerate(files, first):
-            try:
-                if format_of(path) != ".txt" or not whole_txt:
-                    yield from self._wrap(READERS[format_of(path)](path), number)
-                elif self.documents:
-                    yield from _pieces(path, number)
+            with reading(path):
+                if format_of(path) != ".txt":
+                    is_only_column = cache(partial(_is_only_column, path, source))
+                    yield from self._wrap(_rows(path, source), number, is_only_column)
+                elif whole_txt and self.documents:
+                    for piece in text_files.pieces(path):
+                        yield Record(Fields([("text", piece.text)]), number, piece.line, piece.before, piece.more)
                 else:
-                    lines = [line for _, line in read_lines(path)]
-                    problem = next((line for line in lines if isinstance(line, BadRecord)), None)
-                    caption = problem or "\n".join(line for line in lines if isinstance(line, str))
-                    yield from self._wrap(iter([(1, caption)]), number)
-            except READ_ERRORS as error:
-                raise UserError(f"{path} cannot be read: {first_line(error)}") from None
+                    is_guess = source.txt == "auto" and len(files) > 1
+                    yield from self._wrap(text_files.prompts(path, whole_txt, is_guess), number, lambda name: True)
 
-    def _wrap(self, rows: Iterator[tuple[int, object]], file: int) -> Iterator[Record]:
+    def _wrap(self, rows: Rows, file: int, is_only_column: Callable[[str], bool]) -> Iterator[Record]:
         for line, value in rows:
-            if isinstance(value, dict):
-                yield Record(lower_keys(value), file, line)
-            elif isinstance(value, str | list):
-                yield Record({"text" if isinstance(value, str) else "messages": value}, file, line)
+            if isinstance(value, Remark):
+                self.counts[value.text] += 1
+            elif isinstance(value, dict | str | list):
+                yield Record(_fields(value), file, line, is_only_column=is_only_column)
             elif isinstance(value, BadRecord):
-                self.reject(Record({}, file, line), value)
+                self.reject(Record(Fields(), file, line), value)
             else:
-                self.reject(Record({}, file, line), BadRecord(f"expected an object or a text, found {value!r}"))
+                found = "a missing value" if value is None else f"{value!r:.60}"
+                self.reject(Record(Fields(), file, line), BadRecord(f"expected an object or a text, found {found}"))
 
-    def _whole_txt(self, source: Source, files: list[Path]) -> bool:
-        """Whether each .txt file is one record, rather than one record per line.
 
-        By default documents are whole files, and prompts are only if the files look like a folder of captions.
-        """
-        if source.txt != "auto":
-            return source.txt == "files"
-        if self.documents or len(files) < 2 or any(format_of(file) != ".txt" for file in files):
-            return self.documents
-        sample = files[:100]
-        if any(file.with_suffix(suffix).exists() for file in sample for suffix in IMAGES):
-            return True
-        lengths = [len(list(islice(read_lines(file), 10))) for file in sample]
-        return max(lengths) < 10 and lengths.count(1) > len(sample) / 2
+def _rows(path: Path, source: Source) -> Rows:
+    if format_of(path) in (".csv", ".tsv"):
+        return read_table(path, source)
+    return READERS[format_of(path)](path)
+
+
+def _fields(value: dict[str, Any] | str | list[Any]) -> Fields:
+    if isinstance(value, Fields):
+        return value
+    if isinstance(value, dict):
+        return Fields(value.pairs if isinstance(value, ObjectWithRepeats) else value.items())
+    return Fields([("text" if isinstance(value, str) else "messages", value)])
+
+
+def _is_only_column(path: Path, source: Source, name: str) -> bool:
+    """Whether the file's first records have one key each, and this is the usual one among them, or the commonest."""
+    keys: Counter[str] = Counter()
+    for _, value in islice(_rows(path, source), SAMPLED_RECORDS):
+        if isinstance(value, dict | str):
+            fields = _fields(value)
+            if len(fields) > 1:
+                return False
+            keys.update(fields.keys())
+    if usual := USUAL_COLUMNS.intersection(keys):
+        return name in usual
+    return keys[name] > keys.total() / 2
 
 
 def _stamp(file: Path) -> tuple[int, ...]:
@@ -168,54 +215,51 @@ def lower_keys(fields: dict[str, Any]) -> dict[str, Any]:
     return {str(name).strip().lower(): value for name, value in fields.items()}
 
 
-def _pieces(path: Path, number: int) -> Iterator[Record]:
-    """Reads a document of any size in pieces, cut between a word and a space, where tokenizers split anyway."""
-    with open_text(path) as file:
-        text, before, line = file.read(PIECE), "", 1
-        while text:
-            following = file.read(PIECE)
-            boundary = None
-            if following:  # failing a space between two words, the end of any word will do
-                boundary = re.match(r"(?s).*\w(?= \w)", text) or re.match(r"(?s).*\w(?=\W)", text)
-            cut = boundary.end() if boundary else len(text)
-            piece, text = text[:cut], text[cut:] + following
-            if not is_unicode(piece):
-                line += SURROGATE.split(piece, 1)[0].count("\n")
-                raise UserError(f"{path}:{line}: {NOT_UTF8}")
-            yield Record({"text": piece}, number, line, before, more=bool(text))
-            before, line = piece[-OVERLAP:], line + piece.count("\n")
-
-
 def text_of(value: object, what: str) -> str:
     if value is None:
         return ""
-    if isinstance(value, bool) or not isinstance(value, str | int | float):
+    is_infinite = isinstance(value, float) and not math.isfinite(value)
+    if is_infinite or isinstance(value, bool) or not isinstance(value, str | int | float):
         raise BadRecord(f"{what} should be text, but is {str(value)[:60]}")
     return str(value)
 
 
 def column(record: Record, name: str) -> object:
     if name.lower() not in record.fields:
-        raise BadRecord(f"no column {name!r}; the record has {', '.join(record.fields) or 'none'}")
+        raise BadRecord(f"no column {name!r}; the record has {_keys(record)}")
     return record.fields[name.lower()]
 
 
+def _keys(record: Record) -> str:
+    return f"{', '.join(record.fields) or 'none':.300}"
+
+
 def only_text(record: Record, source: Source, usual: tuple[str, ...]) -> str:
-    """The record's one text: from the column that the recipe names, a usual one, or the only one."""
+    """The record's one text: from the column that the recipe names, a usual one, or the file's only one."""
     name = source.columns.get("text") or source.columns.get("prompt")
     if not name:
-        present = [name for name in usual if name in record.fields]
-        for candidate in present:
-            if record.fields[candidate]:
-                name = candidate
-                break
-        else:
-            name = present[0] if present else None
-    if not name and len(record.fields) == 1:
-        (name,) = record.fields
-    if name is None:
-        raise BadRecord(
-            f"no column called {' or '.join(usual)}; the record has {', '.join(record.fields) or 'none'}. "
-            f"Name one in the source, as in `columns: {{{usual[0]}: NAME}}`"
-        )
+        name = _text_column(record, usual)
+        marks.refuse_marked(record.fields, name, is_prompt="prompt" in usual)
     return text_of(column(record, name), repr(name))
+
+
+def _text_column(record: Record, usual: tuple[str, ...]) -> str:
+    present = [name for name in usual if name in record.fields]
+    for name in present:
+        if record.fields[name]:
+            if name != present[0]:
+                record.remark = f"records have an empty {present[0]!r}, so their {name!r} is read; `columns` decides it"
+            return name
+    if present:
+        return present[0]
+    if len(record.fields) == 1:
+        (name,) = record.fields
+        if name == "text":
+            return name
+        if isinstance(record.fields[name], str | None) and record.is_only_column(name):
+            record.remark = f"records are read from their only key, {name!r:.60}"
+            return name
+    raise BadRecord(
+        f"no column called {' or '.join(usual)}; the record has {_keys(record)}. Name one in the source, as in "
+        f"`columns: {{{usual[0]}: NAME}}`, or set `header: false` there for a table that has no header"
+    )

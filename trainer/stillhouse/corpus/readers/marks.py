@@ -1,0 +1,41 @@
+"""Keys that change what a plain text or a prompt means. Reading only its text would ignore them."""
+
+from stillhouse.corpus.readers.fields import Fields
+from stillhouse.corpus.readers.values import is_true
+from stillhouse.errors import BadRecord
+
+SWITCHES = ("train", "loss", "weight", "loss_weight")
+MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+ROLES = ("system", "user", "human", "prompter", "assistant", "gpt", "bot", "tool")
+
+
+def refuse_marked(fields: Fields, text_column: str, is_prompt: bool) -> None:
+    """A key that the source's filter has read is dealt with.
+
+    A prompt is never an answer and needs no picture, so only a switch changes what it means.
+    """
+    for name in fields.unread():
+        value = dict.get(fields, name)  # a look that does not count as reading it
+        problem = _switched_off(name, value)
+        if not is_prompt:
+            problem = problem or _more_than_text(name, value)
+        if problem:
+            raise BadRecord(f"{problem}. To read the text regardless, set `columns: {{text: {text_column}}}`")
+
+
+def _switched_off(name: str, value: object) -> str | None:
+    if name in SWITCHES and value != "" and not is_true(value):
+        return f"the record has {name}: {value!r:.20}; leave out such records with `filter: not {name} == false`"
+    return None
+
+
+def _more_than_text(name: str, value: object) -> str | None:
+    if name == "label" and str(value).strip().lower() == "false":  # 0 is more often a class than a verdict
+        return "the record is labelled false; leave out such records with `filter: not label == false`"
+    if name in MEDIA and value not in ("", "[]", []):
+        return f"the record has {name!r}, and only text can be trained on"
+    if name in ("role", "from") and str(value).strip().lower() in ROLES:
+        return f"the record has the {name} {value!r:.20}, so it is one turn of a chat; gather the turns in `messages`"
+    if name in ("chosen", "rejected") and value:
+        return f"the record has a {name!r} answer, which plain text has no place for"
+    return None
