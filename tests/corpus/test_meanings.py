@@ -62,7 +62,10 @@ def jsonl(*records):
         ("Prompts, May 2026\nExported by Ann\n\nid\tprompt\n1\ta fox\n", ["a fox"]),
         ("# prompt, id\nid,prompt\n1,a fox\n", ["a fox"]),
         ("My list\nprompt\na fox\n", ["a fox"]),
+        ("My list\ntext\na fox\n", ["a fox"]),
+        ("Image prompt\na fox\ntext\n", ["a fox", "text"]),
         ("#,prompt\n1,a fox\n2,text\n", ["a fox", "text"]),
+        ("id,prompt\n1,a fox\n\ufeffid,prompt\n2,a cat\n", ["a fox", "a cat"]),
         ("ID,Prompts\n1,a fox\n", ["a fox"]),
         ("Prompts\na fox\n", ["a fox"]),
         ("Prompts\nneon, text, logo\ntext\n", ["neon, text, logo", "text"]),
@@ -90,7 +93,7 @@ def test_a_table_gives_its_texts_as_written(content, expected):
         ["red fox", "blue cat", "neon sign, text, logo", "old mill", "kite, sky, blue"],
         ["red fox", "neon sign, text, logo", "kite, sky, blue"],
         ["neon sign, text, logo", "old mill", "kite, sky, blue"],
-        ["red fox", "text", "old mill"],
+        ["red fox", "blue cat", "text", "old mill"],
         ["a fox, in snow", "a cat, on a mat"],
     ],
 )
@@ -104,6 +107,11 @@ def test_the_source_can_place_the_header_and_number_the_columns():
     assert read("a.csv", "a,b\nwhat to draw\na fox\n", header=2) == ["a fox"]
     assert read("a.csv", "a red fox\na cat\n", header=True) == ["a cat"]
     assert read("a.csv", "7;a fox\n8;a cat\n", header=False, columns={"prompt": 2}) == ["a fox", "a cat"]
+
+
+def test_a_header_beyond_the_end_is_refused():
+    with pytest.raises(UserError, match="ends before that line"):
+        read("a.csv", "prompt\na fox\n", header=9)
 
 
 def test_lines_that_are_taken_for_a_header_or_a_title_are_told():
@@ -221,7 +229,11 @@ def test_splitting_several_files_by_line_is_told():
 @pytest.mark.parametrize(
     ("text", "kept", "dropped"),
     [
-        ("x", ["1", 1, "true", "Yes", "0.5", "a fox"], ["0", 0, "0.0", "0,0", "FALSE", "no", " ", "N/A", None]),
+        (
+            "x",
+            ["1", 1, "true", "Yes", "0.5", "a fox", "1" * 10**5 + "x"],
+            ["0", 0, "0.0", "0,0", "FALSE", "no", " ", "N/A", None],
+        ),
         ("not x", ["0", None], ["1"]),
         ("x and 1 < 2", ["1"], ["0"]),
         ("x != None", [0, "0", False, "a"], [None, ""]),

@@ -20,7 +20,7 @@ class Fields(dict[str, Any]):
         self.repeated: set[str] = set()  # keys that were given two different values
         for written, value in pairs:
             name = str(written).strip().lower()
-            earlier = super().get(name)
+            earlier = dict.get(self, name)
             if earlier is None:
                 self[name] = value
             elif value is not None and value != earlier:

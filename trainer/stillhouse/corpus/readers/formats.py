@@ -114,7 +114,9 @@ def from_arrow(row: object) -> object:
 
 
 def _characters(value: object) -> int:
-    return len(value) if isinstance(value, str) else sum(map(_characters, _children(value)))
+    if isinstance(value, str):
+        return len(value)
+    return sum(map(_characters, _children(value))) if isinstance(value, dict | list) else 0
 
 
 def without_fillers(value: object, inside: bool = False) -> object:

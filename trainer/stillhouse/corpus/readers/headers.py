@@ -15,6 +15,7 @@ PLURALS = {
 }
 LABELS = USUAL_COLUMNS | PLURALS.keys() | {"description", "descriptions", "sentence", "sentences", "title", "query"}
 SAMPLE_LINES = 20
+MOST_TITLES = 9
 SAMPLE_WIDTH = 2**16  # characters of a line
 COMMENTS = ("#", "```")
 
@@ -42,6 +43,8 @@ class _Line:
 
 def find_layout(path: Path, source: Source) -> Layout:
     lines = _sample(path, source.header if isinstance(source.header, int) else 0)
+    if not lines and source.header not in ("auto", 0, 1):
+        raise UserError(f"{path}: the source has `header: {source.header}`, but the file ends before that line")
     if not lines:
         return Layout(",", 1)
     first = lines[0]
@@ -50,12 +53,13 @@ def find_layout(path: Path, source: Source) -> Layout:
 
     named = {name.strip().lower() for name in source.columns.values()}
     for names in (named, USUAL_COLUMNS, set(PLURALS)):
-        index = next((i for i in range(len(lines)) if _can_be_header(lines, i, names)), None)
+        places = range(min(len(lines), MOST_TITLES + 1))
+        index = next((i for i in places if _can_be_header(lines, i, names)), None)
         if index is None:
             continue
         if names is named or not _reads_like_a_prompt(lines, index, names):
             return Layout(lines[index].delimiter, lines[index].number, titles=index)
-        if first.text.strip().lower() not in LABELS:
+        if index == 0 or not _is_named_like_a_column(first):
             raise _doubt(path, lines[index])
     is_one_column = len(first.cells()) == 1
     if is_one_column and not _is_label(first, lines[1:]):
@@ -106,7 +110,8 @@ def _reads_like_a_prompt(lines: list[_Line], index: int, names: set[str]) -> boo
     cells = line.cells()
     follows_a_text = index > 0 and not lines[index - 1].text.startswith(COMMENTS)
     if len(cells) == 1:
-        return follows_a_text and lines[index - 1].number == line.number - 1 and cells[0] not in ("prompt", "prompts")
+        is_amid_texts = follows_a_text and index > 1 and lines[index - 1].number == line.number - 1
+        return is_amid_texts and cells[0] not in ("prompt", "prompts")
     if line.delimiter != ",":
         return False
     has_short_rows = any(len(row.cells(",")) < len(cells) and '"' not in row.text for row in below)
@@ -119,14 +124,20 @@ def _reads_like_a_prompt(lines: list[_Line], index: int, names: set[str]) -> boo
     return has_short_rows and is_prose and cells[0] not in names
 
 
+def _is_named_like_a_column(line: _Line) -> bool:
+    """Such as `description` or `Image prompt`."""
+    name, *others = line.cells()
+    words = name.split()
+    return not others and 0 < len(words) <= 3 and words[-1] in LABELS
+
+
 def _is_label(first: _Line, below: list[_Line]) -> bool:
     """Whether a lone cell is more like a column's name than like the texts below it."""
     (name,) = first.cells()
-    words = name.split()
-    if len(words) != 1:
-        return 0 < len(words) <= 3 and words[-1] in LABELS
-    if name in LABELS or "_" in name:
+    if _is_named_like_a_column(first) or (name.isidentifier() and "_" in name):
         return True
+    if " " in name:
+        return False
     phrases = sum(" " in line.text.strip() for line in below)
     if name.isascii() and phrases > len(below) / 2:
         return True

@@ -6,6 +6,7 @@ from stillhouse.errors import BadRecord
 
 SWITCHES = ("train", "loss", "weight", "loss_weight")
 MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+MARKS = {*SWITCHES, *MEDIA, "label", "role", "from", "chosen", "rejected"}
 ROLES = ("system", "user", "human", "prompter", "assistant", "gpt", "bot", "tool")
 
 
@@ -14,8 +15,10 @@ def refuse_marked(fields: Fields, text_column: str, is_prompt: bool) -> None:
 
     A prompt is never an answer and needs no picture, so only a switch changes what it means.
     """
-    for name in fields.unread():
+    for name in sorted(MARKS.intersection(fields) - fields.read):
         value = dict.get(fields, name)  # a look that does not count as reading it
+        if value is None:
+            continue
         problem = _switched_off(name, value)
         if not is_prompt:
             problem = problem or _more_than_text(name, value)

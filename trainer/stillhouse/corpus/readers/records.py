@@ -62,7 +62,7 @@ class Reader:
         self.files = [find_files(source) for source in self.sources]
         self.filters = [Filter(source.filter) if source.filter else None for source in self.sources]
         self.counts: Counter[str] = Counter()
-        self._named_keys: set[str] = set()
+        self._unread_lines: dict[str, str] = {}  # for each key that is named in `counts`, its line there
         self.names: list[str] = []
         self._first_file = []
         for source, files in zip(self.sources, self.files, strict=True):
@@ -135,13 +135,15 @@ class Reader:
             console.warn(f"skipping {message}")
 
     def _count_unread(self, fields: Fields) -> None:
-        unread = fields.unread()
-        for name in unread:
-            if len(self._named_keys) < NAMED_UNREAD_KEYS:
-                self._named_keys.add(name)
-            if name in self._named_keys:
-                self.counts[f"records have the key {name!r:.60}, which is not read"] += 1
-        if not self._named_keys.issuperset(unread):
+        has_unnamed = False
+        for name in fields.unread():
+            if name not in self._unread_lines and len(self._unread_lines) < NAMED_UNREAD_KEYS:
+                self._unread_lines[name] = f"records have the key {name!r:.60}, which is not read"
+            if name in self._unread_lines:
+                self.counts[self._unread_lines[name]] += 1
+            else:
+                has_unnamed = True
+        if has_unnamed:
             self.counts["records have further keys that are not read"] += 1
 
     def _records(self, index: int) -> Iterator[Record]:

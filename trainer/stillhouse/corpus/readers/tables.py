@@ -53,6 +53,8 @@ def read_table(path: Path, source: Source) -> Rows:
             yield row.line, _joined_rows(path, row, layout.delimiter)
         if not is_unicode(row.text):
             yield row.line, BadRecord(NOT_UTF8)
+        elif header and len(names) > 1 and row.text.lstrip("\ufeff") == header.text:  # files joined with `cat`
+            yield row.line, Remark(f"repeats of the header of {path} are not read")
         elif len(names) == 1:
             yield from _record(row, names, [_whole_text(row)], layout)
         elif row.problem:
@@ -69,12 +71,10 @@ def _record(row: _Row, names: list[str], cells: list[str], layout: Layout) -> Ro
         problem = f"{len(cells)} cells under a header of {len(names)}; quote text with {layout.delimiter!r}"
         yield row.line, BadRecord(problem)
         return
-    values: list[str | None] = []
-    for cell in cells[: len(names)]:
-        says_missing = cell in MISSING and f'"{cell}"' not in row.text
-        if says_missing:
-            yield row.line, Remark(f"cells that say {cell} are read as missing; quote one that is text")
-        values.append(None if says_missing or not cell else cell)
+    missing = [word for word in MISSING if word in cells and f'"{word}"' not in row.text]
+    for word in missing:
+        yield row.line, Remark(f"rows have a cell that says {word}, which is read as missing; quote it if it is text")
+    values = [None if not cell or cell in missing else cell for cell in cells[: len(names)]]
     values += [None] * (min(len(names), PADDED_COLUMNS) - len(values))
     yield row.line, Fields(zip(names, values, strict=False), decimal_comma=layout.delimiter == ";")
 

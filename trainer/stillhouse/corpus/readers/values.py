@@ -11,7 +11,7 @@ from typing import Any
 Test = Callable[[Any, Any], bool]
 ORDER = (operator.lt, operator.le, operator.gt, operator.ge)
 BOOLEANS = {"true": True, "false": False, "yes": True, "no": False, "y": True, "n": False, "t": True, "f": False}
-NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
+NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?")
 THOUSANDS_OR_DECIMALS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 GROUPED = re.compile(r"[-+]?\d{1,3}(?P<mark>[,. '])\d{3}((?P=mark)\d{3})*((?!(?P=mark))[.,]\d+)?")
 NO_NUMBER = ("", "n/a", "#n/a", "na", "nan", "null", "none", "-")  # how tables say that a number or a flag is missing
