@@ -11,14 +11,17 @@ import numpy as np
 from rich.text import Text
 
 from stillhouse import console
+from stillhouse.commands.swap import describe_swap
 from stillhouse.corpus.batching import deal
-from stillhouse.corpus.examples import Corpus, Example
+from stillhouse.corpus.examples import Corpus, Example, iterate
 from stillhouse.corpus.sampler import Sampler, shares
 from stillhouse.models.tokenizer import load_tokenizer
 from stillhouse.models.vocab.vocab_map import VocabMap
 from stillhouse.recipe.schema import Recipe
+from stillhouse.stages.prepared import Prepared
 from stillhouse.stages.targets import find_targets
 from stillhouse.stages.tokens import Tokens, prepare_tokens
+from stillhouse.targets.cache import TargetCache
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -29,7 +32,10 @@ SAMPLED_STEPS = 50
 def inspect(recipe: Recipe, as_json: bool, count: int) -> None:
     if as_json:
         console.use_stderr()
-    tokens = _tokens(recipe)
+    cache = None if recipe.data.sources else find_targets(recipe)
+    tokens = _of_cache(recipe, cache) if cache else prepare_tokens(recipe)
+    if recipe.teacher.pipeline or (cache and "pipeline" in cache.meta):
+        describe_swap(Prepared.from_cache(recipe, cache) if cache else Prepared.from_tokens(tokens))
     if as_json:
         for example in _in_file_order(tokens):
             print(json.dumps({"source": example.source, "ids": example.ids.tolist(), "weights": _weights(example)}))
@@ -43,9 +49,7 @@ def inspect(recipe: Recipe, as_json: bool, count: int) -> None:
     _statistics(recipe, tokens.corpus)
 
 
-def _tokens(recipe: Recipe) -> Tokens:
-    if recipe.data.sources or not (cache := find_targets(recipe)):
-        return prepare_tokens(recipe)
+def _of_cache(recipe: Recipe, cache: TargetCache) -> Tokens:
     return Tokens(
         recipe, cache.folder, cache.corpus(), cache.tokenizer_folder and load_tokenizer(cache.tokenizer_folder)
     )
@@ -82,7 +86,7 @@ def _statistics(recipe: Recipe, corpus: Corpus) -> None:
     for split in ("train", "val"):
         part = corpus.splits[split]
         sizes = np.fromiter(map(part.size, range(len(part))), np.int64)
-        trained = sum(len(e.ids if e.weights is None else e.trained) for e in map(part.__getitem__, range(len(part))))
+        trained = sum(len(example.positions) for example in iterate(part))
         if len(sizes):
             counts = (f"{count:,}" for count in (len(sizes), sizes.sum(), trained))
             rows.append([split, *counts, f"{trained / sizes.sum():.1%}", int(np.median(sizes)), int(sizes.max())])

@@ -7,6 +7,7 @@ import psutil
 import torch
 
 from stillhouse import console, storage
+from stillhouse.commands.swap import describe_swap
 from stillhouse.corpus.examples import Corpus
 from stillhouse.corpus.text.windows import holds_token_files
 from stillhouse.engine import launch_config, machine
@@ -39,7 +40,7 @@ class Facts:
     vocabulary: int
     corpus: Corpus | None  # None for a stream
     teacher_width: int = 0
-    cached: bool = False
+    prepared: Prepared | None = None  # None for a stream
 
 
 def plan(recipe: Recipe, card: int | None) -> None:
@@ -53,9 +54,13 @@ def plan(recipe: Recipe, card: int | None) -> None:
     device = memory.RTX_2060 if imagined else memory.Device.of(ranks.device, precision)
 
     facts = _facts(recipe.updated({"train.precision": precision}))
-    inputs = Inputs(None, None, facts.vocabulary, {"width": facts.teacher_width})
-    task = lookup.task_class(recipe.task)(facts.recipe, inputs, torch.device("cpu"))
-    estimate = memory.Estimate(task, facts.recipe, launch, device, facts.corpus)
+    targets = facts.prepared.known_of_targets() if facts.prepared else {"width": facts.teacher_width}
+    task = lookup.task_class(recipe.task)(
+        facts.recipe, Inputs(None, None, facts.vocabulary, targets), torch.device("cpu")
+    )
+    if facts.prepared:
+        describe_swap(facts.prepared)
+    estimate = memory.Estimate(task, task.recipe, launch, device, facts.corpus)
     micro_batch, checkpointing = estimate.choose(room, facts.longest)
     peak = estimate.peak(max(micro_batch, facts.longest), checkpointing)
     stages = _stages(task, facts, estimate, peak, room)
@@ -87,9 +92,10 @@ def _stages(task: Task, facts: Facts, estimate: memory.Estimate, peak: float, ro
     """Their host memory leaves out one process's Python and libraries."""
     recipe, model, ranks = facts.recipe, estimate.model, estimate.launch.ranks
     stages = [StageCost("tokens", 0, 0, facts.tokens * (2 if recipe.reading == TEXT else 8))]
-    if recipe.distils and not facts.cached:
+    if recipe.distils and not (facts.prepared and facts.prepared.cache):
         stages.append(_teacher_stage(recipe, facts, room))
-    stages += task.stage_costs(facts.tokens, model)
+    with_target = job.share_with_target(facts.corpus) if recipe.teacher.pipeline else 1
+    stages += task.stage_costs(int(facts.tokens * with_target), model)
     loaded = 4 * model.trained + model.frozen_bytes
     exported = 4 * (model.trained + model.frozen)  # in fp32
     checkpoints = recipe.checkpoint.keep + 3  # with the best, the one before the decay, and the one being written
@@ -120,7 +126,7 @@ def _facts(recipe: Recipe) -> Facts:
         found = Prepared.from_cache(recipe, cache)
         corpus = found.corpus
         return Facts(
-            found.recipe, cache.meta["tokens"], corpus.longest, found.vocabulary, corpus, found.teacher_width, True
+            found.recipe, cache.meta["tokens"], corpus.longest, found.vocabulary, corpus, found.teacher_width, found
         )
     if recipe.reading == TEXT and data.train_tokens and not holds_token_files(data):  # a stream takes hours to read
         recipe = tokens.fit_max_len(recipe)
@@ -129,11 +135,11 @@ def _facts(recipe: Recipe) -> Facts:
         return Facts(recipe, data.train_tokens + (data.val_tokens or 0), recipe.data.max_len, vocabulary, None, width)
     found = Prepared.from_tokens(tokens.prepare_tokens(recipe))
     corpus = found.corpus
-    return Facts(found.recipe, corpus.all_tokens, corpus.longest, found.vocabulary, corpus, found.teacher_width)
+    return Facts(found.recipe, corpus.all_tokens, corpus.longest, found.vocabulary, corpus, found.teacher_width, found)
 
 
 def _teacher_stage(recipe: Recipe, facts: Facts, room: float) -> StageCost:
-    spec, config = recipe.teacher, tokens.config_of(recipe.teacher)
+    spec, config = recipe.teacher, tokens.config_of(tokens.first_reader(recipe))
     dtype = DTYPES[recipe.train.precision if spec.precision == "auto" else spec.precision]
     logits = recipe.needs_teachers_head
     model = footprint.skeleton(config, dtype, logits, spec.trust_remote_code).requires_grad_(False)
@@ -146,7 +152,9 @@ def _teacher_stage(recipe: Recipe, facts: Facts, room: float) -> StageCost:
     batch = spec.batch_tokens or (
         teacher.OFFLOADED_BATCH_TOKENS if resident < weights else teacher.RESIDENT_BATCH_TOKENS
     )
-    layers = 0 if spec.layers == [-1] else tower.depth(config)  # asking for one inner layer keeps them all
+    layers = (
+        0 if spec.layers == [-1] and not spec.pipeline else tower.depth(config)
+    )  # asking for one inner layer keeps them all
     activations = max(batch, facts.longest) * config.get_text_config().hidden_size * dtype.itemsize * (16 + layers)
     shard = 4 * planning.SHARD_TOKENS * facts.teacher_width * 4
     head = 2 * model.get_output_embeddings().weight.numel() if logits else 0

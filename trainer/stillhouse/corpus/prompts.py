@@ -21,7 +21,7 @@ def prompt_entries(
     reader: Reader, data: Data, encode: Callable[[list[str]], list[tuple[list[int], int, bool]]]
 ) -> Iterator[Entry]:
     """Tokenises the prompts. For each text, `encode` returns (ids, number of masked positions, was it truncated)."""
-    for batch in batched(_texts(reader, data), 1024):
+    for batch in batched(texts_of(reader, data), 1024):
         encoded = encode([entry.text for entry in batch])
         for entry, (ids, masked, was_cut) in zip(batch, encoded, strict=True):
             entry.ids, entry.masked = ids, masked
@@ -29,7 +29,8 @@ def prompt_entries(
             yield entry
 
 
-def _texts(reader: Reader, data: Data) -> Iterator[Entry]:
+def texts_of(reader: Reader, data: Data) -> Iterator[Entry]:
+    """Entries without ids: the recipe's own prompts, and then those of the sources."""
     yield Entry([], role="empty")
     yield from (Entry([], text=text, role="neg") for text in dict.fromkeys(data.negatives) if text)
     yield from (Entry([], text=text, role="probe", line=i) for i, text in enumerate(data.probes.values()))

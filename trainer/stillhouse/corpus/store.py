@@ -151,7 +151,7 @@ def _write_entries(folder: Path, entries: Iterable[Entry]) -> int:
             weight = float(len(ids))
             if entry.weights is not None:
                 weights = entry.weights.astype("<f4")
-                weight = float(weights.sum(dtype=np.float64))
+                weight = float(weights.sum(dtype=np.float64)) or 1.0  # an encoder may have only a pooled target
                 weight_file.write(weights.tobytes())
             place = (ROLES.index(entry.role), entry.source, entry.file, entry.line)
             row = np.array((start, len(ids), entry.masked, weight, text_start, len(text), key, *place), ROW)

@@ -140,6 +140,17 @@ def load_tower(folder: Path, spec: Pretrained, dtype: torch.dtype, **placement: 
     return _text_part(_load(auto_class, folder, spec, dtype, placement))
 
 
+def load_as(
+    kind: type[PreTrainedModel], folder: Path, spec: Pretrained, dtype: torch.dtype, **placement: object
+) -> PreTrainedModel:
+    return _load(kind, folder, spec, dtype, placement)
+
+
+def tower_of(model: PreTrainedModel) -> PreTrainedModel:
+    """What `load_tower` would give, of a model that is loaded whole."""
+    return _text_part(model.base_model if model.can_generate() else model)
+
+
 def new_tower(config: PreTrainedConfig, trust_remote_code: bool = False) -> PreTrainedModel:
     hide_progress_bars()
     options = {"attn_implementation": plain_attention(config), "trust_remote_code": trust_remote_code}
@@ -164,7 +175,7 @@ def _text_part(model: PreTrainedModel) -> PreTrainedModel:
 
 
 def _load(
-    auto_class: type[AutoModel | AutoModelForCausalLM | AutoModelForTextEncoding],
+    auto_class: type[AutoModel | AutoModelForCausalLM | AutoModelForTextEncoding | PreTrainedModel],
     folder: Path,
     spec: Pretrained,
     dtype: torch.dtype | str,

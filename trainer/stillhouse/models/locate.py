@@ -27,7 +27,7 @@ WEIGHT_FILES = {
 }
 
 
-def _on_disk(name: str, revision: str | None) -> Path | None:
+def on_disk(name: str, revision: str | None) -> Path | None:
     """A local folder, or the hub cache's snapshot, which may lack files."""
     from huggingface_hub import try_to_load_from_cache
 
@@ -43,7 +43,7 @@ def _on_disk(name: str, revision: str | None) -> Path | None:
     return None
 
 
-def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
+def download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
     """Downloads the missing files that match `patterns`, and returns the model's root folder."""
     from huggingface_hub import snapshot_download
 
@@ -52,7 +52,7 @@ def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
     if name.startswith((".", "/")) or name.count("/") > 1:
         raise UserError(f"{name}: no such folder (looked from {Path.cwd()})")
     # A snapshot's folder is named after its commit. Pinning that commit keeps the model from changing during a run.
-    snapshot = _on_disk(name, revision)
+    snapshot = on_disk(name, revision)
     pinned = snapshot.name if snapshot else revision
     try:
         return Path(snapshot_download(name, revision=pinned, allow_patterns=list(patterns)))
@@ -66,12 +66,12 @@ def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
 
 
 @cache
-def _complete(name: str, revision: str | None, patterns: tuple[str, ...]) -> None:
+def complete(name: str, revision: str | None, patterns: tuple[str, ...]) -> None:
     """Finishes an interrupted download. Usually nothing is missing, so it shows no progress bar."""
     from huggingface_hub.utils import disable_progress_bars
 
     with disable_progress_bars():
-        _download(name, revision, patterns)
+        download(name, revision, patterns)
 
 
 def _model_part(root: Path, spec: Pretrained) -> Path:
@@ -100,7 +100,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 def local_model(spec: Pretrained) -> Path | None:
     """The model's folder, if its config is on this disk."""
-    root = _on_disk(spec.name, spec.revision) if spec.name else None
+    root = on_disk(spec.name, spec.revision) if spec.name else None
     if not root:
         return None
     folder = _model_part(root, spec)
@@ -110,13 +110,13 @@ def local_model(spec: Pretrained) -> Path | None:
 def fetch_model(spec: Pretrained, weights: bool = True) -> Path:
     """The model's folder. Only what is missing is downloaded."""
     assert spec.name
-    root = _on_disk(spec.name, spec.revision)
+    root = on_disk(spec.name, spec.revision)
     if not (root and local_model(spec)):
         if Path(spec.name, "adapter_config.json").exists():
             raise UserError(
                 f"{spec.name} is only a LoRA; name the merged model, which is the folder above it in an export"
             )
-        root = _download(spec.name, spec.revision, SMALL_FILES)
+        root = download(spec.name, spec.revision, SMALL_FILES)
     folder = _model_part(root, spec)
     part = folder.relative_to(root)
     if not (folder / "config.json").exists():
@@ -125,14 +125,14 @@ def fetch_model(spec: Pretrained, weights: bool = True) -> Path:
     wanted = [str(part / "generation_config.json")]
     if spec.trust_remote_code:
         wanted.append("*.py")
-    _complete(spec.name, spec.revision, tuple(wanted))
+    complete(spec.name, spec.revision, tuple(wanted))
     if not weights:
         return folder
     for pattern, index in WEIGHT_FILES.items():
         files = weight_files(folder)
         lacks_index = len(files) > 1 and files[0].match(pattern) and not (folder / index).exists()
         if not files or lacks_index:
-            _download(spec.name, spec.revision, [str(part / pattern), str(part / index)])
+            download(spec.name, spec.revision, [str(part / pattern), str(part / index)])
     if not weight_files(folder):
         raise UserError(f"{folder} has no complete set of weights ({' or '.join(WEIGHT_FILES)})")
     return folder
@@ -147,7 +147,8 @@ def _tokenizer_places(root: Path, spec: Pretrained) -> list[Path]:
     model = _model_part(root, spec)
     if spec.tokenizer or model == root:
         return [root, root / "tokenizer"]
-    return [model, root / model.name.replace("text_encoder", "tokenizer"), root / "tokenizer", root]
+    own = root / model.name.replace("text_encoder", "tokenizer")
+    return [model, own, root / "tokenizer", root / "processor", root]
 
 
 def _tokenizer_patterns(root: Path, spec: Pretrained) -> list[str]:
@@ -172,7 +173,7 @@ def local_tokenizer(spec: Pretrained) -> Path | None:
     name, revision = _tokenizer_origin(spec)
     if not name:
         return None
-    root = _on_disk(name, revision)
+    root = on_disk(name, revision)
     if not root:
         return None
     if root != Path(name):
@@ -188,8 +189,8 @@ def find_tokenizer(spec: Pretrained) -> Path | None:
     """The tokenizer's path, after downloading its missing files. None if the model has no tokenizer."""
     name, revision = _tokenizer_origin(spec)
     if name:
-        root = _on_disk(name, revision) or _download(name, revision, SMALL_FILES)
-        _complete(name, revision, tuple(_tokenizer_patterns(root, spec)))
+        root = on_disk(name, revision) or download(name, revision, SMALL_FILES)
+        complete(name, revision, tuple(_tokenizer_patterns(root, spec)))
     return local_tokenizer(spec)
 
 

@@ -12,6 +12,8 @@ from stillhouse.errors import UserError, first_line
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
+CHARACTERS_A_TOKEN = 64  # at the very most, in a text of thousands of tokens
+
 
 def load_tokenizer(
     place: Path,
@@ -45,6 +47,11 @@ def filler_id(tokenizer: PreTrainedTokenizerFast) -> int:
     return next((i for i in ids if i is not None), 0)
 
 
+def enough_of(text: str, tokens: int) -> str:
+    """A beginning of the text that has far more than this many tokens. Tokenising takes 200 bytes a character."""
+    return text[: max(CHARACTERS_A_TOKEN * tokens, 2**16)]
+
+
 @dataclass
 class PromptFormat:
     """How a text becomes the teacher's input. The cache and the exported encoder both go through this."""
@@ -56,7 +63,7 @@ class PromptFormat:
 
     def __call__(self, texts: list[str]) -> list[tuple[list[int], int, bool]]:
         """For each text: its ids, the number of masked padding tokens at their end, and whether it was truncated."""
-        texts = [self._wrap(text) for text in texts]
+        texts = [self._wrap(enough_of(text, self.max_len)) for text in texts]
         special = self.template != "chat"  # a chat template adds the special tokens itself
         self.tokenizer.truncation_side = "right"
         results = []

@@ -11,7 +11,7 @@ from pydantic import (
 )
 
 from stillhouse.recipe.data import Data
-from stillhouse.recipe.roles import ALL_READINGS, CHATS, REQUIRED, TEXT, Affects, key
+from stillhouse.recipe.roles import ALL_READINGS, CHATS, PROMPTS, REQUIRED, TEXT, Affects, key
 from stillhouse.recipe.section import (
     Amount,
     Auto,
@@ -75,6 +75,13 @@ class Model(Pretrained):
 
 
 class Teacher(Pretrained):
+    pipeline: Location | None = key(
+        None, "Hub id or folder of a [diffusers pipeline](pipelines.md), instead of `name`.", is_path=True
+    )
+    component: str | None = key(None, "Which of the pipeline's text encoders to replace. Default: the largest.")
+    pipeline_args: dict[str, Any] = key(
+        {}, "Arguments that you will call the pipeline with.", shapes=(PROMPTS,), only_if_set=True
+    )
     layers: Annotated[list[int], OneOrMany, Field(min_length=1)] = key(
         [-1], "Indices into `hidden_states`, concatenated; -1 is `last_hidden_state`.", shapes=ALL_READINGS
     )
@@ -94,6 +101,16 @@ class Teacher(Pretrained):
     max_memory: ByteSize | None = key(
         None, "Most bytes of weights on the device, such as `4GiB`; the rest is streamed."
     )
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if not self.pipeline and not self.cache and (self.component or self.pipeline_args):
+            raise ValueError("component and pipeline_args go with teacher.pipeline")
+        decided = ("name", "subfolder", "tokenizer", "layers", "padding")
+        written = [name for name in decided if getattr(self, name) != Teacher.model_fields[name].default]
+        if self.pipeline and written:
+            raise ValueError(f"the pipeline decides {written[0]}; remove teacher.{written[0]}")
+        return self
 
 
 class Train(Section):
@@ -223,12 +240,16 @@ class Recipe(Section):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         self._given = frozenset(flatten(self.model_dump(exclude_unset=True)))
-        has_teacher = bool(self.teacher.name or self.teacher.cache)
+        has_teacher = bool(self.teacher.name or self.teacher.pipeline or self.teacher.cache)
         makes_token_files = self.reading == TEXT and not self.distils
         if self.distils and not has_teacher:
             raise ValueError(f"{self.task} needs teacher.name, or teacher.cache for a finished cache")
         if has_teacher and not self.distils:
             raise ValueError(f"{self.task} has no teacher; remove `teacher`, or use task: distill_logits")
+        if self.teacher.pipeline and self.reading != PROMPTS:
+            raise ValueError("teacher.pipeline is for task: distill_hidden")
+        if self.teacher.pipeline and self.data.template:
+            raise ValueError("the pipeline applies its own template; remove data.template")
         if not self.data.sources and not self.teacher.cache:
             raise ValueError("data.sources is missing; add, say, `data: {sources: [{path: my.jsonl}]}`")
         if self.model.quantize and not self.model.lora:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from stillhouse import console, storage
+from stillhouse.corpus.examples import Corpus
 from stillhouse.engine.meters import release_memory
 from stillhouse.engine.ranks import Ranks
 from stillhouse.models import locate
@@ -24,9 +25,9 @@ DISK_SHARE = 0.5  # of what is free; the checkpoints need room too
 
 
 def cache_features(
-    recipe: schema.Recipe, cache: TargetCache, layers: list[int], config: PreTrainedConfig, ranks: Ranks, insist: bool
+    recipe: schema.Recipe, corpus: Corpus, layers: list[int], config: PreTrainedConfig, ranks: Ranks, insist: bool
 ) -> TargetCache | None:
-    """A cache like the teacher's, of the student's `layers`, with the examples in the same order.
+    """A cache like the teacher's, of the student's `layers` at each example's `positions`, in the corpus's order.
 
     Unless told to `insist`, it gives None where the disk has little room.
     """
@@ -34,7 +35,7 @@ def cache_features(
     weights = locate.weights_fingerprint(model)
     identity = {
         "task": "features",
-        "cache": cache.meta["fingerprint"],
+        "cache": corpus.fingerprint,
         "weights": weights,
         "teacher.layers": layers,
         "teacher.precision": precision,
@@ -43,7 +44,7 @@ def cache_features(
     spec = schema.Teacher(name=recipe.model.name, layers=layers, trust_remote_code=recipe.model.trust_remote_code)
     is_there = is_finished(folder)
     job = CacheJob(
-        cache.corpus(with_targets=False),
+        corpus,
         {"fingerprint": storage.fingerprint(identity), "identity": identity},
         lambda: Teacher(model, spec, precision, ranks.device, weights=weights),
         [] if is_there else find_donors(sorted(folder.parent.glob("features-*")), identity),

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from stillhouse.corpus.examples import Corpus, iterate
+from stillhouse.corpus.examples import Corpus, Sample, iterate
 from stillhouse.models.tokenizer import load_tokenizer
 from stillhouse.recipe.schema import Recipe
 from stillhouse.stages.targets import as_cached, teacher_width
-from stillhouse.stages.tokens import Tokens, config_of
+from stillhouse.stages.tokens import Tokens, config_of, first_reader
 from stillhouse.targets.cache import TargetCache
+from stillhouse.targets.pipeline.observer import Findings
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -29,14 +30,17 @@ class Prepared:
     tokenizer_mark: str | None = None
     teacher_width: int = 0
     cache: TargetCache | None = None
+    pipeline: Findings | None = None
 
     @classmethod
     def from_tokens(cls, tokens: Tokens) -> Prepared:
         recipe, corpus, tokenizer = tokens.recipe, tokens.corpus, tokens.tokenizer
         if recipe.distils:
-            teacher = config_of(recipe.teacher)
+            teacher = config_of(first_reader(recipe))
             vocabulary = teacher.get_text_config().vocab_size
-            return cls(recipe, corpus, tokenizer, vocabulary, teacher_width=teacher_width(recipe, teacher))
+            found = tokens.observer.findings if tokens.observer else None
+            width = found.width if found else teacher_width(recipe, teacher)
+            return cls(recipe, corpus, tokenizer, vocabulary, teacher_width=width, pipeline=found)
         vocabulary = len(tokenizer) if tokenizer else corpus.largest_id + 1
         return cls(recipe, corpus, tokenizer, vocabulary, tokens.tokenizer_mark)
 
@@ -46,7 +50,18 @@ class Prepared:
         tokenizer = load_tokenizer(folder, trust_remote_code=recipe.teacher.trust_remote_code) if folder else None
         vocabulary = (meta["teacher"]["config"] or {}).get("vocab_size")  # a config leaves out its class's default
         vocabulary = vocabulary or (len(cache.head().weight) if "head" in meta else meta["largest_id"] + 1)
-        return cls(as_cached(recipe, cache), cache.corpus(), tokenizer, vocabulary, None, meta["width"], cache)
+        found = Findings(**meta["pipeline"]) if "pipeline" in meta else None
+        return cls(as_cached(recipe, cache), cache.corpus(), tokenizer, vocabulary, None, meta["width"], cache, found)
+
+    def known_of_targets(self) -> dict[str, Any]:
+        """What is known of the teacher's targets before it has run."""
+        known: dict[str, Any] = {"width": self.teacher_width}
+        if self.pipeline:
+            sample = list(iterate(Sample(self.corpus.splits["train"], 64)))
+            targets = sum(len(example.positions) or 1 for example in sample)
+            known["tokens_per_target"] = sum(len(example.ids) for example in sample) / targets
+            known["pipeline"] = asdict(self.pipeline)
+        return known
 
     def first_use(self, marked: Tensor) -> tuple[str, int] | None:
         """The source and the id of the first token for which `marked[id]` holds."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,11 +16,20 @@ from stillhouse.errors import UserError
 from stillhouse.models import loading, locate, tower
 from stillhouse.recipe.roles import PROMPTS
 from stillhouse.recipe.schema import Recipe
-from stillhouse.stages.tokens import Tokens, check_ids, config_of, open_tokenizer
+from stillhouse.stages.tokens import (
+    Tokens,
+    check_ids,
+    config_of,
+    first_reader,
+    open_tokenizer,
+    with_the_pipelines_length,
+)
 from stillhouse.targets import identity
 from stillhouse.targets.cache import TargetCache
 from stillhouse.targets.job import CacheJob
 from stillhouse.targets.meta import is_finished, read_meta
+from stillhouse.targets.pipeline.parts import teacher_model
+from stillhouse.targets.pipeline.teacher import PipelineTeacher
 from stillhouse.targets.reuse import find_donors, mixed_lengths
 from stillhouse.targets.teacher import Teacher
 from stillhouse.targets.writer import write_cache
@@ -60,6 +70,8 @@ def as_cached(recipe: Recipe, cache: TargetCache) -> Recipe:
     settings = {key: value for key, value in cache.meta["identity"].items() if "." in key}
     if recipe.reading == PROMPTS:
         settings["data.max_len"] = cache.meta["prompts"]["max_len"]
+    if "pipeline" in cache.meta:
+        recipe = with_the_pipelines_length(recipe, settings["data.max_len"])
     return recipe.updated(settings)
 
 
@@ -70,7 +82,8 @@ def teacher_width(recipe: Recipe, config: PreTrainedConfig) -> int:
 def write_targets(tokens: Tokens, device: torch.device) -> TargetCache:
     """Runs the teacher over whatever the cache still lacks."""
     recipe = tokens.recipe
-    spec, config = recipe.teacher, config_of(recipe.teacher)
+    spec, observer = teacher_model(recipe.teacher), tokens.observer
+    config = config_of(spec)
     tower.check_layers(spec.layers, config, "teacher.layers")
     check_ids(tokens.corpus, config, "the teacher")
     weights = locate.fetch_model(spec)
@@ -81,6 +94,8 @@ def write_targets(tokens: Tokens, device: torch.device) -> TargetCache:
     folder = identity.find_cache(recipe, wanted)
     begun = read_meta(folder) if folder else None
     settings = begun["identity"] if begun else wanted
+    if observer:
+        settings = settings | {"outputs": [observer.reading.layers, observer.reading.pooled]}
     candidates = [*named, *sorted(Path(recipe.cache_dir).glob("targets-*"))]
     donors = find_donors(candidates, settings)
     precision = donors[0].meta["identity"]["teacher.precision"] if donors else native_precision(device)
@@ -100,12 +115,16 @@ def write_targets(tokens: Tokens, device: torch.device) -> TargetCache:
         "prompts": {"template": recipe.data.template, "max_len": recipe.data.max_len, "padding": spec.padding},
         "context": loading.context_length(config),
     }
+    if observer:
+        header["pipeline"] = asdict(observer.findings)
 
     def load() -> Teacher:
         precision = settings["teacher.precision"]
+        if observer:
+            return PipelineTeacher(weights, observer, precision, device, settings["weights"])
         return Teacher(weights, spec, precision, device, recipe.needs_teachers_head, settings["weights"])
 
-    width = teacher_width(recipe, config)
+    width = observer.findings.width if observer else teacher_width(recipe, config)
     others = [donor for donor in donors if donor.folder != folder]
     job = CacheJob(tokens.corpus, header, load, others, width, spec.storage, spec.shard_size, tokens.tokenizer)
     write_cache(folder, job)
@@ -118,5 +137,5 @@ def _require_same_inputs(tokens: Tokens) -> None:
     if not tokens.reader:
         return
     tokens.reader.require_unchanged()
-    if open_tokenizer(tokens.recipe, tokens.recipe.teacher)[1] != tokens.tokenizer_mark:
+    if open_tokenizer(tokens.recipe, first_reader(tokens.recipe))[1] != tokens.tokenizer_mark:
         raise UserError("the teacher's tokenizer changed while it was being read; run the command again")

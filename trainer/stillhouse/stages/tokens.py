@@ -26,6 +26,10 @@ from stillhouse.models.vocab.vocab_map import VocabMap
 from stillhouse.recipe.roles import CHATS, PROMPTS, TEXT, cache_settings
 from stillhouse.recipe.schema import Model, Pretrained, Recipe
 from stillhouse.recipe.source import Source
+from stillhouse.targets.pipeline import report
+from stillhouse.targets.pipeline.observer import Observer
+from stillhouse.targets.pipeline.parts import INDEX, teacher_model
+from stillhouse.targets.pipeline.prompts import pipeline_entries, with_sampled_padding
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerFast
@@ -42,11 +46,12 @@ class Tokens:
     tokenizer_mark: str | None = None  # None for ready-made token files, and so is the reader
     reader: Reader | None = None
     store: TokenStore | None = None  # None for text
+    observer: Observer | None = None  # for `teacher.pipeline`
 
 
 def first_reader(recipe: Recipe) -> Pretrained:
     """The model whose tokenizer and context the data has to suit."""
-    return recipe.teacher if recipe.distils else recipe.model
+    return teacher_model(recipe.teacher) if recipe.distils else recipe.model
 
 
 def config_of(spec: Pretrained) -> PreTrainedConfig:
@@ -109,9 +114,19 @@ def prepare_tokens(recipe: Recipe, own: Marked | None = None) -> Tokens:
             console.say(f"All of data.validation is scored, so {key} has no effect")
     for key in [] if isinstance(recipe.data, HeldOut) else _unused_keys(recipe):
         console.warn(f"{key} has no effect on task: {recipe.task}")
-    tokens = tokenise(fit_max_len(recipe), own)
+    tokens = _through_the_pipeline(recipe) if recipe.teacher.pipeline else tokenise(fit_max_len(recipe), own)
+    if recipe.reading == PROMPTS and recipe.teacher.name and _is_a_pipeline(recipe.teacher):
+        console.say(
+            f"Note: {recipe.teacher.name} is a pipeline. With teacher.pipeline in place of teacher.name, "
+            "its template, layers, length and padding are found for you"
+        )
     _describe(tokens)
     return tokens
+
+
+def _is_a_pipeline(spec: Pretrained) -> bool:
+    root = locate.on_disk(str(spec.name), spec.revision)
+    return bool(root and (root / INDEX).is_file())
 
 
 def _list_files(source: Source) -> None:
@@ -164,6 +179,30 @@ def _examples(recipe: Recipe, reader: Reader, own: Marked | None) -> Tokens:
         entries = partial(SupervisedEntries, tokenizer=tokenizer, remap=remap)
     store = open_store(Path(recipe.cache_dir), identity, reader, data, entries)
     return Tokens(recipe, store.folder, store.corpus(), tokenizer, mark, reader, store)
+
+
+def _through_the_pipeline(recipe: Recipe) -> Tokens:
+    """Prompts as `teacher.pipeline` gives them to its encoder, in a token store."""
+    observer = Observer(recipe.teacher)
+    found, reading = observer.findings, observer.reading
+    report.describe(found)
+    recipe = with_the_pipelines_length(recipe, reading.max_len)
+    data, reader = recipe.data, Reader(recipe.data, documents=False)
+    tokenizer, mark = open_tokenizer(recipe, observer.model)
+    identity = {"reading": PROMPTS, "sources": reader.fingerprint(), **cache_settings(data, PROMPTS)}
+    identity["pipeline"] = [observer.parts.fingerprint(), found.component, found.arguments, found.reading, found.sample]
+    store = open_store(Path(recipe.cache_dir), identity, reader, data, partial(pipeline_entries, observer=observer))
+    corpus = store.corpus() if isinstance(data, HeldOut) else with_sampled_padding(store.corpus(), reading)
+    return Tokens(recipe, store.folder, corpus, tokenizer, mark, reader, store, observer)
+
+
+def with_the_pipelines_length(recipe: Recipe, max_len: int) -> Recipe:
+    if recipe.given("data.max_len") and recipe.data.max_len != max_len:
+        raise UserError(
+            f"data.max_len is {recipe.data.max_len}, but the pipeline decides it, and gives {max_len}; remove it. "
+            "Most pipelines take teacher.pipeline_args.max_sequence_length"
+        )
+    return recipe.updated({"data.max_len": max_len})
 
 
 def _text(recipe: Recipe, reader: Reader, own: Marked | None) -> Tokens:

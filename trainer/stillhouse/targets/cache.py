@@ -114,9 +114,10 @@ class TargetCache:
         return Head(tensors["weight"], tensors.get("bias"), **self.meta["head"])
 
     def to_pt(self, folder: Path) -> None:
-        if "head" in self.meta or self.meta["prompts"]["padding"] == "masked":
+        if self.meta.keys() & {"head", "pipeline"} or self.meta["prompts"]["padding"] == "masked":
             raise UserError(
-                "the .pt layout has no place for an output head or an attention mask, so this cache cannot go into it"
+                "the .pt layout has no place for an output head, an attention mask or a pipeline's positions, "
+                "so this cache cannot go into it"
             )
         storage.require_empty(folder, "--to-pt")
         with storage.atomic(folder.resolve(), folder=True) as draft:

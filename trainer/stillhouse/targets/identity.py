@@ -15,6 +15,7 @@ from stillhouse.recipe.data import Data
 from stillhouse.recipe.schema import Recipe
 from stillhouse.storage import digest, fingerprint
 from stillhouse.targets.meta import is_finished, read_meta
+from stillhouse.targets.pipeline.parts import local_parts
 from stillhouse.targets.reuse import mixed_lengths
 
 CONTENT = {
@@ -22,6 +23,7 @@ CONTENT = {
     "tokenizer": "the teacher's tokenizer",
     "sources": "the content of data.sources",
     "validation": "the content of data.validation",
+    "pipeline": "the pipeline's class, settings or tokenizers",
 }
 # These only choose among examples. A cache that differs in nothing else is the start of a grown one.
 VIEW_KEYS = (
@@ -36,6 +38,7 @@ VIEW_KEYS = (
 )
 # A recipe that leaves these open accepts what a cache has.
 OPEN_KEYS = ("teacher.precision", "teacher.batch_size")
+PIPELINE_DECIDES = ("teacher.layers", "teacher.padding", "data.template", "data.max_len")
 # When the weights or sources are not on this disk to fingerprint, these recipe keys are compared instead.
 NAMED_BY = {"weights": "teacher.name", "sources": "data.sources", "validation": "data.validation"}
 
@@ -46,7 +49,8 @@ def cache_kind(recipe: Recipe) -> str:
 
 
 def names(recipe: Recipe) -> dict[str, object]:
-    teacher = "/".join(filter(None, (recipe.teacher.name, recipe.teacher.subfolder, recipe.teacher.revision)))
+    spec = recipe.teacher
+    teacher = "/".join(filter(None, (spec.name or spec.pipeline, spec.subfolder or spec.component, spec.revision)))
     found: dict[str, object] = {"teacher.name": teacher}
     for key, sources in (("data.sources", recipe.data.sources), ("data.validation", recipe.data.validation)):
         if sources:
@@ -56,7 +60,7 @@ def names(recipe: Recipe) -> dict[str, object]:
 
 def is_complete(recipe: Recipe) -> bool:
     """Whether the recipe says how to make its cache. Otherwise it relies on one that exists."""
-    return bool(recipe.teacher.name and recipe.data.sources)
+    return bool((recipe.teacher.name or recipe.teacher.pipeline) and recipe.data.sources)
 
 
 def wanted(recipe: Recipe) -> dict[str, Any]:
@@ -77,8 +81,16 @@ def wanted(recipe: Recipe) -> dict[str, Any]:
     template = settings.get("data.chat_template")
     if template and "{" not in template and Path(template).expanduser().is_file():
         settings["data.chat_template"] = read_template(Path(template).expanduser())
-    model, tokenizer = locate.local_model(recipe.teacher), locate.local_tokenizer(recipe.teacher)
+    spec, parts = recipe.teacher, local_parts(recipe.teacher)
+    if spec.pipeline:
+        settings = {key: value for key, value in settings.items() if key not in PIPELINE_DECIDES}
+        settings["teacher.component"] = spec.component
+        if parts:
+            spec = parts.model(spec)
+            settings["teacher.component"] = spec.subfolder
+    model, tokenizer = locate.local_model(spec), locate.local_tokenizer(spec)
     content = {
+        "pipeline": parts and parts.fingerprint(),
         "weights": model and locate.weights_fingerprint(model),
         "tokenizer": tokenizer and locate.tokenizer_fingerprint(tokenizer, with_named_templates=True),
         "sources": sources_fingerprint(recipe, recipe.data),
@@ -95,6 +107,8 @@ def differences(recipe: Recipe, want: dict[str, Any], meta: dict[str, Any]) -> d
     for key, value in want.items():
         if key == "data.max_len" and not recipe.given(key) and have.get(key) == meta.get("context"):
             continue  # the default shrank to fit the teacher
+        if key == "teacher.component" and key in have and recipe.teacher.pipeline and not value:
+            continue  # the pipeline is not here to say which is its largest encoder
         if have.get(key) == value:
             continue
         if key in CONTENT:

@@ -34,11 +34,17 @@ class CacheJob:
         return int(tokens * bytes_per_token(self.corpus, self.width, self.storage))
 
 
+def share_with_target(corpus: Corpus | None) -> float:
+    """Estimates, from a sample, what share of the tokens gets a target. With no corpus, all do."""
+    if not corpus:
+        return 1.0
+    targets = 0.0
+    for part in filter(None, corpus.splits.values()):
+        sample = Sample(part, 64)
+        targets += sum(len(example.positions) for example in iterate(sample)) * len(part) / len(sample)
+    return min(targets / corpus.all_tokens, 1.0)
+
+
 def bytes_per_token(corpus: Corpus | None, width: int, kind: str) -> float:
-    """Estimates the disk space per token. A sample tells what share of tokens gets a target; with no corpus, all do."""
-    stored = 1.0
-    if corpus:
-        sample = list(iterate(Sample(corpus.splits["train"], 64)))
-        stored = sum(len(example.positions) for example in sample) / sum(len(example.ids) for example in sample)
     value_bytes = 1 if kind == "int8" else 2
-    return stored * (width * value_bytes + 24)
+    return share_with_target(corpus) * (width * value_bytes + 24)

@@ -17,7 +17,15 @@ from stillhouse.targets.shard import KEY, Shard, key_of
 from stillhouse.targets.teacher import length_boundary
 
 # With an example's key, these determine its targets. The rest of a cache's identity only chooses and orders examples.
-DETERMINING = ("task", "weights", "teacher.layers", "teacher.precision", "teacher.storage", "teacher.quantize")
+DETERMINING = (
+    "task",
+    "weights",
+    "teacher.layers",
+    "teacher.precision",
+    "teacher.storage",
+    "teacher.quantize",
+    "outputs",
+)
 
 
 @dataclass(frozen=True)

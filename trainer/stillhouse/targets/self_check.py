@@ -39,7 +39,7 @@ def self_check(teacher: Teacher, sample: list[Example], job_tokens: int) -> tupl
     alone = [
         targets for batch in teacher.run([[example] for batch in batches for example in batch]) for targets in batch
     ]
-    can_pack = teacher.can_pack(min(batching.tokens, job_tokens))
+    can_pack = teacher.can_pack(min(batching.tokens + len(sample[-1].ids), job_tokens))
     for packed in (True, False) if can_pack else (False,):
         together = [targets for batch in teacher.run(batches, packed) for targets in batch]
         difference = _difference(together, alone)

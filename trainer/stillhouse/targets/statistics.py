@@ -1,6 +1,7 @@
 """Norm percentiles and channel statistics of a cache, gathered part by part."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from stillhouse.corpus.examples import Example, Examples, Sample, iterate
 from stillhouse.corpus.prompts import batched
 from stillhouse.models.kernels.packing import first_tokens
+from stillhouse.models.modeling_stillhouse import Reading, Rows
 
 PERCENTILES = (1, 10, 50, 90, 99)
 MOST_NORMS = 2**22
@@ -18,27 +20,54 @@ SAMPLE_TOKENS = 2**20
 CHUNK_EXAMPLES = 64
 
 
-def of_examples(examples: Examples, tokens: int) -> dict[str, Any]:
+def of_examples(examples: Examples, tokens: int, reading: Reading | None = None) -> dict[str, Any]:
     """The statistics of a split with so many tokens. Beyond a million, they come from an evenly spaced sample."""
     sample = Sample(examples, math.ceil(len(examples) * SAMPLE_TOKENS / tokens))
-    return combine(map(_summarise_examples, batched(iterate(sample), CHUNK_EXAMPLES)), 0)
+    chunks = batched(iterate(sample), CHUNK_EXAMPLES)
+    if reading:
+        return _of_a_pipeline(chunks, reading)
+    return combine((_summarise_examples(chunk) for chunk in chunks), 0)
 
 
 def _summarise_examples(examples: list[Example]) -> dict[str, Tensor]:
-    targets = [example.y for example in examples if example.y is not None]
+    targets = [example.y for example in examples if example.y is not None and len(example.y)]
     return summarise(torch.cat(targets), first_tokens(list(map(len, targets))))
 
 
-def summarise(y: Tensor, is_first: Tensor) -> dict[str, Tensor]:
+def _of_a_pipeline(chunks: Iterable[list[Example]], reading: Reading) -> dict[str, Any]:
+    """Also `groups`: the mean of all that is read, and of its parts. Sampled padding counts by its weight."""
+    summaries: dict[str, list[dict[str, Tensor]]] = defaultdict(list)
+    for chunk in chunks:
+        if reading.pooled:
+            pooled = torch.stack([example.pooled for example in chunk if example.pooled is not None])
+            summaries["pooled"].append(summarise(pooled, torch.zeros(len(chunk), dtype=torch.bool)))
+        if reading.layers:
+            y = torch.cat([example.y for example in chunk if example.y is not None])
+            weights = torch.cat([e.weights[e.positions] for e in chunk if e.weights is not None])
+            layout = Rows.of([e.positions for e in chunk], [reading.text_length(e.ids, e.masked) for e in chunk])
+            is_first, is_text = layout.positions == 0, layout.is_text
+            groups = {"all": is_text | ~is_text, "rest": ~is_first, "prompt": is_text & ~is_first, "padding": ~is_text}
+            for name, members in groups.items():
+                if members.any():
+                    summaries[name].append(summarise(y, ~members, weights))
+    found = {name: combine(parts, 0) for name, parts in summaries.items()}
+    usual = found.get("rest") or found.get("all") or found["pooled"]
+    kept = {name: {key: group[key] for key in ("mean", "std", "norm_floor")} for name, group in found.items()}
+    return usual | {"groups": kept}
+
+
+def summarise(y: Tensor, left_out: Tensor, weights: Tensor | None = None) -> dict[str, Tensor]:
     """For y [N, D]: each token's norm [N], and each channel's count, sum and sum of squares [3, D].
 
-    The sums leave out first tokens, and tokens that are not finite.
+    The sums skip the tokens that are `left_out`, such as first tokens, and those that are not finite.
     """
     norms = y.float().norm(dim=1)
+    kept = ~left_out & norms.isfinite()
+    weights = torch.ones(len(y)) if weights is None else weights
     sums = torch.zeros(3, y.shape[1], dtype=torch.float64)
-    for chunk in y[~is_first & norms.isfinite()].split(4096):
+    for chunk, weight in zip(y[kept].split(4096), weights[kept].double().split(4096), strict=True):
         chunk = chunk.double()
-        sums += torch.stack([torch.full_like(sums[0], len(chunk)), chunk.sum(0), chunk.square().sum(0)])
+        sums += torch.stack([weight.sum().expand(y.shape[1]), weight @ chunk, weight @ chunk.square()])
     return {"norms": norms, "sums": sums}
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -25,6 +26,8 @@ from stillhouse.errors import Failure
 from stillhouse.models import causal, isolation, loading, locate, tower
 from stillhouse.models.kernels import attention
 from stillhouse.models.kernels.head import Head
+from stillhouse.models.kernels.packing import first_positions
+from stillhouse.models.modeling_stillhouse import Layer
 from stillhouse.recipe import schema
 from stillhouse.targets.shard import Targets
 
@@ -32,6 +35,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 RESIDENT_BATCH_TOKENS, OFFLOADED_BATCH_TOKENS = 2048, 16384
+MOST_SHARING = 8  # a packed batch's examples have at most this many times its budget of tokens
 WEIGHTS_SHARE = 0.7  # of free memory; the rest is for activations
 
 
@@ -48,12 +52,19 @@ class Batching:
         sides: dict[bool, list[int]] = {}
         for i, ids in enumerate(inputs):
             sides.setdefault(self.boundary is not None and len(ids) > self.boundary, []).append(i)
-        tight = self.tight and not self.packed
-        return [
-            [side[i] for i in group]
-            for side in sides.values()
-            for group in group_by_length([len(inputs[i]) for i in side], self.tokens, self.size, tight)
-        ]
+        tight, groups = self.tight and not self.packed, []
+        for side in sides.values():
+            # A packed row has a beginning that all share only once. Attention still sees it once for each example.
+            shared = _shared_beginning([inputs[i] for i in side]) if self.packed else 0
+            sizes = [max(len(inputs[i]) - shared, len(inputs[i]) // MOST_SHARING, 1) for i in side]
+            groups += [[side[i] for i in group] for group in group_by_length(sizes, self.tokens, self.size, tight)]
+        return groups
+
+
+def _shared_beginning(inputs: list[Tensor]) -> int:
+    shortest = min(map(len, inputs))
+    starts = torch.stack([ids[:shortest] for ids in inputs])
+    return int((starts == starts[0]).all(0).cumprod(0).sum())
 
 
 def length_boundary(config: dict[str, Any]) -> int | None:
@@ -81,12 +92,14 @@ class Teacher:
         weights: str | None = None,
     ) -> None:
         self.folder, self.spec, self.precision, self.device, self.logits = folder, spec, precision, device, logits
+        self.layers: Sequence[Layer] = spec.layers
+        self.pooled: str | None = None  # the output that has one vector per example, if it is a target
         self.weights = weights  # the weights' fingerprint, under which the targets will be stored
         self.events: Counter[str] = Counter()
         self._offload_folder = tempfile.TemporaryDirectory(prefix="stillhouse-offload-")
         attention.install()
         self._loaded: dict[str, PreTrainedModel] = {}  # keyed by precision; holds at most one model
-        self.config = self.model.config
+        self.config = self._tower(self.model).config
         self.offloaded = any(parameter.device.type != device.type for parameter in self.model.parameters())
         self._probe_documents = isolation.probe_documents(self.config)
 
@@ -127,8 +140,7 @@ class Teacher:
                 "max_memory": memory,
                 "offload_folder": f"{self._offload_folder.name}/{precision}",
             }
-        load = loading.load_causal_lm if self.logits else loading.load_tower
-        model = load(self.folder, self.spec, DTYPES[precision], **placement).eval().requires_grad_(False)
+        model = self._load_weights(DTYPES[precision], placement).eval().requires_grad_(False)
         places = {parameter.device.type for parameter in model.parameters()}
         if self.device.type == "cuda" and places == {"cpu"}:
             # With nothing on the GPU, transformers adds no offload hooks.
@@ -137,6 +149,14 @@ class Teacher:
             console.warn(
                 "not even the teacher's embedding fits on the card, nor the rest in host memory, so it runs on the CPU"
             )
+        return model
+
+    def _load_weights(self, dtype: torch.dtype, placement: dict[str, Any]) -> PreTrainedModel:
+        load = loading.load_causal_lm if self.logits else loading.load_tower
+        return load(self.folder, self.spec, dtype, **placement)
+
+    def _tower(self, model: PreTrainedModel) -> PreTrainedModel:
+        """The part of the loaded model that is run."""
         return model
 
     def batching(self) -> Batching:
@@ -173,7 +193,7 @@ class Teacher:
     def _within_memory(self, precision: str, batch: list[Example], packed: bool) -> list[Targets]:
         """The batch's targets. A batch that runs out of memory is halved and tried again."""
         try:
-            return self._forward(self._in(precision), batch, packed)
+            return self._forward(self._tower(self._in(precision)), batch, packed)
         except torch.OutOfMemoryError:
             if len(batch) == 1:
                 raise Failure(
@@ -194,17 +214,26 @@ class Teacher:
                 rows = causal.hidden_states(model, ids, packed, self.device).cpu().split(lengths)
                 return [{"y": row[example.trained]} for row, example in zip(rows, batch, strict=True)]
             if packed:
-                states = list(tower.packed_states(model, ids, self.spec.layers, self.device).cpu().split(lengths))
+                states = list(tower.packed_states(model, ids, self.layers, self.device).split(lengths))
             else:
-                states = [y.cpu() for y in tower.layer_states(model, ids, masked, self.spec.layers, self.device)]
-        return [{"y": y if e.weights is None else y[e.positions]} for y, e in zip(states, batch, strict=True)]
+                states, output = tower.states_and_output(model, ids, masked, self.layers, self.device)
+        found: list[Targets] = [{} for _ in batch]
+        if self.layers:
+            positions = [example.positions for example in batch]
+            offsets = first_positions(lengths).tolist()
+            index = torch.cat([own + offset for own, offset in zip(positions, offsets, strict=True)])
+            rows = torch.cat(states).index_select(0, index.to(states[0].device)).cpu().split(list(map(len, positions)))
+            found = [{"y": y} for y in rows]
+        if self.pooled:
+            found = [own | {"pooled": y} for own, y in zip(found, output[self.pooled].cpu(), strict=True)]
+        return found
 
     def _probe_example(self, ids: Tensor) -> Example:
         return Example(ids, "a start-up check", torch.ones(len(ids)) if self.logits else None)
 
     def _probe(self, batches: list[list[Tensor]], packed: bool = False) -> list[list[Tensor]]:
         found = self.run([list(map(self._probe_example, documents)) for documents in batches], packed)
-        return [[targets["y"] for targets in batch] for batch in found]
+        return [[targets["y"] if self.layers else targets["pooled"][None] for targets in batch] for batch in found]
 
     @cached_property
     def is_causal(self) -> bool:
@@ -215,16 +244,20 @@ class Teacher:
 
     def can_pack(self, row_tokens: int) -> bool:
         run_packed = partial(self._probe, packed=True)
-        return self.is_causal and not isolation.obstacle_to_packing(self.config, run_packed, row_tokens)
+        return (
+            not self.pooled
+            and self.is_causal
+            and not isolation.obstacle_to_packing(self.config, run_packed, row_tokens)
+        )
 
     def describe(self) -> dict[str, Any]:
         """What the student and the export need to know of this model."""
         return {
             "config": self.config.get_text_config().to_diff_dict(),
-            "layers": self.spec.layers,
+            "layers": list(self.layers),
             "depth": tower.depth(self.config),
             "causal": self.is_causal,
-            "width": self._probe([self._probe_documents[:1]])[0][0].shape[1],
+            "width": self._probe([self._probe_documents[:1]])[0][0].shape[1] if self.layers else 0,
         }
 
     def head(self) -> Head:

@@ -13,6 +13,7 @@ from filelock import Timeout
 from stillhouse import console, storage
 from stillhouse.corpus.examples import SPLITS, Corpus, Subset
 from stillhouse.errors import UserError
+from stillhouse.models.modeling_stillhouse import Reading
 from stillhouse.targets import planning, receipts, statistics
 from stillhouse.targets.job import CacheJob
 from stillhouse.targets.meta import META, PLAN, is_finished, write_checked
@@ -95,6 +96,7 @@ def _finish(folder: Path, corpus: Corpus, plan: Plan, needed: Needed, computed: 
     error, error_rows = np.sum([[0, 0], *(file["error"] for file in files if "error" in file)], 0)
     for event, count in _events(computed).items():
         console.warn(f"{count} {event}; their rounding may differ from the others'")
+    reading = Reading(**plan["pipeline"]["reading"]) if "pipeline" in plan else None
     meta = plan | {
         "teacher_mode": plan["identity"]["teacher.precision"],
         "len": plan["identity"].get("data.max_len"),
@@ -110,7 +112,7 @@ def _finish(folder: Path, corpus: Corpus, plan: Plan, needed: Needed, computed: 
         "largest_id": corpus.largest_id,
         "files": [{key: file[key] for key in ("name", "examples", "sha256")} for file in files],
         "extras": plan["extras"] | view_files,
-        **statistics.of_examples(train, corpus.train_tokens),
+        **statistics.of_examples(train, corpus.train_tokens, reading),
     }
     write_checked(folder / META, meta)
 

@@ -159,7 +159,7 @@ class Task(ABC):
         facts = {
             "Task": recipe.task,
             "Started from": recipe.model.name or "random weights",
-            "Teacher": recipe.teacher.name,
+            "Teacher": recipe.teacher.name or recipe.teacher.pipeline,
             "Data": ", ".join(Path(source.path).name for source in recipe.data.sources),
             "Steps": f"{step:,}",
         }

@@ -1,6 +1,7 @@
 """How closely predicted hidden states agree with the teacher's.
 
 A text's first token is an attention sink with a huge norm, so it has metrics of its own and stays out of the others.
+The exception is a pipeline's `r2`, which is that of all that the denoiser gets.
 """
 
 from dataclasses import dataclass
@@ -12,7 +13,6 @@ from torch import Tensor
 
 from stillhouse import console
 from stillhouse.corpus.examples import Examples, read_all
-from stillhouse.models.kernels.packing import first_tokens
 from stillhouse.tasks.base import Measure
 
 SUMS = (
@@ -28,55 +28,113 @@ SUMS = (
     "texts",
     "first_cosine",
     "first_error",
+    "prompt_tokens",
+    "all_error",
+    "all_spread",
+    "prompt_error",
+    "prompt_spread",
+    "padding_error",
+    "padding_spread",
+    "pooled_texts",
+    "pooled_error",
+    "pooled_spread",
+    "pooled_cosine",
 )
 SHOWN = {
     "r2": "R²",
+    "prompt_r2": "prompt's R²",
+    "padding_r2": "padding's R²",
+    "pooled_r2": "pooled R²",
     "cosine": "cosine",
     "centred_cosine": "centred cosine",
     "relative_error": "relative error",
     "first_error": "first token's error",
     "loss": "loss",
 }
+GROUPS = ("all", "prompt", "padding", "pooled")
 WORST_PROMPTS = 10
 
 
 @dataclass
-class Targets:
-    """Statistics of the training targets."""
+class Spread:
+    """Statistics of some training targets."""
 
     mean: Tensor
     variance: float  # summed over the channels
     median_norm: float
 
     @classmethod
-    def of(cls, meta: dict[str, Any], device: torch.device) -> "Targets":
+    def of(cls, meta: dict[str, Any], device: torch.device) -> "Spread":
         variance = sum(deviation**2 for deviation in meta["std"])
         return cls(torch.tensor(meta["mean"], device=device), variance or meta["norm_floor"] ** 2, meta["norm_floor"])
 
-    def compare(self, predicted: Tensor, y: Tensor, lengths: list[int]) -> Tensor:
+
+@dataclass
+class Targets:
+    rest: Spread  # of all tokens but the first
+    groups: dict[str, Spread]  # of a pipeline's targets: `all`, `prompt`, `padding` and `pooled`, where it has them
+
+    @classmethod
+    def of(cls, meta: dict[str, Any], device: torch.device) -> "Targets":
+        groups = {name: Spread.of(group, device) for name, group in meta.get("groups", {}).items()}
+        return cls(Spread.of(meta, device), groups)
+
+    def compare(self, predicted: Tensor, y: Tensor, is_first: Tensor, is_text: Tensor) -> Tensor:
         """Each token's contribution to every column of SUMS except `loss`: [N, len(SUMS) - 1]."""
-        error = (predicted - y).norm(dim=1)
-        spread = (y - self.mean).norm(dim=1)
+        is_first, is_text, mean = is_first.to(y.device), is_text.to(y.device), self.rest.mean
+        error, spread = (predicted - y).norm(dim=1), (y - mean).norm(dim=1)
         norm = y.norm(dim=1).clamp(min=1e-12)
-        cosine = F.cosine_similarity(predicted, y)
-        one = torch.ones_like(norm)
-        centred = F.cosine_similarity(predicted - self.mean, y - self.mean)
-        mean_cosine = F.cosine_similarity(self.mean[None], y)
-        rest = torch.stack([one, error**2, spread**2, cosine, centred, error / norm, mean_cosine, spread / norm], 1)
-        first = torch.stack([one, cosine, error / norm], 1)
-        is_first = first_tokens(lengths).to(y.device)[:, None]
-        return torch.cat([rest.masked_fill(is_first, 0), first.masked_fill(~is_first, 0)], 1)
+        cosine, one = F.cosine_similarity(predicted, y), torch.ones_like(norm)
+        rest = {
+            "tokens": one,
+            "error": error**2,
+            "spread": spread**2,
+            "cosine": cosine,
+            "centred_cosine": F.cosine_similarity(predicted - mean, y - mean),
+            "relative_error": error / norm,
+            "mean_cosine": F.cosine_similarity(mean[None], y),
+            "mean_error": spread / norm,
+            "prompt_tokens": one * is_text,
+        }
+        first = {"texts": one, "first_cosine": cosine, "first_error": error / norm}
+        columns = {name: values.masked_fill(is_first, 0) for name, values in rest.items()}
+        columns |= {name: values.masked_fill(~is_first, 0) for name, values in first.items()}
+        for name, members in {"all": one, "prompt": is_text & ~is_first, "padding": ~is_text}.items():
+            if name in self.groups:
+                columns[f"{name}_error"] = error**2 * members
+                columns[f"{name}_spread"] = (y - self.groups[name].mean).square().sum(1) * members
+        return _as_sums(columns)
+
+    def compare_pooled(self, predicted: Tensor, y: Tensor) -> Tensor:
+        columns = {
+            "pooled_texts": torch.ones_like(y[:, 0]),
+            "pooled_error": (predicted - y).square().sum(1),
+            "pooled_spread": (y - self.groups["pooled"].mean).square().sum(1),
+            "pooled_cosine": F.cosine_similarity(predicted, y),
+        }
+        return _as_sums(columns)
+
+
+def _as_sums(columns: dict[str, Tensor]) -> Tensor:
+    zero = torch.zeros_like(next(iter(columns.values())))
+    return torch.stack([columns.get(name, zero) for name in SUMS[1:]], 1)
 
 
 def summarise(rows: Tensor) -> dict[str, float]:
     """The metrics of some examples, from their rows of SUMS."""
     sums = dict(zip(SUMS, rows.sum(0).tolist(), strict=True))
-    tokens, texts = sums["tokens"], sums["texts"]
-    metrics: dict[str, float] = {"loss": sums["loss"] / (tokens + texts)}
+    tokens, texts, pooled = sums["tokens"], sums["texts"], sums["pooled_texts"]
+    metrics: dict[str, float] = {"loss": sums["loss"] / (tokens + texts or pooled)}
+    r2 = {name: 1 - sums[f"{name}_error"] / spread for name in GROUPS if (spread := sums[f"{name}_spread"])}
     if tokens:
-        metrics["r2"] = 1 - sums["error"] / (sums["spread"] or 1)
+        metrics["r2"] = r2.get("all", 1 - sums["error"] / (sums["spread"] or 1))
         metrics |= {name: sums[name] / tokens for name in ("cosine", "centred_cosine", "relative_error")}
-    return metrics | {name: sums[name] / texts for name in ("first_cosine", "first_error")}
+    elif not texts and "pooled" in r2:
+        metrics["r2"] = r2["pooled"]
+    metrics |= {f"{name}_r2": value for name, value in r2.items() if name != "all"}
+    if pooled:
+        metrics["pooled_cosine"] = sums["pooled_cosine"] / pooled
+    return metrics | {name: sums[name] / texts for name in ("first_cosine", "first_error") if texts}
 
 
 def validate(splits: dict[str, Examples], measure: Measure, thorough: bool) -> dict[str, Any]:
@@ -89,11 +147,13 @@ def validate(splits: dict[str, Examples], measure: Measure, thorough: bool) -> d
         )
         if tokens:
             val["mean_predictor"] = {
-                "r2": 0.0,
                 "cosine": cosine / tokens,
                 "centred_cosine": 0.0,
                 "relative_error": error / tokens,
             }
+        if "r2" in val:
+            zeros = {name: 0.0 for name in val if name.endswith("r2")}
+            val["mean_predictor"] = zeros | val.get("mean_predictor", {})
         if thorough:
             val |= _details(examples, rows)
     if probes := splits["probe"]:
@@ -105,15 +165,17 @@ def validate(splits: dict[str, Examples], measure: Measure, thorough: bool) -> d
 
 def _details(examples: Examples, rows: Tensor) -> dict[str, object]:
     """Metrics by prompt length, in buckets that double, and the prompts with the highest loss per token."""
-    sizes = torch.tensor([examples.size(i) for i in range(len(examples))])
-    buckets = sizes.log2().long()
+    sums = dict(zip(SUMS, rows.T, strict=True))
+    buckets = (sums["prompt_tokens"] + sums["texts"]).clamp(min=1).log2().long()
     by_length = {}
     for n in buckets.unique().tolist():
         span = f"{2**n}-{2 ** (n + 1) - 1}"
         by_length[span] = {"prompts": int((buckets == n).sum())} | summarise(rows[buckets == n])
-    worst = (rows[:, 0] / sizes).argsort(descending=True)[:WORST_PROMPTS].tolist()
+    worst = (
+        (sums["loss"] / (sums["tokens"] + sums["texts"]).clamp(min=1)).argsort(descending=True)[:WORST_PROMPTS].tolist()
+    )
     return {
-        "by_length": by_length,
+        "by_length": by_length if sums["prompt_tokens"].any() else {},
         "worst": [{"source": examples[i].source, "text": examples[i].text} | summarise(rows[i, None]) for i in worst],
     }
 
@@ -122,7 +184,9 @@ def report(val: dict[str, Any], start: dict[str, Any]) -> None:
     def table(title: str, rows: dict[str, dict[str, float]]) -> None:
         measured = {label: metrics for label, metrics in rows.items() if metrics.keys() & SHOWN}
         if measured:
-            console.table([title, *SHOWN.values()], [[label, *map(row.get, SHOWN)] for label, row in measured.items()])
+            names = [name for name in SHOWN if any(name in row for row in measured.values())]
+            header = [title, *(SHOWN[name] for name in names)]
+            console.table(header, [[label, *map(row.get, names)] for label, row in measured.items()])
 
     overall = {"mean predictor": val.get("mean_predictor", {}), "ridge start": start, "trained": val}
     probes = {f"probe {name}": metrics for name, metrics in val.get("probes", {}).items()}

@@ -1,118 +1,84 @@
-"""The exported stand-in for a teacher: a student with its adapter."""
+"""Saving and loading the exported stand-in for a teacher. Its code is in models/modeling_stillhouse.py."""
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
+from torch import Tensor
 
 from stillhouse import storage
 from stillhouse.errors import UserError
-from stillhouse.models.loading import load_tower
-from stillhouse.models.tokenizer import PromptFormat, load_tokenizer
-from stillhouse.models.tower import layer_states
-from stillhouse.recipe.schema import Pretrained
-from stillhouse.tasks.distill_hidden.adapter import Adapter, AdapterShape
+from stillhouse.models import loading
+from stillhouse.models.modeling_stillhouse import Adapter, AdapterShape, Reading, StillhouseConfig, StillhouseEncoder
+from stillhouse.models.tokenizer import PromptFormat, enough_of, load_tokenizer
+from stillhouse.recipe.schema import Pretrained, Teacher
+from stillhouse.targets.pipeline.observer import Observer
+from stillhouse.targets.pipeline.recorder import numbers_of
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedConfig, PreTrainedModel
-    from transformers.modeling_outputs import BaseModelOutput
+    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerFast
 
-VERSION = 1
-ENCODE_BATCH = 32
+VERSION = 2
+WIDTH_NAMES = ("hidden_size", "d_model", "n_embd")
 
 
-class Encoder(nn.Module):
-    """Has the `config`, `dtype`, `device` and outputs that a diffusers pipeline expects of its `text_encoder`."""
+def reading_of(targets: dict[str, Any]) -> Reading:
+    """`targets` is the part of a cache's meta.json that a run keeps."""
+    if "pipeline" in targets:
+        return Reading(**targets["pipeline"]["reading"])
+    teacher, prompts = targets["teacher"], targets["prompts"]
+    return Reading(teacher["layers"], teacher["depth"], prompts["padding"], prompts["max_len"])
 
-    def __init__(
-        self, student: PreTrainedModel, adapter: Adapter, prompts: PromptFormat, teacher: dict[str, Any]
-    ) -> None:
-        super().__init__()
-        self.student, self.adapter, self.prompts, self.teacher = student, adapter, prompts, teacher
-        self.tokenizer = prompts.tokenizer
-        self.config = _teacher_config(teacher["config"]) or copy.deepcopy(student.config)
-        self.config.hidden_size = adapter.shape.teacher_width
 
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.student.dtype
+def save_encoder(
+    folder: Path,
+    student: PreTrainedModel,
+    adapters: dict[str, Adapter],
+    tokenizer: PreTrainedTokenizerFast,
+    targets: dict[str, Any],
+) -> None:
+    config = _config(student, {name: adapter.shape for name, adapter in adapters.items()}, targets)
+    if type(student).__module__.startswith("transformers."):
+        encoder = StillhouseEncoder(config, student, **adapters)
+        encoder.tokenizer = tokenizer
+        encoder.save_pretrained(folder)
+        return
+    # A student with code of its own keeps that in its folder, as in format version 1.
+    config.save_pretrained(folder)
+    student.save_pretrained(folder / "student")
+    tokenizer.save_pretrained(folder / "tokenizer")
+    for name, adapter in adapters.items():
+        save_file({key: x.contiguous() for key, x in adapter.state_dict().items()}, folder / f"{name}.safetensors")
 
-    @property
-    def device(self) -> torch.device:
-        return self.student.device
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Encoder:
-        """`.half()` and `.to(dtype)` leave the adapter in fp32: 16 bits are too few for its statistics."""
-        self.student._apply(fn)
-        self.adapter.to(self.student.device)
-        return self
-
-    def _predict(self, ids: list[Tensor], masked: list[int]) -> list[Tensor]:
-        features = layer_states(self.student, ids, masked, self.adapter.shape.layers, self.device)
-        lengths = [len(row) for row in ids]
-        return list(self.adapter(torch.cat(features), lengths).to(self.dtype).split(lengths))
-
-    @torch.no_grad()
-    def encode(self, texts: list[str] | str) -> list[Tensor]:
-        """One [L, D] tensor per text, after the cache's template and max_len."""
-        texts = [texts] if isinstance(texts, str) else list(texts)
-        outputs = []
-        for start in range(0, len(texts), ENCODE_BATCH):
-            ids, masked, _ = zip(*self.prompts(texts[start : start + ENCODE_BATCH]), strict=True)
-            outputs += self._predict([torch.tensor(row) for row in ids], list(masked))
-        return outputs
-
-    def forward(
-        self,
-        input_ids: Tensor,
-        attention_mask: Tensor | None = None,
-        output_hidden_states: bool | None = None,
-        return_dict: bool | None = None,
-        **_: object,
-    ) -> BaseModelOutput | tuple[Tensor | tuple[Tensor | None, ...], ...]:
-        """Maps ids [B, L] to an output whose `last_hidden_state` is [B, L, D].
-
-        Masked positions are zero, unless the adapter was trained on padded prompts.
-        """
-        from transformers.modeling_outputs import BaseModelOutput
-
-        mask = (torch.ones_like(input_ids) if attention_mask is None else attention_mask).bool().cpu()
-        kept = mask if self.prompts.padding == "none" else torch.ones_like(mask)
-        masked = (~mask).sum(1).tolist() if self.prompts.padding == "masked" else [0] * len(mask)
-        rows = [i for i in range(len(kept)) if kept[i].any()]
-        states = torch.zeros(*input_ids.shape, self.adapter.shape.teacher_width, dtype=self.dtype, device=self.device)
-        if rows:
-            ids = [input_ids[i].cpu()[kept[i]] for i in rows]
-            states[kept.to(self.device)] = torch.cat(self._predict(ids, [masked[i] for i in rows]))
-        hidden_states = self._by_layer(states) if output_hidden_states else None
-        output = BaseModelOutput(last_hidden_state=states, hidden_states=hidden_states)
-        return output.to_tuple() if return_dict is False else output
-
-    def _by_layer(self, states: Tensor) -> tuple[Tensor | None, ...]:
-        """The teacher's `hidden_states`, with None for each layer that was not learned."""
-        layers = self.teacher["layers"]
-        by_layer: list[Tensor | None] = [None] * (self.teacher["depth"] + 1)
-        for layer, part in zip(layers, states.chunk(len(layers), -1), strict=True):
-            by_layer[layer] = part
-        return tuple(by_layer)
-
-    def save(self, folder: Path) -> None:
-        self.student.save_pretrained(folder / "student")
-        self.tokenizer.save_pretrained(folder / "tokenizer")
-        save_file(
-            {name: tensor.contiguous() for name, tensor in self.adapter.state_dict().items()},
-            folder / "adapter.safetensors",
-        )
-        prompts = {name: getattr(self.prompts, name) for name in ("template", "max_len", "padding")}
-        meta = {"version": VERSION, "adapter": asdict(self.adapter.shape), "prompts": prompts, "teacher": self.teacher}
-        storage.write_json(folder / "encoder.json", meta)
+def _config(student: PreTrainedModel, shapes: dict[str, AdapterShape], targets: dict[str, Any]) -> StillhouseConfig:
+    if pipeline := targets.get("pipeline"):
+        teacher = pipeline["teacher"]
+        pipeline = {key: pipeline[key] for key in ("name", "revision", "component", "arguments")}
+    else:
+        teacher = numbers_of(_teacher_config(targets["teacher"]["config"]) or student.config)
+        teacher |= {name: shapes["adapter"].teacher_width for name in WIDTH_NAMES if name in teacher}
+    return StillhouseConfig(
+        format_version=VERSION,
+        teacher=teacher,
+        reading=asdict(reading_of(targets)),
+        adapters={name: asdict(shape) for name, shape in shapes.items()},
+        student={
+            "module": type(student).__module__,
+            "class": type(student).__name__,
+            "config_module": type(student.config).__module__.removeprefix("transformers."),
+            "config_class": type(student.config).__name__,
+            "config": {key: value for key, value in student.config.to_diff_dict().items() if key != "dtype"},
+            "attention": loading.plain_attention(student.config),
+        },
+        pipeline=pipeline,
+        template=targets["prompts"]["template"],
+    )
 
 
 def _teacher_config(settings: dict[str, Any] | None) -> PreTrainedConfig | None:
@@ -128,18 +94,62 @@ def load_encoder(
     device: str | torch.device = "cpu",
     dtype: torch.dtype = torch.float32,
     trust_remote_code: bool = False,
-) -> Encoder:
+) -> StillhouseEncoder:
     """Loads the `model/` folder of a distill_hidden run, or that of the run folder given."""
     folder = Path(folder).expanduser()
     if (folder / "model").is_dir():
         folder = folder / "model"
-    if not (folder / "encoder.json").is_file():
-        raise UserError(f"{folder} has no encoder.json; pass the model/ folder of a finished distill_hidden run")
-    meta = storage.read_json(folder / "encoder.json")
-    storage.check_version(meta, VERSION, folder)
-    adapter = Adapter(AdapterShape(**meta["adapter"]))
-    adapter.load_state_dict(load_file(folder / "adapter.safetensors"))
-    student = load_tower(folder / "student", Pretrained(name=str(folder), trust_remote_code=trust_remote_code), dtype)
-    tokenizer = load_tokenizer(folder / "tokenizer", trust_remote_code=trust_remote_code)
-    prompts = PromptFormat(tokenizer, **meta["prompts"])
-    return Encoder(student, adapter, prompts, meta["teacher"]).to(device).eval().requires_grad_(False)
+    settings = storage.read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    is_ours = settings.get("model_type") == StillhouseConfig.model_type
+    if not (is_ours or (folder / "encoder.json").is_file()):
+        raise UserError(f"{folder} holds no encoder; pass the model/ folder of a finished distill_hidden run")
+    if is_ours:
+        storage.check_version({"version": settings["format_version"]}, VERSION, folder)
+    loading.hide_progress_bars()
+    if is_ours and not (folder / "student").is_dir():
+        encoder, tokenizer_folder = StillhouseEncoder.from_pretrained(folder, dtype=dtype), folder
+    else:
+        encoder, tokenizer_folder = _from_parts(folder, is_ours, dtype, trust_remote_code), folder / "tokenizer"
+    if (tokenizer_folder / "tokenizer_config.json").is_file():  # a saved pipeline may have it in another folder
+        encoder.tokenizer = load_tokenizer(tokenizer_folder, trust_remote_code=trust_remote_code)
+        encoder.prompts = Prompts(encoder.config, encoder.tokenizer)
+    return encoder.to(device).eval().requires_grad_(False)
+
+
+def _from_parts(folder: Path, has_config: bool, dtype: torch.dtype, trust_remote_code: bool) -> StillhouseEncoder:
+    spec = Pretrained(name=str(folder), trust_remote_code=trust_remote_code)
+    student = loading.load_tower(folder / "student", spec, dtype)
+    if has_config:
+        config = StillhouseConfig.from_pretrained(folder)
+    else:
+        meta = storage.read_json(folder / "encoder.json")
+        storage.check_version(meta, 1, folder)
+        config = _config(student, {"adapter": AdapterShape(**meta["adapter"])}, meta)
+        config.strict = False  # release 0.1.0 gives None for a layer that it did not learn, and takes any length
+    adapters = {name: Adapter(AdapterShape(**shape)) for name, shape in config.adapters.items()}
+    for name, adapter in adapters.items():
+        adapter.load_state_dict(load_file(folder / f"{name}.safetensors"))
+    return StillhouseEncoder(config, student, **adapters)
+
+
+@dataclass
+class Prompts:
+    """Formats texts for `encode`, as they were in training."""
+
+    config: StillhouseConfig
+    tokenizer: PreTrainedTokenizerFast
+
+    @cached_property
+    def _observer(self) -> Observer:
+        name, revision, component, arguments = map(
+            self.config.pipeline.get, ("name", "revision", "component", "arguments")
+        )
+        return Observer(Teacher(pipeline=name, revision=revision, component=component, pipeline_args=arguments))
+
+    def __call__(self, texts: list[str]) -> list[tuple[Tensor, int, Tensor | slice]]:
+        reading = Reading(**self.config.reading)
+        if self.config.pipeline:
+            examples = (self._observer.prompt(enough_of(text, reading.max_len)) for text in texts)
+            return [(example.ids, example.masked, example.positions) for example in examples]
+        prompts = PromptFormat(self.tokenizer, self.config.template, reading.max_len, reading.padding)
+        return [(torch.tensor(ids), masked, slice(None)) for ids, masked, _ in prompts(texts)]

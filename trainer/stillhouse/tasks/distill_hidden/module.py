@@ -12,10 +12,12 @@ from torch import Tensor, nn
 
 from stillhouse.corpus.batching import group_by_length
 from stillhouse.corpus.examples import Example, in_one_row
+from stillhouse.models.kernels.packing import first_positions
+from stillhouse.models.modeling_stillhouse import Adapter, Reading, Rows
 from stillhouse.models.tower import layer_states
 from stillhouse.tasks.base import Output
-from stillhouse.tasks.distill_hidden.adapter import Adapter
-from stillhouse.tasks.distill_hidden.agreement import Targets
+from stillhouse.tasks.distill_hidden.agreement import Spread, Targets
+from stillhouse.tasks.distill_hidden.layout import Layout
 from stillhouse.tasks.distill_hidden.recipe import AdapterOptions
 
 if TYPE_CHECKING:
@@ -28,14 +30,25 @@ LARGE_NORM = 2
 
 class EncoderLoss(nn.Module):
     def __init__(
-        self, adapter: Adapter, student: PreTrainedModel, trained: bool, settings: AdapterOptions, targets: Targets
+        self,
+        adapters: dict[str, Adapter],
+        student: PreTrainedModel,
+        trained: bool,
+        settings: AdapterOptions,
+        reading: Reading,
+        targets: Targets,
     ) -> None:
         super().__init__()
-        self.adapter, self.settings, self.targets = adapter, settings, targets
+        self.adapter, self.pooler = adapters.get("adapter"), adapters.get("pooler")
+        self.settings, self.reading, self.targets = settings, reading, targets
         # A frozen student is kept in a list, so that it is not registered as a submodule.
         # Otherwise DeepSpeed would recast it, DDP would copy it, and train() would turn its dropout on.
         self.student: PreTrainedModel | None = student if trained else None
         self._frozen = [] if trained else [student]
+
+    @property
+    def adapters(self) -> dict[str, Adapter]:
+        return {name: module for name, module in self.named_children() if isinstance(module, Adapter)}
 
     @property
     def tower(self) -> PreTrainedModel:
@@ -60,9 +73,12 @@ class EncoderLoss(nn.Module):
                 weight.data = data
             self.cpu()
 
-    def features(self, examples: list[Example]) -> Tensor:
-        """The student's layers at every token, in one row: [N, F]."""
-        device = self.adapter.up.weight.device
+    def lay_out(self, examples: list[Example]) -> Layout:
+        return Layout.of(examples, self.reading, bool(self.settings.attention_blocks))
+
+    def features(self, examples: list[Example], layout: Layout) -> Tensor:
+        """The student's layers at the layout's rows: [N, F]."""
+        device = next(self.parameters()).device
         if not (self.student or self._frozen):
             return in_one_row((example.features for example in examples), device)
         if self._frozen and self.tower.device != device:  # it is not a submodule, so nothing else moves it
@@ -72,20 +88,54 @@ class EncoderLoss(nn.Module):
         for group in group_by_length(lengths, sum(lengths)):
             ids = [examples[i].ids for i in group]
             masked = [examples[i].masked for i in group]
-            group_states = layer_states(self.tower, ids, masked, self.adapter.shape.layers, device)
+            group_states = layer_states(self.tower, ids, masked, self.settings.layers, device)
             states.update(zip(group, group_states, strict=True))
-        return torch.cat([states[i] for i in range(len(examples))])
+        features, rows = torch.cat([states[i] for i in range(len(examples))]), layout.rows
+        if len(features) == len(rows.positions):
+            return features
+        index = rows.positions + first_positions(lengths).repeat_interleave(torch.tensor(rows.counts))
+        return features.index_select(0, index.to(device, non_blocking=True))
 
     def forward(self, examples: list[Example], grad_scale: float = 1.0) -> Output:
-        lengths = [len(example.ids) for example in examples]
-        predicted = self.adapter(self.features(examples), lengths)
-        y = in_one_row((example.y for example in examples), predicted.device).float()
+        layout = self.lay_out(examples)
+        features = self.features(examples, layout)
+        tokens = self._of_tokens(self.adapter, examples, features, layout) if self.adapter else None
+        if not self.pooler:
+            assert tokens
+            return tokens
+        pooled = self._of_pooled(self.pooler, examples, features, layout)
+        if not tokens:
+            return pooled
+        # Each text's pooled row follows its tokens' rows.
+        owners = torch.arange(len(examples))
+        order = torch.cat([owners.repeat_interleave(torch.tensor(tokens.counts)), owners]).argsort(stable=True)
+        metrics = torch.cat([tokens.metrics, pooled.metrics]).index_select(
+            0, order.to(features.device, non_blocking=True)
+        )
+        return Output(tokens.loss + pooled.loss, metrics, [count + 1 for count in tokens.counts])
 
-        excess = (y.norm(dim=1) / (LARGE_NORM * self.targets.median_norm)).clamp(min=1)
-        squared = ((predicted - y) / excess[:, None]).square().sum(1) / self.targets.variance
-        cosine_distance = 1 - F.cosine_similarity(predicted, y)
-        losses = self.settings.mse_weight * squared + self.settings.cosine_weight * cosine_distance
+    def _of_tokens(self, adapter: Adapter, examples: list[Example], features: Tensor, layout: Layout) -> Output:
+        predicted = layout.of_targets(adapter(features, layout.rows))
+        y = in_one_row((example.y for example in examples), predicted.device).float()
+        losses = self._losses(predicted, y, self.targets.rest, layout.weights)
         metrics = losses.detach()[:, None]
         if not torch.is_grad_enabled():
-            metrics = torch.cat([metrics, self.targets.compare(predicted, y, lengths)], 1)
-        return Output(losses.sum(), metrics, lengths)
+            metrics = torch.cat([metrics, self.targets.compare(predicted, y, layout.is_first, layout.is_text)], 1)
+        return Output(losses.sum(), metrics, layout.counts)
+
+    def _of_pooled(self, pooler: Adapter, examples: list[Example], features: Tensor, layout: Layout) -> Output:
+        """A text's pooled output weighs as much as all of its tokens."""
+        predicted = pooler(layout.of_last_tokens(features), Rows.one_each(len(examples)))
+        y = in_one_row((example.pooled for example in examples), predicted.device).float().view_as(predicted)
+        losses = self._losses(predicted, y, self.targets.groups["pooled"], layout.text_weights)
+        metrics = losses.detach()[:, None]
+        if not torch.is_grad_enabled():
+            metrics = torch.cat([metrics, self.targets.compare_pooled(predicted, y)], 1)
+        return Output(losses.sum(), metrics, [1] * len(examples))
+
+    def _losses(self, predicted: Tensor, y: Tensor, spread: Spread, weights: Tensor) -> Tensor:
+        excess = (y.norm(dim=1) / (LARGE_NORM * spread.median_norm)).clamp(min=1)
+        squared = ((predicted - y) / excess[:, None]).square().sum(1) / spread.variance
+        cosine_distance = 1 - F.cosine_similarity(predicted, y)
+        losses = self.settings.mse_weight * squared + self.settings.cosine_weight * cosine_distance
+        return losses * weights.to(losses.device, non_blocking=True)

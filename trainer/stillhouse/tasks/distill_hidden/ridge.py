@@ -1,12 +1,14 @@
 """Initialising the adapter: its statistics, and the closed-form ridge solution for its linear maps."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from stillhouse.models.kernels.packing import first_tokens
-from stillhouse.tasks.distill_hidden.adapter import Adapter
+from stillhouse.corpus.examples import Example, in_one_row
+from stillhouse.models.modeling_stillhouse import Adapter
+from stillhouse.tasks.distill_hidden.module import EncoderLoss
 
 VERSION = 1  # part of the name of a stored fit, so raise it whenever the method changes
 # Ridge penalties, in standardised units. The best was 1,000 to 3,000 for SmolLM2 on 4,000 to 90,000 tokens.
@@ -18,18 +20,19 @@ class Sums:
     """The sufficient statistics for least squares on features x [N, F] and targets y [N, D], in float64."""
 
     def __init__(self, features: int, targets: int) -> None:
-        self.n = 0
+        self.n = 0.0
         self.x, self.y, self.yy = (torch.zeros(size, dtype=torch.float64) for size in (features, targets, targets))
         self.xx, self.xy = (torch.zeros(features, size, dtype=torch.float64) for size in (features, targets))
 
-    def add(self, x: Tensor, y: Tensor) -> None:
-        x, y = x.double(), y.double()
-        self.n += len(x)
-        self.x += x.sum(0)
-        self.y += y.sum(0)
-        self.yy += y.square().sum(0)
-        self.xx.addmm_(x.T, x)
-        self.xy.addmm_(x.T, y)
+    def add(self, x: Tensor, y: Tensor, weights: Tensor) -> None:
+        x, y, weights = x.double(), y.double(), weights.double()[:, None]
+        weighted = x * weights
+        self.n += float(weights.sum())
+        self.x += weighted.sum(0)
+        self.y += (y * weights).sum(0)
+        self.yy += (y.square() * weights).sum(0)
+        self.xx.addmm_(weighted.T, x)
+        self.xy.addmm_(weighted.T, y)
 
     def moments(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The features' mean and deviation per channel, and the targets' mean and overall deviation."""
@@ -55,33 +58,76 @@ class Sums:
 
 
 def fitted_tensors(adapter: Adapter) -> dict[str, Tensor]:
-    """The tensors that `fit_ridge` sets, by their names in the adapter's state dict."""
+    """The tensors that `Ridge` sets, by their names in the adapter's state dict."""
     return dict(adapter.named_buffers()) | adapter.linear.state_dict(prefix="linear.")
 
 
-@torch.no_grad()
-def fit_ridge(adapter: Adapter, batches: Iterable[tuple[Tensor, Tensor, list[int]]]) -> None:
-    """Initialises the adapter from batches of (features, targets, lengths). Held-out texts choose the penalty."""
-    # As in the adapter's buffers, row 0 is for ordinary tokens and row 1 for first tokens.
-    sums = [Sums(adapter.up.in_features, adapter.down.out_features) for _ in range(2)]
-    held: list[list[tuple[Tensor, Tensor]]] = [[], []]
-    for features, y, lengths in batches:
-        x, y = adapter.normalise(features).cpu(), y.float().cpu()
-        is_first = first_tokens(lengths)
-        is_held = (torch.arange(len(lengths)) % HOLD_OUT_EVERY == 1).repeat_interleave(torch.tensor(lengths))
-        sound = x.isfinite().all(1) & y.isfinite().all(1)
-        for row, rows in enumerate((sound & ~is_first, sound & is_first)):
-            sums[row].add(x[rows & ~is_held], y[rows & ~is_held])
-            held[row].append((x[rows & is_held], y[rows & is_held]))
+class Batch(NamedTuple):
+    features: Tensor  # [N, F]
+    y: Tensor  # [N, D]
+    weights: Tensor  # [N]
+    is_first: Tensor  # [N]
+    counts: list[int]  # how many of the rows each text has
 
-    for row, kind in enumerate(("rest", "first")):
-        x, y = (torch.cat(part) for part in zip(*held[row], strict=True))
-        x_mean, x_std, y_mean, y_std = sums[row].moments()
-        inputs, wanted = ((x - x_mean) / x_std).float(), (y - y_mean) / y_std
-        errors = [float((inputs @ weight.float() - wanted).square().sum()) for weight in sums[row].solve(PENALTIES)]
-        sums[row].add(x, y)
-        best_penalty = PENALTIES[errors.index(min(errors))]
-        adapter.linear[kind].copy_(sums[row].solve([best_penalty])[0].T)
-        buffers = (adapter.feature_mean, adapter.feature_std, adapter.target_mean, adapter.target_std)
-        for buffer, value in zip(buffers, sums[row].moments(), strict=True):
-            buffer[row] = value
+
+class Ridge:
+    """Initialises an adapter from batches. Held-out texts choose the penalty."""
+
+    def __init__(self, adapter: Adapter) -> None:
+        self.adapter = adapter
+        # As in the adapter's buffers, row 0 is for ordinary tokens and row 1 for first tokens.
+        self.sums = [Sums(adapter.shape.features, adapter.shape.teacher_width) for _ in range(2)]
+        self.held: list[list[tuple[Tensor, Tensor, Tensor]]] = [[], []]
+
+    @torch.no_grad()
+    def add(self, batch: Batch) -> None:
+        x, y = self.adapter.normalise(batch.features).cpu(), batch.y.float().cpu()
+        is_held = (torch.arange(len(batch.counts)) % HOLD_OUT_EVERY == 1).repeat_interleave(torch.tensor(batch.counts))
+        sound = x.isfinite().all(1) & y.isfinite().all(1)
+        for row, rows in enumerate((sound & ~batch.is_first, sound & batch.is_first)):
+            fitted, held = rows & ~is_held, rows & is_held
+            self.sums[row].add(x[fitted], y[fitted], batch.weights[fitted])
+            self.held[row].append((x[held], y[held], batch.weights[held]))
+
+    @torch.no_grad()
+    def fit(self) -> None:
+        adapter = self.adapter
+        for row, linear in enumerate((adapter.linear.rest, adapter.linear.first)):
+            sums = self.sums[row]
+            x, y, weights = (torch.cat(part) for part in zip(*self.held[row], strict=True))
+            if not (sums.n or len(x)):  # no first token is read, so its map stays at zero
+                continue
+            x_mean, x_std, y_mean, y_std = sums.moments()
+            inputs, wanted = ((x - x_mean) / x_std).float(), (y - y_mean) / y_std
+            errors = [
+                float(((inputs @ solution.float() - wanted).square().sum(1) * weights).sum())
+                for solution in sums.solve(PENALTIES)
+            ]
+            sums.add(x, y, weights)
+            linear.copy_(sums.solve([PENALTIES[errors.index(min(errors))]])[0].T)
+            buffers = (adapter.feature_mean, adapter.feature_std, adapter.target_mean, adapter.target_std)
+            for buffer, value in zip(buffers, sums.moments(), strict=True):
+                buffer[row] = value
+
+
+@torch.no_grad()
+def fit_start(module: EncoderLoss, batches: Iterable[list[Example]], most_targets: int) -> None:
+    """Initialises the module's adapters, from the first batches that have so many targets."""
+    ridges, cpu = {name: Ridge(adapter) for name, adapter in module.adapters.items()}, torch.device("cpu")
+    for examples in batches:
+        layout = module.lay_out(examples)
+        features, texts = module.features(examples, layout), len(examples)
+        if "adapter" in ridges:
+            y = in_one_row((example.y for example in examples), cpu)
+            ridges["adapter"].add(Batch(layout.of_targets(features), y, layout.weights, layout.is_first, layout.counts))
+        if "pooler" in ridges:
+            y = in_one_row((example.pooled for example in examples), cpu).view(texts, -1)
+            none_is_first = torch.zeros(texts, dtype=torch.bool)
+            ridges["pooler"].add(
+                Batch(layout.of_last_tokens(features), y, torch.ones(texts), none_is_first, [1] * texts)
+            )
+        most_targets -= len(layout.scored) or texts
+        if most_targets <= 0:
+            break
+    for ridge in ridges.values():
+        ridge.fit()

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import os
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from safetensors.torch import load_file, save_file
-from torch import Tensor
 
 from stillhouse import console, storage
-from stillhouse.corpus.examples import Corpus, Example, in_one_row
+from stillhouse.corpus.examples import Corpus, Example
 from stillhouse.corpus.sampler import Sampler, Share
 from stillhouse.engine.precision import DTYPES
 from stillhouse.engine.ranks import Ranks
@@ -22,7 +21,8 @@ from stillhouse.models import footprint, loading, locate, tower, trainable
 from stillhouse.models.footprint import Footprint
 from stillhouse.models.kernels import attention
 from stillhouse.models.kernels.norm import use_lean_norms
-from stillhouse.models.tokenizer import PromptFormat, load_tokenizer
+from stillhouse.models.modeling_stillhouse import Adapter, AdapterShape
+from stillhouse.models.tokenizer import load_tokenizer
 from stillhouse.stages.features import cache_features
 from stillhouse.stages.prepared import Prepared
 from stillhouse.stages.tokens import check_ids
@@ -30,27 +30,47 @@ from stillhouse.targets.cache import TargetCache
 from stillhouse.tasks import student
 from stillhouse.tasks.base import Measure, Metrics, StageCost, Task
 from stillhouse.tasks.distill_hidden import agreement
-from stillhouse.tasks.distill_hidden.adapter import Adapter, AdapterShape, student_layers
-from stillhouse.tasks.distill_hidden.encoder import Encoder
+from stillhouse.tasks.distill_hidden.adapter import adapter_shapes, student_layers, values_per_token
+from stillhouse.tasks.distill_hidden.encoder import reading_of, save_encoder
+from stillhouse.tasks.distill_hidden.layout import needed_positions
 from stillhouse.tasks.distill_hidden.module import EncoderLoss
 from stillhouse.tasks.distill_hidden.recipe import DistillHiddenRecipe
-from stillhouse.tasks.distill_hidden.ridge import VERSION, fit_ridge, fitted_tensors
+from stillhouse.tasks.distill_hidden.ridge import VERSION, fit_start, fitted_tensors
+from stillhouse.tasks.distill_hidden.usage import usage
 from stillhouse.tasks.inputs import Inputs
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
 KEPT_META = ("width", "teacher", "prompts", "mean", "std", "norm_floor")
+KEPT_OF_A_PIPELINE = ("pipeline", "groups", "teacher_mode")
 # Placeholders for that part of meta.json, so that the module can be built before the teacher has run.
-UNKNOWN_TARGETS = {"teacher": {"causal": True}, "mean": [0.0], "std": [1.0], "norm_floor": 1.0}
+UNKNOWN_TARGETS = {
+    "teacher": {"causal": True, "layers": [-1], "depth": 1},
+    "prompts": {"padding": "none", "max_len": 0},
+    "mean": [0.0],
+    "std": [1.0],
+    "norm_floor": 1.0,
+}
 RIDGE_BATCH_TOKENS = 2048
+RIDGE_FILES = {"adapter": "start.safetensors", "pooler": "pooler.safetensors"}
+MOST_TOKENS_PER_TARGET = 16
 # The linear maps start at their optimum, and the MLP's learning rate would shake them out of it.
 LINEAR_LR_SCALE = 0.1
 
 
 class DistillHidden(Task):
     Recipe = DistillHiddenRecipe
-    higher_is_better = ("r2", "cosine", "centred_cosine", "first_cosine")
+    higher_is_better = (
+        "r2",
+        "cosine",
+        "centred_cosine",
+        "first_cosine",
+        "prompt_r2",
+        "padding_r2",
+        "pooled_r2",
+        "pooled_cosine",
+    )
     fits_its_start = True
 
     recipe: DistillHiddenRecipe
@@ -59,10 +79,10 @@ class DistillHidden(Task):
 
     @classmethod
     def gather_inputs(cls, prepared: Prepared) -> Inputs:
-        cache, targets = prepared.cache, {"width": prepared.teacher_width}
+        cache, targets = prepared.cache, prepared.known_of_targets()
         tokenizer = prepared.tokenizer or _guess_tokenizer(prepared)
         if cache:
-            targets = {key: cache.meta[key] for key in KEPT_META}
+            targets |= {key: cache.meta[key] for key in KEPT_META + (KEPT_OF_A_PIPELINE if prepared.pipeline else ())}
         return Inputs(tokenizer, None, len(tokenizer), targets)
 
     def __init__(self, recipe: DistillHiddenRecipe, inputs: Inputs, device: torch.device) -> None:
@@ -75,8 +95,14 @@ class DistillHidden(Task):
         layers = student_layers(recipe.adapter, self.config)
         tower.check_layers(layers, self.config, "adapter.layers")
         self.recipe = recipe.updated({"adapter.layers": layers})
-        self.lr_scales = {"adapter.linear": LINEAR_LR_SCALE, "student.": recipe.adapter.student_lr_scale}
+        self.lr_scales = {f"{name}.linear": LINEAR_LR_SCALE for name in ("adapter", "pooler")}
+        self.lr_scales["student."] = recipe.adapter.student_lr_scale
         self._targets: dict[str, Any] = UNKNOWN_TARGETS | inputs.targets
+        # Where a pipeline drops most positions, or its padding is sampled, a step needs more tokens for its targets.
+        sparseness = 2 ** round(math.log2(inputs.targets.get("tokens_per_target", 1)))
+        self._sparseness = min(sparseness, MOST_TOKENS_PER_TARGET)
+        if not recipe.given("train.batch_tokens"):
+            self.recipe = self.recipe.updated({"train.batch_tokens": recipe.train.batch_tokens * self._sparseness})
 
     def read(self, prepared: Prepared) -> Corpus:
         ours = student.own_tokenizer(self.recipe)
@@ -103,32 +129,36 @@ class DistillHidden(Task):
         assert self._cache
         meta, adapter = self._cache.meta, self.recipe.adapter
         teacher = meta["identity"].get("weights") or meta["fingerprint"]
-        return [self.recipe.task, teacher, meta["teacher"]["layers"], adapter.mse_weight, adapter.cosine_weight]
+        outputs = meta["identity"].get("outputs", meta["teacher"]["layers"])
+        return [self.recipe.task, teacher, outputs, adapter.mse_weight, adapter.cosine_weight]
 
-    def _adapter_shape(self) -> AdapterShape:
-        width, causal = self._targets["width"], self._targets["teacher"]["causal"]
-        return AdapterShape.of(self.recipe.adapter, self.config, width, causal, self.recipe.data.max_len)
+    def _shapes(self) -> dict[str, AdapterShape]:
+        recipe, targets = self.recipe, self._targets
+        widths = targets["width"], targets.get("pipeline", {}).get("pooled_width", 0)
+        return adapter_shapes(recipe.adapter, self.config, *widths, targets["teacher"]["causal"], recipe.data.max_len)
 
     def footprint(self, dtype: torch.dtype, autocast: bool) -> Footprint:
         model = footprint.measure(self.config, self.recipe.model, dtype, False, self.recipe.trains_student, autocast)
-        shape = self._adapter_shape()
+        shapes = self._shapes()
         with torch.device("meta"):
-            sizes = [parameter.numel() for parameter in Adapter(shape).parameters()]
+            sizes = [parameter.numel() for shape in shapes.values() for parameter in Adapter(shape).parameters()]
         if self._wants_features:  # then the student is not on the device while the adapter trains
             model.frozen_bytes = 0
         model.trained += sum(sizes)
         model.largest = max(model.largest, *sizes)
         if autocast and dtype != torch.float32:
             model.copies += dtype.itemsize * sum(sizes)
-        model.per_token += 4 * shape.values_per_token
-        model.per_token_checkpointed += 4 * shape.values_per_token
+        if shape := shapes.get("adapter"):
+            model.per_token += 4 * values_per_token(shape)
+            model.per_token_checkpointed += 4 * values_per_token(shape)
         return model
 
     def stage_costs(self, tokens: int, model: Footprint) -> list[StageCost]:
         if not self._wants_features:
             return []
         weights = model.frozen * DTYPES[self.recipe.train.precision].itemsize
-        return [StageCost("student's features", 1.2 * weights, 0, 2 * tokens * self._adapter_shape().features)]
+        features = len(self.recipe.adapter.layers) * self.config.get_text_config().hidden_size
+        return [StageCost("student's features", 1.2 * weights, 0, 2 * tokens * features)]
 
     @property
     def _wants_features(self) -> bool:
@@ -136,12 +166,12 @@ class DistillHidden(Task):
 
     def build(self) -> None:
         recipe = self.recipe
-        adapter = Adapter(self._adapter_shape())
+        adapters = {name: Adapter(shape) for name, shape in self._shapes().items()}
         model = self._load_student().eval().requires_grad_(recipe.trains_student)
         self._peft = trainable.add_lora(model, recipe.model.lora) if recipe.model.lora else None
         trainable.freeze_unread(model)
-        targets = agreement.Targets.of(self._targets, self.device)
-        self.module = EncoderLoss(adapter, model, recipe.trains_student, recipe.adapter, targets)
+        reading, targets = reading_of(self._targets), agreement.Targets.of(self._targets, self.device)
+        self.module = EncoderLoss(adapters, model, recipe.trains_student, recipe.adapter, reading, targets)
 
     def _load_student(self) -> PreTrainedModel:
         spec = self.recipe.model
@@ -164,11 +194,24 @@ class DistillHidden(Task):
     def run_stages(self, prepared: Prepared, ranks: Ranks) -> dict[str, object]:
         recipe, wanted = self.recipe, self.recipe.adapter.cache_features
         if prepared.cache and self._wants_features:
-            layers = recipe.adapter.layers
-            self._features = cache_features(recipe, prepared.cache, layers, self.config, ranks, insist=wanted is True)
+            corpus, layers = self._for_features(prepared.cache), recipe.adapter.layers
+            self._features = cache_features(recipe, corpus, layers, self.config, ranks, insist=wanted is True)
         if self._features:
             self.module.drop_student()
         return {"adapter.cache_features": bool(self._features)}
+
+    def _for_features(self, cache: TargetCache) -> Corpus:
+        """The examples with weights at the positions whose features the adapters need."""
+        reading, with_context = self.module.reading, bool(self.recipe.adapter.attention_blocks)
+        if not reading.by_pipeline:
+            return cache.corpus(with_targets=False)
+
+        def marked(_: int, example: Example) -> Example:
+            needed = needed_positions(example, reading, with_context)
+            return replace(example, weights=torch.zeros(len(example.ids)).index_fill(0, needed, 1))
+
+        corpus = cache.corpus(marked, with_targets=False)
+        return replace(corpus, fingerprint=storage.fingerprint([corpus.fingerprint, with_context]))
 
     def initialise(self, ranks: Ranks, dtype: torch.dtype) -> None:
         self.module.eval()
@@ -179,34 +222,30 @@ class DistillHidden(Task):
                 self._reuse_ridge(self._features)
             elif ranks.main:
                 self._fit_ridge()
-        for tensor in self.module.adapter.state_dict().values():
-            ranks.copy_from_main(tensor)
+        for adapter in self.module.adapters.values():
+            for tensor in adapter.state_dict().values():
+                ranks.copy_from_main(tensor)
 
     def _fit_ridge(self) -> None:
         console.say("Fitting the ridge start")
-        fit_ridge(self.module.adapter, self._ridge_sample())
+        room = self.recipe.adapter.ridge_tokens
+        sampler = Sampler(self.mix(), min(RIDGE_BATCH_TOKENS, room) * self._sparseness, self.recipe.seed, epochs=1)
+        fit_start(self.module, ([draw.read() for draw in draws] for draws in iter(sampler.next_step, [])), room)
 
     def _reuse_ridge(self, features: TargetCache) -> None:
         """Runs that draw the same sample of the same features share one fit."""
-        recipe, adapter = self.recipe, self.module.adapter
+        recipe = self.recipe
         sample = [recipe.seed, recipe.adapter.ridge_tokens, [share.tokens for share in self.mix()]]
         folder = Path(recipe.cache_dir, f"ridge-{storage.fingerprint([VERSION, features.meta['fingerprint'], sample])}")
         with storage.build_once(folder) as missing:
             if missing:
                 self._fit_ridge()
                 with storage.atomic(folder, folder=True) as draft:
-                    save_file(fitted_tensors(adapter), draft / "start.safetensors")
+                    for name, adapter in self.module.adapters.items():
+                        save_file(fitted_tensors(adapter), draft / RIDGE_FILES[name])
                     storage.seal(draft)
-        adapter.load_state_dict(load_file(folder / "start.safetensors"), strict=False)
-
-    def _ridge_sample(self) -> Iterator[tuple[Tensor, Tensor, list[int]]]:
-        room = self.recipe.adapter.ridge_tokens
-        sampler = Sampler(self.mix(), min(RIDGE_BATCH_TOKENS, room), self.recipe.seed, epochs=1)
-        while room > 0 and (examples := [draw.read() for draw in sampler.next_step()]):
-            lengths = [len(example.ids) for example in examples]
-            room -= sum(lengths)
-            targets = in_one_row((example.y for example in examples), torch.device("cpu"))
-            yield self.module.features(examples), targets, lengths
+        for name, adapter in self.module.adapters.items():
+            adapter.load_state_dict(load_file(folder / RIDGE_FILES[name]), strict=False)
 
     def validate(self, measure: Measure, ranks: Ranks, thorough: bool = False) -> Metrics:
         return agreement.validate(self.corpus.splits, measure, thorough)
@@ -216,15 +255,10 @@ class DistillHidden(Task):
 
     def export(self, folder: Path) -> None:
         model = self._peft.merge_and_unload() if self._peft else self.module.tower
-        prompts = PromptFormat(self.tokenizer, **self._targets["prompts"])
-        Encoder(model, self.module.adapter, prompts, self._targets["teacher"]).save(folder)
+        save_encoder(folder, model, self.module.adapters, self.tokenizer, self._targets)
 
     def usage(self, folder: Path) -> str:
-        return (
-            f'from stillhouse import load_encoder\nencoder = load_encoder("{folder}")\n'
-            'states = encoder.encode(["a red kite over the harbour"])  # one [tokens, '
-            f"{self.inputs.targets['width']}] tensor per text"
-        )
+        return usage(folder, self._targets)
 
 
 def _guess_tokenizer(prepared: Prepared) -> PreTrainedTokenizerFast:

@@ -1,0 +1,120 @@
+"""A pipeline's text parts: finding them, on this disk or on the hub, and choosing the encoder to replace."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from stillhouse import storage
+from stillhouse.errors import UserError, first_line
+from stillhouse.models import loading, locate
+from stillhouse.recipe.schema import Teacher
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+INDEX = "model_index.json"
+
+
+@dataclass(frozen=True)
+class Parts:
+    name: str  # as the recipe has it
+    root: Path
+
+    @property
+    def index(self) -> dict[str, Any]:
+        return storage.read_json(self.root / INDEX)
+
+    @property
+    def classes(self) -> dict[str, tuple[str, str]]:
+        """Each part's library and class."""
+        listed = {name: value for name, value in self.index.items() if isinstance(value, list) and len(value) == 2}
+        return {name: (a, b) for name, (a, b) in listed.items() if isinstance(a, str) and not name.startswith("_")}
+
+    @property
+    def tokenizers(self) -> list[str]:
+        """Multimodal encoders have a processor in place of a tokenizer."""
+        return [name for name in self.classes if "tokenizer" in name or name in ("processor", "text_processor")]
+
+    @property
+    def listed_encoders(self) -> list[str]:
+        return [name for name in self.classes if "text_encoder" in name]
+
+    @property
+    def encoders(self) -> list[str]:
+        return [name for name in self.listed_encoders if (self.root / name / "config.json").is_file()]
+
+    def class_of(self, part: str) -> Any:
+        import transformers
+
+        library, name = self.classes[part]
+        # Older pipelines name a tokenizer class that has since lost its suffix.
+        found = getattr(transformers, name, None) or getattr(transformers, name.removesuffix("Fast"), None)
+        if library.partition(".")[0] != "transformers" or not found:
+            raise UserError(f"{self.name}: its {part} is {library}.{name}, and we can run only those of transformers")
+        return found
+
+    def model(self, teacher: Teacher) -> Teacher:
+        """The recipe's teacher as a plain model in a subfolder."""
+        if not self.encoders:
+            raise UserError(f"{self.name} has no text encoder with a config.json")
+        if teacher.component and teacher.component not in self.encoders:
+            raise UserError(
+                f"teacher.component: {self.name} has no {teacher.component}; it has {', '.join(self.encoders)}"
+            )
+        component = teacher.component or max(self.encoders, key=self.parameters)
+        return teacher.model_copy(update={"name": self.name, "subfolder": component})
+
+    def parameters(self, encoder: str) -> int:
+        config = (self.root / encoder / "config.json").resolve()
+        return _count_parameters(self.class_of(encoder), self.root / encoder, storage.digest(config))
+
+    def fingerprint(self) -> str:
+        """Of all that turns a prompt into ids, apart from the code of diffusers."""
+        settings = {name: value for name, value in self.index.items() if not isinstance(value, list)}
+        settings = {name: value for name, value in settings.items() if name == "_class_name" or name[0] != "_"}
+        tokenizers = [locate.tokenizer_fingerprint(self.root / name, True) for name in self.tokenizers]
+        return storage.fingerprint([settings, tokenizers])
+
+
+@cache
+def _count_parameters(kind: type[PreTrainedModel], folder: Path, _config_digest: str) -> int:
+    import torch
+
+    try:
+        with torch.device("meta"):
+            return kind(loading.load_config(folder, Teacher(name=str(folder)))).num_parameters()
+    except (TypeError, ValueError, AttributeError) as error:
+        raise UserError(f"{folder} does not describe a {kind.__name__}: {first_line(error)}") from None
+
+
+def local_parts(teacher: Teacher) -> Parts | None:
+    """None unless all of the small files are on this disk."""
+    root = locate.on_disk(teacher.pipeline, teacher.revision) if teacher.pipeline else None
+    if not (root and teacher.pipeline and (root / INDEX).is_file()):
+        return None
+    parts = Parts(teacher.pipeline, root)
+    return parts if parts.encoders and all((root / name).is_dir() for name in parts.tokenizers) else None
+
+
+def fetch_parts(teacher: Teacher) -> Parts:
+    """Downloads the tokenizers and the encoders' configs, and no weights."""
+    name = teacher.pipeline
+    assert name
+    root = locate.on_disk(name, teacher.revision)
+    if not (root and (root / INDEX).is_file()):
+        root = locate.download(name, teacher.revision, [INDEX])
+    if not (root / INDEX).is_file():
+        raise UserError(f"teacher.pipeline: {name} has no {INDEX}; for a plain model, use teacher.name")
+    parts = Parts(name, root)
+    wanted = [f"{part}/{pattern}" for part in parts.tokenizers for pattern in locate.SMALL_FILES if pattern != "*.py"]
+    wanted += [f"{part}/config.json" for part in parts.listed_encoders]
+    locate.complete(name, teacher.revision, tuple(wanted))
+    return parts
+
+
+def teacher_model(teacher: Teacher) -> Teacher:
+    """The teacher as a plain model, whether the recipe names one or a pipeline."""
+    return fetch_parts(teacher).model(teacher) if teacher.pipeline else teacher

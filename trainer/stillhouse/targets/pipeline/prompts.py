@@ -1,0 +1,84 @@
+"""Prompts as the pipeline gives them to its encoder, and the sample of padding that training keeps."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from stillhouse.corpus.examples import Corpus, Example, Subset
+from stillhouse.corpus.prompts import texts_of
+from stillhouse.corpus.readers.records import Reader
+from stillhouse.corpus.store import Entry
+from stillhouse.models.modeling_stillhouse import Reading
+from stillhouse.models.tokenizer import enough_of
+from stillhouse.recipe.data import Data
+from stillhouse.targets.pipeline import calling
+from stillhouse.targets.pipeline.observer import Observer
+from stillhouse.targets.shard import key_of
+
+PADDING_SHARE = 1 / 20
+LEAST_PADDING = 4
+
+
+def pipeline_entries(reader: Reader, data: Data, observer: Observer) -> Iterator[Entry]:
+    reading, special = observer.reading, set()
+    for entry in texts_of(reader, data):
+        with calling.following(observer.parts):
+            examples = _examples(entry, observer)
+        for role, example in examples:
+            if role in ("empty", "neg"):
+                if key_of(example) in special:
+                    continue
+                special.add(key_of(example))
+            if len(example.ids) > reading.max_len:
+                reader.counts[f"prompts of over {reading.max_len:,} tokens skipped"] += 1
+            elif not (len(example.ids) and (len(example.positions) or reading.pooled)):
+                reader.counts["prompts of which the pipeline reads nothing skipped"] += role == "pool"
+            else:
+                is_full = reading.text_length(example.ids, example.masked) == reading.max_len
+                reader.counts["prompts that fill the pipeline's length, or are cut to it"] += is_full
+                assert example.weights is not None
+                weights = example.weights.numpy()
+                yield replace(entry, ids=example.ids.numpy(), weights=weights, masked=example.masked, role=role)
+
+
+def _examples(entry: Entry, observer: Observer) -> list[tuple[str, Example]]:
+    """A pipeline may wrap the empty text in one way as a prompt and in another as a negative."""
+    found: list[tuple[str, Example | None]]
+    if entry.role == "empty":
+        found = [("empty", observer.prompt("")), ("empty", observer.negative("")), ("neg", observer.negative(None))]
+    elif entry.role == "neg":
+        found = [("neg", observer.negative(entry.text))]
+    else:
+        found = [(entry.role, observer.prompt(enough_of(entry.text, observer.reading.max_len)))]
+    return [(role, example) for role, example in found if example]
+
+
+def with_sampled_padding(corpus: Corpus, reading: Reading) -> Corpus:
+    """Validation and the probes keep all of theirs."""
+    splits = dict(corpus.splits)
+    for name in ("train", "special"):
+        part = splits[name]
+        assert isinstance(part, Subset)
+        splits[name] = replace(part, read=lambda row, read=part.read: sample_padding(read(row), reading))  # type: ignore[misc]
+    return replace(corpus, splits=splits)
+
+
+def sample_padding(example: Example, reading: Reading) -> Example:
+    """Cuts the padding that is read into stretches, and keeps one position of each, with the stretch's weight.
+
+    So the expected loss is that over all positions. The draw depends on the example alone.
+    """
+    positions = example.positions.numpy()
+    padding = positions[positions >= reading.text_length(example.ids, example.masked)]
+    count = max(round(len(padding) * PADDING_SHARE), LEAST_PADDING)
+    if len(padding) <= count:
+        return example
+    bounds = np.arange(count + 1) * len(padding) // count
+    drawn = np.random.default_rng(list(key_of(example))).integers(bounds[:-1], bounds[1:])
+    assert example.weights is not None
+    weights = example.weights.numpy().copy()
+    weights[padding] = 0
+    weights[padding[drawn]] = np.diff(bounds)
+    return replace(example, weights=torch.from_numpy(weights))

@@ -1,0 +1,67 @@
+"""Which of a batch's tokens the adapters read, and which of those are scored."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from stillhouse.corpus.examples import Example
+from stillhouse.models.kernels.packing import first_positions
+from stillhouse.models.modeling_stillhouse import Reading, Rows
+
+
+def needed_positions(example: Example, reading: Reading, with_context: bool) -> Tensor:
+    """Where the student's features are needed: at each target, and at the tokens that those draw on."""
+    if example.weights is None:
+        return example.positions
+    needed, end = example.weights != 0, reading.text_length(example.ids, example.masked)
+    if with_context:
+        needed[:end] = True
+    if reading.pooled:
+        needed[end - 1] = True
+    return needed.nonzero()[:, 0]
+
+
+@dataclass
+class Layout:
+    """The tensors are on the CPU. N rows have features, and M of them have a target."""
+
+    rows: Rows
+    scored: Tensor  # [M] indices into the rows
+    weights: Tensor  # [M]
+    counts: list[int]  # how many targets each text has
+    last: Tensor  # [B] the row of each text's last token, if a pooled output is learned
+
+    @classmethod
+    def of(cls, examples: list[Example], reading: Reading, with_context: bool) -> "Layout":
+        positions = [needed_positions(example, reading, with_context) for example in examples]
+        rows = Rows.of(positions, [reading.text_length(example.ids, example.masked) for example in examples])
+        by_text = [
+            torch.ones(len(own)) if example.weights is None else example.weights[own]
+            for example, own in zip(examples, positions, strict=True)
+        ]
+        weights = torch.cat(by_text)
+        scored = weights.nonzero()[:, 0]
+        text_rows = torch.stack([own.sum() for own in rows.is_text.split(rows.counts)])
+        last = first_positions(rows.counts) + text_rows - 1
+        return cls(rows, scored, weights[scored], [int(own.count_nonzero()) for own in by_text], last)
+
+    @property
+    def is_first(self) -> Tensor:
+        return self.rows.positions[self.scored] == 0
+
+    @property
+    def is_text(self) -> Tensor:
+        return self.rows.is_text[self.scored]
+
+    @property
+    def text_weights(self) -> Tensor:
+        """[B]: each example's share of the step's total weight."""
+        return torch.stack([own.sum() for own in self.weights.split(self.counts)]).clamp(min=1)
+
+    def of_targets(self, x: Tensor) -> Tensor:
+        """From [N, ...] to [M, ...]."""
+        return x if len(x) == len(self.scored) else x.index_select(0, self.scored.to(x.device, non_blocking=True))
+
+    def of_last_tokens(self, x: Tensor) -> Tensor:
+        return x.index_select(0, self.last.to(x.device, non_blocking=True))
