@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import sys
 from pathlib import Path
 
 import diffusers
@@ -14,6 +15,7 @@ import tiny
 T5 = tiny.FAMILIES["t5"] | {"vocab_size": tiny.VOCABULARY, "feed_forward_proj": "gated-gelu", "num_layers": 3}
 LLM = tiny.COMMON | tiny.DECODER | {"num_hidden_layers": 3, "max_position_embeddings": 4096}
 CLIP = tiny.COMMON | tiny.FAMILIES["bert"] | {"num_hidden_layers": 3, "projection_dim": 24, "eos_token_id": 1}
+CLIP["max_position_embeddings"] = 248
 VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
 ROTARY = {"rope_parameters": {"rope_type": "default", "mrope_section": [1, 1, 2], "rope_theta": 1e6}}
 PIXTRAL = {"model_type": "pixtral", "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
@@ -37,10 +39,10 @@ ENCODERS = {
     "bert": ("BertModel", tiny.COMMON | tiny.FAMILIES["bert"], "t5"),
     "gemma": ("GemmaModel", LLM, "gemma"),
     "gemma2": ("Gemma2Model", LLM, "gemma"),
-    "glm": ("GlmModel", LLM, "chat"),
+    "glm": ("GlmModel", LLM, "bos"),
     "llama": ("LlamaModel", LLM, "chat"),
-    "llama+": ("LlamaForCausalLM", LLM, "chat"),
-    "smollm3": ("SmolLM3ForCausalLM", LLM, "chat"),
+    "llama+": ("LlamaForCausalLM", LLM, "bos"),
+    "smollm3": ("SmolLM3ForCausalLM", LLM | {"vocab_size": 128_256}, "bos"),
     "qwen3": ("Qwen3Model", LLM, "chat"),
     "qwen3+": ("Qwen3ForCausalLM", deep(LLM, 28), "chat"),
     "qwen2.5vl": ("Qwen2_5_VLForConditionalGeneration", {"text_config": LLM | ROTARY, "vision_config": VISION}, "chat"),
@@ -124,10 +126,23 @@ def tokenizer(kind):
         "t5": ("$A <|im_end|>", {"pad_token": "<|endoftext|>", "model_max_length": 512}),
         "clip": ("<|endoftext|> $A <|im_start|>", {"pad_token": "<|im_start|>", "model_max_length": 77}),
         "gemma": ("<|im_start|> $A", {"pad_token": "<|endoftext|>", "padding_side": "left"}),
+        "bos": ("<|im_start|> $A", {"pad_token": "<|endoftext|>"}),
         "chat": ("$A", {"pad_token": "<|endoftext|>", "chat_template": CHAT}),
     }[kind]
     bpe.post_processor = processors.TemplateProcessing(around, special_tokens=marks)
     return transformers.PreTrainedTokenizerFast(tokenizer_object=bpe, eos_token="<|im_end|>", **settings)
+
+
+class TextProcessor(transformers.PreTrainedTokenizerFast):
+    """The text half of a multimodal processor, whose other half needs torchvision."""
+
+    tokenizer = property(lambda self: self)
+
+    def apply_chat_template(self, messages, **options):
+        return [super().apply_chat_template(messages, **options)]
+
+
+sys.modules["transformers"].TextProcessor = TextProcessor
 
 
 def encoder(name, seed=1):
@@ -138,7 +153,7 @@ def encoder(name, seed=1):
 
 def student(folder, name):
     """A model of the encoder's kind, with other weights. A multimodal or deep one gets a small plain decoder."""
-    _, settings, kind = ENCODERS[name]
+    kind = ENCODERS[name][2]
     model = tiny.model("qwen3", max_position_embeddings=4096) if kind == "chat" else encoder(name, seed=2)
     return tiny.save(Path(folder), model, tokenizer(kind))
 
@@ -168,7 +183,7 @@ def save_text_parts(folder, family):
         index[part] = ["transformers", ENCODERS[name][0]]
         for words in {part.replace("text_encoder", "tokenizer"), "processor", "text_processor"} & expected.keys():
             tokenizer(ENCODERS[name][2]).save_pretrained(folder / words)
-            index[words] = ["transformers", "PreTrainedTokenizerFast"]
+            index[words] = ["transformers", "TextProcessor" if family == "QwenImage21" else "PreTrainedTokenizerFast"]
     (folder / "model_index.json").write_text(json.dumps(index))
     return folder
 

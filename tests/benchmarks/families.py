@@ -13,7 +13,7 @@ from stillhouse.errors import UserError
 from stillhouse.recipe.schema import Teacher
 from stillhouse.targets.pipeline.observer import Observer
 
-TRAINED, HELD_OUT = 96, 48
+TRAINED, HELD_OUT = 128, 128
 
 
 def r2_in_the_pipeline(observer, teacher, student, prompts):

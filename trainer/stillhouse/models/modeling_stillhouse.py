@@ -289,6 +289,17 @@ class FinalNorm(nn.Module):
         return None
 
 
+@dataclass
+class EncoderOutput(ModelOutput):
+    """The order is that of the teachers' outputs, since some pipelines take them by number."""
+
+    text_embeds: Any = None
+    last_hidden_state: Any = None
+    pooler_output: Any = None
+    hidden_states: Any = None
+    attentions: None = None
+
+
 def layer_name(layer: Layer) -> str:
     names: dict[Layer, str] = {LAST: "last_hidden_state", BEFORE_NORM: "the last layer before its norm"}
     return names.get(layer, f"hidden_states[{layer}]")
@@ -347,7 +358,6 @@ class TextEncoder(nn.Module):
         if (unnormalised := self.norm(self.layers[-1](layer(BEFORE_NORM)))) is not None:
             last = hidden_states[-1] = unnormalised
 
-        # The order is that of the teacher's outputs, since some pipelines take them by number.
         outputs: dict[str, Any] = {}
         if self.config.teacher.get("is_projected"):
             outputs["text_embeds"] = states.get("text_embeds", Unlearned("text_embeds", learned, (batch, width)))
@@ -356,29 +366,13 @@ class TextEncoder(nn.Module):
             outputs["pooler_output"] = states.get("pooler_output", Unlearned("pooler_output", learned, (batch, width)))
         if output_hidden_states:
             outputs["hidden_states"] = HiddenStates(hidden_states)
-        return tuple(outputs.values()) if return_dict is False else EncoderOutput(**outputs)
-
-
-@dataclass
-class EncoderOutput(ModelOutput):
-    text_embeds: Any = None
-    last_hidden_state: Any = None
-    pooler_output: Any = None
-    hidden_states: Any = None
-    attentions: None = None
-
-    def __post_init__(self) -> None:
-        """ModelOutput would try to iterate over a lone field that is no tensor."""
-        first = next(iter(vars(self).values()))
-        fields = dict(first) if isinstance(first, dict) else dict(vars(self))  # Accelerate rebuilds it from a dict
-        self.text_embeds = None
-        for name, value in fields.items():
-            if value is not None:
-                self[name] = value
+        output = EncoderOutput(**outputs)
+        return output.to_tuple() if return_dict is False else output
 
 
 class StillhouseEncoder(PreTrainedModel, TextEncoder):
     config: StillhouseConfig
+    student: Any
     config_class = StillhouseConfig
     base_model_prefix = "stand_in"
     _keep_in_fp32_modules_strict = ("adapter", "pooler")  # 16 bits are too few for their statistics
@@ -391,16 +385,16 @@ class StillhouseEncoder(PreTrainedModel, TextEncoder):
     ) -> None:
         """Parts that are not given are built from the config, for `from_pretrained` to fill."""
         super().__init__(config)
-        self.student: PreTrainedModel = student or _new_student(config.student)
+        self.student = student or _new_student(config.student)
         adapters = adapters or {name: Adapter(AdapterShape(**shape)) for name, shape in config.adapters.items()}
         self.adapter, self.pooler = adapters.get("adapter"), adapters.get("pooler")
         self.add_hook_points()
         for module in self.modules() if student else ():
             module._is_hf_initialized = True  # type: ignore[assignment]  # or `post_init` would draw new weights
-        self.post_init()
+        self.post_init()  # type: ignore[operator]
 
     def get_input_embeddings(self) -> nn.Module:
-        return self.student.get_input_embeddings()  # type: ignore[operator]
+        return self.student.get_input_embeddings()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> StillhouseEncoder:
         """`.half()` and `.to(dtype)` leave the adapters in fp32."""

@@ -2,11 +2,13 @@
 
 import ast
 import inspect
+import logging
 import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
+from unittest.mock import MagicMock
 
 import torch
 from torch import Tensor
@@ -17,6 +19,8 @@ from stillhouse.targets.pipeline.parts import Parts
 
 # What `__call__` works out for one prompt with guidance, and has no default for.
 ONE_PROMPT = {"batch_size": 1, "num_images_per_prompt": 1, "do_classifier_free_guidance": True}
+# Given None for these, a constructor may download a model of its own. We only encode text, so they never run.
+FOR_PICTURES = ("safety_checker", "feature_extractor")
 
 
 class Absent:
@@ -36,7 +40,8 @@ def build_pipeline(parts: Parts, encoders: dict[str, torch.nn.Module]) -> Any:
         raise UserError('teacher.pipeline needs diffusers; run `pip install "diffusers>=0.43"`') from None
 
     name = parts.index.get("_class_name")
-    kind = getattr(diffusers, name, None) if isinstance(name, str) else None
+    with quiet_diffusers():
+        kind = getattr(diffusers, name, None) if isinstance(name, str) else None
     if not hasattr(kind, "encode_prompt"):
         problem = "has no encode_prompt to ask" if kind else f"is not in diffusers {diffusers.__version__}"
         raise UserError(f"{parts.name}: its class, {name}, {problem}; describe the encoder with teacher.name instead")
@@ -53,10 +58,11 @@ def build_pipeline(parts: Parts, encoders: dict[str, torch.nn.Module]) -> Any:
         arguments |= {name: value for name, value in (given | tokenizers | encoders).items() if name in expected}
         others = parts.classes.keys() - {*parts.tokenizers, *parts.listed_encoders}
         absent = {name: Absent(_settings_of(parts, name)) for name in others if name in expected}
+        arguments |= {name: MagicMock() for name in FOR_PICTURES if name in expected}
         try:
             pipeline = kind(**arguments)
-        except AttributeError:  # a few constructors read the settings of a part without checking that it is there
-            pipeline = kind(**arguments | absent)
+        except AttributeError:  # a few constructors work out picture sizes from a part, without checking for None
+            pipeline = kind(**arguments | {name: MagicMock() for name in absent})
     vars(pipeline).update(absent)
     return pipeline
 
@@ -75,17 +81,18 @@ def _settings_of(parts: Parts, name: str) -> dict[str, Any]:
 @contextmanager
 def quiet_diffusers() -> Iterator[None]:
     """Pipelines warn of each prompt that they cut, and we count those."""
-    import diffusers
-    import transformers
-
-    levels = {library.logging: library.logging.get_verbosity() for library in (diffusers, transformers)}
-    for logging in levels:
-        logging.set_verbosity_error()
+    handlers = [handler for name in ("diffusers", "transformers") for handler in logging.getLogger(name).handlers]
+    for handler in handlers:
+        handler.addFilter(_is_error)
     try:
         yield
     finally:
-        for logging, level in levels.items():
-            logging.set_verbosity(level)
+        for handler in handlers:
+            handler.removeFilter(_is_error)
+
+
+def _is_error(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.ERROR
 
 
 def ways_to_call(pipeline: Any, given: dict[str, Any]) -> list[dict[str, Any]]:

@@ -64,8 +64,8 @@ class Observer:
         is_projected = self.parts.class_of(name).__name__.endswith("WithProjection")
         return Recorder(numbers_of(config) | {"is_projected": is_projected}, tower.depth(config))
 
-    def encode(self, prompt: str, negative: str | None = None, device: torch.device | None = None) -> list[Tensor]:
-        """What the denoiser gets from whichever encoders the pipeline now has. `negative` replaces its default."""
+    def encode(self, prompt: str, negative: str | None = NEGATIVE, device: torch.device | None = None) -> list[Tensor]:
+        """What the denoiser gets from whichever encoders the pipeline now has. None is its default negative."""
         arguments = dict(self._arguments, prompt=prompt)
         if self._takes["device"]:
             arguments["device"] = device or torch.device("cpu")
@@ -76,7 +76,7 @@ class Observer:
         with calling.quiet_diffusers():
             return calling.what_the_denoiser_gets(self.pipeline.encode_prompt(**arguments))
 
-    def _record(self, prompt: str, negative: str | None = None) -> list[Request]:
+    def _record(self, prompt: str, negative: str | None = NEGATIVE) -> list[Request]:
         with torch.enable_grad(), AlwaysGrad():
             used = [x for x in self.encode(prompt, negative) if x.requires_grad]
         torch.autograd.backward(used, [noise(x.shape, x.device)[0].to(x.dtype) for x in used])

@@ -1,6 +1,7 @@
 """Prompts as the pipeline gives them to its encoder, and the sample of padding that training keeps."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -19,6 +20,8 @@ from stillhouse.targets.shard import key_of
 
 PADDING_SHARE = 1 / 20
 LEAST_PADDING = 4
+# Some pipelines raise these for an empty text, or for no negative. Then no user can send one either.
+UNENCODABLE = (TypeError, RuntimeError, ValueError)
 
 
 def pipeline_entries(reader: Reader, data: Data, observer: Observer) -> Iterator[Entry]:
@@ -47,7 +50,12 @@ def _examples(entry: Entry, observer: Observer) -> list[tuple[str, Example]]:
     """A pipeline may wrap the empty text in one way as a prompt and in another as a negative."""
     found: list[tuple[str, Example | None]]
     if entry.role == "empty":
-        found = [("empty", observer.prompt("")), ("empty", observer.negative("")), ("neg", observer.negative(None))]
+        found = []
+        with suppress(*UNENCODABLE):
+            found.append(("empty", observer.prompt("")))
+        for role, text in (("empty", ""), ("neg", None)):
+            with suppress(*UNENCODABLE):
+                found.append((role, observer.negative(text)))
     elif entry.role == "neg":
         found = [("neg", observer.negative(entry.text))]
     else:
