@@ -12,7 +12,12 @@ from tokenizers import Tokenizer, processors
 
 import tiny
 
-T5 = tiny.FAMILIES["t5"] | {"vocab_size": tiny.VOCABULARY, "feed_forward_proj": "gated-gelu", "num_layers": 3}
+T5 = tiny.FAMILIES["t5"] | {
+    "vocab_size": tiny.VOCABULARY,
+    "feed_forward_proj": "gated-gelu",
+    "num_layers": 3,
+    "d_ff": 96,
+}
 LLM = tiny.COMMON | tiny.DECODER | {"num_hidden_layers": 3, "max_position_embeddings": 4096}
 CLIP = tiny.COMMON | tiny.FAMILIES["bert"] | {"num_hidden_layers": 3, "projection_dim": 24, "eos_token_id": 1}
 CLIP["max_position_embeddings"] = 248
@@ -142,9 +147,6 @@ class TextProcessor(transformers.PreTrainedTokenizerFast):
         return [super().apply_chat_template(messages, **options)]
 
 
-sys.modules["transformers"].TextProcessor = TextProcessor
-
-
 def encoder(name, seed=1):
     torch.manual_seed(seed)
     kind = getattr(transformers, ENCODERS[name][0])
@@ -184,6 +186,7 @@ def save_text_parts(folder, family):
         for words in {part.replace("text_encoder", "tokenizer"), "processor", "text_processor"} & expected.keys():
             tokenizer(ENCODERS[name][2]).save_pretrained(folder / words)
             index[words] = ["transformers", "TextProcessor" if family == "QwenImage21" else "PreTrainedTokenizerFast"]
+    sys.modules["transformers"].TextProcessor = TextProcessor  # late, as a lazy import may replace that module
     (folder / "model_index.json").write_text(json.dumps(index))
     return folder
 

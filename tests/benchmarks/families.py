@@ -16,6 +16,13 @@ from stillhouse.targets.pipeline.observer import Observer
 TRAINED, HELD_OUT = 128, 128
 
 
+def by_position(x):
+    """[positions, channels]. Some pipelines return several layers, before or after the positions."""
+    if x.ndim == 4:
+        x = x.flatten(2) if len(x) == 1 else torch.cat(list(x), -1)
+    return x.reshape(-1, x.shape[-1])
+
+
 def r2_in_the_pipeline(observer, teacher, student, prompts):
     """Over the values of the first returned tensor that the swap changes, at the positions that it changes."""
     observer.set_width(None)
@@ -26,7 +33,7 @@ def r2_in_the_pipeline(observer, teacher, student, prompts):
             vars(observer.pipeline)[observer.component] = encoder
             sides.append(observer.encode(prompt))
         changed = [(a, b) for a, b in zip(*sides, strict=True) if not torch.equal(a, b)]
-        wanted, found = (x.reshape(-1, x.shape[-1]) for x in next((p for p in changed if p[0].ndim > 2), changed[0]))
+        wanted, found = (by_position(x) for x in next((p for p in changed if p[0].ndim > 2), changed[0]))
         differs = wanted != found
         pairs.append([x[differs.any(1)][:, differs.any(0)] for x in (wanted, found)])
     wanted, found = map(torch.cat, zip(*pairs, strict=True))

@@ -5,7 +5,7 @@ import inspect
 import logging
 import textwrap
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import MagicMock
@@ -61,8 +61,12 @@ def build_pipeline(parts: Parts, encoders: dict[str, torch.nn.Module]) -> Any:
         arguments |= {name: MagicMock() for name in FOR_PICTURES if name in expected}
         try:
             pipeline = kind(**arguments)
-        except AttributeError:  # a few constructors work out picture sizes from a part, without checking for None
-            pipeline = kind(**arguments | {name: MagicMock() for name in absent})
+        except (AttributeError, ValueError):
+            # A few constructors work out picture sizes from a part, without checking for None. They do that last, and
+            # if `encode_prompt` needs anything that was not set, it raises.
+            pipeline = kind.__new__(kind)
+            with suppress(RuntimeError, TypeError, ValueError):
+                pipeline.__init__(**arguments | {name: MagicMock() for name in absent})
     vars(pipeline).update(absent)
     return pipeline
 

@@ -92,8 +92,10 @@ def _noise(shape: tuple[int, ...]) -> Tensor:
 
 
 class AlwaysGrad(TorchFunctionMode):
-    """Keeps autograd on through the `torch.no_grad()` that some pipelines put around `encode_prompt`."""
+    """Keeps autograd on through the `torch.no_grad()` and `detach()` that some pipelines use."""
 
     def __torch_function__(self, func: Callable[..., Any], _: object, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.detach:
+            return args[0]
         with torch.enable_grad():
             return func(*args, **kwargs or {})
