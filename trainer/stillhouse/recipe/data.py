@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from stillhouse.recipe.roles import ALL_READINGS, CHATS, PROMPTS, TEXT, TOKEN_FILES, Affects, key
-from stillhouse.recipe.section import Amount, Count, OneOrMany, Section, Share
+from stillhouse.recipe.section import Amount, Auto, Count, OneOrMany, Section, Share
 from stillhouse.recipe.source import Source
 
 
@@ -44,6 +44,27 @@ class Data(Section):
     )
     overlong: Literal["skip", "cut"] = key(
         "skip", "Skip chats over `max_len`, or cut them after a turn.", shapes=(CHATS,)
+    )
+    reasoning: Literal["template", "inline"] = key(
+        "template",
+        "Hand a turn's reasoning to the chat template, or write it into the answer between `<think>` tags.",
+        shapes=(CHATS,),
+        only_if_set=True,
+    )
+    ignore_keys: Annotated[list[str], OneOrMany] = key(
+        [], "Keys of chats or their turns to pass over, such as `label` or `images`.", shapes=(CHATS,), only_if_set=True
+    )
+    own_tokens: Annotated[list[str], OneOrMany] = key(
+        [],
+        "Added tokens that messages and texts may write. Other special tokens in a message are plain text.",
+        shapes=(CHATS, TEXT, TOKEN_FILES),
+        only_if_set=True,
+    )
+    formatted: Auto | bool = key(
+        "auto",
+        "Whether plain texts keep their special tokens. `auto`: those that start or end with one do.",
+        shapes=(CHATS, TEXT, TOKEN_FILES),
+        only_if_set=True,
     )
     train_tokens: Count | None = key(
         None, "Tokens of text to train on. Default: all, or as much as keeps the weights.", shapes=(TEXT, TOKEN_FILES)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -23,11 +24,16 @@ class TextGenerator:
     def __init__(self, tokenizer: PreTrainedTokenizerFast, vocab_map: VocabMap | None, chats: bool) -> None:
         self.tokenizer, self.vocab_map = tokenizer, vocab_map
         self.template = Template(tokenizer) if chats else None
-        self.marker = self.template.end_marker if self.template else ""
-        marker_ids = tokenizer(self.marker, add_special_tokens=False).input_ids
-        self.spelled = len(marker_ids) > 1  # an end marker of several tokens must be found in the text, not by id
-        marker_stop = [] if self.spelled else marker_ids
-        self.stop_ids = self._kept([*marker_stop, tokenizer.eos_token_id])
+        stop_ids: list[int | None] = []
+        self.stop_strings: list[str] = []  # a marker of several tokens must be found in the text, not by id
+        self.stops = self.template.markers.stops if self.template else []
+        for marker in self.stops:
+            ids = tokenizer(marker, add_special_tokens=False).input_ids
+            if len(ids) > 1:
+                self.stop_strings.append(marker)
+            else:
+                stop_ids += ids
+        self.stop_ids = self._kept([*stop_ids, tokenizer.eos_token_id])
 
     def _kept(self, ids: list[int | None]) -> list[int]:
         """The model's ids for these tokenizer ids, without None, duplicates and tokens that were trimmed away."""
@@ -58,7 +64,8 @@ class TextGenerator:
             return "(the prompt is empty, or fills the model's context)"
 
         def ended(ids: Tensor, *_: object, **__: object) -> Tensor:
-            has_marker = self.spelled and self.marker in self.decode(ids[0, len(prompt) :].tolist(), special=True)
+            written = self.decode(ids[0, len(prompt) :].tolist(), special=True) if self.stop_strings else ""
+            has_marker = any(marker in written for marker in self.stop_strings)
             return torch.tensor([has_marker], device=ids.device)
 
         ids = torch.tensor([prompt], device=model.device)
@@ -67,7 +74,9 @@ class TextGenerator:
             ids, attention_mask=torch.ones_like(ids), max_new_tokens=room, stopping_criteria=[ended], **settings
         )
         answer = self.decode(output[0, len(prompt) :].tolist())
-        return answer.partition(self.marker)[0] if self.marker else answer
+        for marker in self.stops:
+            answer = answer.partition(marker)[0]
+        return answer
 
     def save(self, model: PreTrainedModel, folder: Path) -> None:
         """Writes the tokenizer, and makes the model's generation settings stop where `answer` does."""
@@ -86,8 +95,8 @@ class TextGenerator:
             settings.eos_token_id = ids[0]
         else:
             settings.eos_token_id = ids or None
-        if self.spelled and not self.vocab_map:
-            settings.stop_strings = [self.marker]
+        if self.stop_strings and not self.vocab_map:
+            settings.stop_strings = self.stop_strings
         if not settings.do_sample:  # transformers warns if greedy decoding comes with sampling settings
             settings.temperature = settings.top_p = settings.top_k = None
 
@@ -99,10 +108,8 @@ class TextGenerator:
             f'tokenizer = AutoTokenizer.from_pretrained("{folder}")',
         ]
         if self.template:
-            lines.append(
-                'ids = tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], '
-                'add_generation_prompt=True)["input_ids"]'
-            )
+            chat = json.dumps([self.template.written({"role": "user", "content": "Hello"})])
+            lines.append(f'ids = tokenizer.apply_chat_template({chat}, add_generation_prompt=True)["input_ids"]')
         else:
             lines.append('ids = tokenizer("Once").input_ids')
         if self.vocab_map:

@@ -8,141 +8,154 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from tokenizers import AddedToken, Tokenizer
 
+from stillhouse.corpus.chat import probes
+from stillhouse.corpus.chat.adapting import adapt
 from stillhouse.corpus.chat.chats import Chat
+from stillhouse.corpus.chat.escaping import PRIVATE_USE, TYPED, Escaper
+from stillhouse.corpus.chat.spans import Span, SpanFinder
 from stillhouse.corpus.chat.template import CHATML_MARKERS, Template
-from stillhouse.errors import BadRecord
+from stillhouse.corpus.text.special_tokens import any_of
+from stillhouse.errors import BadRecord, UserError
+from stillhouse.recipe.data import Data
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
 END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>")
-# A control token that is typed in a message must be encoded as ordinary text. Private-use characters tell it apart from
-# the template's own. While the template renders, a typed token is hidden as chr(TYPED + its number). Afterwards the
-# template's control tokens become chr(REAL + their number), and the typed ones turn back into text.
-TYPED, REAL, BREAK = 0xF0000, 0x100000, "\U0010ffe0"
-PRIVATE_USE = re.compile(f"[{chr(TYPED)}-\U0010ffff]")
+TYPED_CONTROLS = "control tokens encoded as text"
+PIECE = 2**15  # characters that are tokenised at once, to see whether a long chat can fit
+SLACK = 64  # tokens that cutting a text into pieces may add, for each cut
 
 
 @dataclass
 class Rendered:
     text: str
-    spans: list[tuple[int, int, float]]  # first character, end, weight
-    escaped: bool  # whether the text has stand-ins for control tokens, so that `_Escaper` must encode it
+    spans: list[Span]
+    escaped: bool  # whether the text has stand-ins for control tokens, so that the `Escaper` must encode it
+    counts: Counter[str]  # of whatever is unusual about the chat
+    is_far_too_long: bool = False  # then it has no spans, and must not be encoded
 
 
 class ChatEncoder:
-    def __init__(self, tokenizer: PreTrainedTokenizerFast, counts: Counter[str]) -> None:
-        self.template, self.counts = Template(tokenizer), counts
-        self.backend = tokenizer.backend_tokenizer
-        self.endings = tuple(filter(None, (*END_OF_TEXT, tokenizer.eos_token, self.template.end_marker)))
+    def __init__(self, tokenizer: PreTrainedTokenizerFast, data: Data) -> None:
+        self.data, self.backend = data, tokenizer.backend_tokenizer
+        self.template = Template(tokenizer)
+        self.spans = SpanFinder(self.template)
+        markers = self.template.markers
+        _refuse_markers(data.own_tokens, self.template)
+        stop_tokens = [stop for stop in markers.stops if stop in markers.controls]
+        self.endings = tuple(filter(None, (*END_OF_TEXT, markers.answer_end, *stop_tokens)))
         # A message could also forge a marker that the tokenizer spells with several ordinary tokens.
-        spelled = CHATML_MARKERS if self.template.end_marker in CHATML_MARKERS else ()
-        self.controls = sorted({*self.template.controls, *spelled}, key=lambda token: (-len(token), token))
+        spelled = CHATML_MARKERS if markers.answer_end in CHATML_MARKERS else ()
+        self.controls = sorted({*markers.controls, *spelled} - set(data.own_tokens))
         self._numbers = {token: number for number, token in enumerate(self.controls)}
-        self._any_control = re.compile("|".join(map(re.escape, self.controls)) or "(?!)")
+        self._any_control = any_of([*self.controls, *data.own_tokens])
 
-    def render(self, chat: Chat, count: bool = True) -> Rendered:
-        """Renders a chat and finds its trained spans. With `count`, anything unusual is added to `counts`."""
-        counts = self.counts if count else Counter()
-        messages, weights = [dict(message) for message in chat.messages], list(chat.weights)
-        for turn, message in enumerate(messages):
-            if message["role"] == "assistant":
-                message["content"] = self._without_endings(message["content"])
-                if not (message["content"].strip() or message.keys() & {"tool_calls", "reasoning_content"}):
-                    counts["empty assistant turns"] += 1
-                    weights[turn] = 0.0
-
-        typed: list[str] = []
+    def render(self, chat: Chat) -> Rendered:
+        """Renders a chat and finds its trained spans."""
+        counts: Counter[str] = Counter()
+        chat = self._tidied(chat, counts)
 
         def hide(match: re.Match[str]) -> str:
-            typed.append(match.group())
+            if match.group() not in self._numbers:
+                return match.group()
+            counts[TYPED_CONTROLS] += 1
             return chr(TYPED + self._numbers[match.group()])
 
-        written = [messages, chat.tools]
+        written = [chat.messages, chat.tools]
         messages, tools = _map_strings(written, lambda text: self._any_control.sub(hide, text))
-        counts["control tokens encoded as text"] += len(typed)
-        chat = self.template.adapt(Chat(messages, weights, tools))
+        chat = adapt(Chat(messages, chat.weights, tools), self.template)
         text = self.template.render(chat.messages, chat.tools)
-        trained = [(turn, weight) for turn, weight in enumerate(chat.weights) if weight]
-        spans = [(*self.template.span(chat, text, turn), weight) for turn, weight in trained]
-        for turn, _ in trained:
-            parts = (chat.messages[turn].get(name, "").strip() for name in ("content", "reasoning_content"))
-            is_rewritten = any(part not in text for part in parts)
-            counts["trained turns that the chat template shortens or rewrites"] += is_rewritten
-        if typed:
-            if PRIVATE_USE.search(json.dumps(written, ensure_ascii=False, default=str)):
-                raise BadRecord("the chat has both a control token and characters from U+F0000 on; remove either")
-            swap = self.escaper.swap
-            spans = [(len(swap(text[:start])), len(swap(text[:end])), weight) for start, end, weight in spans]
-            text = swap(text)
-        return Rendered(text, spans, bool(typed))
+        if self._is_far_too_long(text, counts[TYPED_CONTROLS]):
+            return Rendered(text, [], False, counts, is_far_too_long=True)
+        text, spans = self.spans.find(chat, text, counts)
+        if not counts[TYPED_CONTROLS]:
+            return Rendered(text, spans, False, counts)
+        if PRIVATE_USE.search(json.dumps(written, ensure_ascii=False, default=str)):
+            raise BadRecord("the chat has both a control token and characters from U+F0000 on; remove either")
+        return Rendered(*self._swapped(text, spans), True, counts)
+
+    def _tidied(self, chat: Chat, counts: Counter[str]) -> Chat:
+        """The chat without end markers of the data's own, and with no weight on its empty answers."""
+        messages, weights = [dict(message) for message in chat.messages], list(chat.weights)
+        for turn, message in enumerate(messages):
+            if message["role"] != "assistant":
+                continue
+            message["content"] = self._without_endings(message["content"])
+            if self.data.reasoning == "inline" and "reasoning_content" in message:
+                reasoning = message.pop("reasoning_content").strip()
+                message["content"] = f"<think>\n{reasoning}\n</think>\n\n{message['content']}"
+            if not (message["content"].strip() or message.keys() & {"tool_calls", "reasoning_content"}):
+                counts["empty assistant turns"] += 1
+                weights[turn] = 0.0
+        return Chat(messages, weights, chat.tools)
 
     def _without_endings(self, content: str) -> str:
         """Strips the end markers that the data wrote after an answer, since the template adds its own."""
-        while True:
-            stripped = content.rstrip()
-            ending = next((end for end in self.endings if stripped.endswith(end)), None)
-            if not ending:
-                return content
-            content = stripped.removesuffix(ending)
+        kept = end = len(content)
+        while end:
+            ending = next((marker for marker in self.endings if content.endswith(marker, 0, end)), None)
+            if ending:
+                kept = end = end - len(ending)
+            elif content[end - 1].isspace():
+                end -= 1
+            else:
+                break
+        return content[:kept]
+
+    def _is_far_too_long(self, text: str, hidden: int) -> bool:
+        """Whether a long text surely passes max_len. Tokenising it whole would take 200 bytes for each character."""
+        if len(text) <= 2 * PIECE:
+            return False
+        tokens = -3 * hidden  # a hidden control token is four bytes, and may become a single token
+        for start in range(0, len(text), PIECE):
+            tokens += len(self.backend.encode(text[start : start + PIECE], add_special_tokens=False)) - SLACK
+            if max(tokens, hidden) > self.data.max_len:
+                return True
+        return False
+
+    def _swapped(self, text: str, spans: list[Span]) -> tuple[str, list[Span]]:
+        """The text as the `Escaper` encodes it, and the spans in that text."""
+        edges = sorted({0, len(text), *(edge for start, end, _ in spans for edge in (start, end))})
+        pieces = [self.escaper.swap(text[start:end]) for start, end in pairwise(edges)]
+        moved = dict(zip(edges, accumulate(map(len, pieces), initial=0), strict=True))
+        return "".join(pieces), [(moved[start], moved[end], weight) for start, end, weight in spans]
 
     def encode(self, batch: list[Rendered]) -> list[tuple[list[int], np.ndarray]]:
         """Each chat's ids and loss weights, both [L]. A token is trained if any of it lies in a span."""
         results = []
-        encodings = self.backend.encode_batch([chat.text for chat in batch], add_special_tokens=False)
+        texts = ["" if chat.is_far_too_long else chat.text for chat in batch]
+        encodings = self.backend.encode_batch(texts, add_special_tokens=False)
         for chat, encoding in zip(batch, encodings, strict=True):
             ids, offsets = self.escaper.encode(chat.text) if chat.escaped else (encoding.ids, encoding.offsets)
-            starts, ends = np.array(offsets).reshape(-1, 2).T
+            starts, ends = np.array(offsets).reshape(-1, 2).T.copy()
             weights = np.zeros(len(ids), np.float32)
             for start, end, weight in chat.spans:
-                weights[(ends > start) & (starts < end)] = weight
+                weights[ends.searchsorted(start, "right") : starts.searchsorted(end)] = weight
             weights[:1] = 0  # nothing comes before the first token to predict it from
             results.append((ids, weights))
         return results
 
     @cached_property
-    def escaper(self) -> _Escaper:
-        return _Escaper(self.backend, self.controls)
+    def escaper(self) -> Escaper:
+        return Escaper(self.backend, self.controls, self.data.own_tokens)
 
 
-class _Escaper:
-    """A copy of the tokenizer that reads control tokens as text, and private-use stand-ins as the real ones."""
-
-    def __init__(self, backend: Tokenizer, controls: list[str]) -> None:
-        self.plain = Tokenizer.from_str(backend.to_str())
-        self.plain.encode_special_tokens = True
-        real = {token.content: (i, token) for i, token in backend.get_added_tokens_decoder().items() if token.special}
-        self._stand_ins = {text: chr(REAL + number) for number, text in enumerate(controls) if text in real}
-        self._any_real = re.compile("|".join(map(re.escape, self._stand_ins)) or "(?!)")
-        added = [
-            AddedToken(char, lstrip=real[text][1].lstrip, rstrip=real[text][1].rstrip, normalized=False)
-            for text, char in self._stand_ins.items()
-        ]
-        self.plain.add_tokens([*added, AddedToken(BREAK, normalized=False)])
-        self._real_ids = {self.plain.token_to_id(char): real[text][0] for text, char in self._stand_ins.items()}
-        self._typed = {}
-        for number, text in enumerate(controls):
-            # If a typed marker would get the same ids as the real one, a BREAK between its characters forces other ids.
-            same = text not in real or real[text][0] in self.plain.encode(text, add_special_tokens=False).ids
-            self._typed[TYPED + number] = BREAK.join(text) if same else text
-
-    def swap(self, text: str) -> str:
-        """Replaces the real control tokens with their stand-ins, and turns the hidden typed ones back into text."""
-        return self._any_real.sub(lambda match: self._stand_ins[match.group()], text).translate(self._typed)
-
-    def encode(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        """The ids and character offsets of a swapped text, with the real ids for stand-ins and without the BREAKs."""
-        encoding = self.plain.encode(text, add_special_tokens=False)
-        gap = self.plain.token_to_id(BREAK)
-        kept = [
-            (self._real_ids.get(i, i), span) for i, span in zip(encoding.ids, encoding.offsets, strict=True) if i != gap
-        ]
-        return [i for i, _ in kept], [span for _, span in kept]
+def _refuse_markers(own_tokens: list[str], template: Template) -> None:
+    """A token that opens or closes turns cannot be the data's own."""
+    chat = [probes.QUESTION, probes.ANSWER, probes.SECOND_QUESTION]
+    structure = [template.attempt(chat), template.attempt([probes.SYSTEM, probes.QUESTION]), *template.markers.stops]
+    for token in own_tokens:
+        if "think" not in token and any(token in text for text in structure):
+            raise UserError(
+                f"data.own_tokens: the chat template marks turns with {token!r}, so a message could forge a turn with "
+                "it; remove it. Text that is already formatted belongs in a `text` column"
+            )
 
 
 def _map_strings(value: Any, change: Callable[[str], str]) -> Any:

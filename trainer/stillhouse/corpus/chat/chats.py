@@ -1,23 +1,29 @@
 """Reads the common formats of chat data into one `Chat`."""
 
-import math
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from stillhouse.corpus.readers.formats import parse_json
+from stillhouse.corpus.chat import meaning
+from stillhouse.corpus.chat.messages import (
+    REASONING,
+    VERDICTS,
+    Message,
+    Turn,
+    is_empty,
+    listed,
+    read_function,
+    read_turn,
+    structured,
+    truth,
+)
 from stillhouse.corpus.readers.records import Record, column, lower_keys, text_of
 from stillhouse.errors import BadRecord
 from stillhouse.recipe.source import Source
 
-ROLES = {
-    "system": ("system", "developer"),
-    "user": ("user", "human"),
-    "assistant": ("assistant", "gpt", "model", "bot", "function_call"),
-    "tool": ("tool", "function", "observation"),
-}
-ROLE_OF = {alias: role for role, aliases in ROLES.items() for alias in aliases}
-WEIGHT_KEYS = ("weight", "loss_weight")
-Message = dict[str, Any]
+CONVERSATIONS = ("messages", "conversations", "conversation")
+ANSWERS = ("completion", "output", "response")
 
 
 @dataclass
@@ -25,147 +31,168 @@ class Chat:
     messages: list[Message]  # as `apply_chat_template` takes them
     weights: list[float]  # one per message
     tools: list[dict[str, Any]] = field(default_factory=list)
+    unread: Counter[str] = field(default_factory=Counter)  # how many messages have each key that has no effect
 
 
-def parse_record(record: Record, source: Source) -> Chat | str:
-    """Reads a record as a chat or as plain text, from the columns that the recipe names, or else by its keys."""
-    named = {role: column(record, name) for role, name in source.columns.items()}
-    if "text" in named and len(named) == 1:
-        return text_of(named["text"], "text")
-    if "messages" in named:
-        return _chat(named["messages"], record.fields)
-    if named:
-        prompt = named["prompt"] if "prompt" in named else column(record, "prompt")
-        completion = named["completion"] if "completion" in named else column(record, "completion")
-        return _chat(_as_turns(prompt, "user") + _as_turns(completion, "assistant"), record.fields)
+def parse_record(record: Record, source: Source, ignored: Collection[str] = ()) -> Chat | str:
+    """Reads a record as a chat or as plain text, from the columns that the recipe names, or else by its keys.
 
-    # Tables give every record every column, so an empty cell says nothing about the shape.
-    fields = {name: value for name, value in record.fields.items() if value is not None}
-    for name in ("messages", "conversations", "conversation"):
-        if name in fields:
-            return _chat(fields[name], fields)
-    answer = next((name for name in ("output", "response") if name in record.fields), None)
-    if "instruction" in fields and answer:
-        parts = (text_of(fields.get(name), name) for name in ("instruction", "input", "context"))
-        question = "\n\n".join(filter(None, parts))
-        history = []
-        for asked, answered in _history(fields):
-            history += _as_turns(asked, "user") + _as_turns(answered, "assistant")
-        return _chat(history + _as_turns(question, "user") + _as_turns(fields.get(answer), "assistant"), fields)
-    if "prompt" in fields and "completion" in record.fields:
-        return _chat(_as_turns(fields["prompt"], "user") + _as_turns(fields.get("completion"), "assistant"), fields)
-    if "text" in fields:
-        return text_of(fields["text"], "text")
-    raise BadRecord(
-        f"a record with {', '.join(fields) or 'nothing'} is no shape that we know (messages, conversations, "
-        "instruction and output, prompt and completion, text). Name its columns in the source, as in "
-        "`columns: {prompt: NAME, completion: NAME}`"
-    )
+    The keys in `ignored` count as absent, in the record and in its turns.
+    """
+    return _Parser(record, ignored).parse(source)
 
 
-def _history(fields: dict[str, object]) -> list[list[object]]:
-    pairs = _structured(fields.get("history") or [], "history")
-    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-        raise BadRecord("history should be a list of [question, answer] pairs")
-    return pairs
+class _Parser:
+    def __init__(self, record: Record, ignored: Collection[str]) -> None:
+        self.record, self.ignored = record, ignored
+        # The reader notes each key that is looked up in the record as read. This copy is for looking without reading.
+        self.fields = {name: value for name, value in dict.items(record.fields) if name not in ignored}
+
+    def parse(self, source: Source) -> Chat | str:
+        for name in self.ignored:
+            self.record.fields.get(name)  # the user knows of it, so it need not be named as unread
+        named = {role: column(self.record, name) for role, name in source.columns.items()}
+        if "text" in named and len(named) == 1:
+            return text_of(named["text"], "text")
+        turns = self._named_turns(named) if named else self._found_turns()
+        columns = {name.lower() for name in source.columns.values()}
+        others = {name: value for name, value in self.fields.items() if name not in columns}
+        meaning.refuse_media(others)
+        if not turns:
+            return self._text()
+        meaning.refuse_marks(others, has_named_columns=bool(named))
+        for name in VERDICTS:
+            if truth(others.get(name)):
+                self._read(name)
+        return self._chat(turns)
+
+    def _read(self, name: str | None) -> Any:
+        return self.record.fields[name] if name is not None and name in self.fields else None
+
+    def _first(self, *names: str) -> str | None:
+        """The first of these keys that has a value. Tables give every record every column, so others say nothing."""
+        return next((name for name in names if self.fields.get(name) is not None), None)
+
+    def _text(self) -> str:
+        if not self._first("text"):
+            present = [name for name, value in self.fields.items() if value is not None]
+            raise BadRecord(
+                f"a record with {', '.join(present) or 'nothing'} is no shape that we know (messages, conversations, "
+                "instruction and output, prompt and completion or chosen, text). Name its columns in the source, as in "
+                "`columns: {prompt: NAME, completion: NAME}`"
+            )
+        meaning.refuse_lone_turn(self.fields)
+        return text_of(self._read("text"), "text")
+
+    def _named_turns(self, named: dict[Any, object]) -> list[Turn]:
+        if "messages" in named:
+            turns = self._conversation(named["messages"])
+            if "completion" in named:
+                return self._answered(turns, named["completion"])
+            return self._with_chosen(turns)
+        prompt = named["prompt"] if "prompt" in named else column(self.record, "prompt")
+        completion = named["completion"] if "completion" in named else column(self.record, "completion")
+        return self._answered(self._turns(prompt, "user"), completion)
+
+    def _found_turns(self) -> list[Turn]:
+        """The record's turns, or none if it is no chat."""
+        if name := self._first(*CONVERSATIONS):
+            turns = self._conversation(self._read(name))
+            answer = self._first(*ANSWERS)
+            if answer and self.fields[answer] and turns[-1].message["role"] != "assistant":
+                turns = self._answered(turns, self._read(answer))
+            return self._with_chosen(turns)
+
+        answer = next((name for name in ("output", "response") if name in self.fields), None)
+        if self._first("instruction") and (answer or self._has_chosen()):
+            parts = (text_of(self._read(name), name) for name in ("instruction", "input", "context"))
+            question = "\n\n".join(filter(None, parts))
+            return self._history() + self._exchange(question, answer)
+        if self._first("prompt") and "completion" in self.fields:
+            return self._exchange(self._read("prompt"), "completion")
+        if self._has_chosen():
+            asked = self._first("prompt", "question", "input")
+            if asked or isinstance(self.fields["chosen"], list):
+                return self._with_chosen(self._turns(self._read(asked), "user") if asked else [])
+        return []
+
+    def _exchange(self, question: object, answer_key: str | None) -> list[Turn]:
+        turns = self._turns(question, "user")
+        answer = self._read(answer_key)
+        if answer or not self._has_chosen():
+            reasoning = self._first(*REASONING)
+            if reasoning and isinstance(answer, str) and isinstance(self.fields[reasoning], str):
+                answer = {"role": "assistant", "content": answer, "reasoning_content": self._read(reasoning)}
+            turns = self._answered(turns, answer)
+        return self._with_chosen(turns)
+
+    def _answered(self, prompt: list[Turn], answer: object) -> list[Turn]:
+        return _as_context(prompt) + self._turns(answer, "assistant", before=len(prompt))
+
+    def _has_chosen(self) -> bool:
+        """Whether `chosen` holds an answer, and not a flag or a position."""
+        chosen = self.fields.get("chosen")
+        return isinstance(chosen, str | list | dict) and not is_empty(chosen) and truth(chosen) is not False
+
+    def _with_chosen(self, turns: list[Turn]) -> list[Turn]:
+        """The chat that ends in a preference record's better answer, which may come with the turns before it."""
+        is_answered = bool(turns) and turns[-1].message["role"] == "assistant"
+        if not self._has_chosen() or (is_answered and truth(self.fields["chosen"])):
+            return turns
+        chosen = self._turns(self._read("chosen"), "assistant", before=len(turns))
+        if is_answered:
+            if turns[-1].message != chosen[-1].message:
+                raise BadRecord(
+                    'the record has an answer, and another under "chosen"; name the one to train in the source, as in '
+                    "`columns: {prompt: prompt, completion: chosen}`, or set data.ignore_keys=[chosen]"
+                )
+            return turns
+        questions = [number for number, turn in enumerate(chosen) if turn.message["role"] == "user"]
+        if not questions:
+            return _as_context(turns) + chosen
+        answer_starts = questions[-1] + 1
+        has_system = chosen[0].message["role"] == "system"
+        system = [] if has_system else [turn for turn in turns[:1] if turn.message["role"] == "system"]
+        return system + _as_context(chosen[:answer_starts]) + chosen[answer_starts:]
+
+    def _history(self) -> list[Turn]:
+        pairs = structured(self._read("history") or [], "history")
+        if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+            raise BadRecord("history should be a list of [question, answer] pairs")
+        turns: list[Turn] = []
+        for asked, answered in pairs:
+            turns += self._turns(asked, "user", before=len(turns))
+            turns += self._turns(answered, "assistant", before=len(turns))
+        return turns
+
+    def _conversation(self, value: object) -> list[Turn]:
+        value = structured(value, "the turns")
+        if not isinstance(value, list) or not value:
+            raise BadRecord(f"expected a list of turns, found {str(value)[:60]}")
+        return self._turns(value, "user")
+
+    def _turns(self, value: object, role: str, before: int = 0) -> list[Turn]:
+        """Reads a list of turns, one turn, or a text that `role` speaks. `before` turns come ahead of them."""
+        if not isinstance(value, list):
+            is_turn = isinstance(value, dict) and lower_keys(value).keys() & {"role", "from"}
+            value = [value if is_turn else {"role": role, "content": value}]
+        turns = []
+        for number, written in enumerate(value, before + 1):
+            if self.ignored and isinstance(written, dict):
+                written = {name: item for name, item in lower_keys(written).items() if name not in self.ignored}
+            turns.append(read_turn(written, f"turn {number}"))
+        return turns
+
+    def _chat(self, turns: list[Turn]) -> Chat:
+        if self.fields.get("system") and turns[0].message["role"] != "system":
+            turns = self._turns(text_of(self._read("system"), "system"), "system") + turns
+        messages = [turn.message for turn in turns]
+        weights = [float(turn.message["role"] == "assistant") if turn.weight is None else turn.weight for turn in turns]
+        written_tools = listed(self._read("tools") or self._read("functions"), "tools")
+        tools = [read_function(tool, "a tool") for tool in written_tools]
+        return Chat(messages, weights, tools, Counter(name for turn in turns for name in sorted(turn.unread)))
 
 
-def _as_turns(value: object, role: str) -> list[object]:
-    return value if isinstance(value, list) else [{"role": role, "content": value}]
-
-
-def _structured(value: object, what: str) -> object:
-    """Parses `value` if it is a string, because tables and some JSON files hold structures as JSON text."""
-    if not isinstance(value, str):
-        return value
-    parsed = parse_json(value)
-    if isinstance(parsed, BadRecord):
-        raise BadRecord(f"{what}: {parsed}")
-    return parsed
-
-
-def _chat(turns: object, fields: dict[str, object]) -> Chat:
-    turns = _structured(turns, "the turns")
-    if not isinstance(turns, list) or not turns:
-        raise BadRecord(f"expected a list of turns, found {str(turns)[:60]}")
-    parsed = [_turn(turn, f"turn {number}") for number, turn in enumerate(turns, 1)]
-    messages = [message for message, _ in parsed]
-    weights = [weight for _, weight in parsed]
-    if fields.get("system") and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": text_of(fields["system"], "system")})
-        weights.insert(0, 0.0)
-    tools = _listed(fields.get("tools") or fields.get("functions"), "tools")
-    return Chat(messages, weights, [_function(tool, "a tool") for tool in tools])
-
-
-def _turn(turn: object, what: str) -> tuple[Message, float]:
-    """A turn's message and its loss weight, which by default is 1 for the assistant and 0 for other roles."""
-    if not isinstance(turn, dict):
-        raise BadRecord(f"{what} should be an object with a role and content, but is {str(turn)[:60]!r}")
-    turn = lower_keys(turn)
-    written = str(_first(turn, "role", "from")).strip()
-    if written.lower() not in ROLE_OF:
-        raise BadRecord(f'{what} has role "{written}"; expected system, user, assistant or tool')
-    calls = _first(turn, "tool_calls", "function_call")
-    if not calls and not turn.keys() & {"content", "value"}:
-        raise BadRecord(f"{what} has no content; its keys are {', '.join(turn)}")
-
-    content = _content(_first(turn, "content", "value"), what)
-    message: Message = {"role": ROLE_OF[written.lower()], "content": content}
-    if written.lower() == "function_call":
-        calls, message["content"] = message["content"], ""
-    calls = _listed(calls, f"{what}'s tool call")
-    if calls:
-        message["tool_calls"] = [_call(call, f"{what}'s tool call") for call in calls]
-    for name in ("name", "tool_call_id", "reasoning_content"):
-        if turn.get(name):
-            message[name] = text_of(turn[name], name)
-
-    given = _first(turn, *WEIGHT_KEYS)
-    try:
-        weight = float(message["role"] == "assistant" if given is None else given)
-    except (TypeError, ValueError):
-        weight = math.nan
-    if not 0 <= weight < math.inf:
-        raise BadRecord(f"{what} has weight {given!r}; expected a number, 0 or more")
-    return message, weight
-
-
-def _first(fields: dict[str, Any], *names: str) -> Any:
-    return next((fields[name] for name in names if fields.get(name) is not None), None)
-
-
-def _content(content: object, what: str) -> str:
-    if not isinstance(content, list):
-        return text_of(content, f"{what}'s content")
-    parts = [lower_keys(part) if isinstance(part, dict) else {"text": part} for part in content]
-    for part in parts:
-        if str(part.get("type", "text")).lower() not in ("text", "input_text", "output_text"):
-            raise BadRecord(f'{what} has a part of type "{part["type"]}"; only text can be trained on')
-        if _first(part, *WEIGHT_KEYS) is not None:
-            raise BadRecord(f"{what} has a weight on one of its parts; put it on the turn, beside the role")
-    return "".join(text_of(_first(part, "text", "value"), f"a part of {what}") for part in parts)
-
-
-def _listed(value: object, what: str) -> list[object]:
-    value = _structured(value or [], what)
-    return value if isinstance(value, list) else [value]
-
-
-def _function(item: object, what: str) -> dict[str, Any]:
-    """A tool or a call in OpenAI's present form, {"type": "function", "function": {"name": ...}}."""
-    item = _structured(item, what)
-    outer = lower_keys(item) if isinstance(item, dict) else {}
-    function = outer.get("function") or outer
-    if not isinstance(function, dict) or not isinstance(lower_keys(function).get("name"), str):
-        raise BadRecord(f"{what} has no function name: {str(item)[:60]}")
-    identity = {"id": outer["id"]} if outer.get("id") else {}
-    return {**identity, "type": "function", "function": lower_keys(function)}
-
-
-def _call(item: object, what: str) -> dict[str, Any]:
-    call = _function(item, what)
-    # Chat templates expect arguments as a mapping, and would quote JSON text a second time.
-    arguments = _structured(call["function"].get("arguments") or {}, f"{what} arguments")
-    call["function"] = {"name": call["function"]["name"], "arguments": arguments}
-    return call
+def _as_context(turns: list[Turn]) -> list[Turn]:
+    """The turns of a prompt are not trained, whoever speaks, unless they are marked to be."""
+    return [replace(turn, weight=turn.weight or 0.0) for turn in turns]
