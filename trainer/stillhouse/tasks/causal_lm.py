@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -15,13 +15,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stillhouse import console
-from stillhouse.corpus.examples import Example, Examples
+from stillhouse.corpus.examples import Example, Examples, Sample, read_all
 from stillhouse.engine.ranks import Ranks
 from stillhouse.models import causal, loading, locate, trainable
 from stillhouse.models.kernels import attention, losses
 from stillhouse.models.kernels.head import TokenLoss, chunked_loss
 from stillhouse.models.kernels.norm import use_lean_norms
 from stillhouse.models.kernels.packing import first_positions
+from stillhouse.models.token_rows import TokenRows, saved_tokens, untrained_tokens
 from stillhouse.models.vocab.vocab_map import VocabMap
 from stillhouse.recipe.roles import CHATS, TEXT
 from stillhouse.recipe.schema import Recipe
@@ -34,11 +35,27 @@ from stillhouse.tasks.inputs import GENERATION_CONFIG, VOCAB_MAP, Inputs
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
+EXAMPLES_SEARCHED = 1000  # for tokens that the model has never seen
+
 
 class NextToken(nn.Module):
     def __init__(self, model: Any, loss: Callable[[list[Example], Tensor], TokenLoss]) -> None:
         super().__init__()
         self.model, self.loss, self.packed = model, loss, False
+        self.token_rows: TokenRows | None = None
+
+    def train_rows(self, ids: list[int]) -> None:
+        """Lets these tokens' rows be trained, although the embedding and the head are frozen."""
+        if ids:
+            self.token_rows = TokenRows(self.model, ids)
+
+    def expect_weights(self, names: Iterable[str]) -> None:
+        """Before a checkpoint is loaded: a run keeps the rows that it began with, which may be none."""
+        self.train_rows(saved_tokens(names))
+
+    def update_model(self) -> None:
+        if self.token_rows:
+            self.token_rows.write_into(self.model)
 
     def forward(self, examples: list[Example], grad_scale: float = 1.0) -> Output:
         trained = [example.trained for example in examples]
@@ -53,10 +70,15 @@ class NextToken(nn.Module):
             torch.cat(column).to(self.model.device, non_blocking=True) for column in zip(*columns, strict=True)
         )
 
+        self.update_model()
         hidden = causal.hidden_states(self.model, inputs, self.packed).index_select(0, rows)
-        loss, metrics = chunked_loss(
-            hidden, causal.head_of(self.model), weights, self.loss(examples, targets), grad_scale
-        )
+        head, token_loss = causal.head_of(self.model), self.loss(examples, targets)
+        row_gradients: list[Tensor] = []
+        if self.token_rows:
+            token_loss = self.token_rows.watching(token_loss, row_gradients)
+        loss, metrics = chunked_loss(hidden, head, weights, token_loss, grad_scale)
+        if self.token_rows and row_gradients:
+            loss = loss + self.token_rows.link_head(hidden, head, torch.cat(row_gradients) * weights[:, None])
         return Output(loss, metrics * weights[:, None], [len(rows) for rows in trained])
 
 
@@ -128,6 +150,23 @@ class CausalLm(Task):
     def recompute_activations(self) -> None:
         trainable.recompute_activations(self.module.model)
 
+    def initialise(self, ranks: Ranks, dtype: torch.dtype) -> None:
+        """A LoRA also trains the rows of the user's own tokens, and of those in the data that the model never saw."""
+        if not (self._peft and self.tokenizer):
+            return
+        added = {token.content: i for i, token in self.tokenizer.added_tokens_decoder.items()}
+        names = {new: token for token, old in added.items() for new in self.generator.model_ids([old])}
+        sample = read_all(Sample(self.corpus.splits["train"], EXAMPLES_SEARCHED))
+        used = set(torch.cat([example.ids for example in sample]).unique().tolist())
+        rows = len(self.module.model.get_output_embeddings().weight)
+        own = [i for i, token in names.items() if token in self.recipe.data.own_tokens and i < rows]
+        untrained = untrained_tokens(self.module.model, sorted(used & names.keys()))
+        ids = ranks.gather(sorted({*own, *untrained}))[0]  # rounding must not set the ranks apart
+        self.module.train_rows(ids)
+        if ids:
+            listing = " ".join(names[i] for i in ids[:8]) + (f" and {len(ids) - 8:,} more" if len(ids) > 8 else "")
+            console.say(f"Beside the LoRA, the rows of these new or untrained tokens are trained: {listing}")
+
     def validate(self, measure: Measure, ranks: Ranks, thorough: bool = False) -> Metrics:
         val = super().validate(measure, ranks)
         if val:
@@ -137,6 +176,7 @@ class CausalLm(Task):
                 val["bits_per_byte"] = entropy * self.validation_weight() / math.log(2) / self._val_bytes
         if self.recipe.data.probes and self.tokenizer and ranks.main:
             model, most = self.module.model, self.recipe.log.probe_tokens
+            self.module.update_model()
             with attention.using_attention(model, self._plain_attention):
                 probes = self.recipe.data.probes.items()
                 val["probes"] = {name: self.generator.answer(model, text, most) for name, text in probes}
@@ -158,10 +198,13 @@ class CausalLm(Task):
 
     def export(self, folder: Path) -> None:
         model = self.module.model
+        self.module.update_model()
         if self._peft:
             for config in self._peft.peft_config.values():
                 config.base_model_name_or_path = self.recipe.model.name
             self._peft.save_pretrained(folder / "adapter", save_embedding_layers=False)
+            if self.module.token_rows:
+                self.module.token_rows.add_to_adapter(model, folder / "adapter")
         if self.tokenizer:
             self.generator.save(model, folder)
         settings = model.generation_config

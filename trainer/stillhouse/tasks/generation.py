@@ -33,9 +33,9 @@ class TextGenerator:
                 self.stop_strings.append(marker)
             else:
                 stop_ids += ids
-        self.stop_ids = self._kept([*stop_ids, tokenizer.eos_token_id])
+        self.stop_ids = self.model_ids([*stop_ids, tokenizer.eos_token_id])
 
-    def _kept(self, ids: list[int | None]) -> list[int]:
+    def model_ids(self, ids: list[int | None]) -> list[int]:
         """The model's ids for these tokenizer ids, without None, duplicates and tokens that were trimmed away."""
         kept = [i for i in ids if i is not None]
         if self.vocab_map:
@@ -85,7 +85,7 @@ class TextGenerator:
         settings._from_model_config = False  # or loading would rebuild them from config.json
         if self.vocab_map:
             storage.write_json(folder / FILE_NAME, self.vocab_map.old_to_new)
-            bos, pad = self._kept([self.tokenizer.bos_token_id]), self._kept([self.tokenizer.pad_token_id])
+            bos, pad = self.model_ids([self.tokenizer.bos_token_id]), self.model_ids([self.tokenizer.pad_token_id])
             settings.bos_token_id = bos[0] if bos else None
             settings.pad_token_id = pad[0] if pad else None
         keeps_own = settings.eos_token_id is not None and not self.vocab_map
