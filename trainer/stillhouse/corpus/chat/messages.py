@@ -200,7 +200,7 @@ def _call(item: object, what: str) -> dict[str, Any]:
     """A call with its arguments as a mapping, as most templates expect. Their JSON text is kept for the others."""
     call = read_function(item, what)
     function = call["function"]
-    written = next(filter(None, map(function.get, ("arguments", "args", "parameters", "input"))), {})
+    written: object = next(filter(None, map(function.get, ("arguments", "args", "parameters", "input"))), {})
     call["function"] = {"name": function["name"], "arguments": structured(written, f"{what} arguments")}
     if isinstance(written, str):
         call["arguments_text"] = written

@@ -76,7 +76,7 @@ def _passages_of(turn: int, message: Message) -> Iterator[Passage]:
         answer_starts = content.rindex(THINKING_ENDS) + len(THINKING_ENDS)
         if TAG.sub("", content[:answer_starts]).strip():
             yield Passage(turn, Kind.REASONING, content[:answer_starts], ("content",))
-        elif not content[answer_starts:].strip():
+        elif not content[answer_starts:].strip() and "tool_calls" not in message:  # an empty block is all there is
             yield Passage(turn, Kind.TEXT, content, ("content",))
     yield Passage(turn, Kind.TEXT, content[answer_starts:], ("content",), answer_starts)
     for number, call in enumerate(message.get("tool_calls", [])):

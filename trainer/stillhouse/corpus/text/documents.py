@@ -40,6 +40,7 @@ class DocumentEncoder:
 
         special = [token for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._controls = tuple(token.content for token in special if token.content not in data.own_tokens)
+        self._frames = tuple(token for token in self._controls if token != tokenizer.unk_token)
         self._any_control = any_of(self._controls)
         self._any_added = any_of(token.content for token in tokenizer.added_tokens_decoder.values())
         self.keeping = tokenizer.backend_tokenizer
@@ -86,7 +87,7 @@ class DocumentEncoder:
             # long file are encoded apart, so they could not agree on which it is.
             is_whole = not (record.before or record.more)
             stripped = written.strip()
-            is_formatted = is_whole and (stripped.startswith(self._controls) or stripped.endswith(self._controls))
+            is_formatted = is_whole and (stripped.startswith(self._frames) or stripped.endswith(self._frames))
         else:
             is_formatted = self.formatted
         with self._counting:
@@ -114,8 +115,9 @@ class DocumentEncoder:
 
     def _in_pieces(self, backend: Tokenizer, text: str, before: str) -> list[int]:
         ids: list[int] = []
+        shared: dict[int, int] = {}  # millions of ids take a fifth of the memory if equal ones are one object
         for piece in self._pieces(text):
-            ids += _continuing(backend, before, piece)
+            ids += [shared.setdefault(i, i) for i in _continuing(backend, before, piece)]
             before = piece[-CONTEXT:]
         return ids
 
