@@ -11,8 +11,10 @@ INTRODUCTION = """# Recipe reference
 <!-- Generated from the recipe's schema by `python tests/reference.py`. -->
 
 A recipe is a YAML file. It needs `task`, `model`, `data.sources` and, to distil, `teacher`. Overrides follow it on
-the command line, as `optim.lr=3e-4` or `--optim.lr=3e-4`; values are YAML, and items of a list go by number, as in
-`data.sources.0.path=my.jsonl`. Relative paths start from the working directory. A run's `recipe.yaml` has every key
+the command line, as `optim.lr=3e-4` or `--optim.lr=3e-4`; items of a list go by number, as in
+`data.sources.0.path=my.jsonl`. A text field takes its value as typed, unless all of it is quoted, or it is a list or
+`null` where the field allows one. Other values are YAML.
+Relative paths start from the working directory. A run's `recipe.yaml` has every key
 as it was resolved.
 
 ## Defaults by task

@@ -112,7 +112,7 @@ def _own_data(recipe: Recipe, inputs: Inputs | None, checkpoint: Checkpoint) -> 
     found = None
     with console.silenced():
         if recipe.distils:
-            found = Prepared.from_cache(recipe, cache) if (cache := find_targets(recipe)) else None
+            found = Prepared.from_cache(recipe, cache) if (cache := find_targets(recipe, even_outdated=True)) else None
         elif recipe.reading != TEXT and all(map(is_available, (*recipe.data.sources, *recipe.data.validation))):
             found = Prepared.from_tokens(prepare_tokens(recipe, inputs.marked_tokenizer if inputs else None))
     return found if found and found.corpus.fingerprint == checkpoint.info["fingerprints"]["data"] else None

@@ -38,7 +38,7 @@ def export(run: Path, name: str | None, folder: Path | None, overrides: Sequence
 def _look_up_again(recipe: Recipe, checkpoint: Checkpoint) -> Prepared:
     """For a checkpoint of release 0.1.0, which kept no inputs. It never runs the teacher."""
     if recipe.distils:
-        if not (cache := find_targets(recipe)):
+        if not (cache := find_targets(recipe, even_outdated=True)):
             raise UserError(
                 "the export needs this run's teacher cache, which is not here; "
                 "add teacher.cache=DIR, or run `cache` first"

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from stillhouse import console, storage
+from stillhouse.corpus import rereading
 from stillhouse.corpus.examples import SPLITS, Corpus, Example, Examples, Subset
 from stillhouse.corpus.held_out import HeldOut, held_out
 from stillhouse.corpus.readers.records import Reader
@@ -102,24 +103,34 @@ def open_store(
     val_reader = Reader(held_out(data), reader.documents)
     if data.validation:
         identity = {**identity, "validation": val_reader.fingerprint()}
-    mark, names = storage.fingerprint([VERSION, identity]), reader.names + val_reader.names
-    folder = cache_dir / f"tokens-{mark}"
-    with storage.build_once(folder) as missing:
-        if missing:
+    names = reader.names + val_reader.names
+
+    def build(folder: Path, mark: str) -> None:
+        with storage.build_once(folder) as missing:
+            if not missing:
+                return
             with storage.atomic(folder, folder=True) as draft:
-                val_entries = _val_entries(val_reader, data, entries, len(reader.names))
-                largest_id = _write_entries(draft, chain(entries(reader, data), val_entries))
-                reader.require_unchanged()
-                val_reader.require_unchanged()
-                val_counts = Counter({f"{reason} in data.validation": n for reason, n in val_reader.counts.items()})
-                unique = identity["reading"] == "prompts" and not isinstance(data, HeldOut)
-                meta = _write_splits(draft, data, reader.counts + val_counts, unique)
-                meta |= {"largest_id": largest_id, "files": names, "probes": list(data.probes)}
-                storage.write_json(
-                    draft / "meta.json", {"version": VERSION, "fingerprint": mark, **meta, "identity": identity}
-                )
+                meta = _write(draft, reader, val_reader, data, entries, is_prompts=identity["reading"] == "prompts")
+                meta |= {"files": names, "probes": list(data.probes), "identity": identity}
+                header = {"version": VERSION, "reading": rereading.READING, "fingerprint": mark}
+                storage.write_json(draft / "meta.json", header | meta)
                 storage.seal(draft)
-    return TokenStore(folder, names)
+
+    mark = storage.fingerprint([VERSION, identity])
+    return TokenStore(rereading.current_folder(cache_dir, "tokens", mark, data.sources, build), names)
+
+
+def _write(
+    folder: Path, reader: Reader, val_reader: Reader, data: Data, entries: Entries, is_prompts: bool
+) -> dict[str, object]:
+    """Writes all but meta.json, and returns what goes into that."""
+    val_entries = _val_entries(val_reader, data, entries, len(reader.names))
+    largest_id = _write_entries(folder, chain(entries(reader, data), val_entries))
+    reader.require_unchanged()
+    val_reader.require_unchanged()
+    val_counts = Counter({f"{reason} in data.validation": count for reason, count in val_reader.counts.items()})
+    unique = is_prompts and not isinstance(data, HeldOut)
+    return _write_splits(folder, data, reader.counts + val_counts, unique) | {"largest_id": largest_id}
 
 
 def _val_entries(reader: Reader, data: Data, entries: Entries, first_file: int) -> Iterator[Entry]:

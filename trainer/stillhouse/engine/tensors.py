@@ -91,7 +91,9 @@ class SavedTensors:
             tensor.copy_(self.read(name, slot, 0, tensor.numel()).view_as(tensor))
 
     def load_weights(self, module: nn.Module) -> None:
-        """Into a module that no back end holds."""
+        """Into a module that no back end holds. One with optional weights is first told which the checkpoint has."""
+        if expect_weights := getattr(module, "expect_weights", None):
+            expect_weights(list(self.ranges))
         self._fill(WEIGHT, {name: p for name, p in module.named_parameters() if p.requires_grad})
         self._fill(BUFFER, _buffers(module))
 

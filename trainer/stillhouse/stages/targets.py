@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import asdict
+from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 
 from stillhouse import console, storage
+from stillhouse.corpus import rereading
+from stillhouse.corpus.examples import SPLITS, Corpus, iterate
 from stillhouse.corpus.held_out import refuse_ignored_splits
 from stillhouse.engine.meters import release_memory
 from stillhouse.engine.precision import native_precision
@@ -22,6 +26,7 @@ from stillhouse.stages.tokens import (
     config_of,
     first_reader,
     open_tokenizer,
+    prepare_tokens,
     with_the_pipelines_length,
 )
 from stillhouse.targets import identity
@@ -31,6 +36,7 @@ from stillhouse.targets.meta import is_finished, read_meta
 from stillhouse.targets.pipeline.parts import teacher_model
 from stillhouse.targets.pipeline.teacher import PipelineTeacher
 from stillhouse.targets.reuse import find_donors, mixed_lengths
+from stillhouse.targets.shard import key_of
 from stillhouse.targets.teacher import Teacher
 from stillhouse.targets.writer import write_cache
 
@@ -40,16 +46,40 @@ if TYPE_CHECKING:
 NAMING = 1  # goes into a cache's fingerprint, which checkpoints hold, so it stays the same when the format changes
 
 
-def finished_cache(recipe: Recipe) -> Path | None:
+def finished_cache(recipe: Recipe, even_outdated: bool = False) -> Path | None:
     """The folder of a whole cache that matches the recipe, ours or a `.pt` one."""
-    folder = identity.find_cache(recipe, identity.wanted(recipe))
-    return folder if folder and (is_finished(folder) or "identity" not in (read_meta(folder) or {})) else None
+    wanted = identity.wanted(recipe)
+    folder = identity.find_cache(recipe, wanted, even_outdated)
+    meta = (read_meta(folder) if folder else None) or {}
+    if not folder or "identity" not in meta:
+        return folder
+    if not is_finished(folder):
+        return None
+    can_check = identity.can_be_made(wanted) and not any(map(rereading.is_on_the_hub, recipe.data.sources))
+    if can_check and not even_outdated and rereading.was_read_rightly(folder, meta) is None:
+        with console.silenced():
+            corpus = prepare_tokens(recipe).corpus
+        rereading.remember(folder, _have_the_same_examples(TargetCache(folder).corpus(with_targets=False), corpus))
+        return finished_cache(recipe)
+    return folder
 
 
-def find_targets(recipe: Recipe) -> TargetCache | None:
-    """The recipe's cache, or None if the teacher has yet to run."""
+def _have_the_same_examples(one: Corpus, other: Corpus) -> bool:
+    def contents(corpus: Corpus) -> Iterator[object]:
+        for split in SPLITS:
+            for example in iterate(corpus.splits[split]) if split in corpus.splits else ():
+                yield split, key_of(example), None if example.weights is None else example.weights.tolist()
+
+    return all(a == b for a, b in zip_longest(contents(one), contents(other)))
+
+
+def find_targets(recipe: Recipe, even_outdated: bool = False) -> TargetCache | None:
+    """The recipe's cache, or None if the teacher has yet to run.
+
+    With `even_outdated`, it may be one that an earlier release got wrong, as a run of that release had it.
+    """
     refuse_ignored_splits(recipe.data)
-    folder = finished_cache(recipe)
+    folder = finished_cache(recipe, even_outdated)
     if not folder and identity.is_complete(recipe):
         return None
     cache = TargetCache(folder or recipe.teacher.cache or "")  # it says what is wrong with one that is not whole
@@ -101,12 +131,11 @@ def write_targets(tokens: Tokens, device: torch.device) -> TargetCache:
     precision = donors[0].meta["identity"]["teacher.precision"] if donors else native_precision(device)
     settings = {"teacher.precision": precision} | settings
     mark = storage.fingerprint([NAMING, settings])
-    if any(
-        meta.get("fingerprint") == mark and mixed_lengths(meta) for meta in filter(None, map(read_meta, candidates))
-    ):
-        mark = storage.fingerprint([mark, "recomputed"])
+    metas = {candidate: read_meta(candidate) or {} for candidate in candidates}
+    if any(meta.get("fingerprint") == mark and identity.is_outdated(other, meta) for other, meta in metas.items()):
+        mark = rereading.corrected(mark)
     if not folder:
-        is_free = named and not read_meta(named[0])  # a named cache never changes, so a grown one goes to cache_dir
+        is_free = named and not metas[named[0]]  # a named cache never changes, so a grown one goes to cache_dir
         folder = named[0] if is_free else Path(recipe.cache_dir) / f"targets-{mark}"
     header = {
         "fingerprint": begun["fingerprint"] if begun else mark,

@@ -13,8 +13,9 @@ from stillhouse.corpus.chat.template import choose_template
 from stillhouse.corpus.examples import Corpus
 from stillhouse.corpus.held_out import HeldOut, held_out, refuse_ignored_splits
 from stillhouse.corpus.prompts import prompt_entries
-from stillhouse.corpus.readers.files import find_files, is_streamed
+from stillhouse.corpus.readers.files import find_files
 from stillhouse.corpus.readers.records import Reader
+from stillhouse.corpus.rereading import is_on_the_hub
 from stillhouse.corpus.store import Entries, TokenStore, open_store
 from stillhouse.corpus.text import windows
 from stillhouse.corpus.text.bpe import train_bpe
@@ -208,8 +209,7 @@ def with_the_pipelines_length(recipe: Recipe, max_len: int) -> Recipe:
 def _text(recipe: Recipe, reader: Reader, own: Marked | None) -> Tokens:
     """Plain text, in train.bin and val.bin."""
     data, spec, cache_dir = recipe.data, first_reader(recipe), Path(recipe.cache_dir)
-    streams = [source for source in data.sources if is_streamed(source) and not Path(source.path).exists()]
-    if streams and not data.train_tokens and not isinstance(data, HeldOut):
+    if any(map(is_on_the_hub, data.sources)) and not data.train_tokens and not isinstance(data, HeldOut):
         raise UserError("a hub data set is streamed and may be endless; set data.train_tokens")
     if recipe.model.bpe_size and not own:
         sampler = Reader(data, documents=True)  # its own, so that skipped records are not counted twice

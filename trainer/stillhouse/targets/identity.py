@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from stillhouse.corpus import rereading
 from stillhouse.corpus.chat.template import read_template
 from stillhouse.corpus.held_out import held_out
 from stillhouse.corpus.readers.files import is_available
@@ -126,15 +127,16 @@ def differences(recipe: Recipe, want: dict[str, Any], meta: dict[str, Any]) -> d
     return found
 
 
-def find_cache(recipe: Recipe, want: dict[str, Any]) -> Path | None:
+def find_cache(recipe: Recipe, want: dict[str, Any], even_outdated: bool = False) -> Path | None:
     """The folder of a matching cache, finished or not. Raises if `teacher.cache` names one that cannot grow into it."""
+    replaces_outdated = can_be_made(want) and not even_outdated
     if recipe.teacher.cache:
         folder = Path(recipe.teacher.cache)
         meta = read_meta(folder)
         if not meta:
             return None
         found = differences(recipe, want, meta) if "identity" in meta else {}
-        if not found and not _is_outdated(meta, want):
+        if not found and not (replaces_outdated and is_outdated(folder, meta)):
             return folder
         if not (is_complete(recipe) and found.keys() <= set(VIEW_KEYS)):
             raise UserError(
@@ -144,7 +146,8 @@ def find_cache(recipe: Recipe, want: dict[str, Any]) -> Path | None:
             )
     metas = {}
     for folder in sorted(Path(recipe.cache_dir).glob("targets-*")):
-        if (meta := read_meta(folder)) and "identity" in meta and not _is_outdated(meta, want):
+        meta = read_meta(folder) or {}
+        if "identity" in meta and not (replaces_outdated and is_outdated(folder, meta)):
             metas[folder] = meta
     matches = [folder for folder, meta in metas.items() if not differences(recipe, want, meta)]
     identities = [metas[folder]["identity"] for folder in matches]
@@ -158,9 +161,14 @@ def find_cache(recipe: Recipe, want: dict[str, Any]) -> Path | None:
     return min(matches, key=_preference, default=None)
 
 
-def _is_outdated(meta: dict[str, Any], want: dict[str, Any]) -> bool:
-    """Whether the cache has wrong targets, and all that is needed to replace it is on this disk."""
-    return "identity" in meta and {"weights", "sources"} <= want.keys() and mixed_lengths(meta)
+def can_be_made(want: dict[str, Any]) -> bool:
+    """Whether the teacher and the sources are on this disk."""
+    return {"weights", "tokenizer", "sources"} <= want.keys()
+
+
+def is_outdated(folder: Path, meta: dict[str, Any]) -> bool:
+    """Whether a cache of an earlier release is known to have wrong targets or misread examples."""
+    return "identity" in meta and (mixed_lengths(meta) or rereading.was_read_rightly(folder, meta) is False)
 
 
 def _preference(folder: Path) -> tuple[bool, float]:
@@ -177,5 +185,7 @@ def sources_fingerprint(recipe: Recipe, data: Data) -> str | None:
     if recipe.reading != roles.TEXT:
         return Reader(data, documents=recipe.reading == roles.CHATS).fingerprint()
     if holds_token_files(data):
-        return fingerprint([digest(file) for file in sorted(Path(data.sources[0].path).glob("*.bin"))])
+        source = data.sources[0]
+        digests = [digest(file) for file in sorted(Path(source.path).glob("*.bin"))]
+        return fingerprint(digests if source.dtype == "auto" else [digests, source.dtype])
     return fingerprint([Reader(data, documents=True).fingerprint(), [source.weight for source in data.sources]])

@@ -140,7 +140,7 @@ class CausalLm(Task):
         attention.install()
         causal.check_causal(model)
         causal.check_head(model, causal.head_of(model))
-        obstacle = causal.enable_packing(model) if packing else None
+        obstacle = causal.enable_packing(model, self.recipe.train.batch_tokens) if packing else None
         if obstacle:
             console.say(f"This model gets length-grouped padded batches instead of packed ones: {obstacle}")
         self.module.packed = packing and not obstacle

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from stillhouse import console, storage
+from stillhouse.corpus import rereading
 from stillhouse.corpus.held_out import documents, held_out
 from stillhouse.corpus.readers.records import Reader
 from stillhouse.corpus.text.documents import DocumentEncoder
@@ -46,28 +47,32 @@ def prepare_token_files(
     val_reader = Reader(held_out(data), documents=True)
     if data.validation:
         identity["validation"] = val_reader.fingerprint()
-    mark = storage.fingerprint([VERSION, identity])
-    folder = cache_dir / f"text-{mark}"
-    spool_folder = cache_dir / f".text-{mark}.spool"
-    with storage.build_once(folder) as missing:
-        if missing:
-            spool_folder.mkdir(exist_ok=True)
-            with storage.atomic(folder, folder=True) as draft:
-                if data.validation:
-                    meta = _write_with_validation(draft, spool_folder, reader, val_reader, data, tokenizer)
-                else:
-                    meta = _write(draft, spool_folder, reader, data, tokenizer)
-                reader.require_unchanged()
-                tokenizer.save_pretrained(draft / "tokenizer")
-                meta |= {"tokenizer": tokenizer_mark, "vocab_size": len(tokenizer), "dtype": id_type(len(tokenizer))}
-                storage.write_json(
-                    draft / "meta.json", {"version": VERSION, "fingerprint": mark, **meta, "identity": identity}
-                )
-                storage.seal(draft)
-        if spool_folder.exists():
-            with storage.lock(spool_folder):
-                storage.remove_private(spool_folder)
-    return folder
+
+    def build(folder: Path, mark: str) -> None:
+        spool_folder = cache_dir / f".text-{mark}-{rereading.READING}.spool"
+        with storage.build_once(folder) as missing:
+            if missing:
+                spool_folder.mkdir(exist_ok=True)
+                with storage.atomic(folder, folder=True) as draft:
+                    if data.validation:
+                        meta = _write_with_validation(draft, spool_folder, reader, val_reader, data, tokenizer)
+                    else:
+                        meta = _write(draft, spool_folder, reader, data, tokenizer)
+                    reader.require_unchanged()
+                    tokenizer.save_pretrained(draft / "tokenizer")
+                    meta |= {
+                        "tokenizer": tokenizer_mark,
+                        "vocab_size": len(tokenizer),
+                        "dtype": id_type(len(tokenizer)),
+                    }
+                    header = {"version": VERSION, "reading": rereading.READING, "fingerprint": mark}
+                    storage.write_json(draft / "meta.json", {**header, **meta, "identity": identity})
+                    storage.seal(draft)
+            if spool_folder.exists():
+                with storage.lock(spool_folder):
+                    storage.remove_private(spool_folder)
+
+    return rereading.current_folder(cache_dir, "text", storage.fingerprint([VERSION, identity]), data.sources, build)
 
 
 def _write_with_validation(
@@ -95,7 +100,7 @@ def _write(
     left_out: Container[int] = (),
 ) -> dict[str, object]:
     """Writes train.bin and val.bin, and returns their counts for meta.json."""
-    encoder, dtype = DocumentEncoder(tokenizer), id_type(len(tokenizer))
+    encoder, dtype = DocumentEncoder(tokenizer, data, reader.counts), id_type(len(tokenizer))
     with ExitStack() as stack:
         spools = [
             stack.enter_context(closing(Spool(spool_folder, reader, i, encoder, dtype, len(tokenizer), left_out)))
