@@ -1,13 +1,16 @@
-"""Checkpoints of format version 2 still resume and export. tests/format_v2/README.md says what they are."""
+"""Files of format version 2 still open, resume and export. tests/format_v2/README.md says what they are."""
 
 import json
 import shutil
 from pathlib import Path
 
 import pytest
+import torch
+from transformers import AutoModel
 
 from harness import column, folder_from, run
-from stillhouse import load_encoder
+from stillhouse import TargetCache, load_encoder
+from stillhouse.targets.teacher import Teacher
 
 TESTS = Path(__file__).parent
 EXPECTED = json.loads((TESTS / "format_v1/expected.json").read_text())
@@ -33,3 +36,37 @@ def test_a_stored_run_exports_from_what_it_has_kept():
     Path("prompts.txt").unlink()
     (states,) = load_encoder(folder_from("export", "runs/distill_hidden")).encode("a fox")
     assert states.shape[1] == len(EXPECTED["encoder"][0])
+
+
+@pytest.fixture
+def second():
+    shutil.rmtree("cache")
+    shutil.copytree(TESTS / "format_v2/cache", "cache")
+    return json.loads((TESTS / "format_v2/expected.json").read_text())
+
+
+def test_stored_caches_open_whole(second):
+    for name, expected in second["caches"].items():
+        assert contents(TargetCache(f"cache/{name}")) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("task", ["distill_hidden", "distill_logits"])
+def test_a_stored_cache_is_found_and_grows_without_its_teacher(second, task, monkeypatch):
+    monkeypatch.setattr(Teacher, "__init__", None)
+    assert folder_from("cache", f"{task}.yaml", "data.val_size=1").name in second["caches"]
+    assert "0 new" in run("cache", f"{task}.yaml", "data.val_size=3")
+
+
+def test_a_stored_encoder_loads_with_todays_code_and_with_its_own(second):
+    folder = TESTS / "format_v2/encoder"
+    for encoder in (load_encoder(folder), AutoModel.from_pretrained(folder, trust_remote_code=True)):
+        output = encoder(torch.tensor([second["ids"]]), output_hidden_states=True)
+        torch.testing.assert_close(output.hidden_states[-2][0], torch.tensor(second["states"]), atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(output.text_embeds[0], torch.tensor(second["pooled"]), atol=1e-4, rtol=1e-4)
+
+
+def contents(cache):
+    """Sums over all that each example has."""
+    names = ("ids", "weights", "y", "pooled")
+    tensors = [[x for example in cache if (x := getattr(example, name)) is not None] for name in names]
+    return [sum(float(x.double().abs().sum()) for x in found) for found in tensors] + [sum(len(e.text) for e in cache)]

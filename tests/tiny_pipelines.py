@@ -8,10 +8,14 @@ from pathlib import Path
 import diffusers
 import torch
 import transformers
+import transformers.processing_utils  # it replaces `transformers` in sys.modules, to which we add a class
+import yaml
 from tokenizers import Tokenizer, processors
 
 import tiny
 
+PROMPTS = [prompt[:60].strip() for prompt in (tiny.DATA / "prompts.txt").read_text().splitlines()[:336:4]]
+TRAINED, HELD = PROMPTS[:60], PROMPTS[60:]
 T5 = tiny.FAMILIES["t5"] | {
     "vocab_size": tiny.VOCABULARY,
     "feed_forward_proj": "gated-gelu",
@@ -38,6 +42,7 @@ def deep(settings, layers):
 # name: the class, its config, the kind of tokenizer, and the student's family
 ENCODERS = {
     "t5": ("T5EncoderModel", T5, "t5"),
+    "t5-wide": ("T5EncoderModel", T5 | {"d_model": 80}, "t5"),
     "umt5": ("UMT5EncoderModel", T5, "t5"),
     "clip": ("CLIPTextModel", CLIP, "clip"),
     "clip+": ("CLIPTextModelWithProjection", deep(CLIP, 4), "clip"),
@@ -116,7 +121,7 @@ FAMILIES = {
     "SkyReelsV2": "umt5",
     "StableCascadePrior": "clip+",
     "StableDiffusion": "clip",
-    "StableDiffusion3": "clip+ clip+ t5",
+    "StableDiffusion3": "clip+ clip+ t5-wide",
     "StableDiffusionXL": "clip clip+",
     "Wan": "umt5",
     "ZImage": "qwen3",
@@ -186,7 +191,7 @@ def save_text_parts(folder, family):
         for words in {part.replace("text_encoder", "tokenizer"), "processor", "text_processor"} & expected.keys():
             tokenizer(ENCODERS[name][2]).save_pretrained(folder / words)
             index[words] = ["transformers", "TextProcessor" if family == "QwenImage21" else "PreTrainedTokenizerFast"]
-    sys.modules["transformers"].TextProcessor = TextProcessor  # late, as a lazy import may replace that module
+    sys.modules["transformers"].TextProcessor = TextProcessor
     (folder / "model_index.json").write_text(json.dumps(index))
     return folder
 
@@ -205,6 +210,24 @@ def save_whole_flux(folder):
     texts = encoder("clip"), tokenizer("clip"), encoder("t5"), tokenizer("t5")
     diffusers.FluxPipeline(diffusers.FlowMatchEulerDiscreteScheduler(), vae, *texts, denoiser).save_pretrained(folder)
     return Path(folder)
+
+
+def write_recipe(folder, pipeline, encoder_name, **teacher):
+    for name, prompts in (("train", TRAINED), ("held", HELD)):
+        (folder / f"{name}.txt").write_text("\n".join(prompts))
+    recipe = {
+        "task": "distill_hidden",
+        "out": str(folder / "run"),
+        "cache_dir": str(folder / "cache"),
+        "model": {"name": str(student(folder / "student", encoder_name))},
+        "teacher": {"pipeline": str(pipeline), "precision": "fp32", **teacher},
+        "data": {"sources": str(folder / "train.txt"), "validation": str(folder / "held.txt"), "negatives": "Blurry"},
+        "train": {"steps": 4, "precision": "fp32"},
+        "adapter": {"width": 16},
+        "log": {"wandb": {"mode": "disabled"}},
+    }
+    (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    return folder / "recipe.yaml"
 
 
 def paint(pipe, prompt="a red kite", **arguments):

@@ -1,5 +1,5 @@
 # flan-t5-small's encoder stands in for flan-t5-base's.
-# For a diffusion pipeline that passes padding on, set data.max_len to its length and teacher.padding to unmasked.
+# For the T5 of a diffusers pipeline, start from pipeline.yaml.
 task: distill_hidden
 model: {name: google/flan-t5-small}
 teacher: {name: google/flan-t5-base}

@@ -1,5 +1,6 @@
 """`teacher.pipeline` and its export, from the outside: through diffusers' own loading and `encode_prompt`."""
 
+import inspect
 import json
 import shutil
 import subprocess
@@ -22,29 +23,9 @@ from stillhouse.models import locate
 from stillhouse.models.modeling_stillhouse import Reading
 from stillhouse.targets.pipeline.prompts import sample_padding
 from stillhouse.targets.teacher import Teacher
-from tiny_pipelines import load_text_parts, paint
+from tiny_pipelines import HELD, TRAINED, load_text_parts, paint, write_recipe
 
-PROMPTS = [prompt[:60].strip() for prompt in (tiny.DATA / "prompts.txt").read_text().splitlines()[:336:4]]
-TRAINED, HELD = PROMPTS[:60], PROMPTS[60:]
 SHORT = {"max_sequence_length": 96}
-
-
-def write_recipe(folder, pipeline, student, **teacher):
-    for name, prompts in (("train", TRAINED), ("held", HELD)):
-        (folder / f"{name}.txt").write_text("\n".join(prompts))
-    recipe = {
-        "task": "distill_hidden",
-        "out": str(folder / "run"),
-        "cache_dir": str(folder / "cache"),
-        "model": {"name": str(tiny_pipelines.student(folder / "student", student))},
-        "teacher": {"pipeline": str(pipeline), "precision": "fp32", **teacher},
-        "data": {"sources": str(folder / "train.txt"), "validation": str(folder / "held.txt"), "negatives": "Blurry"},
-        "train": {"steps": 4, "precision": "fp32"},
-        "adapter": {"width": 16},
-        "log": {"wandb": {"mode": "disabled"}},
-    }
-    (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
-    return folder / "recipe.yaml"
 
 
 def recipe_for(family, component="text_encoder", **teacher):
@@ -57,7 +38,7 @@ def unmasked(returned):
 
 
 def sana(pipe, prompt):
-    instruction = tiny_pipelines.inspect.signature(pipe.__call__).parameters["complex_human_instruction"].default
+    instruction = inspect.signature(pipe.__call__).parameters["complex_human_instruction"].default
     return unmasked(pipe.encode_prompt(prompt, complex_human_instruction=instruction))
 
 
@@ -235,7 +216,9 @@ def test_a_cache_trains_without_the_pipeline_and_resumes_exactly(flux):
 def test_the_resolved_recipe_runs_again_and_eval_scores_a_file_with_all_its_padding(flux):
     assert "is finished" in run(flux[0] / "run/recipe.yaml")
     result = json.loads(folder_from("eval", flux[0] / "run", f"data.validation={flux[0] / 'held.txt'}").read_text())
-    assert result["val"]["padding_r2"] == pytest.approx(summary(flux[0] / "run")["val"]["padding_r2"], abs=2e-3)
+    own = json.loads(folder_from("eval", flux[0] / "run").read_text())
+    for name in ("r2", "prompt_r2", "padding_r2"):
+        assert result["val"][name] == pytest.approx(own["val"][name], abs=2e-3)
 
 
 @pytest.mark.parametrize("padding", ["none", "masked"])
@@ -271,6 +254,17 @@ def test_a_hook_on_the_last_layer_gets_it_before_the_norm(monkeypatch):
     monkeypatch.setattr(diffusers.QwenImagePipeline, "encode_prompt", hooked)
     assert "the last layer before its norm" in run(recipe_for("QwenImage"))
     swapped = load_text_parts("pipe", "QwenImage", text_encoder=load_encoder("run"))
+    assert torch.equal(swapped.encode_prompt("a fox")[0], load_encoder("run").encode("a fox")[0])
+
+
+def test_layers_that_are_taken_and_thrown_away_are_not_learned(monkeypatch):
+    def stacked(self, prompt, device=None):
+        output = self.text_encoder(**self.tokenizer(prompt, return_tensors="pt"), output_hidden_states=True)
+        return torch.stack(output.hidden_states).detach()[2]
+
+    monkeypatch.setattr(diffusers.ZImagePipeline, "encode_prompt", torch.no_grad()(stacked))
+    assert "It reads hidden_states[2], for" in run(recipe_for("ZImage"))
+    swapped = load_text_parts("pipe", "ZImage", text_encoder=load_encoder("run"))
     assert torch.equal(swapped.encode_prompt("a fox")[0], load_encoder("run").encode("a fox")[0])
 
 

@@ -42,6 +42,11 @@ class Reading:
     by_pipeline: bool = False  # whether a pipeline was asked, or the recipe said so
     pad_id: int | None = None  # for padding that comes without a mask
     pad_is_end: bool = False  # whether the first of those ids is the text's end token, as in CLIP
+    discarded: Sequence[Layer] = ()  # outputs that the pipeline takes and then throws away, which get zeros
+
+    @property
+    def names(self) -> str:
+        return ", ".join(map(output_name, [*self.layers, *filter(None, [self.pooled])]))
 
     def text_length(self, ids: Tensor, masked: int) -> int:
         """How many of the ids come before a pipeline's padding. Without a pipeline, padding counts as text."""
@@ -247,18 +252,19 @@ class StillhouseConfig(PreTrainedConfig):
 
 
 class NotLearned(LookupError, ValueError):
-    pass
+    output: Layer | None = None
 
 
 class Unlearned:
     """Stands for an output that was not learned. Pipelines may look at its shape, and any other use raises."""
 
-    def __init__(self, name: str, learned: str, shape: tuple[int, ...]) -> None:
-        self.message = f"this encoder did not learn {name}; it learned {learned}"
-        self.shape, self.ndim = torch.Size(shape), len(shape)
+    def __init__(self, output: Layer, reading: Reading, shape: tuple[int, ...]) -> None:
+        self.output, self.reading, self.shape, self.ndim = output, reading, torch.Size(shape), len(shape)
 
     def refuse(self, *_: object) -> NoReturn:
-        raise NotLearned(self.message)
+        error = NotLearned(f"this encoder did not learn {output_name(self.output)}; it learned {self.reading.names}")
+        error.output = self.output
+        raise error
 
     __getitem__ = __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = refuse
 
@@ -273,7 +279,10 @@ class Unlearned:
     @classmethod
     def __torch_function__(cls, _: object, __: object, args: Sequence[Any] = (), kwargs: object = None) -> NoReturn:
         flat = (item for arg in args for item in (arg if isinstance(arg, list | tuple) else [arg]))
-        raise NotLearned(next((item.message for item in flat if isinstance(item, cls)), "an output was not learned"))
+        for item in flat:
+            if isinstance(item, cls):
+                item.refuse()
+        raise NotLearned("an output that this encoder did not learn was used")
 
 
 class HiddenStates(tuple):
@@ -300,9 +309,10 @@ class EncoderOutput(ModelOutput):
     attentions: None = None
 
 
-def layer_name(layer: Layer) -> str:
-    names: dict[Layer, str] = {LAST: "last_hidden_state", BEFORE_NORM: "the last layer before its norm"}
-    return names.get(layer, f"hidden_states[{layer}]")
+def output_name(output: Layer) -> str:
+    if isinstance(output, str):
+        return "the last layer before its norm" if output == BEFORE_NORM else output
+    return "last_hidden_state" if output == LAST else f"hidden_states[{output}]"
 
 
 class TextEncoder(nn.Module):
@@ -339,13 +349,15 @@ class TextEncoder(nn.Module):
         **_: object,
     ) -> ModelOutput | tuple[Any, ...]:
         reading, states = self.reading, self.states(input_ids, attention_mask)
-        learned = ", ".join([*map(layer_name, reading.layers), *filter(None, [reading.pooled])])
-        batch, width = len(input_ids), self.config.hidden_size
 
-        def layer(key: Layer, *aliases: Layer) -> Any:
+        def layer(key: Layer, *aliases: Layer, shape: Sequence[int] = input_ids.shape) -> Any:
             found = next((states[name] for name in (key, *aliases) if name in states), None)
-            unlearned = Unlearned(layer_name(key), learned, (*input_ids.shape, width))
-            return unlearned if found is None and self.config.strict else found
+            if found is not None or not self.config.strict:
+                return found
+            shape = (*shape, self.config.projection_dim if key == "text_embeds" else self.config.hidden_size)
+            if key in reading.discarded:
+                return next(iter(states.values())).new_zeros(shape)
+            return Unlearned(key, reading, shape)
 
         count = reading.depth + 1
         hidden_states = [layer(i, i - count) for i in range(count - 1)]
@@ -358,12 +370,10 @@ class TextEncoder(nn.Module):
         if (unnormalised := self.norm(self.layers[-1](layer(BEFORE_NORM)))) is not None:
             last = hidden_states[-1] = unnormalised
 
-        outputs: dict[str, Any] = {}
-        if self.config.teacher.get("is_projected"):
-            outputs["text_embeds"] = states.get("text_embeds", Unlearned("text_embeds", learned, (batch, width)))
-        outputs["last_hidden_state"] = last
-        if reading.by_pipeline and not self.config.teacher.get("is_projected"):
-            outputs["pooler_output"] = states.get("pooler_output", Unlearned("pooler_output", learned, (batch, width)))
+        outputs = {"last_hidden_state": last}
+        if reading.by_pipeline:
+            pooled = "text_embeds" if self.config.is_projected else "pooler_output"
+            outputs[pooled] = layer(pooled, shape=input_ids.shape[:1])
         if output_hidden_states:
             outputs["hidden_states"] = HiddenStates(hidden_states)
         output = EncoderOutput(**outputs)

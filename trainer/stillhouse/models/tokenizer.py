@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal
 from stillhouse.errors import UserError, first_line
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerFast
+    from transformers import PreTrainedConfig, PreTrainedTokenizerFast
 
 CHARACTERS_A_TOKEN = 64  # at the very most, in a text of thousands of tokens
 
@@ -19,13 +19,15 @@ def load_tokenizer(
     place: Path,
     special_tokens: Mapping[Literal["bos", "eos", "pad"], str] | None = None,
     trust_remote_code: bool = False,
+    config: PreTrainedConfig | None = None,
 ) -> PreTrainedTokenizerFast:
+    """`config` is that of a model in the same folder, for one that transformers cannot load by itself."""
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     has_config = any((place / name).exists() for name in ("tokenizer_config.json", "config.json"))
     try:
         if has_config:
-            tokenizer = AutoTokenizer.from_pretrained(place, trust_remote_code=trust_remote_code)
+            tokenizer = AutoTokenizer.from_pretrained(place, trust_remote_code=trust_remote_code, config=config)
         else:
             file = place if place.is_file() else place / "tokenizer.json"
             tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(file))

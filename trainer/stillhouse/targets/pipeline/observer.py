@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stillhouse.corpus.examples import Example
 from stillhouse.models import loading, tower
-from stillhouse.models.modeling_stillhouse import Reading
+from stillhouse.models.modeling_stillhouse import NotLearned, Reading
 from stillhouse.recipe.schema import Teacher
 from stillhouse.targets.pipeline import calling
 from stillhouse.targets.pipeline.parts import fetch_parts
@@ -55,7 +55,7 @@ class Observer:
             self._takes = {name: calling.takes(self.pipeline, name) for name in ("device", "negative_prompt")}
             self._choose_arguments(teacher.pipeline_args)
             self._find_rows()
-            self.reading = self._find_reading()
+            self.reading = self._with_discarded(self._find_reading())
             self.findings = self._describe(teacher)
             self._speed_up()
 
@@ -67,12 +67,14 @@ class Observer:
     def encode(self, prompt: str, negative: str | None = NEGATIVE, device: torch.device | None = None) -> list[Tensor]:
         """What the denoiser gets from whichever encoders the pipeline now has. None is its default negative."""
         arguments = dict(self._arguments, prompt=prompt)
+        device = device or torch.device("cpu")
         if self._takes["device"]:
-            arguments["device"] = device or torch.device("cpu")
+            arguments["device"] = device
         if negative is not None and self._takes["negative_prompt"]:
             arguments["negative_prompt"] = negative
         for recorder in self.recorders.values():
             recorder.requests.clear()
+            recorder.device = device
         with calling.quiet_diffusers():
             return calling.what_the_denoiser_gets(self.pipeline.encode_prompt(**arguments))
 
@@ -119,6 +121,22 @@ class Observer:
             max_len = min(max_len, MOST_TOKENS)
         pad_is_end = pad_id == int(long.ids[-1])
         return Reading(layers, self.recorder.reading.depth, padding, max_len, pooled, True, pad_id, pad_is_end)
+
+    def _with_discarded(self, reading: Reading) -> Reading:
+        """Finds the outputs without which the pipeline raises, although nothing of them reaches the denoiser."""
+        recorder, discarded = self.recorder, []
+        recorder.withheld = [name for name in recorder.watched if name not in (*reading.layers, reading.pooled)]
+        while True:
+            try:
+                self.encode(PROMPT)
+            except NotLearned as error:
+                if error.output is None or error.output not in recorder.withheld:
+                    raise
+                recorder.withheld.remove(error.output)
+                discarded.append(error.output)
+            else:
+                recorder.withheld = []
+                return replace(reading, discarded=discarded)
 
     def _describe(self, teacher: Teacher) -> Findings:
         reading, name = self.reading, self.parts.name

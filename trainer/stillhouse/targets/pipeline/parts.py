@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -47,9 +48,8 @@ class Parts:
         return [name for name in self.listed_encoders if (self.root / name / "config.json").is_file()]
 
     def class_of(self, part: str) -> Any:
-        import transformers
-
         library, name = self.classes[part]
+        transformers = import_module("transformers")
         # Older pipelines name a tokenizer class that has since lost its suffix.
         found = getattr(transformers, name, None) or getattr(transformers, name.removesuffix("Fast"), None)
         if library.partition(".")[0] != "transformers" or not found:

@@ -59,6 +59,7 @@ class Recorder(TextEncoder):
         self.config = StillhouseConfig(teacher=teacher, reading=asdict(Reading(layers, depth, "masked", 0, None, True)))
         self.add_hook_points()
         self.watched: list[Layer] = [*layers, *POOLED]
+        self.withheld: list[Layer] = []
         self.narrow: int | None = None  # a small width in place of the teacher's, for speed
         self.requests: list[Request] = []
 
@@ -77,7 +78,7 @@ class Recorder(TextEncoder):
                 states[name] = base + leaves[name] * direction
         masks = [None] * len(ids) if mask is None else list(mask.bool().cpu())
         self.requests += [Request(row, masks[i], i, leaves) for i, row in enumerate(ids.cpu())]
-        return states
+        return {name: x for name, x in states.items() if name not in self.withheld}
 
 
 def noise(shape: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:

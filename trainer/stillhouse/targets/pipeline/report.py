@@ -1,7 +1,7 @@
 """Telling the user what a pipeline was found to do."""
 
 from stillhouse import console
-from stillhouse.models.modeling_stillhouse import Reading, layer_name
+from stillhouse.models.modeling_stillhouse import Reading
 from stillhouse.targets.pipeline.observer import Findings
 
 
@@ -14,8 +14,7 @@ def describe(found: Findings) -> None:
         is_largest = found.encoders[found.component] == max(found.encoders.values())
         which = "It is the largest of its text encoders" if is_largest else "It has other text encoders"
         console.say(f"  {which}; teacher.component can also be {' or '.join(others)}")
-    outputs = [*map(layer_name, reading.layers), *filter(None, [reading.pooled])]
-    console.say(f"  It reads {', '.join(outputs)}, for at most {reading.max_len:,} tokens")
+    console.say(f"  It reads {reading.names}, for at most {reading.max_len:,} tokens")
     if reading.layers:
         console.say(
             f"  Of a short prompt's {sample['given']:,} positions, the denoiser gets {sample['text']:,} of text and "

@@ -111,7 +111,8 @@ def load_encoder(
     else:
         encoder, tokenizer_folder = _from_parts(folder, is_ours, dtype, trust_remote_code), folder / "tokenizer"
     if (tokenizer_folder / "tokenizer_config.json").is_file():  # a saved pipeline may have it in another folder
-        encoder.tokenizer = load_tokenizer(tokenizer_folder, trust_remote_code=trust_remote_code)
+        config = encoder.config if tokenizer_folder == folder else None
+        encoder.tokenizer = load_tokenizer(tokenizer_folder, trust_remote_code=trust_remote_code, config=config)
         encoder.prompts = Prompts(encoder.config, encoder.tokenizer)
     return encoder.to(device).eval().requires_grad_(False)
 

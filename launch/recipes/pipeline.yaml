@@ -1,0 +1,9 @@
+# Qwen3-0.6B stands in for Z-Image's text encoder. Name any other pipeline, and a student with its encoder's vocabulary.
+# It wants thousands of prompts, so set data.sources.0.path to yours.
+task: distill_hidden
+model: {name: Qwen/Qwen3-0.6B}
+teacher: {pipeline: Tongyi-MAI/Z-Image-Turbo}
+data:
+  sources:
+    - path: data/prompts.txt
+  negatives: ["blurry, low quality"]

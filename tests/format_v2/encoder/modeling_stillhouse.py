@@ -1,0 +1,498 @@
+"""A small model with an adapter, which stands in for a large text encoder.
+
+Stillhouse trains this code, and copies this file into each export. So it may import only torch and transformers.
+"""
+
+from __future__ import annotations
+
+import importlib
+import math
+import shutil
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.utils import ModelOutput
+
+MODULE = "modeling_stillhouse"
+HEAD_WIDTH = 64
+BLOCK_WIDTH = 512
+ENCODE_BATCH = 32
+# A layer is an index into `hidden_states`, or one of these.
+LAST, BEFORE_NORM = -1, "before_norm"
+Layer = int | str
+
+
+@dataclass
+class Reading:
+    """What is asked of the teacher, and so of its stand-in."""
+
+    layers: list[Layer]
+    depth: int
+    padding: str  # "none": masked positions get no states; "masked" or "unmasked": padding gets states too
+    max_len: int
+    pooled: str | None = None  # the output that has one vector per text
+    by_pipeline: bool = False  # whether a pipeline was asked, or the recipe said so
+    pad_id: int | None = None  # for padding that comes without a mask
+    pad_is_end: bool = False  # whether the first of those ids is the text's end token, as in CLIP
+    discarded: Sequence[Layer] = ()  # outputs that the pipeline takes and then throws away, which get zeros
+
+    @property
+    def names(self) -> str:
+        return ", ".join(map(output_name, [*self.layers, *filter(None, [self.pooled])]))
+
+    def text_length(self, ids: Tensor, masked: int) -> int:
+        """How many of the ids come before a pipeline's padding. Without a pipeline, padding counts as text."""
+        if not self.by_pipeline:
+            return len(ids)
+        if masked or self.pad_id is None:
+            return len(ids) - masked
+        others = (ids != self.pad_id).nonzero()
+        before_padding = int(others[-1]) + 1 if len(others) else 0
+        return min(max(before_padding + self.pad_is_end, 1), len(ids))
+
+
+@dataclass
+class Rows:
+    """The tokens that an adapter maps, which may be only some of each text's. The tensors are [N], on the CPU."""
+
+    counts: list[int]
+    positions: Tensor
+    is_text: Tensor  # False for padding, which attends to the text and is not attended to
+
+    @classmethod
+    def of(cls, positions: Sequence[Tensor], text_lengths: Sequence[int]) -> Rows:
+        counts, joined = [len(own) for own in positions], torch.cat(list(positions))
+        return cls(counts, joined, joined < torch.tensor(text_lengths).repeat_interleave(torch.tensor(counts)))
+
+    @classmethod
+    def one_each(cls, texts: int) -> Rows:
+        """For pooled outputs. None of them is a first token."""
+        return cls([1] * texts, torch.ones(texts, dtype=torch.long), torch.ones(texts, dtype=torch.bool))
+
+
+@dataclass
+class AdapterShape:
+    layers: list[int]
+    student_width: int
+    teacher_width: int
+    width: int
+    dropout: float
+    attention_blocks: int
+    causal: bool
+    max_len: int
+
+    @property
+    def features(self) -> int:
+        return len(self.layers) * self.student_width
+
+
+class Adapter(nn.Module):
+    """A linear map plus a residual MLP, which starts at zero, between standardised features and targets.
+
+    A text's first token is an attention sink, whose activations can be a hundred times larger and point elsewhere.
+    So it has statistics of its own (row 1 of each buffer) and its own linear map.
+    """
+
+    feature_mean: Tensor
+    feature_std: Tensor
+    target_mean: Tensor
+    target_std: Tensor
+
+    def __init__(self, shape: AdapterShape) -> None:
+        super().__init__()
+        self.shape = shape
+        self.register_buffer("feature_mean", torch.zeros(2, shape.features))
+        self.register_buffer("feature_std", torch.ones(2, shape.features))
+        self.register_buffer("target_mean", torch.zeros(2, shape.teacher_width))
+        self.register_buffer("target_std", torch.ones(2, 1))
+        self.linear = LinearMaps(shape)
+        self.up = nn.Linear(shape.features, shape.width)
+        self.down = nn.Linear(shape.width, shape.teacher_width)
+        nn.init.zeros_(self.down.weight)
+        nn.init.zeros_(self.down.bias)
+        self.context = Context(shape) if shape.attention_blocks else None
+
+    def normalise(self, features: Tensor) -> Tensor:
+        """RMS-normalises each layer of each token, [N, F], which scales down attention sinks at any position.
+
+        It computes in fp32, because the squares overflow fp16.
+        """
+        by_layer = features.float().unflatten(1, (len(self.shape.layers), -1))
+        return F.rms_norm(by_layer, [self.shape.student_width]).flatten(1)
+
+    def forward(self, features: Tensor, rows: Rows) -> Tensor:
+        """Maps features [N, F] to fp32 predictions [N, D]."""
+        firsts = (rows.positions == 0).nonzero()[:, 0].to(features.device, non_blocking=True)
+        normal = self.normalise(features)
+        x_first = (normal.index_select(0, firsts) - self.feature_mean[1]) / self.feature_std[1]
+        x = ((normal - self.feature_mean[0]) / self.feature_std[0]).index_copy(0, firsts, x_first)
+        x = x.to(self.up.weight.dtype)
+        hidden = F.gelu(self.up(F.dropout(x, self.shape.dropout, self.training)))
+        if self.context:
+            hidden = hidden + self.context(hidden, rows)
+        residual = self.down(hidden).float()
+        y, y_first = self.linear(x, x_first.to(x.dtype))
+        y = (y + residual) * self.target_std[0] + self.target_mean[0]
+        y_first = (y_first + residual.index_select(0, firsts)) * self.target_std[1] + self.target_mean[1]
+        return y.index_copy(0, firsts, y_first)
+
+
+class LinearMaps(nn.Module):
+    """A module of its own, since CPU offload fetches a module's weights only when it is called."""
+
+    def __init__(self, shape: AdapterShape) -> None:
+        super().__init__()
+        self.first = nn.Parameter(torch.zeros(shape.teacher_width, shape.features))
+        self.rest = nn.Parameter(torch.zeros(shape.teacher_width, shape.features))
+
+    def forward(self, x: Tensor, x_first: Tensor) -> tuple[Tensor, Tensor]:
+        return F.linear(x, self.rest), F.linear(x_first, self.first)
+
+
+class Context(nn.Module):
+    """Attention blocks through which a token's prediction draws on the other tokens of its text."""
+
+    def __init__(self, shape: AdapterShape) -> None:
+        super().__init__()
+        heads = math.ceil(shape.width / HEAD_WIDTH)
+        width = min(BLOCK_WIDTH, heads * HEAD_WIDTH)
+        self.causal, self.max_len = shape.causal, shape.max_len
+        self.enter = nn.Linear(shape.width, width)
+        self.position = nn.Embedding(shape.max_len, width)
+        nn.init.normal_(self.position.weight, std=0.1)
+        self.blocks = nn.ModuleList(Block(width) for _ in range(shape.attention_blocks))
+        self.leave = nn.Linear(width, shape.width)
+
+    def forward(self, hidden: Tensor, rows: Rows) -> Tensor:
+        counts, steps = torch.tensor(rows.counts)[:, None], torch.arange(max(rows.counts))
+        to_batch = counts.cumsum(0) - counts + steps.minimum(counts - 1)  # [B, L], into the N rows
+        from_batch = (steps < counts).flatten().nonzero()[:, 0]
+        mask = (rows.is_text[to_batch] & (steps < counts))[:, None, None]
+        if self.causal:
+            mask = mask & (steps[:, None] >= steps)
+        positions = rows.positions.clamp(max=self.max_len - 1)
+        positions, *layout = (x.to(hidden.device, non_blocking=True) for x in (positions, to_batch, from_batch, mask))
+        x = self.enter(hidden) + self.position(positions)
+        for block in self.blocks:
+            x = block(x, *layout)
+        return self.leave(x)
+
+
+class Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width)
+        )
+
+    def forward(self, x: Tensor, to_batch: Tensor, from_batch: Tensor, mask: Tensor) -> Tensor:
+        """Transforms x [N, width]. The indices move its rows into a padded batch, and back."""
+        qkv = self.qkv(self.norm(x)).index_select(0, to_batch.flatten()).unflatten(0, to_batch.shape)
+        q, k, v = qkv.unflatten(-1, (3, -1, HEAD_WIDTH)).permute(2, 0, 3, 1, 4)  # each [B, H, L, HEAD_WIDTH]
+        mixed = F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2)
+        x = x + self.out(mixed.flatten(0, 1).index_select(0, from_batch).flatten(1))
+        return x + self.mlp(x)
+
+
+def pad(ids: Sequence[Tensor], masked: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """Ids padded on the right, and their attention mask, which also hides each text's last `masked` positions."""
+    padded = pad_sequence(list(ids), batch_first=True)
+    visible = torch.tensor([len(row) - hidden for row, hidden in zip(ids, masked, strict=True)])
+    return padded, (torch.arange(padded.shape[1]) < visible[:, None]).long()
+
+
+def side_by_side(model: PreTrainedModel, layers: Sequence[Layer], **inputs: Any) -> tuple[Tensor, ModelOutput]:
+    """Runs the model. Returns the layers concatenated, [B, L, len(layers) * D], and its whole output."""
+    options = {"use_cache": False} if getattr(model.config, "use_cache", False) else {}
+    found: dict[Layer, Tensor] = {}
+    hook = None
+    if BEFORE_NORM in layers:
+        hook = model.norm.register_forward_pre_hook(lambda _, args: found.update({BEFORE_NORM: args[0]}))
+    try:
+        output = model(**inputs, output_hidden_states=not set(layers) <= {LAST, BEFORE_NORM}, **options)
+    finally:
+        if hook:
+            hook.remove()
+    found[LAST] = output.last_hidden_state
+    states = [found[layer] if layer in found else output.hidden_states[layer] for layer in layers]
+    return torch.cat(states or [found[LAST][..., :0]], -1), output
+
+
+class StillhouseConfig(PreTrainedConfig):
+    """Pipelines read sizes and switches from their encoder's config, so this one answers for the teacher's too."""
+
+    model_type = "stillhouse_encoder"
+
+    def __init__(self, **settings: Any) -> None:
+        self.teacher = settings.pop("teacher", {})  # the numbers and switches of the teacher's config
+        self.reading = settings.pop("reading", {})  # the fields of `Reading`
+        self.adapters = settings.pop("adapters", {})  # the fields of `AdapterShape`, for `adapter` and `pooler`
+        self.student = settings.pop("student", {})  # its module and class in transformers, and its config
+        self.pipeline = settings.pop("pipeline", None)  # the pipeline that it was trained for
+        self.strict = settings.pop("strict", True)  # whether to refuse what it did not learn
+        super().__init__(**settings)
+
+    def __getattr__(self, name: str) -> Any:
+        teacher = self.__dict__.get("teacher", {})
+        if name == "text_config" and teacher:
+            return self
+        if name not in teacher:
+            raise AttributeError(f"neither this encoder's config nor its teacher's has {name!r}")
+        return teacher[name]
+
+
+class NotLearned(LookupError, ValueError):
+    output: Layer | None = None
+
+
+class Unlearned:
+    """Stands for an output that was not learned. Pipelines may look at its shape, and any other use raises."""
+
+    def __init__(self, output: Layer, reading: Reading, shape: tuple[int, ...]) -> None:
+        self.output, self.reading, self.shape, self.ndim = output, reading, torch.Size(shape), len(shape)
+
+    def refuse(self, *_: object) -> NoReturn:
+        error = NotLearned(f"this encoder did not learn {output_name(self.output)}; it learned {self.reading.names}")
+        error.output = self.output
+        raise error
+
+    __getitem__ = __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = refuse
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if hasattr(Tensor, name) and not name.startswith("_"):
+            self.refuse()
+        raise AttributeError(name)
+
+    def to(self, *_: object, **__: object) -> Unlearned:
+        return self
+
+    @classmethod
+    def __torch_function__(cls, _: object, __: object, args: Sequence[Any] = (), kwargs: object = None) -> NoReturn:
+        flat = (item for arg in args for item in (arg if isinstance(arg, list | tuple) else [arg]))
+        for item in flat:
+            if isinstance(item, cls):
+                item.refuse()
+        raise NotLearned("an output that this encoder did not learn was used")
+
+
+class HiddenStates(tuple):
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        return found.refuse() if isinstance(found, Unlearned) else found
+
+
+class FinalNorm(nn.Module):
+    """Returns nothing, so that we can tell when a pipeline's hook has put the norm's input in place of its output."""
+
+    def forward(self, _: object) -> None:
+        return None
+
+
+@dataclass
+class EncoderOutput(ModelOutput):
+    """The order is that of the teachers' outputs, since some pipelines take them by number."""
+
+    text_embeds: Any = None
+    last_hidden_state: Any = None
+    pooler_output: Any = None
+    hidden_states: Any = None
+    attentions: None = None
+
+
+def output_name(output: Layer) -> str:
+    if isinstance(output, str):
+        return "the last layer before its norm" if output == BEFORE_NORM else output
+    return "last_hidden_state" if output == LAST else f"hidden_states[{output}]"
+
+
+class TextEncoder(nn.Module):
+    """What a pipeline sees of its text encoder. A subclass supplies `states`."""
+
+    config: StillhouseConfig
+    dtype: torch.dtype
+    device: torch.device
+
+    def add_hook_points(self) -> None:
+        """Some pipelines hook `model.language_model.norm` or `.layers[-1]`, to get the last layer before its norm."""
+        self.layers, self.norm = nn.ModuleList([nn.Identity()]), FinalNorm()
+
+    @property
+    def model(self) -> TextEncoder:
+        return self
+
+    language_model = model
+
+    @property
+    def reading(self) -> Reading:
+        return Reading(**self.config.reading)
+
+    def states(self, ids: Tensor, mask: Tensor | None) -> dict[Layer, Tensor]:
+        """For ids [B, L]: each layer [B, L, D] that there is, and any pooled output [B, P] under its name."""
+        raise NotImplementedError
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        output_hidden_states: bool | None = None,
+        return_dict: bool | None = None,
+        **_: object,
+    ) -> ModelOutput | tuple[Any, ...]:
+        reading, states = self.reading, self.states(input_ids, attention_mask)
+
+        def layer(key: Layer, *aliases: Layer, shape: Sequence[int] = input_ids.shape) -> Any:
+            found = next((states[name] for name in (key, *aliases) if name in states), None)
+            if found is not None or not self.config.strict:
+                return found
+            shape = (*shape, self.config.projection_dim if key == "text_embeds" else self.config.hidden_size)
+            if key in reading.discarded:
+                return next(iter(states.values())).new_zeros(shape)
+            return Unlearned(key, reading, shape)
+
+        count = reading.depth + 1
+        hidden_states = [layer(i, i - count) for i in range(count - 1)]
+        if reading.by_pipeline:
+            hidden_states.append(layer(count - 1))
+            last = layer(LAST)
+        else:  # the learned layers side by side, whichever they are
+            hidden_states.append(layer(count - 1, LAST))
+            last = torch.cat([states[key] for key in reading.layers], -1)
+        if (unnormalised := self.norm(self.layers[-1](layer(BEFORE_NORM)))) is not None:
+            last = hidden_states[-1] = unnormalised
+
+        outputs = {"last_hidden_state": last}
+        if reading.by_pipeline:
+            pooled = "text_embeds" if self.config.is_projected else "pooler_output"
+            outputs[pooled] = layer(pooled, shape=input_ids.shape[:1])
+        if output_hidden_states:
+            outputs["hidden_states"] = HiddenStates(hidden_states)
+        output = EncoderOutput(**outputs)
+        return output.to_tuple() if return_dict is False else output
+
+
+class StillhouseEncoder(PreTrainedModel, TextEncoder):
+    config: StillhouseConfig
+    student: Any
+    config_class = StillhouseConfig
+    base_model_prefix = "stand_in"
+    _keep_in_fp32_modules_strict = ("adapter", "pooler")  # 16 bits are too few for their statistics
+    # `stillhouse.load_encoder` sets these. `prompts` gives each text's ids, masked count, and the positions to return.
+    tokenizer: Any = None
+    prompts: Callable[[list[str]], list[tuple[Tensor, int, Tensor | slice]]] | None = None
+
+    def __init__(
+        self, config: StillhouseConfig, student: PreTrainedModel | None = None, **adapters: Adapter | None
+    ) -> None:
+        """Parts that are not given are built from the config, for `from_pretrained` to fill."""
+        super().__init__(config)
+        self.student = student or _new_student(config.student)
+        adapters = adapters or {name: Adapter(AdapterShape(**shape)) for name, shape in config.adapters.items()}
+        self.adapter, self.pooler = adapters.get("adapter"), adapters.get("pooler")
+        self.add_hook_points()
+        for module in self.modules() if student else ():
+            module._is_hf_initialized = True  # type: ignore[assignment]  # or `post_init` would draw new weights
+        self.post_init()  # type: ignore[operator]
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.student.get_input_embeddings()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> StillhouseEncoder:
+        """`.half()` and `.to(dtype)` leave the adapters in fp32."""
+
+        def keeping_dtype(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            return result if result.dtype == tensor.dtype else tensor.to(result.device)
+
+        for child in self.children():
+            child._apply(fn if child is self.student else keeping_dtype)
+        return self
+
+    def predict(self, ids: list[Tensor], masked: list[int], device: torch.device) -> tuple[Tensor, Tensor | None]:
+        """The states of all texts' tokens in one row, [N, D], and any pooled outputs, [B, P]."""
+        reading, lengths = self.reading, [len(row) for row in ids]
+        if self.config.strict and max(lengths) > reading.max_len:
+            raise NotLearned(
+                f"this encoder was trained for at most {reading.max_len} tokens (max_len), and got {max(lengths)}; "
+                "lower the pipeline's max_sequence_length, or train it for more"
+            )
+        padded, mask = (x.to(device) for x in pad(ids, masked))
+        layers = (self.adapter or self.pooler).shape.layers  # type: ignore[union-attr]
+        features, _ = side_by_side(self.student, layers, input_ids=padded, attention_mask=mask)
+        ends = [reading.text_length(*text) for text in zip(ids, masked, strict=True)]
+        states, pooled = features.new_zeros(sum(lengths), 0), None
+        if self.adapter:
+            tokens = torch.cat([row[:length] for row, length in zip(features, lengths, strict=True)])
+            states = self.adapter(tokens, Rows.of([torch.arange(length) for length in lengths], ends))
+        if self.pooler:
+            last_tokens = torch.stack([row[end - 1] for row, end in zip(features, ends, strict=True)])
+            pooled = self.pooler(last_tokens, Rows.one_each(len(ids))).to(self.dtype)
+        return states.to(self.dtype), pooled
+
+    def states(self, ids: Tensor, mask: Tensor | None) -> dict[Layer, Tensor]:
+        """Masked positions are moved to the end, as in training. They get zeros unless they were learned."""
+        reading = self.reading
+        device = ids.device if self.device.type == "meta" else self.device  # offloaded weights are on no device
+        ids = ids.cpu()
+        visible = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.bool().cpu()
+        order = (~visible).byte().argsort(dim=1, stable=True)
+        counts = visible.sum(1).clamp(min=1).tolist()
+        kept = [row[:count] if reading.padding == "none" else row for row, count in zip(order, counts, strict=True)]
+        masked = [ids.shape[1] - count if reading.padding == "masked" else 0 for count in counts]
+        rows, pooled = self.predict([own[columns] for own, columns in zip(ids, kept, strict=True)], masked, device)
+
+        places = torch.cat([number * ids.shape[1] + columns for number, columns in enumerate(kept)])
+        states = rows.new_zeros(ids.numel(), rows.shape[1]).index_copy(0, places.to(rows.device), rows)
+        states = states.unflatten(0, ids.shape)
+        if reading.padding == "none":
+            states = states * visible.to(states.device)[..., None]
+        found = dict(zip(reading.layers, states.chunk(len(reading.layers) or 1, -1), strict=False))
+        return found | ({reading.pooled: pooled} if reading.pooled and pooled is not None else {})
+
+    @torch.no_grad()
+    def encode(self, texts: list[str] | str) -> list[Tensor]:
+        """One [L, D] tensor per text, formatted as in training. If only a pooled output was learned, L is 1."""
+        if self.prompts is None:
+            raise NotImplementedError("`encode` needs stillhouse.load_encoder; without it, call the model on token ids")
+        texts = [texts] if isinstance(texts, str) else list(texts)
+        outputs: list[Tensor] = []
+        for start in range(0, len(texts), ENCODE_BATCH):
+            ids, masked, positions = zip(*self.prompts(texts[start : start + ENCODE_BATCH]), strict=True)
+            states, pooled = self.predict(list(ids), list(masked), self.device)
+            if pooled is not None and not self.adapter:
+                outputs += pooled.split(1)
+            else:
+                outputs += [own[some] for own, some in zip(states.split(list(map(len, ids))), positions, strict=True)]
+        return outputs
+
+    def save_pretrained(self, save_directory: str | Path, **options: Any) -> None:
+        """Also saves this file, and the tokenizer if there is one."""
+        names = {"AutoConfig": StillhouseConfig.__name__, "AutoModel": StillhouseEncoder.__name__}
+        self.config.auto_map = {auto: f"{MODULE}.{name}" for auto, name in names.items()}
+        super().save_pretrained(save_directory, **options | {"save_original_format": False})
+        if Path(save_directory).resolve() != Path(__file__).parent.resolve():
+            shutil.copyfile(__file__, Path(save_directory, f"{MODULE}.py"))
+        if self.tokenizer is not None:
+            self.tokenizer.save_pretrained(save_directory)
+
+
+def _new_student(student: dict[str, Any]) -> PreTrainedModel:
+    if not student["module"].startswith("transformers."):
+        raise ValueError("this encoder's student has code of its own; load it with stillhouse.load_encoder")
+    kind = getattr(importlib.import_module(student["module"]), student["class"])
+    config_kind = getattr(importlib.import_module(f"transformers.{student['config_module']}"), student["config_class"])
+    return kind(config_kind(**student["config"], attn_implementation=student["attention"]))
+
+
+# A saved pipeline names each part's module, and loads it from a file of that name in the part's folder.
+StillhouseEncoder.__module__ = MODULE
+sys.modules.setdefault(MODULE, sys.modules[__name__])

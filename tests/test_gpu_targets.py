@@ -1,0 +1,72 @@
+"""A growing cache, a validation set and a pipeline's encoder, on a GPU."""
+
+import json
+from pathlib import Path
+
+import diffusers
+import pytest
+import torch
+
+import tiny_pipelines
+from harness import assert_identical, launch_many, run, summary
+from stillhouse import TargetCache, bundled, load_encoder
+from tiny_pipelines import write_recipe
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+FP16 = ["teacher.precision=fp16", "train.precision=fp16", "train.loss_scale=128", "train.deterministic=true"]
+
+
+def on_one_card(config, commands):
+    return launch_many(bundled.ROOT / f"accelerate_configs/{config}.yaml", commands, options=["--num_processes", 1])
+
+
+def test_a_cache_grows_on_the_card_and_a_file_is_scored_there(world):
+    Path("more.txt").write_text(world.prompts.read_text() + "one more prompt\n")
+    Path("held.txt").write_text("a held-out prompt\nand another\n")
+    recipe = [world.distill_hidden, "cache_dir=cache", *FP16]
+    commands = {
+        "first": ["cache", *recipe],
+        "grown": [*recipe, "data.sources=more.txt"],
+        "eval": ["eval", "run", "data.validation=held.txt"],
+    }
+    outputs = on_one_card("single_gpu", commands)
+    assert "60 examples reused, 1 new" in outputs["grown"]
+    assert TargetCache(outputs["first"].splitlines()[-1]).meta["teacher_mode"] == "fp16"
+    result = json.loads(Path(outputs["eval"].splitlines()[-1]).read_text())
+    assert result["val"]["r2"] == pytest.approx(result["val_at_start"]["r2"], abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("family", "component", "config", "more"),
+    [
+        ("StableDiffusionXL", "text_encoder_2", "zero2_offload", ["model.lora.rank=2", "adapter.attention_blocks=1"]),
+        ("QwenImage", "text_encoder", "single_gpu", ["teacher.max_memory=100KB"]),
+    ],
+)
+def test_a_pipelines_encoder_follows_the_cpu_and_resumes_exactly(family, component, config, more):
+    pipeline = tiny_pipelines.save_text_parts("pipe", family)
+    recipe = [write_recipe(Path(), pipeline, tiny_pipelines.components(family)[component], component=component), *more]
+    commands = {"unbroken": ["out=unbroken"], "begun": ["out=resumed", "train.stop_at=2"], "resumed": ["out=resumed"]}
+    outputs = on_one_card(config, {name: [*recipe, *FP16, *own] for name, own in commands.items()})
+    assert "Proof:" in outputs["unbroken"]
+    assert torch.cuda.get_device_name(0) in outputs["unbroken"]
+    assert_identical("unbroken", "resumed")
+    run(*recipe, "out=cpu")
+    assert summary("unbroken")["val"]["r2"] == pytest.approx(summary("cpu")["val"]["r2"], abs=0.02)
+
+
+@pytest.mark.parametrize("move", ["to", "enable_model_cpu_offload", "enable_sequential_cpu_offload"])
+def test_the_export_encodes_on_the_card_in_fp16_however_the_pipeline_gets_there(move):
+    folder, short = tiny_pipelines.save_whole_flux("pipe"), {"max_sequence_length": 48}
+    run(write_recipe(Path(), folder, "t5", pipeline_args=short), "adapter.attention_blocks=1")
+
+    def swapped(dtype):
+        encoder = load_encoder("run", dtype=dtype)
+        return diffusers.DiffusionPipeline.from_pretrained(folder, text_encoder_2=encoder, dtype=dtype)
+
+    pipe = swapped(torch.float16)
+    pipe.to("cuda") if move == "to" else getattr(pipe, move)(device="cuda")
+    with torch.no_grad():
+        found, wanted = (each.encode_prompt("a fox", **short)[0] for each in (pipe, swapped(torch.float32)))
+    assert found.is_cuda
+    assert (found.float().cpu() - wanted).norm() < 0.02 * wanted.norm()
