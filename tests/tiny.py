@@ -130,3 +130,12 @@ def byte_fallback_tokenizer():
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=bpe, bos_token="<bos>", eos_token="<eos>", unk_token="<unk>"
     )
+
+
+@cache
+def word_piece_tokenizer():
+    """Built as BERT's is: it lower-cases, and has an unknown token. Its pieces are letters and a few words."""
+    letters = "abcdefghijklmnopqrstuvwxyz0123456789,."
+    words = ["the", "of", "in", "and", "with", "red", "fox", "on"]
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *letters, *(f"##{letter}" for letter in letters), *words]
+    return transformers.BertTokenizer(vocab={token: i for i, token in enumerate(tokens)})

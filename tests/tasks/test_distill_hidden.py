@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import tiny
-from harness import assert_identical, column, folder_from, opened_task, refusal, run, summary
+from harness import assert_identical, column, folder_from, opened_task, run, summary
 from stillhouse import TargetCache, load_encoder, storage
 from stillhouse.corpus.sampler import Sampler
 from stillhouse.targets.teacher import Teacher
@@ -98,12 +98,6 @@ def test_features_and_the_ridge_start_are_cached_once_and_the_choice_outlives_a_
         (folder / "start.safetensors").write_bytes(b"")
     run(*recipe, "out=mended")
     assert_identical("first", "mended")
-
-
-def test_a_student_of_another_family_is_refused_before_the_teacher_runs(world):
-    tiny.save(Path("other"), tiny.model(), tiny.tokenizer(files=("text.txt",)))
-    assert "another vocabulary" in refusal(world.distill_hidden, "model.name=other", "cache_dir=cache")
-    assert not list(Path("cache").glob("targets-*"))
 
 
 def test_eval_adds_the_worst_prompts_and_lengths(world):

@@ -9,7 +9,7 @@ import torch
 from accelerate.utils import set_seed
 
 from stillhouse import console, ownership, storage
-from stillhouse.corpus.examples import Corpus, Examples, Sample, iterate
+from stillhouse.corpus.examples import Examples, Sample, iterate
 from stillhouse.corpus.held_out import held_out
 from stillhouse.corpus.readers.files import is_available
 from stillhouse.engine import process
@@ -67,6 +67,7 @@ def _on_the_recipes_set(
         raise UserError("this run has no validation set; name one with data.validation=FILE")
     same_data = task.corpus.fingerprint == checkpoint.info["fingerprints"]["data"]
     if not same_data:
+        task.trained_on = None
         console.warn(
             "the data or the teacher is not what this run had, so these metrics do not compare with its own; "
             "data.validation=FILE scores a whole file"
@@ -92,8 +93,9 @@ def _on_the_users_set(
     task = open_task(kind, prepared, ranks.device, inputs)
     task.validation_set = task.corpus.splits["train"]
     task.corpus = replace(task.corpus, splits=task.corpus.splits | {"val": task.validation_set})
-    if own and recipe.reading != TEXT:
-        _warn_of_overlap(_without_targets(prepared).splits["train"], _without_targets(own).splits["train"])
+    task.trained_on = own.without_targets().splits["train"] if own else None
+    if task.trained_on and recipe.reading != TEXT:
+        _warn_of_overlap(prepared.without_targets().splits["train"], task.trained_on)
     if kind.fits_its_start and not own:
         console.say("The run's own cache is not here, so its start is not scored")
         return task, {}
@@ -124,12 +126,9 @@ def _fitted_start(kind: type[Task], own: Prepared, inputs: Inputs | None, ranks:
     task.build()
     task.set_up()
     task.run_stages(own, ranks)
+    task.trained_on = None  # the run has had its advice
     task.initialise(ranks, torch.float32)
     return task.module.state_dict()
-
-
-def _without_targets(prepared: Prepared) -> Corpus:
-    return prepared.cache.corpus(with_targets=False) if prepared.cache else prepared.corpus
 
 
 def _warn_of_overlap(scored: Examples, trained: Examples) -> None:

@@ -56,7 +56,9 @@ def plan(recipe: Recipe, card: int | None) -> None:
     facts = _facts(recipe.updated({"train.precision": precision}))
     targets = facts.prepared.known_of_targets() if facts.prepared else {"width": facts.teacher_width}
     task = lookup.task_class(recipe.task)(
-        facts.recipe, Inputs(None, None, facts.vocabulary, targets), torch.device("cpu")
+        facts.recipe,
+        Inputs(facts.prepared and facts.prepared.tokenizer, None, facts.vocabulary, targets),
+        torch.device("cpu"),
     )
     if facts.prepared:
         describe_swap(facts.prepared)

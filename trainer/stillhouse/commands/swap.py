@@ -18,7 +18,7 @@ def describe_swap(prepared: Prepared) -> None:
     if not (recipe.model.name or recipe.model.config):
         return
     frozen = recipe.updated({"model.lora": None, "adapter.train_student": False})
-    inputs = Inputs(None, None, prepared.vocabulary, prepared.known_of_targets())
+    inputs = Inputs(prepared.tokenizer, None, prepared.vocabulary, prepared.known_of_targets())
     model = lookup.task_class(recipe.task)(frozen, inputs, torch.device("cpu")).footprint(torch.bfloat16, False)
     before, after = 2 * found.encoders[found.component], 2 * model.frozen + 4 * model.trained  # adapters stay in fp32
     verdict = f"saves {console.size(before - after)}" if after < before else "saves nothing"

@@ -134,7 +134,7 @@ def load_causal_lm(folder: Path, spec: Pretrained, dtype: torch.dtype | str, **p
     return _load(AutoModelForCausalLM, folder, spec, dtype, placement)
 
 
-def load_tower(folder: Path, spec: Pretrained, dtype: torch.dtype, **placement: object) -> PreTrainedModel:
+def load_tower(folder: Path, spec: Pretrained, dtype: torch.dtype | str, **placement: object) -> PreTrainedModel:
     """The part of a model that turns ids into hidden states: no head, no decoder and no vision tower."""
     auto_class = _tower_class(load_config(folder, spec))
     return _text_part(_load(auto_class, folder, spec, dtype, placement))

@@ -1,6 +1,7 @@
 """A small model with an adapter, which stands in for a large text encoder.
 
-Stillhouse trains this code, and copies this file into each export. So it may import only torch and transformers.
+Stillhouse trains this code, and copies this file into each export. So it may import only torch and
+transformers, with the tokenizers library that comes with it.
 """
 
 from __future__ import annotations
@@ -16,15 +17,18 @@ from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
+from tokenizers import Tokenizer
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.utils import ModelOutput
+from transformers.utils import ModelOutput, cached_file
 
 MODULE = "modeling_stillhouse"
 HEAD_WIDTH = 64
 BLOCK_WIDTH = 512
 ENCODE_BATCH = 32
+HUB_OPTIONS = ("revision", "subfolder", "token", "cache_dir", "local_files_only")
+BRIDGE_FILES = ("bridge_teacher.json", "bridge_student.json")
 # A layer is an index into `hidden_states`, or one of these.
 LAST, BEFORE_NORM = -1, "before_norm"
 Layer = int | str
@@ -66,11 +70,13 @@ class Rows:
     counts: list[int]
     positions: Tensor
     is_text: Tensor  # False for padding, which attends to the text and is not attended to
+    ids: Tensor | None = None  # the teacher's
 
     @classmethod
-    def of(cls, positions: Sequence[Tensor], text_lengths: Sequence[int]) -> Rows:
+    def of(cls, ids: Sequence[Tensor], positions: Sequence[Tensor], text_lengths: Sequence[int]) -> Rows:
         counts, joined = [len(own) for own in positions], torch.cat(list(positions))
-        return cls(counts, joined, joined < torch.tensor(text_lengths).repeat_interleave(torch.tensor(counts)))
+        is_text = joined < torch.tensor(text_lengths).repeat_interleave(torch.tensor(counts))
+        return cls(counts, joined, is_text, torch.cat([row[own] for row, own in zip(ids, positions, strict=True)]))
 
     @classmethod
     def one_each(cls, texts: int) -> Rows:
@@ -88,10 +94,12 @@ class AdapterShape:
     attention_blocks: int
     causal: bool
     max_len: int
+    token_width: int = 0  # of an embedding of the teacher's token, which is read beside the student's layers
+    vocabulary: int = 0
 
     @property
     def features(self) -> int:
-        return len(self.layers) * self.student_width
+        return len(self.layers) * self.student_width + self.token_width
 
 
 class Adapter(nn.Module):
@@ -105,6 +113,7 @@ class Adapter(nn.Module):
     feature_std: Tensor
     target_mean: Tensor
     target_std: Tensor
+    token_table: Tensor
 
     def __init__(self, shape: AdapterShape) -> None:
         super().__init__()
@@ -113,6 +122,8 @@ class Adapter(nn.Module):
         self.register_buffer("feature_std", torch.ones(2, shape.features))
         self.register_buffer("target_mean", torch.zeros(2, shape.teacher_width))
         self.register_buffer("target_std", torch.ones(2, 1))
+        if shape.token_width:
+            self.register_buffer("token_table", torch.zeros(shape.vocabulary, shape.token_width))
         self.linear = LinearMaps(shape)
         self.up = nn.Linear(shape.features, shape.width)
         self.down = nn.Linear(shape.width, shape.teacher_width)
@@ -120,18 +131,21 @@ class Adapter(nn.Module):
         nn.init.zeros_(self.down.bias)
         self.context = Context(shape) if shape.attention_blocks else None
 
-    def normalise(self, features: Tensor) -> Tensor:
-        """RMS-normalises each layer of each token, [N, F], which scales down attention sinks at any position.
+    def normalise(self, features: Tensor, ids: Tensor | None) -> Tensor:
+        """RMS-normalises each layer of each token, which scales down attention sinks, and adds any embedding: [N, F].
 
         It computes in fp32, because the squares overflow fp16.
         """
         by_layer = features.float().unflatten(1, (len(self.shape.layers), -1))
-        return F.rms_norm(by_layer, [self.shape.student_width]).flatten(1)
+        normal = F.rms_norm(by_layer, [self.shape.student_width]).flatten(1)
+        if ids is None or not self.shape.token_width:
+            return normal
+        return torch.cat([normal, self.token_table.index_select(0, ids.to(normal.device, non_blocking=True))], 1)
 
     def forward(self, features: Tensor, rows: Rows) -> Tensor:
         """Maps features [N, F] to fp32 predictions [N, D]."""
         firsts = (rows.positions == 0).nonzero()[:, 0].to(features.device, non_blocking=True)
-        normal = self.normalise(features)
+        normal = self.normalise(features, rows.ids)
         x_first = (normal.index_select(0, firsts) - self.feature_mean[1]) / self.feature_std[1]
         x = ((normal - self.feature_mean[0]) / self.feature_std[0]).index_copy(0, firsts, x_first)
         x = x.to(self.up.weight.dtype)
@@ -228,6 +242,75 @@ def side_by_side(model: PreTrainedModel, layers: Sequence[Layer], **inputs: Any)
     return torch.cat(states or [found[LAST][..., :0]], -1), output
 
 
+class Bridge:
+    """Lets a student with another tokenizer read the teacher's ids, through the text that they spell."""
+
+    def __init__(self, teacher: str, student: str, context: int | None) -> None:
+        """The tokenizers are given as JSON. `context` is the most tokens that the student reads at once."""
+        self.texts, self.context = (teacher, student), context
+        self._teacher, self._student = map(Tokenizer.from_str, self.texts)
+        self._student.no_padding()
+        self._student.no_truncation()
+        self._student.encode_special_tokens = True  # one that is typed in a prompt is plain text
+
+    def __call__(self, ids: Tensor, length: int) -> tuple[list[Tensor], Tensor]:
+        """The student's inputs for the first `length` ids, and which of their tokens each of the ids reads: [L].
+
+        That is the last student token that begins within or before the teacher's token. A teacher token that spells
+        nothing, such as an unknown one, reads the one before it; at either end of the text, the student's outermost.
+        """
+        listed = ids[:length].tolist()
+        beginnings = self._teacher.decode_batch([listed[:count] for count in range(1, length + 1)])
+        text = beginnings[-1]
+        windows = self._windows(text)
+        is_text = torch.tensor([not special for window in windows for special in window.special_tokens_mask])
+        starts = torch.tensor([start for window in windows for start, _ in window.offsets], dtype=torch.long)
+        inputs = [torch.tensor(window.ids or [0]) for window in windows]  # an empty text may have no token at all
+        if not is_text.any():
+            return inputs, torch.zeros(len(ids), dtype=torch.long)
+
+        ends = torch.tensor([len(beginning) for beginning in beginnings])
+        begun = torch.searchsorted(starts[is_text].cummax(0).values, ends)
+        index = torch.cat([torch.zeros(1, dtype=torch.long), is_text.nonzero()[:, 0]])[begun]
+        spelled = beginnings.index(text) + 1
+        return inputs, torch.cat([index[:spelled], torch.full([len(ids) - spelled], len(is_text) - 1)])
+
+    def _windows(self, text: str) -> list[Any]:
+        """The text in parts that fit the student, each with the student's special tokens."""
+        encoding = self._student.encode(text, add_special_tokens=False)
+        if self.context:
+            encoding.truncate(self.context - self._student.num_special_tokens_to_add(False))
+        whole = self._student.post_process(encoding)
+        return [whole, *whole.overflowing]
+
+
+def student_features(
+    student: PreTrainedModel,
+    layers: Sequence[Layer],
+    ids: Sequence[Tensor],
+    masked: Sequence[int],
+    bridge: Bridge | None,
+    reading: Reading,
+    device: torch.device,
+) -> list[Tensor]:
+    """For each text, the student's layers at each of the teacher's tokens: [L, F]."""
+    inputs, hidden, bridged = list(ids), list(masked), []
+    if bridge:
+        lengths = [
+            min(reading.text_length(row, count), len(row) - count) for row, count in zip(ids, masked, strict=True)
+        ]
+        bridged = list(map(bridge, ids, lengths))
+        inputs = [window for windows, _ in bridged for window in windows]
+        hidden = [0] * len(inputs)
+    padded, mask = (x.to(device, non_blocking=True) for x in pad(inputs, hidden))
+    states, _ = side_by_side(student, layers, input_ids=padded, attention_mask=mask)
+    rows = (row[: len(own)] for row, own in zip(states.unbind(), inputs, strict=True))
+    if not bridge:
+        return list(rows)
+    joined = [torch.cat([next(rows) for _ in windows]) for windows, _ in bridged]
+    return [own.index_select(0, index.to(own.device)) for own, (_, index) in zip(joined, bridged, strict=True)]
+
+
 class StillhouseConfig(PreTrainedConfig):
     """Pipelines read sizes and switches from their encoder's config, so this one answers for the teacher's too."""
 
@@ -239,6 +322,7 @@ class StillhouseConfig(PreTrainedConfig):
         self.adapters = settings.pop("adapters", {})  # the fields of `AdapterShape`, for `adapter` and `pooler`
         self.student = settings.pop("student", {})  # its module and class in transformers, and its config
         self.pipeline = settings.pop("pipeline", None)  # the pipeline that it was trained for
+        self.bridge = settings.pop("bridge", None)  # for a student with another tokenizer: its `context`
         self.strict = settings.pop("strict", True)  # whether to refuse what it did not learn
         super().__init__(**settings)
 
@@ -386,6 +470,7 @@ class StillhouseEncoder(PreTrainedModel, TextEncoder):
     config_class = StillhouseConfig
     base_model_prefix = "stand_in"
     _keep_in_fp32_modules_strict = ("adapter", "pooler")  # 16 bits are too few for their statistics
+    bridge: Bridge | None = None
     # `stillhouse.load_encoder` sets these. `prompts` gives each text's ids, masked count, and the positions to return.
     tokenizer: Any = None
     prompts: Callable[[list[str]], list[tuple[Tensor, int, Tensor | slice]]] | None = None
@@ -425,14 +510,12 @@ class StillhouseEncoder(PreTrainedModel, TextEncoder):
                 f"this encoder was trained for at most {reading.max_len} tokens (max_len), and got {max(lengths)}; "
                 "lower the pipeline's max_sequence_length, or train it for more"
             )
-        padded, mask = (x.to(device) for x in pad(ids, masked))
         layers = (self.adapter or self.pooler).shape.layers  # type: ignore[union-attr]
-        features, _ = side_by_side(self.student, layers, input_ids=padded, attention_mask=mask)
+        features = student_features(self.student, layers, ids, masked, self.bridge, reading, device)
         ends = [reading.text_length(*text) for text in zip(ids, masked, strict=True)]
-        states, pooled = features.new_zeros(sum(lengths), 0), None
+        states, pooled = features[0].new_zeros(sum(lengths), 0), None
         if self.adapter:
-            tokens = torch.cat([row[:length] for row, length in zip(features, lengths, strict=True)])
-            states = self.adapter(tokens, Rows.of([torch.arange(length) for length in lengths], ends))
+            states = self.adapter(torch.cat(features), Rows.of(ids, [torch.arange(length) for length in lengths], ends))
         if self.pooler:
             last_tokens = torch.stack([row[end - 1] for row, end in zip(features, ends, strict=True)])
             pooled = self.pooler(last_tokens, Rows.one_each(len(ids))).to(self.dtype)
@@ -474,6 +557,24 @@ class StillhouseEncoder(PreTrainedModel, TextEncoder):
                 outputs += [own[some] for own, some in zip(states.split(list(map(len, ids))), positions, strict=True)]
         return outputs
 
+    @classmethod
+    def from_pretrained(cls, name: str | Path, *arguments: Any, **options: Any) -> Any:
+        loaded = super().from_pretrained(name, *arguments, **options)
+        encoder = loaded[0] if options.get("output_loading_info") else loaded
+        encoder.load_bridge(name, **{key: options[key] for key in HUB_OPTIONS if key in options})
+        return loaded
+
+    def load_bridge(self, name: str | Path, **hub_options: Any) -> None:
+        if self.config.bridge:
+            teacher, student = (
+                Path(cached_file(name, file, **hub_options)).read_text("utf-8") for file in BRIDGE_FILES
+            )
+            self.bridge = Bridge(teacher, student, self.config.bridge["context"])
+
+    def save_bridge(self, folder: str | Path) -> None:
+        for file, text in zip(BRIDGE_FILES, self.bridge.texts, strict=True) if self.bridge else ():
+            Path(folder, file).write_text(text, "utf-8")
+
     def save_pretrained(self, save_directory: str | Path, **options: Any) -> None:
         """Also saves this file, and the tokenizer if there is one."""
         names = {"AutoConfig": StillhouseConfig.__name__, "AutoModel": StillhouseEncoder.__name__}
@@ -481,6 +582,7 @@ class StillhouseEncoder(PreTrainedModel, TextEncoder):
         super().save_pretrained(save_directory, **options | {"save_original_format": False})
         if Path(save_directory).resolve() != Path(__file__).parent.resolve():
             shutil.copyfile(__file__, Path(save_directory, f"{MODULE}.py"))
+        self.save_bridge(save_directory)
         if self.tokenizer is not None:
             self.tokenizer.save_pretrained(save_directory)
 

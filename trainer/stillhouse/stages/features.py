@@ -2,30 +2,73 @@
 
 from __future__ import annotations
 
+from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
 
 from stillhouse import console, storage
-from stillhouse.corpus.examples import Corpus
+from stillhouse.corpus.examples import Corpus, Example
 from stillhouse.engine.meters import release_memory
 from stillhouse.engine.ranks import Ranks
 from stillhouse.models import locate
+from stillhouse.models.modeling_stillhouse import Bridge, Reading, student_features
 from stillhouse.recipe import schema
 from stillhouse.targets.cache import TargetCache
 from stillhouse.targets.job import CacheJob
 from stillhouse.targets.meta import is_finished
 from stillhouse.targets.reuse import Needed, find_donors, useful_shards
+from stillhouse.targets.shard import Targets
 from stillhouse.targets.teacher import Teacher
 from stillhouse.targets.writer import write_cache
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedConfig
+    from transformers import PreTrainedConfig, PreTrainedModel
 
 DISK_SHARE = 0.5  # of what is free; the checkpoints need room too
 
 
+class Bridged(NamedTuple):
+    bridge: Bridge
+    reading: Reading
+
+
+class Student(Teacher):
+    """A frozen student is run as a teacher is. With another tokenizer, it reads the ids through a bridge."""
+
+    def __init__(
+        self,
+        folder: Path,
+        spec: schema.Teacher,
+        precision: str,
+        device: torch.device,
+        weights: str | None,
+        bridged: Bridged | None,
+    ) -> None:
+        super().__init__(folder, spec, precision, device, weights=weights)
+        self.bridged = bridged
+
+    def can_pack(self, row_tokens: int) -> bool:
+        return not self.bridged and super().can_pack(row_tokens)
+
+    @torch.no_grad()
+    def _forward(self, model: PreTrainedModel, batch: list[Example], packed: bool) -> list[Targets]:
+        if not self.bridged:
+            return super()._forward(model, batch, packed)
+        ids, masked = [example.ids for example in batch], [example.masked for example in batch]
+        states = student_features(model, self.layers, ids, masked, *self.bridged, self.device)
+        return [{"y": y.cpu()[example.positions]} for y, example in zip(states, batch, strict=True)]
+
+
 def cache_features(
-    recipe: schema.Recipe, corpus: Corpus, layers: list[int], config: PreTrainedConfig, ranks: Ranks, insist: bool
+    recipe: schema.Recipe,
+    corpus: Corpus,
+    layers: list[int],
+    config: PreTrainedConfig,
+    ranks: Ranks,
+    insist: bool,
+    bridged: Bridged | None = None,
 ) -> TargetCache | None:
     """A cache like the teacher's, of the student's `layers` at each example's `positions`, in the corpus's order.
 
@@ -33,20 +76,24 @@ def cache_features(
     """
     model, precision = locate.fetch_model(recipe.model), recipe.train.precision
     weights = locate.weights_fingerprint(model)
-    identity = {
+    identity: dict[str, object] = {
         "task": "features",
         "cache": corpus.fingerprint,
         "weights": weights,
         "teacher.layers": layers,
         "teacher.precision": precision,
     }
+    if bridged:
+        identity["outputs"] = storage.fingerprint(
+            [bridged.bridge.texts, bridged.bridge.context, asdict(bridged.reading)]
+        )
     folder = Path(recipe.cache_dir) / f"features-{storage.fingerprint(identity)}"
     spec = schema.Teacher(name=recipe.model.name, layers=layers, trust_remote_code=recipe.model.trust_remote_code)
     is_there = is_finished(folder)
     job = CacheJob(
         corpus,
         {"fingerprint": storage.fingerprint(identity), "identity": identity},
-        lambda: Teacher(model, spec, precision, ranks.device, weights=weights),
+        lambda: Student(model, spec, precision, ranks.device, weights, bridged),
         [] if is_there else find_donors(sorted(folder.parent.glob("features-*")), identity),
         config.get_text_config().hidden_size * len(layers),
         "bf16",

@@ -63,12 +63,15 @@ class Prepared:
             known["pipeline"] = asdict(self.pipeline)
         return known
 
+    def without_targets(self) -> Corpus:
+        """It is much quicker to read through."""
+        return self.cache.corpus(with_targets=False) if self.cache else self.corpus
+
     def first_use(self, marked: Tensor) -> tuple[str, int] | None:
         """The source and the id of the first token for which `marked[id]` holds."""
         if self.cache and not self.cache.may_use(marked):
             return None
-        corpus = self.cache.corpus(with_targets=False) if self.cache else self.corpus
-        for example in iterate(*corpus.splits.values()):
+        for example in iterate(*self.without_targets().splits.values()):
             if len(found := example.ids[marked[example.ids]]):
                 return example.source, int(found[0])
         return None

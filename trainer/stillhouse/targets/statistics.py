@@ -44,7 +44,7 @@ def _of_a_pipeline(chunks: Iterable[list[Example]], reading: Reading) -> dict[st
         if reading.layers:
             y = torch.cat([example.y for example in chunk if example.y is not None])
             weights = torch.cat([e.weights[e.positions] for e in chunk if e.weights is not None])
-            layout = Rows.of([e.positions for e in chunk], [reading.text_length(e.ids, e.masked) for e in chunk])
+            layout = rows_of(chunk, [example.positions for example in chunk], reading)
             is_first, is_text = layout.positions == 0, layout.is_text
             groups = {"all": is_text | ~is_text, "rest": ~is_first, "prompt": is_text & ~is_first, "padding": ~is_text}
             for name, members in groups.items():
@@ -54,6 +54,11 @@ def _of_a_pipeline(chunks: Iterable[list[Example]], reading: Reading) -> dict[st
     usual = found.get("rest") or found.get("all") or found["pooled"]
     kept = {name: {key: group[key] for key in ("mean", "std", "norm_floor")} for name, group in found.items()}
     return usual | {"groups": kept}
+
+
+def rows_of(examples: list[Example], positions: list[Tensor], reading: Reading) -> Rows:
+    lengths = [reading.text_length(example.ids, example.masked) for example in examples]
+    return Rows.of([example.ids for example in examples], positions, lengths)
 
 
 def summarise(y: Tensor, left_out: Tensor, weights: Tensor | None = None) -> dict[str, Tensor]:

@@ -67,6 +67,7 @@ class Task(ABC):
 
     corpus: Corpus
     validation_set: Examples  # a run may replace it with a sample of itself
+    trained_on: Examples | None = None  # the training examples without their targets, if they are at hand
     module: nn.Module
     padded = False  # whether a micro-batch costs its longest example times their number
 
@@ -176,4 +177,5 @@ def open_task(kind: type[Task], prepared: Prepared, device: torch.device, inputs
     task = kind(prepared.recipe, inputs or kind.gather_inputs(prepared), device)
     task.corpus = task.read(prepared)
     task.validation_set = task.corpus.splits["val"]
+    task.trained_on = prepared.without_targets().splits.get("train")
     return task

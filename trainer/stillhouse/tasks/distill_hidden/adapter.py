@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from stillhouse.models import tower
 from stillhouse.models.modeling_stillhouse import BLOCK_WIDTH, AdapterShape
@@ -16,14 +16,20 @@ DEFAULT_LAYERS = 6
 
 
 def adapter_shapes(
-    settings: AdapterOptions, student: PreTrainedConfig, width: int, pooled_width: int, causal: bool, max_len: int
+    settings: AdapterOptions, student: PreTrainedConfig, targets: dict[str, Any], vocabulary: int, max_len: int
 ) -> dict[str, AdapterShape]:
     """`adapter` maps each token, and `pooler` maps a text's last token to the pooled output. Either may be absent."""
     layers, student_width = student_layers(settings, student), student.get_text_config().hidden_size
+    width, causal = targets["width"], targets["teacher"]["causal"]
+    pooled_width = targets.get("pipeline", {}).get("pooled_width", 0)
     shape = AdapterShape(
         layers, student_width, width, settings.width, settings.dropout, settings.attention_blocks, causal, max_len
     )
-    shapes = {"adapter": shape, "pooler": replace(shape, teacher_width=pooled_width, attention_blocks=0)}
+    token_width = int(settings.token_embeddings)
+    shapes = {
+        "adapter": replace(shape, token_width=token_width, vocabulary=vocabulary if token_width else 0),
+        "pooler": replace(shape, teacher_width=pooled_width, attention_blocks=0),
+    }
     return {name: shape for name, shape in shapes.items() if shape.teacher_width}
 
 

@@ -12,9 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stillhouse import console
-from stillhouse.corpus.examples import Examples, read_all
+from stillhouse.corpus.examples import Examples, iterate, read_all
 from stillhouse.tasks.base import Measure
+from stillhouse.tasks.distill_hidden.coverage import RARE, by_kind
+from stillhouse.tasks.distill_hidden.layout import Layout
 
+FREQUENCIES = ("never seen", "rarely seen", "often seen")
 SUMS = (
     "loss",
     "tokens",
@@ -35,6 +38,7 @@ SUMS = (
     "prompt_spread",
     "padding_error",
     "padding_spread",
+    *(f"{group}_{name}" for group in FREQUENCIES for name in ("tokens", "error", "spread")),
     "pooled_texts",
     "pooled_error",
     "pooled_spread",
@@ -73,15 +77,16 @@ class Spread:
 class Targets:
     rest: Spread  # of all tokens but the first
     groups: dict[str, Spread]  # of a pipeline's targets: `all`, `prompt`, `padding` and `pooled`, where it has them
+    times_seen: Tensor | None = None  # of each id in training; set only for `eval`
 
     @classmethod
     def of(cls, meta: dict[str, Any], device: torch.device) -> "Targets":
         groups = {name: Spread.of(group, device) for name, group in meta.get("groups", {}).items()}
         return cls(Spread.of(meta, device), groups)
 
-    def compare(self, predicted: Tensor, y: Tensor, is_first: Tensor, is_text: Tensor) -> Tensor:
+    def compare(self, predicted: Tensor, y: Tensor, layout: Layout) -> Tensor:
         """Each token's contribution to every column of SUMS except `loss`: [N, len(SUMS) - 1]."""
-        is_first, is_text, mean = is_first.to(y.device), is_text.to(y.device), self.rest.mean
+        is_first, is_text, mean = layout.is_first.to(y.device), layout.is_text.to(y.device), self.rest.mean
         error, spread = (predicted - y).norm(dim=1), (y - mean).norm(dim=1)
         norm = y.norm(dim=1).clamp(min=1e-12)
         cosine, one = F.cosine_similarity(predicted, y), torch.ones_like(norm)
@@ -103,6 +108,12 @@ class Targets:
             if name in self.groups:
                 columns[f"{name}_error"] = error**2 * members
                 columns[f"{name}_spread"] = (y - self.groups[name].mean).square().sum(1) * members
+        if self.times_seen is not None:
+            seen = F.pad(self.times_seen, (0, 1))[layout.ids.clamp(max=len(self.times_seen))].to(y.device)
+            about_the_mean = columns.get("prompt_spread", spread**2)
+            for name, members in zip(FREQUENCIES, (seen == 0, (seen > 0) & (seen < RARE), seen >= RARE), strict=True):
+                values = {"tokens": one, "error": error**2, "spread": about_the_mean}
+                columns |= {f"{name}_{key}": x * (members & is_text & ~is_first) for key, x in values.items()}
         return _as_sums(columns)
 
     def compare_pooled(self, predicted: Tensor, y: Tensor) -> Tensor:
@@ -174,7 +185,15 @@ def _details(examples: Examples, rows: Tensor) -> dict[str, object]:
     worst = (
         (sums["loss"] / (sums["tokens"] + sums["texts"]).clamp(min=1)).argsort(descending=True)[:WORST_PROMPTS].tolist()
     )
+    kinds = by_kind([example.text for example in iterate(examples)])
+    total = {name: float(values.sum()) for name, values in sums.items()}
     return {
+        "by_kind": {kind: {"prompts": int(own.sum())} | summarise(rows[own]) for kind, own in kinds.items()},
+        "by_frequency": {
+            name: {"tokens": int(total[f"{name}_tokens"]), "r2": 1 - total[f"{name}_error"] / total[f"{name}_spread"]}
+            for name in FREQUENCIES
+            if total[f"{name}_spread"]
+        },
         "by_length": by_length if sums["prompt_tokens"].any() else {},
         "worst": [{"source": examples[i].source, "text": examples[i].text} | summarise(rows[i, None]) for i in worst],
     }
@@ -194,6 +213,10 @@ def report(val: dict[str, Any], start: dict[str, Any]) -> None:
 
     by_length = {f"{span} tokens ({row['prompts']} prompts)": row for span, row in val.get("by_length", {}).items()}
     table("by length", by_length)
+
+    table("by kind", {f"{kind} ({row['prompts']} prompts)": row for kind, row in val.get("by_kind", {}).items()})
+    frequencies = val.get("by_frequency", {})
+    table("tokens in training", {f"{name} ({row['tokens']:,} tokens)": row for name, row in frequencies.items()})
 
     worst = {f"{row['source'].rpartition('/')[2]} {row['text'][:50]!r}": row for row in val.get("worst", [])}
     table("worst prompts", worst)

@@ -14,7 +14,14 @@ from torch import Tensor
 from stillhouse import storage
 from stillhouse.errors import UserError
 from stillhouse.models import loading
-from stillhouse.models.modeling_stillhouse import Adapter, AdapterShape, Reading, StillhouseConfig, StillhouseEncoder
+from stillhouse.models.modeling_stillhouse import (
+    Adapter,
+    AdapterShape,
+    Bridge,
+    Reading,
+    StillhouseConfig,
+    StillhouseEncoder,
+)
 from stillhouse.models.tokenizer import PromptFormat, enough_of, load_tokenizer
 from stillhouse.recipe.schema import Pretrained, Teacher
 from stillhouse.targets.pipeline.observer import Observer
@@ -41,14 +48,17 @@ def save_encoder(
     adapters: dict[str, Adapter],
     tokenizer: PreTrainedTokenizerFast,
     targets: dict[str, Any],
+    bridge: Bridge | None,
 ) -> None:
     config = _config(student, {name: adapter.shape for name, adapter in adapters.items()}, targets)
+    config.bridge = bridge and {"context": bridge.context}
+    encoder = StillhouseEncoder(config, student, **adapters)
+    encoder.tokenizer, encoder.bridge = tokenizer, bridge
     if type(student).__module__.startswith("transformers."):
-        encoder = StillhouseEncoder(config, student, **adapters)
-        encoder.tokenizer = tokenizer
         encoder.save_pretrained(folder)
         return
     # A student with code of its own keeps that in its folder, as in format version 1.
+    encoder.save_bridge(folder)
     config.save_pretrained(folder)
     student.save_pretrained(folder / "student")
     tokenizer.save_pretrained(folder / "tokenizer")
@@ -130,7 +140,9 @@ def _from_parts(folder: Path, has_config: bool, dtype: torch.dtype, trust_remote
     adapters = {name: Adapter(AdapterShape(**shape)) for name, shape in config.adapters.items()}
     for name, adapter in adapters.items():
         adapter.load_state_dict(load_file(folder / f"{name}.safetensors"))
-    return StillhouseEncoder(config, student, **adapters)
+    encoder = StillhouseEncoder(config, student, **adapters)
+    encoder.load_bridge(folder)
+    return encoder
 
 
 @dataclass

@@ -8,6 +8,7 @@ from torch import Tensor
 from stillhouse.corpus.examples import Example
 from stillhouse.models.kernels.packing import first_positions
 from stillhouse.models.modeling_stillhouse import Reading, Rows
+from stillhouse.targets.statistics import rows_of
 
 
 def needed_positions(example: Example, reading: Reading, with_context: bool) -> Tensor:
@@ -35,7 +36,7 @@ class Layout:
     @classmethod
     def of(cls, examples: list[Example], reading: Reading, with_context: bool) -> "Layout":
         positions = [needed_positions(example, reading, with_context) for example in examples]
-        rows = Rows.of(positions, [reading.text_length(example.ids, example.masked) for example in examples])
+        rows = rows_of(examples, positions, reading)
         by_text = [
             torch.ones(len(own)) if example.weights is None else example.weights[own]
             for example, own in zip(examples, positions, strict=True)
@@ -53,6 +54,11 @@ class Layout:
     @property
     def is_text(self) -> Tensor:
         return self.rows.is_text[self.scored]
+
+    @property
+    def ids(self) -> Tensor:
+        assert self.rows.ids is not None
+        return self.rows.ids[self.scored]
 
     @property
     def text_weights(self) -> Tensor:

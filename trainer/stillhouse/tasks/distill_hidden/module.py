@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from stillhouse.corpus.batching import group_by_length
 from stillhouse.corpus.examples import Example, in_one_row
 from stillhouse.models.kernels.packing import first_positions
-from stillhouse.models.modeling_stillhouse import Adapter, Reading, Rows
-from stillhouse.models.tower import layer_states
+from stillhouse.models.modeling_stillhouse import Adapter, Bridge, Reading, Rows, student_features
 from stillhouse.tasks.base import Output
 from stillhouse.tasks.distill_hidden.agreement import Spread, Targets
 from stillhouse.tasks.distill_hidden.layout import Layout
@@ -37,10 +36,11 @@ class EncoderLoss(nn.Module):
         settings: AdapterOptions,
         reading: Reading,
         targets: Targets,
+        bridge: Bridge | None,
     ) -> None:
         super().__init__()
         self.adapter, self.pooler = adapters.get("adapter"), adapters.get("pooler")
-        self.settings, self.reading, self.targets = settings, reading, targets
+        self.settings, self.reading, self.targets, self.bridge = settings, reading, targets, bridge
         # A frozen student is kept in a list, so that it is not registered as a submodule.
         # Otherwise DeepSpeed would recast it, DDP would copy it, and train() would turn its dropout on.
         self.student: PreTrainedModel | None = student if trained else None
@@ -88,7 +88,9 @@ class EncoderLoss(nn.Module):
         for group in group_by_length(lengths, sum(lengths)):
             ids = [examples[i].ids for i in group]
             masked = [examples[i].masked for i in group]
-            group_states = layer_states(self.tower, ids, masked, self.settings.layers, device)
+            group_states = student_features(
+                self.tower, self.settings.layers, ids, masked, self.bridge, self.reading, device
+            )
             states.update(zip(group, group_states, strict=True))
         features, rows = torch.cat([states[i] for i in range(len(examples))]), layout.rows
         if len(features) == len(rows.positions):
@@ -120,7 +122,7 @@ class EncoderLoss(nn.Module):
         losses = self._losses(predicted, y, self.targets.rest, layout.weights)
         metrics = losses.detach()[:, None]
         if not torch.is_grad_enabled():
-            metrics = torch.cat([metrics, self.targets.compare(predicted, y, layout.is_first, layout.is_text)], 1)
+            metrics = torch.cat([metrics, self.targets.compare(predicted, y, layout)], 1)
         return Output(losses.sum(), metrics, layout.counts)
 
     def _of_pooled(self, pooler: Adapter, examples: list[Example], features: Tensor, layout: Layout) -> Output:

@@ -1,6 +1,6 @@
 """The keys, defaults and needs of `distill_hidden`."""
 
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import model_validator
 
@@ -16,10 +16,13 @@ class AdapterOptions(Section):
     width: Count = key(2048, "Width of the residual MLP.")
     dropout: Share = key(0.1, "Dropout on the MLP's input.")
     attention_blocks: Amount = key(0, "Attention blocks, bidirectional if the teacher is.")
+    token_embeddings: Amount = key(
+        0, "Width of the teacher's embedding of each token, as a feature. With another tokenizer, the default is 256."
+    )
     mse_weight: Weight = key(1.0, "Weight of the squared error, in units of the targets' variance.")
     cosine_weight: Weight = key(0.1, "Weight of one minus the cosine.")
     ridge_tokens: Count = key(65536, "Most tokens that the ridge start is fitted on.")
-    train_student: bool = key(False, "Train all of the student too. `model.lora` trains it through a LoRA.")
+    train_student: bool = key(False, "Train all of the student too, as is the default with `model.config`.")
     student_lr_scale: Positive = key(0.2, "The student's learning rate, as a share of `optim.lr`.")
     cache_features: Auto | bool = key(
         "auto", "Cache the frozen student's features. `auto`: when the disk has room.", Affects.ROUNDING
@@ -31,6 +34,10 @@ class DistillHiddenRecipe(Recipe):
 
     distils = True
     DEFAULTS = {"data.max_len": 256, "train.steps": 600, "train.batch_tokens": 1024}
+
+    def defaults(self) -> dict[str, Any]:
+        """A student that starts from random weights is of no use frozen."""
+        return super().defaults() | ({"adapter.train_student": True} if self.model.config else {})
 
     @property
     def reading(self) -> str:

@@ -59,7 +59,8 @@ class Sums:
 
 def fitted_tensors(adapter: Adapter) -> dict[str, Tensor]:
     """The tensors that `Ridge` sets, by their names in the adapter's state dict."""
-    return dict(adapter.named_buffers()) | adapter.linear.state_dict(prefix="linear.")
+    statistics = {name: buffer for name, buffer in adapter.named_buffers() if name != "token_table"}
+    return statistics | adapter.linear.state_dict(prefix="linear.")
 
 
 class Batch(NamedTuple):
@@ -68,6 +69,7 @@ class Batch(NamedTuple):
     weights: Tensor  # [N]
     is_first: Tensor  # [N]
     counts: list[int]  # how many of the rows each text has
+    ids: Tensor | None = None  # [N]
 
 
 class Ridge:
@@ -81,7 +83,7 @@ class Ridge:
 
     @torch.no_grad()
     def add(self, batch: Batch) -> None:
-        x, y = self.adapter.normalise(batch.features).cpu(), batch.y.float().cpu()
+        x, y = self.adapter.normalise(batch.features, batch.ids).cpu(), batch.y.float().cpu()
         is_held = (torch.arange(len(batch.counts)) % HOLD_OUT_EVERY == 1).repeat_interleave(torch.tensor(batch.counts))
         sound = x.isfinite().all(1) & y.isfinite().all(1)
         for row, rows in enumerate((sound & ~batch.is_first, sound & batch.is_first)):
@@ -119,7 +121,8 @@ def fit_start(module: EncoderLoss, batches: Iterable[list[Example]], most_target
         features, texts = module.features(examples, layout), len(examples)
         if "adapter" in ridges:
             y = in_one_row((example.y for example in examples), cpu)
-            ridges["adapter"].add(Batch(layout.of_targets(features), y, layout.weights, layout.is_first, layout.counts))
+            scored = layout.of_targets(features)
+            ridges["adapter"].add(Batch(scored, y, layout.weights, layout.is_first, layout.counts, layout.ids))
         if "pooler" in ridges:
             y = in_one_row((example.pooled for example in examples), cpu).view(texts, -1)
             none_is_first = torch.zeros(texts, dtype=torch.bool)

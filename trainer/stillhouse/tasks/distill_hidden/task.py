@@ -23,19 +23,21 @@ from stillhouse.models.kernels import attention
 from stillhouse.models.kernels.norm import use_lean_norms
 from stillhouse.models.modeling_stillhouse import Adapter, AdapterShape
 from stillhouse.models.tokenizer import load_tokenizer
-from stillhouse.stages.features import cache_features
+from stillhouse.stages.embeddings import token_table
+from stillhouse.stages.features import Bridged, cache_features
 from stillhouse.stages.prepared import Prepared
 from stillhouse.stages.tokens import check_ids
 from stillhouse.targets.cache import TargetCache
 from stillhouse.tasks import student
 from stillhouse.tasks.base import Measure, Metrics, StageCost, Task
-from stillhouse.tasks.distill_hidden import agreement
+from stillhouse.tasks.distill_hidden import agreement, coverage
 from stillhouse.tasks.distill_hidden.adapter import adapter_shapes, student_layers, values_per_token
 from stillhouse.tasks.distill_hidden.encoder import reading_of, save_encoder
 from stillhouse.tasks.distill_hidden.layout import needed_positions
 from stillhouse.tasks.distill_hidden.module import EncoderLoss
 from stillhouse.tasks.distill_hidden.recipe import DistillHiddenRecipe
 from stillhouse.tasks.distill_hidden.ridge import VERSION, fit_start, fitted_tensors
+from stillhouse.tasks.distill_hidden.tokenizers import bridge_for, refuse_foreign_ids
 from stillhouse.tasks.distill_hidden.usage import usage
 from stillhouse.tasks.inputs import Inputs
 
@@ -53,6 +55,7 @@ UNKNOWN_TARGETS = {
     "norm_floor": 1.0,
 }
 RIDGE_BATCH_TOKENS = 2048
+BRIDGED_TOKEN_WIDTH = 256
 RIDGE_FILES = {"adapter": "start.safetensors", "pooler": "pooler.safetensors"}
 MOST_TOKENS_PER_TARGET = 16
 # The linear maps start at their optimum, and the MLP's learning rate would shake them out of it.
@@ -83,6 +86,7 @@ class DistillHidden(Task):
         tokenizer = prepared.tokenizer or _guess_tokenizer(prepared)
         if cache:
             targets |= {key: cache.meta[key] for key in KEPT_META + (KEPT_OF_A_PIPELINE if prepared.pipeline else ())}
+        targets["vocabulary"] = prepared.vocabulary
         return Inputs(tokenizer, None, len(tokenizer), targets)
 
     def __init__(self, recipe: DistillHiddenRecipe, inputs: Inputs, device: torch.device) -> None:
@@ -95,6 +99,9 @@ class DistillHidden(Task):
         layers = student_layers(recipe.adapter, self.config)
         tower.check_layers(layers, self.config, "adapter.layers")
         self.recipe = recipe.updated({"adapter.layers": layers})
+        self._bridge = bridge_for(recipe, inputs.tokenizer, self.config)
+        if self._bridge and not recipe.given("adapter.token_embeddings"):
+            self.recipe = self.recipe.updated({"adapter.token_embeddings": BRIDGED_TOKEN_WIDTH})
         self.lr_scales = {f"{name}.linear": LINEAR_LR_SCALE for name in ("adapter", "pooler")}
         self.lr_scales["student."] = recipe.adapter.student_lr_scale
         self._targets: dict[str, Any] = UNKNOWN_TARGETS | inputs.targets
@@ -105,11 +112,10 @@ class DistillHidden(Task):
             self.recipe = self.recipe.updated({"train.batch_tokens": recipe.train.batch_tokens * self._sparseness})
 
     def read(self, prepared: Prepared) -> Corpus:
-        ours = student.own_tokenizer(self.recipe)
-        if ours and (difference := student.vocabulary_difference(self.tokenizer, ours)):
-            raise student.refuse_vocabulary(self.recipe, difference)
-        check_ids(prepared.corpus, self.config, "the student")
-        student.check_context(prepared.corpus, self.config)
+        refuse_foreign_ids(self.recipe)
+        if not self._bridge:
+            check_ids(prepared.corpus, self.config, "the student")
+            student.check_context(prepared.corpus, self.config)
         self._cache = prepared.cache
         return prepared.cache.corpus(self._with_features) if prepared.cache else prepared.corpus
 
@@ -133,9 +139,8 @@ class DistillHidden(Task):
         return [self.recipe.task, teacher, outputs, adapter.mse_weight, adapter.cosine_weight]
 
     def _shapes(self) -> dict[str, AdapterShape]:
-        recipe, targets = self.recipe, self._targets
-        widths = targets["width"], targets.get("pipeline", {}).get("pooled_width", 0)
-        return adapter_shapes(recipe.adapter, self.config, *widths, targets["teacher"]["causal"], recipe.data.max_len)
+        vocabulary = self._targets.get("vocabulary", self.inputs.vocabulary)
+        return adapter_shapes(self.recipe.adapter, self.config, self._targets, vocabulary, self.recipe.data.max_len)
 
     def footprint(self, dtype: torch.dtype, autocast: bool) -> Footprint:
         model = footprint.measure(self.config, self.recipe.model, dtype, False, self.recipe.trains_student, autocast)
@@ -144,6 +149,7 @@ class DistillHidden(Task):
             sizes = [parameter.numel() for shape in shapes.values() for parameter in Adapter(shape).parameters()]
         if self._wants_features:  # then the student is not on the device while the adapter trains
             model.frozen_bytes = 0
+        model.frozen_bytes += sum(4 * shape.vocabulary * shape.token_width for shape in shapes.values())
         model.trained += sum(sizes)
         model.largest = max(model.largest, *sizes)
         if autocast and dtype != torch.float32:
@@ -171,7 +177,9 @@ class DistillHidden(Task):
         self._peft = trainable.add_lora(model, recipe.model.lora) if recipe.model.lora else None
         trainable.freeze_unread(model)
         reading, targets = reading_of(self._targets), agreement.Targets.of(self._targets, self.device)
-        self.module = EncoderLoss(adapters, model, recipe.trains_student, recipe.adapter, reading, targets)
+        self.module = EncoderLoss(
+            adapters, model, recipe.trains_student, recipe.adapter, reading, targets, self._bridge
+        )
 
     def _load_student(self) -> PreTrainedModel:
         spec = self.recipe.model
@@ -195,7 +203,8 @@ class DistillHidden(Task):
         recipe, wanted = self.recipe, self.recipe.adapter.cache_features
         if prepared.cache and self._wants_features:
             corpus, layers = self._for_features(prepared.cache), recipe.adapter.layers
-            self._features = cache_features(recipe, corpus, layers, self.config, ranks, insist=wanted is True)
+            bridged = Bridged(self._bridge, self.module.reading) if self._bridge else None
+            self._features = cache_features(recipe, corpus, layers, self.config, ranks, wanted is True, bridged)
         if self._features:
             self.module.drop_student()
         return {"adapter.cache_features": bool(self._features)}
@@ -215,6 +224,10 @@ class DistillHidden(Task):
 
     def initialise(self, ranks: Ranks, dtype: torch.dtype) -> None:
         self.module.eval()
+        coverage.advise(self.trained_on, self.tokenizer)
+        if self.module.adapter and self._cache and (width := self.recipe.adapter.token_embeddings):
+            table = token_table(self.recipe, self._cache.meta["identity"].get("weights"), width)
+            self.module.adapter.token_table.copy_(table)
         # A card may have no room for a student's fp32 weights, if the back end will hold them in 16 bits.
         rounded = dtype if self.device.type == "cuda" and dtype != torch.float32 else None
         with ranks.together("fitting the ridge start"), self.module.visiting(self.device, rounded):
@@ -236,6 +249,7 @@ class DistillHidden(Task):
         """Runs that draw the same sample of the same features share one fit."""
         recipe = self.recipe
         sample = [recipe.seed, recipe.adapter.ridge_tokens, [share.tokens for share in self.mix()]]
+        sample += [recipe.adapter.token_embeddings] if recipe.adapter.token_embeddings else []
         folder = Path(recipe.cache_dir, f"ridge-{storage.fingerprint([VERSION, features.meta['fingerprint'], sample])}")
         with storage.build_once(folder) as missing:
             if missing:
@@ -248,6 +262,8 @@ class DistillHidden(Task):
             adapter.load_state_dict(load_file(folder / RIDGE_FILES[name]), strict=False)
 
     def validate(self, measure: Measure, ranks: Ranks, thorough: bool = False) -> Metrics:
+        if thorough and self.trained_on:
+            self.module.targets.times_seen = coverage.times_seen(self.trained_on)
         return agreement.validate(self.corpus.splits, measure, thorough)
 
     def report(self, val: Metrics, start: Metrics) -> None:
@@ -255,7 +271,7 @@ class DistillHidden(Task):
 
     def export(self, folder: Path) -> None:
         model = self._peft.merge_and_unload() if self._peft else self.module.tower
-        save_encoder(folder, model, self.module.adapters, self.tokenizer, self._targets)
+        save_encoder(folder, model, self.module.adapters, self.tokenizer, self._targets, self._bridge)
 
     def usage(self, folder: Path) -> str:
         return usage(folder, self._targets)

@@ -1,0 +1,60 @@
+"""The teacher's input embeddings, cut to their main directions, as a feature for the adapter."""
+
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from stillhouse import console, storage
+from stillhouse.errors import UserError
+from stillhouse.models import loading, locate
+from stillhouse.recipe.schema import Recipe
+from stillhouse.targets.pipeline.parts import teacher_model
+
+FILE = "table.safetensors"
+CHUNK = 8192
+
+
+def token_table(recipe: Recipe, weights: str | None, width: int) -> Tensor:
+    """[vocabulary, width]. `weights` is the teacher's fingerprint, as its cache has it."""
+    folder = Path(recipe.cache_dir) / f"embeddings-{storage.fingerprint([weights, width])}"
+    with storage.build_once(folder) as missing:
+        if missing:
+            table = _main_directions(_teachers_embeddings(recipe, weights), width)
+            with storage.atomic(folder, folder=True) as draft:
+                save_file({"table": table.half()}, draft / FILE)
+                storage.seal(draft)
+    return load_file(folder / FILE)["table"].float()
+
+
+def _teachers_embeddings(recipe: Recipe, weights: str | None) -> Tensor:
+    if not (weights and (recipe.teacher.name or recipe.teacher.pipeline)):
+        raise UserError(
+            "adapter.token_embeddings needs the teacher's weights, once; name the teacher, "
+            "or copy its embeddings-… folder into cache_dir, or set adapter.token_embeddings=0"
+        )
+    console.say("Reading the teacher's token embeddings")
+    spec = teacher_model(recipe.teacher).model_copy(update={"quantize": None})
+    folder = locate.fetch_model(spec)
+    locate.require_weights(folder, weights)
+    # In their own dtype the weights are mapped from their files, so only the embeddings are read.
+    return loading.load_tower(folder, spec, "auto").get_input_embeddings().weight.detach()
+
+
+def _main_directions(embeddings: Tensor, width: int) -> Tensor:
+    """The first principal components of the normalised rows. Zeros fill up a width beyond the teacher's."""
+
+    def normalised(rows: Tensor) -> Tensor:
+        return F.rms_norm(rows.float(), rows.shape[1:])
+
+    chunks = embeddings.split(CHUNK)
+    mean = torch.stack([normalised(rows).sum(0) for rows in chunks]).sum(0) / len(embeddings)
+    covariance = torch.zeros(len(mean), len(mean))
+    for rows in chunks:
+        centred = normalised(rows) - mean
+        covariance.addmm_(centred.T, centred)
+    directions = torch.linalg.eigh(covariance).eigenvectors.flip(1)[:, :width]
+    table = torch.cat([(normalised(rows) - mean) @ directions for rows in chunks])
+    return F.pad(table, (0, width - table.shape[1]))
