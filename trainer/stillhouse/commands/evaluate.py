@@ -1,5 +1,7 @@
 """`eval`: validating a checkpoint, on its run's validation set or on the user's own."""
 
+import shutil
+import tempfile
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -51,8 +53,17 @@ def evaluate(run: Path, name: str | None, overrides: Sequence[str]) -> None:
         if not is_own_set:
             result["sources"] = [source.path for source in recipe.data.validation or recipe.data.sources]
             path = storage.unused(path.with_stem(f"{path.stem}-{validation_fingerprint(task)[:8]}"))
+        _draw(task, path.with_suffix(".png"))
         ownership.rewrite_json(path, result)
         console.say(str(path))
+
+
+def _draw(task: Task, path: Path) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        if task.draw(picture := Path(folder, path.name)):
+            with ownership.rewriting(path, if_theirs="move") as draft:
+                shutil.copyfile(picture, draft)
+            console.say(f"The probes, with the teacher on the left and the student on the right: {path}")
 
 
 def _on_the_recipes_set(
@@ -105,7 +116,9 @@ def _on_the_users_set(
     if kind.fits_its_start:
         assert own
         task.module.load_state_dict(_fitted_start(kind, own, inputs, ranks))
-    return task, _score(task, checkpoint, ranks, thorough=False)
+    start = _score(task, checkpoint, ranks, thorough=False)
+    del task.module  # the trained one takes its place on the device
+    return task, start
 
 
 def _own_data(recipe: Recipe, inputs: Inputs | None, checkpoint: Checkpoint) -> Prepared | None:
@@ -148,9 +161,7 @@ def _score(task: Task, checkpoint: Checkpoint, ranks: Ranks, thorough: bool) -> 
     task.set_up()
     train = task.recipe.train
     budget = train.batch_tokens if train.micro_batch_tokens == "auto" else train.micro_batch_tokens
-    val = validate(task, ranks, _move_to_device(task, checkpoint), budget, thorough)
-    del task.module  # another may take its place on the device
-    return val
+    return validate(task, ranks, _move_to_device(task, checkpoint), budget, thorough)
 
 
 def _move_to_device(task: Task, checkpoint: Checkpoint) -> AbstractContextManager[object]:

@@ -17,7 +17,7 @@ def describe_swap(prepared: Prepared) -> None:
         report.describe(found)
     if not (recipe.model.name or recipe.model.config):
         return
-    frozen = recipe.updated({"model.lora": None, "adapter.train_student": False})
+    frozen = recipe.updated({"model.lora": None, "adapter.train_student": False, "downstream": None})
     inputs = Inputs(prepared.tokenizer, None, prepared.vocabulary, prepared.known_of_targets())
     model = lookup.task_class(recipe.task)(frozen, inputs, torch.device("cpu")).footprint(torch.bfloat16, False)
     before, after = 2 * found.encoders[found.component], 2 * model.frozen + 4 * model.trained  # adapters stay in fp32

@@ -32,6 +32,7 @@ class Footprint:
     per_token: float = 0  # bytes of activations kept for the backward pass
     per_token_checkpointed: float = 0  # the same with checkpointing: each layer's input, and what the final norm keeps
     layer_per_token: float = 0  # one layer's share of `per_token`
+    remedies: tuple[str, ...] = ()  # the task's own ways to need less
     head_rows: int = 0
     head_trained: bool = False
     logit_buffers: int = 1  # how many fp32 tensors the size of a chunk of logits the loss holds at once

@@ -144,7 +144,7 @@ def _unused_keys(recipe: Recipe) -> list[str]:
         used.add("special_rate")
     changed = recipe.model_dump(exclude_defaults=True)
     unused = [f"data.{key}" for key in changed.get("data", {}) if key not in used]
-    return unused + [f"{section}.{key}" for section in recipe.foreign_sections for key in changed.get(section, {})]
+    return unused + [f"{section}.{key}" for section in recipe.foreign_sections for key in changed.get(section) or {}]
 
 
 def tokenise(recipe: Recipe, own: Marked | None = None) -> Tokens:

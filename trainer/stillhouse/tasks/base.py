@@ -123,6 +123,9 @@ class Task(ABC):
     def initialise(self, ranks: Ranks, dtype: torch.dtype) -> None:  # noqa: B027 (optional)
         """Fits whatever a fresh run starts from. The back end will hold the trained weights in `dtype`."""
 
+    def before_step(self, step: int, steps: int) -> None:  # noqa: B027 (optional)
+        """`step` counts from 1 to `steps`."""
+
     def state_dict(self) -> dict[str, Any]:
         """Whatever else a resume must restore, as tensors and plain values. Rank 0's is saved."""
         return {}
@@ -139,6 +142,10 @@ class Task(ABC):
 
     def validation_weight(self) -> float:
         return math.fsum(map(self.validation_set.weight, range(len(self.validation_set))))
+
+    def draw(self, path: Path) -> bool:
+        """After `eval`, writes a PNG of the model at work, if the task has one. Returns whether it did."""
+        return False
 
     def report(self, val: Metrics, start: Metrics) -> None:
         """Prints a validation beside the one before the first step."""

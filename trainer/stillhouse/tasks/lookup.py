@@ -56,7 +56,7 @@ def task_class(name: str, directory: Path | None = None) -> "type[Task]":
 def _with_foreign_sections(own: type[Recipe]) -> type[Recipe]:
     """Every recipe accepts the built-in tasks' sections, so that one file can serve several tasks."""
     foreign: dict[str, Any] = {
-        name: (field.annotation, roles.key({}, ""))
+        name: (field.annotation, roles.key(field.default, ""))
         for schema in built_in().values()
         for name, field in schema.model_fields.items()
         if name not in own.model_fields

@@ -85,6 +85,7 @@ class Loop:
                 self.step += 1
                 epoch = int(self.sampler.epoch)
                 requests = {"stop": stop_requested, "save": self._time_to_save}
+                self.task.before_step(self.step, self.schedule.steps)
                 outcome = stepper.take(self.step, self.sampler.next_step(), self.schedule.lr(self.step), requests)
 
                 now = time.perf_counter()

@@ -132,7 +132,7 @@ class Estimate:
             raise UserError(self.verdict(self.peak(longest, checkpointing=True), capacity))
 
     def remedy(self) -> str:
-        recipe, ways = self.recipe, []
+        recipe, ways = self.recipe, list(self.model.remedies)
         if not self.launch.offload and not recipe.model.lora:
             switch = "" if recipe.optim.name == "adamw" else " optim.name=adamw"
             ways.append(

@@ -134,7 +134,7 @@ def takes(pipeline: Any, argument: str) -> bool:
 
 def what_the_denoiser_gets(returned: Any) -> list[Tensor]:
     """The states that `encode_prompt` returned, with zeros wherever the masks that it returned hide them."""
-    tensors = list(_tensors(returned))
+    tensors = list(tensors_in(returned))
     masks = [x for x in tensors if x.ndim == 2 and not x.requires_grad and x.any() and ((x == 0) | (x == 1)).all()]
     states = [x for x in tensors if x.is_floating_point() and x.ndim > 1 and not any(x is mask for mask in masks)]
     visible = []
@@ -148,12 +148,12 @@ def what_the_denoiser_gets(returned: Any) -> list[Tensor]:
     return visible
 
 
-def _tensors(value: Any) -> Iterator[Tensor]:
+def tensors_in(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, list | tuple | dict):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors(item)
+            yield from tensors_in(item)
 
 
 def cannot_follow(parts: Parts, reason: str) -> UserError:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +16,7 @@ from stillhouse.models.kernels.packing import first_positions
 from stillhouse.models.modeling_stillhouse import Adapter, Bridge, Reading, Rows, student_features
 from stillhouse.tasks.base import Output
 from stillhouse.tasks.distill_hidden.agreement import Spread, Targets
+from stillhouse.tasks.distill_hidden.downstream.consumer import Consumer, divergences, judge
 from stillhouse.tasks.distill_hidden.layout import Layout
 from stillhouse.tasks.distill_hidden.recipe import AdapterOptions
 
@@ -27,7 +28,32 @@ if TYPE_CHECKING:
 LARGE_NORM = 2
 
 
+class Prediction(NamedTuple):
+    layout: Layout
+    y: Tensor | None  # [M, D], at the positions that have a target
+    pooled: Tensor | None  # [B, P]
+
+    def by_example(self) -> list[dict[str, Tensor]]:
+        found: list[dict[str, Tensor]] = [{} for _ in self.layout.counts]
+        if self.y is not None:
+            found = [{"y": y} for y in self.y.split(self.layout.counts)]
+        if self.pooled is not None:
+            found = [own | {"pooled": x} for own, x in zip(found, self.pooled, strict=True)]
+        return found
+
+
+class Phase(NamedTuple):
+    """A step that also trains through the consumer."""
+
+    consumer: Consumer
+    weight: float
+    step: int
+
+
 class EncoderLoss(nn.Module):
+    phase: Phase | None = None
+    judge: Consumer | None = None  # while it is set, the metrics are its verdict
+
     def __init__(
         self,
         adapters: dict[str, Adapter],
@@ -98,26 +124,55 @@ class EncoderLoss(nn.Module):
         index = rows.positions + first_positions(lengths).repeat_interleave(torch.tensor(rows.counts))
         return features.index_select(0, index.to(device, non_blocking=True))
 
-    def forward(self, examples: list[Example], grad_scale: float = 1.0) -> Output:
+    def predict(self, examples: list[Example]) -> Prediction:
         layout = self.lay_out(examples)
         features = self.features(examples, layout)
-        tokens = self._of_tokens(self.adapter, examples, features, layout) if self.adapter else None
-        if not self.pooler:
+        y = layout.of_targets(self.adapter(features, layout.rows)) if self.adapter else None
+        pooled = self.pooler(layout.of_last_tokens(features), Rows.one_each(len(examples))) if self.pooler else None
+        return Prediction(layout, y, pooled)
+
+    def forward(self, examples: list[Example], grad_scale: float = 1.0) -> Output:
+        prediction = self.predict(examples)
+        if self.judge:
+            return self._judged(self.judge, examples, prediction)
+        output = self._against_the_targets(examples, prediction)
+        if not (self.phase and self.training):
+            return output
+        consumer, weight, step = self.phase
+        losses = divergences(consumer, examples, prediction.by_example(), step, grad_scale)
+        losses = weight * losses * prediction.layout.text_weights.to(losses.device)
+        firsts = first_positions(output.counts).to(losses.device)
+        return Output(
+            output.loss + losses.sum(), output.metrics.index_add(0, firsts, losses.detach()[:, None]), output.counts
+        )
+
+    def _judged(self, consumer: Consumer, examples: list[Example], prediction: Prediction) -> Output:
+        """One row for each example, as `verdict.summarise` takes them."""
+        groups = self.targets.groups
+        means = {"y": groups.get("all", self.targets.rest).mean, "pooled": groups.get("pooled", self.targets.rest).mean}
+        ours = prediction.by_example()
+        baseline = [{name: means[name].expand_as(x) for name, x in own.items()} for own in ours]
+        metrics = torch.cat([judge(consumer, examples, states) for states in (ours, baseline)], 1)
+        weights = prediction.layout.text_weights.to(metrics.device)[:, None]
+        return Output(metrics.new_zeros(()), torch.cat([weights, weights * metrics], 1), [1] * len(examples))
+
+    def _against_the_targets(self, examples: list[Example], prediction: Prediction) -> Output:
+        layout = prediction.layout
+        tokens = None if prediction.y is None else self._of_tokens(prediction.y, examples, layout)
+        if prediction.pooled is None:
             assert tokens
             return tokens
-        pooled = self._of_pooled(self.pooler, examples, features, layout)
+        pooled = self._of_pooled(prediction.pooled, examples, layout)
         if not tokens:
             return pooled
         # Each text's pooled row follows its tokens' rows.
         owners = torch.arange(len(examples))
         order = torch.cat([owners.repeat_interleave(torch.tensor(tokens.counts)), owners]).argsort(stable=True)
-        metrics = torch.cat([tokens.metrics, pooled.metrics]).index_select(
-            0, order.to(features.device, non_blocking=True)
-        )
+        metrics = torch.cat([tokens.metrics, pooled.metrics])
+        metrics = metrics.index_select(0, order.to(metrics.device, non_blocking=True))
         return Output(tokens.loss + pooled.loss, metrics, [count + 1 for count in tokens.counts])
 
-    def _of_tokens(self, adapter: Adapter, examples: list[Example], features: Tensor, layout: Layout) -> Output:
-        predicted = layout.of_targets(adapter(features, layout.rows))
+    def _of_tokens(self, predicted: Tensor, examples: list[Example], layout: Layout) -> Output:
         y = in_one_row((example.y for example in examples), predicted.device).float()
         losses = self._losses(predicted, y, self.targets.rest, layout.weights)
         metrics = losses.detach()[:, None]
@@ -125,9 +180,8 @@ class EncoderLoss(nn.Module):
             metrics = torch.cat([metrics, self.targets.compare(predicted, y, layout)], 1)
         return Output(losses.sum(), metrics, layout.counts)
 
-    def _of_pooled(self, pooler: Adapter, examples: list[Example], features: Tensor, layout: Layout) -> Output:
+    def _of_pooled(self, predicted: Tensor, examples: list[Example], layout: Layout) -> Output:
         """A text's pooled output weighs as much as all of its tokens."""
-        predicted = pooler(layout.of_last_tokens(features), Rows.one_each(len(examples)))
         y = in_one_row((example.pooled for example in examples), predicted.device).float().view_as(predicted)
         losses = self._losses(predicted, y, self.targets.groups["pooled"], layout.text_weights)
         metrics = losses.detach()[:, None]

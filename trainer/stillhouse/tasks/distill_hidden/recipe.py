@@ -29,8 +29,20 @@ class AdapterOptions(Section):
     )
 
 
+class DownstreamOptions(Section):
+    steps: Amount | None = key(
+        None, "How many of the last steps also train [through the consumer](downstream.md). Default: a fifth."
+    )
+    weight: Positive = key(1.0, "Weight of the consumer's divergence in those steps' loss.")
+    sampling: dict[str, Any] = key({}, "Arguments for a pipeline's call, such as `height` or `num_inference_steps`.")
+    prompts: Count | None = key(
+        None, "How many validation prompts `eval` judges by. Default: all, or 16 for a pipeline.", Affects.NOTHING
+    )
+
+
 class DistillHiddenRecipe(Recipe):
     adapter: AdapterOptions = key({}, "")
+    downstream: DownstreamOptions | None = key(None, "")
 
     distils = True
     DEFAULTS = {"data.max_len": 256, "train.steps": 600, "train.batch_tokens": 1024}

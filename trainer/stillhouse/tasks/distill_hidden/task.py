@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from stillhouse import console, storage
-from stillhouse.corpus.examples import Corpus, Example
+from stillhouse.corpus.examples import Corpus, Example, Sample, read_all
 from stillhouse.corpus.sampler import Sampler, Share
 from stillhouse.engine.precision import DTYPES
 from stillhouse.engine.ranks import Ranks
@@ -32,9 +33,12 @@ from stillhouse.tasks import student
 from stillhouse.tasks.base import Measure, Metrics, StageCost, Task
 from stillhouse.tasks.distill_hidden import agreement, coverage
 from stillhouse.tasks.distill_hidden.adapter import adapter_shapes, student_layers, values_per_token
+from stillhouse.tasks.distill_hidden.downstream import verdict
+from stillhouse.tasks.distill_hidden.downstream.consumer import Consumer
+from stillhouse.tasks.distill_hidden.downstream.denoiser import Denoiser
 from stillhouse.tasks.distill_hidden.encoder import reading_of, save_encoder
 from stillhouse.tasks.distill_hidden.layout import needed_positions
-from stillhouse.tasks.distill_hidden.module import EncoderLoss
+from stillhouse.tasks.distill_hidden.module import EncoderLoss, Phase
 from stillhouse.tasks.distill_hidden.recipe import DistillHiddenRecipe
 from stillhouse.tasks.distill_hidden.ridge import VERSION, fit_start, fitted_tensors
 from stillhouse.tasks.distill_hidden.tokenizers import bridge_for, refuse_foreign_ids
@@ -56,6 +60,7 @@ UNKNOWN_TARGETS = {
 }
 RIDGE_BATCH_TOKENS = 2048
 BRIDGED_TOKEN_WIDTH = 256
+JUDGED_PICTURES = 16
 RIDGE_FILES = {"adapter": "start.safetensors", "pooler": "pooler.safetensors"}
 MOST_TOKENS_PER_TARGET = 16
 # The linear maps start at their optimum, and the MLP's learning rate would shake them out of it.
@@ -150,6 +155,10 @@ class DistillHidden(Task):
         if self._wants_features:  # then the student is not on the device while the adapter trains
             model.frozen_bytes = 0
         model.frozen_bytes += sum(4 * shape.vocabulary * shape.token_width for shape in shapes.values())
+        if self.recipe.downstream and self.recipe.downstream.steps != 0:
+            consumer = verdict.consumer_bytes(self.recipe, self._targets.get("pipeline"), dtype)
+            model.frozen_bytes += consumer
+            model.remedies = (f"leave out the consumer, which takes {console.size(consumer)}: downstream=null",)
         model.trained += sum(sizes)
         model.largest = max(model.largest, *sizes)
         if autocast and dtype != torch.float32:
@@ -261,13 +270,43 @@ class DistillHidden(Task):
         for name, adapter in self.module.adapters.items():
             adapter.load_state_dict(load_file(folder / RIDGE_FILES[name]), strict=False)
 
+    @cached_property
+    def _consumer(self) -> Consumer:
+        assert self._cache
+        dtype, special = DTYPES[self.recipe.train.precision], read_all(self.corpus.splits["special"])
+        verdict.consumer_bytes(self.recipe, self._targets.get("pipeline"), dtype)
+        return verdict.load_consumer(self.recipe, self._cache.meta, special, dtype, self.device)
+
+    def before_step(self, step: int, steps: int) -> None:
+        if options := self.recipe.downstream:
+            last = steps // 5 if options.steps is None else options.steps
+            if step > steps - last and not self.module.phase:
+                console.say(f"From step {step:,} on, the loss also has the consumer's divergence")
+            self.module.phase = Phase(self._consumer, options.weight, step) if step > steps - last else None
+
     def validate(self, measure: Measure, ranks: Ranks, thorough: bool = False) -> Metrics:
         if thorough and self.trained_on:
             self.module.targets.times_seen = coverage.times_seen(self.trained_on)
-        return agreement.validate(self.corpus.splits, measure, thorough)
+        val = agreement.validate(self.corpus.splits, measure, thorough)
+        if thorough and (options := self.recipe.downstream) and (examples := self.corpus.splits["val"]):
+            count = options.prompts or (JUDGED_PICTURES if self.module.reading.by_pipeline else len(examples))
+            self.module.judge = self._consumer
+            val["downstream"] = verdict.summarise(self._consumer.metric_names, measure(Sample(examples, count)))
+            self.module.judge = None
+        return val
+
+    def draw(self, path: Path) -> bool:
+        probes = read_all(self.corpus.splits["probe"])
+        if not (self.recipe.downstream and probes and isinstance(self._consumer, Denoiser)):
+            return False
+        with torch.no_grad():
+            self._consumer.draw(probes, self.module.eval().predict(probes).by_example(), path)
+        return True
 
     def report(self, val: Metrics, start: Metrics) -> None:
         agreement.report(val, start)
+        if "downstream" in val:
+            verdict.report(val["downstream"])
 
     def export(self, folder: Path) -> None:
         model = self._peft.merge_and_unload() if self._peft else self.module.tower

@@ -1,0 +1,101 @@
+"""Judging and training an encoder through its consumer."""
+
+import json
+from pathlib import Path
+
+import diffusers
+import pytest
+import torch
+import transformers
+from matplotlib.image import imread
+
+import tiny
+import tiny_pipelines
+from harness import assert_identical, column, folder_from, launch_many, planned_peak, refusal, run
+from stillhouse import TargetCache, load_encoder
+from tiny_pipelines import paint
+
+SAMPLING = {"num_inference_steps": 2, "height": 16, "width": 16}
+
+
+@pytest.fixture
+def t5(world):
+    torch.manual_seed(1)
+    config = tiny.config("t5", decoder_start_token_id=0, dropout_rate=0.0)
+    tiny.save(Path("t5"), transformers.T5ForConditionalGeneration(config))
+    return [world.distill_hidden, "teacher.name=t5", "teacher.precision=fp32"]
+
+
+def verdict(*arguments):
+    return json.loads(folder_from("eval", *arguments).read_text())["val"]["downstream"]
+
+
+def test_the_decoders_kl_is_what_the_whole_model_gives_with_the_export(t5):
+    run(*t5)
+    whole, encoder = transformers.T5ForConditionalGeneration.from_pretrained("t5"), load_encoder("run")
+    divergences = []
+    for example in (example for example in TargetCache(folder_from("cache", *t5)) if example.kind == "val"):
+        ids = example.ids[None]
+        wanted = whole(ids, labels=ids).logits[0].log_softmax(1)
+        found = whole(encoder_outputs=(encoder(ids).last_hidden_state,), labels=ids).logits[0].log_softmax(1)
+        divergences.append((wanted.exp() * (wanted - found)).sum(1))
+    found = verdict("run", "downstream={}")
+    assert found["kl"] == pytest.approx(torch.cat(divergences).mean().item(), rel=0.02)
+    assert found["mean_predictor"]["kl"] > found["kl"]
+
+
+def test_the_last_steps_lower_the_decoders_kl_and_leave_the_others_as_they_were(t5, world):
+    recipe = [*t5, "train.steps=30"]
+    run(*recipe, "out=plain")
+    run(*recipe, "out=through", "downstream={steps: 20, weight: 10}")
+    assert column("through", "loss")[:10] == column("plain", "loss")[:10]
+    through, plain = (
+        verdict(out, "downstream={}", f"data.validation={world.prompts}")["kl"] for out in ("through", "plain")
+    )
+    assert through < 0.95 * plain
+
+
+def test_the_phase_resumes_exactly_and_is_the_same_under_zero(t5):
+    recipe = [*t5, "downstream.steps=3"]
+    run(*recipe, "out=whole")
+    run(*recipe, "out=parts", "train.stop_at=2")
+    run(*recipe, "out=parts")
+    assert_identical("whole", "parts")
+    plain = [*recipe, "adapter.dropout=0"]
+    run(*plain, "out=one")
+    launch_many("zero2", {"zero": [*plain, "out=zero"]})
+    assert column("zero", "loss") == pytest.approx(column("one", "loss"), rel=1e-3)
+
+
+def test_plan_counts_the_consumer_and_one_that_cannot_fit_is_refused_before_the_teacher_runs(t5):
+    without, through = (planned_peak(run("plan", *t5, *more)) for more in ([], ["downstream={}"]))
+    assert through > without + 2**20
+    assert "downstream=null" in refusal(*t5, "downstream={}", "train.max_memory=2MiB", "cache_dir=cache")
+    assert not list(Path("cache").glob("targets-*"))
+
+
+def test_a_teacher_without_a_consumer_is_refused(world):
+    assert "sequence-to-sequence" in refusal(world.distill_hidden, "downstream={}")
+
+
+def test_through_a_denoiser_the_error_falls_and_the_pictures_converge():
+    folder, short = tiny_pipelines.save_whole_flux("pipe"), {"max_sequence_length": 32}
+    recipe = tiny_pipelines.write_recipe(Path(), folder, "t5", pipeline_args=short)
+    Path("train.txt").write_text("a red kite\na grey fox\nan iron key")
+    downstream = f"downstream={json.dumps({'steps': 20, 'weight': 1e4, 'sampling': SAMPLING, 'prompts': 3})}"
+    settings = [downstream, "train.steps=20", "train.batch_tokens=96", "data.probes.kite=a kite", "optim.lr=1e-2"]
+    run(recipe, *settings, "checkpoint.every=1", "checkpoint.keep=20")
+    first, last = (verdict("run", "--checkpoint", step, "data.validation=train.txt") for step in (1, 20))
+    assert last["error"] < 0.5 * first["error"] < first["mean_predictor"]["error"]
+
+    def picture(**parts):
+        return paint(diffusers.DiffusionPipeline.from_pretrained(folder, **parts), "a red kite", **short)
+
+    early = folder_from("export", "run", "--checkpoint", 1)
+    distances = [(picture(text_encoder_2=load_encoder(model)) - picture()).norm() for model in (early, "run")]
+    assert distances[1] < distances[0]
+    side_by_side = imread(folder_from("eval", "run").with_suffix(".png"))
+    real = diffusers.DiffusionPipeline.from_pretrained(folder)
+    wanted = real("a kite", generator=torch.Generator().manual_seed(0), output_type="np", **SAMPLING, **short).images[0]
+    assert side_by_side.shape[:2] == (16, 32)
+    assert abs(side_by_side[:, :16, :3] - wanted).max() < 0.01

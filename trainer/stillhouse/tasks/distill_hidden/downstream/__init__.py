@@ -1,0 +1,1 @@
+"""Judging and training an encoder by the frozen model that consumes its states."""
