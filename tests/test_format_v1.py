@@ -40,6 +40,12 @@ def test_stored_stores_and_caches_open_whole():
         )
 
 
+def test_a_stored_encoder_keeps_its_methods_and_gives_none_for_other_layers():
+    load_encoder("encoder").save(Path("again"))
+    assert torch.equal(load_encoder("again").encode("a fox")[0], load_encoder("encoder").encode("a fox")[0])
+    assert load_encoder("encoder")(torch.tensor([[1, 2]]), output_hidden_states=True).hidden_states[0] is None
+
+
 def test_a_stored_encoder_loads():
     torch.testing.assert_close(
         load_encoder("encoder").encode("a fox")[0], torch.tensor(EXPECTED["encoder"]), atol=1e-4, rtol=1e-4

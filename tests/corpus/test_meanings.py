@@ -11,6 +11,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from harness import refusal
 from stillhouse.corpus import prompts
 from stillhouse.corpus.chat.chats import parse_record
 from stillhouse.corpus.readers import json_files
@@ -373,3 +374,9 @@ def test_a_record_over_the_limit_is_refused_without_reading_it_all(name, start, 
 def test_a_parquet_row_has_the_same_limit():
     pyarrow.parquet.write_table(pyarrow.table({"prompt": ["a" * (MAX_RECORD + 1), "a fox"]}), "a.parquet")
     assert read("a.parquet", bad_records="skip") == ["a fox"]
+
+
+@pytest.mark.parametrize("mark", [{"train": False}, {"weight": 0}, {"label": False}])
+def test_fine_tuning_refuses_a_plain_text_that_is_switched_off(world, mark):
+    Path("texts.jsonl").write_text(json.dumps({"text": "keep me"}) + "\n" + json.dumps({"text": "drop me"} | mark))
+    assert "texts.jsonl:2" in refusal("inspect", world.sft, "data.sources=texts.jsonl", "data.val_size=0")

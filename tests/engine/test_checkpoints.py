@@ -170,7 +170,7 @@ def test_a_second_job_on_one_folder_is_refused(recipe):
 def test_auto_choices_and_the_ridge_start_are_not_made_again(world, monkeypatch):
     recipe = [world.distill_hidden, "train.precision=auto"]
     run(*recipe, "train.stop_at=2", "train.precision=fp16", "train.micro_batch_tokens=50", "train.threads=2")
-    monkeypatch.setattr(distill_hidden, "fit_ridge", None)
+    monkeypatch.setattr(distill_hidden, "fit_start", None)
     output = run(*recipe)
     assert all(
         line in Path("run/recipe.yaml").read_text()

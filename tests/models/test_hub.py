@@ -65,13 +65,13 @@ def snapshot(monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(Path("hub").resolve()))
         yield Path("hub/models--some--model/snapshots", COMMIT)
         server.shutdown()
-    locate._complete.cache_clear()
+    locate.complete.cache_clear()
 
 
 def cut_short(snapshot, name):
     (snapshot / name).resolve().unlink()
     (snapshot / name).unlink()
-    locate._complete.cache_clear()
+    locate.complete.cache_clear()
 
 
 @pytest.mark.parametrize("listed", [True, False], ids=["with the hub's listing", "without"])
@@ -89,7 +89,7 @@ def test_a_half_downloaded_tokenizer_is_completed(world, snapshot, missing, list
 def test_offline_a_whole_tokenizer_works_and_a_half_one_is_refused(world, snapshot, monkeypatch):
     whole = inspected(world.sft, "model.name=some/model")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    locate._complete.cache_clear()
+    locate.complete.cache_clear()
     assert inspected(world.sft, "model.name=some/model") == whole
     cut_short(snapshot, "chat_template.jinja")
     assert "some/model is only partly in" in refusal("prepare", world.sft, "model.name=some/model")
@@ -100,6 +100,6 @@ def test_a_file_that_tokenizer_json_repeats_is_neither_needed_nor_fetched(world,
     cut_short(snapshot, "merges.txt")
     for offline in (False, True):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
-        locate._complete.cache_clear()
+        locate.complete.cache_clear()
         assert inspected(world.sft, "model.name=some/model")
     assert not (snapshot / "merges.txt").exists()

@@ -73,7 +73,7 @@ def test_meta_describes_the_training_targets(cache):
 
 
 def test_two_ranks_and_a_second_job_at_once_write_the_bytes_of_one(cache, world):
-    arguments = ["cache", world.distill_hidden, "teacher.shard_size=2", "teacher.cache=shared"]
+    arguments = ["cache", world.distill_hidden, "teacher.shard_size=2", "teacher.cache=shared", "cache_dir=empty"]
     jobs = [start(config, MAIN, *arguments) for config in ("ddp2", "one")]
     assert all(finish(job).splitlines()[-1] == "shared" for job in jobs)
     assert shards("shared") == shards(cache("teacher.shard_size=2"))

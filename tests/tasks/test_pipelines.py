@@ -211,6 +211,8 @@ def test_a_cache_trains_without_the_pipeline_and_resumes_exactly(flux):
     for out, more in (("whole", []), ("parts", ["train.stop_at=2"]), ("parts", [])):
         run("alone.yaml", "model.lora.rank=2", "train.batch_tokens=1024", f"out={out}", *more)
     assert_identical("whole", "parts")
+    assert "is finished" in run("whole/recipe.yaml")
+    assert "trained" in run("eval", "whole")
 
 
 def test_the_resolved_recipe_runs_again_and_eval_scores_a_file_with_all_its_padding(flux):
@@ -255,6 +257,27 @@ def test_a_hook_on_the_last_layer_gets_it_before_the_norm(monkeypatch):
     assert "the last layer before its norm" in run(recipe_for("QwenImage"))
     swapped = load_text_parts("pipe", "QwenImage", text_encoder=load_encoder("run"))
     assert torch.equal(swapped.encode_prompt("a fox")[0], load_encoder("run").encode("a fox")[0])
+
+
+def test_clip_skip_learns_the_prompts_layer_and_the_negatives():
+    output = run(recipe_for("StableDiffusionXL", "text_encoder_2", pipeline_args={"clip_skip": 1}))
+    assert "It reads hidden_states[2], hidden_states[3], text_embeds" in output
+
+
+def test_a_teacher_that_overflows_fp16_is_proved_in_fp32_and_loaded_in_bf16():
+    recipe, loud = recipe_for("ZImage"), tiny_pipelines.encoder("qwen3")
+    for weight in loud.layers[1].mlp.parameters():
+        weight.data *= 700
+    loud.save_pretrained("pipe/text_encoder")
+    assert "dtype=torch.bfloat16" in run(recipe, "teacher.precision=fp16")
+
+
+def test_a_student_with_fewer_positions_than_the_pipeline_says_so():
+    recipe = recipe_for("ZImage")
+    tiny.save(Path("short"), tiny.model("gpt2", n_positions=128))
+    assert "at most 128 tokens" in run(recipe, "model.name=short")
+    with pytest.raises(ValueError, match="at most 128 tokens"):
+        load_encoder("run")(torch.ones(1, 129, dtype=torch.long))
 
 
 def test_layers_that_are_taken_and_thrown_away_are_not_learned(monkeypatch):

@@ -113,17 +113,18 @@ def test_exported_weights_that_changed_are_named(world, begun):
 @pytest.mark.parametrize("released", [False, True])
 @pytest.mark.parametrize("key", ["norm_floor", "mean", "depth"])
 def test_a_flipped_digit_in_a_caches_meta_is_seen_and_mended(world, key, released):
-    command = ["cache", world.distill_hidden, "cache_dir=cache"]
+    if released:
+        shutil.copytree(Path(__file__).parents[1] / "format_v1", ".", dirs_exist_ok=True)
+    command = ["cache", "distill_hidden.yaml" if released else world.distill_hidden, "cache_dir=cache"]
     path = folder_from(*command) / "meta.json"
     expected = json.loads(path.read_text())[key if key != "depth" else "teacher"]
-    for file in (path, path.with_name("plan.json")) if released else ():
-        file.write_text(re.sub(r',\s*"checksum": "\w+"', "", file.read_text()))
     assert len(TargetCache(path.parent))
     flip_a_bit(path, re.search(rf'"{key}": [^1-9]*\d', path.read_text()).end() - 1)
     with pytest.raises(UserError, match=r"meta\.json is missing or damaged"):
         TargetCache(path.parent)
-    assert "0 of 7 shards to compute" in run(*command)
-    assert TargetCache(path.parent).meta[key if key != "depth" else "teacher"] == expected
+    assert f"0 of {3 if released else 7} shards to compute" in run(*command)
+    found = TargetCache(path.parent).meta[key if key != "depth" else "teacher"]
+    assert found == (pytest.approx(expected, rel=1e-9) if key == "mean" else expected)
 
 
 def test_damaged_token_files_are_refused_as_a_source(world):

@@ -98,9 +98,12 @@ def _on_the_users_set(
     if not inputs and (kind.fits_its_start or recipe.model.bpe_size):
         raise UserError(f"{checkpoint.folder} kept no statistics or tokenizer, so it needs its run's cache and sources")
     if recipe.distils and not (recipe.teacher.name or recipe.teacher.pipeline):
-        raise UserError("scoring another file needs the teacher; add teacher.name=NAME")
+        key = "pipeline" if inputs and "pipeline" in inputs.targets else "name"
+        raise UserError(f"scoring another file needs the teacher; add teacher.{key}=NAME")
 
     prepared = _prepare(recipe.model_copy(update={"data": held_out(recipe.data)}), inputs, ranks.device)
+    if inputs and inputs.targets.get("weights") not in (None, prepared.known_of_targets().get("weights")):
+        console.warn("the teacher's weights are not those that this run learned from")
     task = open_task(kind, prepared, ranks.device, inputs)
     task.validation_set = task.corpus.splits["train"]
     task.corpus = replace(task.corpus, splits=task.corpus.splits | {"val": task.validation_set})

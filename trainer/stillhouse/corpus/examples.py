@@ -134,3 +134,11 @@ def iterate(*splits: Examples) -> Iterator[Example]:
 def read_all(examples: Examples) -> list[Example]:
     """Reads a small split whole."""
     return list(iterate(examples))
+
+
+def first_use(corpus: Corpus, marked: Tensor) -> tuple[str, int] | None:
+    """The source and the id of the first token for which `marked[id]` holds."""
+    for example in iterate(*corpus.splits.values()):
+        if len(found := example.ids[marked[example.ids]]):
+            return example.source, int(found[0])
+    return None

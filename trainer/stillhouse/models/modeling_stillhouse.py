@@ -545,7 +545,7 @@ class StillhouseEncoder(PreTrainedModel, TextEncoder):
     def encode(self, texts: list[str] | str) -> list[Tensor]:
         """One [L, D] tensor per text, formatted as in training. If only a pooled output was learned, L is 1."""
         if self.prompts is None:
-            raise NotImplementedError("`encode` needs stillhouse.load_encoder; without it, call the model on token ids")
+            raise NotImplementedError("`encode` needs stillhouse.load_encoder, on a folder that has the tokenizer")
         texts = [texts] if isinstance(texts, str) else list(texts)
         outputs: list[Tensor] = []
         for start in range(0, len(texts), ENCODE_BATCH):
@@ -574,6 +574,9 @@ class StillhouseEncoder(PreTrainedModel, TextEncoder):
     def save_bridge(self, folder: str | Path) -> None:
         for file, text in zip(BRIDGE_FILES, self.bridge.texts, strict=True) if self.bridge else ():
             Path(folder, file).write_text(text, "utf-8")
+
+    def save(self, folder: Path) -> None:
+        self.save_pretrained(folder)
 
     def save_pretrained(self, save_directory: str | Path, **options: Any) -> None:
         """Also saves this file, and the tokenizer if there is one."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from stillhouse.corpus.examples import Corpus, Sample, iterate
+from stillhouse.corpus.examples import Corpus, Sample, first_use, iterate
 from stillhouse.models.tokenizer import load_tokenizer
 from stillhouse.recipe.schema import Recipe
 from stillhouse.stages.targets import as_cached, teacher_width
@@ -54,8 +54,10 @@ class Prepared:
         return cls(as_cached(recipe, cache), cache.corpus(), tokenizer, vocabulary, None, meta["width"], cache, found)
 
     def known_of_targets(self) -> dict[str, Any]:
-        """What is known of the teacher's targets before it has run."""
+        """What is known of the teacher's targets without their statistics."""
         known: dict[str, Any] = {"width": self.teacher_width}
+        if self.cache:
+            known["weights"] = self.cache.meta["identity"].get("weights")
         if self.pipeline:
             sample = list(iterate(Sample(self.corpus.splits["train"], 64)))
             targets = sum(len(example.positions) or 1 for example in sample)
@@ -69,9 +71,4 @@ class Prepared:
 
     def first_use(self, marked: Tensor) -> tuple[str, int] | None:
         """The source and the id of the first token for which `marked[id]` holds."""
-        if self.cache and not self.cache.may_use(marked):
-            return None
-        for example in iterate(*self.without_targets().splits.values()):
-            if len(found := example.ids[marked[example.ids]]):
-                return example.source, int(found[0])
-        return None
+        return self.cache.first_use(marked) if self.cache else first_use(self.corpus, marked)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -156,7 +156,7 @@ def write_targets(tokens: Tokens, device: torch.device) -> TargetCache:
     width = observer.findings.width if observer else teacher_width(recipe, config)
     others = [donor for donor in donors if donor.folder != folder]
     job = CacheJob(tokens.corpus, header, load, others, width, spec.storage, spec.shard_size, tokens.tokenizer)
-    write_cache(folder, job)
+    write_cache(folder, replace(job, with_head=recipe.needs_teachers_head))
     release_memory()
     return TargetCache(folder)
 

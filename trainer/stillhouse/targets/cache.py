@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from stillhouse import storage
-from stillhouse.corpus.examples import SPLITS, Corpus, Example, Examples, Subset
+from stillhouse.corpus.examples import SPLITS, Corpus, Example, Examples, Subset, first_use
 from stillhouse.errors import UserError
 from stillhouse.models.kernels.head import Head
 from stillhouse.targets import pt
@@ -96,13 +96,13 @@ class TargetCache:
             return self.meta[f"n_{split}"]
         return sum(file["examples"] for file in self.meta["files"] if file["split"] == split)
 
-    def may_use(self, marked: Tensor) -> bool:
-        """Whether any shard has a token for which `marked[id]` holds. It is much quicker than reading the examples."""
-        for number in range(len(self.meta["files"])):
-            ids = self._shard(number).read("ids").long()
-            if marked[ids[ids < len(marked)]].any():  # a shared shard may also hold examples that we do not use
-                return True
-        return False
+    def first_use(self, marked: Tensor) -> tuple[str, int] | None:
+        """The source and the id of the first token for which `marked[id]` holds."""
+        by_shard = (self._shard(number).read("ids").long() for number in range(len(self.meta["files"])))
+        # This is much quicker than reading the examples. A shared shard may also hold some that we do not use.
+        if not any(marked[ids[ids < len(marked)]].any() for ids in by_shard):
+            return None
+        return first_use(self.corpus(with_targets=False), marked)
 
     @property
     def tokenizer_folder(self) -> Path | None:

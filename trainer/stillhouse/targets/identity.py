@@ -105,6 +105,8 @@ def differences(recipe: Recipe, want: dict[str, Any], meta: dict[str, Any]) -> d
     have, found = meta["identity"], {}
     if is_complete(recipe):  # newer keys are in an identity only if they were set
         want = want | {key: None for key in have if "." in key and key not in (*want, *OPEN_KEYS)}
+    if "pipeline" in meta and not recipe.teacher.name:
+        want = {key: value for key, value in want.items() if key not in PIPELINE_DECIDES}
     for key, value in want.items():
         if key == "data.max_len" and not recipe.given(key) and have.get(key) == meta.get("context"):
             continue  # the default shrank to fit the teacher

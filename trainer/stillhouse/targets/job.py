@@ -26,6 +26,7 @@ class CacheJob:
     storage: str
     shard_size: int | None = None
     tokenizer: PreTrainedTokenizerFast | None = None
+    with_head: bool = False
     label: str = "teacher"
 
     def bytes_needed(self, rows: dict[str, np.ndarray]) -> int:

@@ -125,7 +125,7 @@ def _write_with_extras(folder: Path, job: CacheJob, plan: Plan) -> None:
     with storage.drafting(folder / "extras", folder=True) as draft:
         if job.tokenizer:
             job.tokenizer.save_pretrained(draft / "tokenizer")
-        if plan["identity"]["task"] == "distill_logits":
+        if job.with_head:
             plan["head"] = _store_head(draft / HEAD, job, [Donor(folder, plan), *job.donors])
         files = sorted(file for file in draft.rglob("*") if file.is_file())
         plan["extras"] = {str(file.relative_to(draft)): storage.read_digest(file) for file in files}
@@ -134,10 +134,11 @@ def _write_with_extras(folder: Path, job: CacheJob, plan: Plan) -> None:
             receipts.set_aside(folder, PLAN)
             write_checked(folder / PLAN, plan)
         for name, sha256 in plan["extras"].items():
+            file = draft / name
             if original := _sound_copy(name, job.donors, sha256):
-                (draft / name).unlink()
-                storage.share(original.folder / name, draft / name)
-            receipts.put(draft / name, folder, name, sha256)
+                file = storage.temporary(file)
+                storage.share(original.folder / name, file)
+            receipts.put(file, folder, name, sha256)
 
 
 def _sound_copy(name: str, donors: list[Donor], sha256: str | None = None) -> Donor | None:

@@ -41,7 +41,7 @@ def write_cache(folder: Path, job: CacheJob, needed: Needed | None = None) -> No
             console.warn(f"{folder / shard.name} is missing or damaged; computing it again")
     share_to_do = len(to_do) / max(len(shards), 1)
     planning.require_disk(folder, int(job.bytes_needed(missing) * share_to_do))
-    new = sum(len(shard.rows) for shard in to_do)
+    new = sum(map(len, missing.values()))
     console.say(
         f"Caching the {job.label}'s hidden states: {len(needed.keys) - new:,} examples reused, {new:,} new; "
         f"{len(to_do)} of {len(shards) + len(plan['reused'])} shards to compute"

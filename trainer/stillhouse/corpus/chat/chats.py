@@ -18,6 +18,7 @@ from stillhouse.corpus.chat.messages import (
     structured,
     truth,
 )
+from stillhouse.corpus.readers import marks
 from stillhouse.corpus.readers.records import Record, column, lower_keys, text_of
 from stillhouse.errors import BadRecord
 from stillhouse.recipe.source import Source
@@ -82,6 +83,7 @@ class _Parser:
                 "`columns: {prompt: NAME, completion: NAME}`"
             )
         meaning.refuse_lone_turn(self.fields)
+        marks.refuse_marked(self.record.fields, "text", is_prompt=False)
         return text_of(self._read("text"), "text")
 
     def _named_turns(self, named: dict[Any, object]) -> list[Turn]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 from contextlib import ExitStack, closing
 from itertools import chain, pairwise
 from pathlib import Path
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 VERSION = 1
 RUN_TOKENS = 2**12  # sources take turns in runs of whole documents about this long
 COPY_TOKENS = 2**20
+FILES = {"train": "train.bin", "val": "val.bin"}
 
 
 def id_type(vocabulary: int) -> str:
@@ -81,13 +82,12 @@ def _write_with_validation(
     """val.bin is all of `data.validation`, and train.bin has none of its documents."""
     val_spools = spool_folder / ".validation.spool"
     val_spools.mkdir(exist_ok=True)
-    val = _write(folder, val_spools, val_reader, held_out(data), tokenizer)
-    tokens = (folder / "train.bin").rename(folder / "validation.bin")
+    val = _write(folder, val_spools, val_reader, held_out(data), tokenizer, {"train": "val.bin"})
     sources = range(len(data.validation))
     marks = {mark for i in sources for _, text, mark in documents(read_texts(val_reader, i)) if text.strip()}
     val_reader.require_unchanged()
-    meta = _write(folder, spool_folder, reader, data.model_copy(update={"val_tokens": 0}), tokenizer, marks)
-    tokens.replace(folder / "val.bin")
+    unsplit = data.model_copy(update={"val_tokens": 0})
+    meta = _write(folder, spool_folder, reader, unsplit, tokenizer, {"train": "train.bin"}, marks)
     return meta | {"val_tokens": val["train_tokens"]}
 
 
@@ -97,9 +97,10 @@ def _write(
     reader: Reader,
     data: Data,
     tokenizer: PreTrainedTokenizerFast,
+    files: Mapping[str, str] = FILES,
     left_out: Container[int] = (),
 ) -> dict[str, object]:
-    """Writes train.bin and val.bin, and returns their counts for meta.json."""
+    """Writes the splits that `files` names, and returns their counts for meta.json."""
     encoder, dtype = DocumentEncoder(tokenizer, data, reader.counts), id_type(len(tokenizer))
     with ExitStack() as stack:
         spools = [
@@ -125,7 +126,8 @@ def _write(
         {"path": source.path, "ran_out": i in mixer.ran_out} for i, source in enumerate(data.sources)
     ]
     for split, stretches in zip(("train", "val"), zip(*plan, strict=True), strict=True):
-        _interleave(folder / f"{split}.bin", spools, stretches)
+        if split in files:
+            _interleave(folder / files[split], spools, stretches)
         for source, spool, tokens in zip(sources, spools, stretches, strict=True):
             first, last = np.searchsorted(spool.ends(), [tokens.start, tokens.stop - 1], "right")
             source[f"{split}_tokens"] = len(tokens)

@@ -108,13 +108,15 @@ class Observer:
     def _find_reading(self) -> Reading:
         short, long = (self._record(prompt)[self._prompt_row] for prompt in (PROMPT, LONG_PROMPT))
         read = short.read()
-        layers = [layer for layer in self.recorder.reading.layers if layer in read]
+        # With `clip_skip`, SDXL reads one layer of the prompt and another of the negative.
+        used = {name for request in self._record(PROMPT) for name in request.read()}
+        layers = [layer for layer in self.recorder.reading.layers if layer in used]
         pooled = next((name for name in POOLED if name in read), None)
         padding, pad_id = "none", None
         if short.mask is None:
             is_padded = len(short.ids) > 1 and short.ids[-1] == short.ids[-2]
             padding, pad_id = ("unmasked", int(short.ids[-1])) if is_padded else ("none", None)
-        elif any((read[layer] & ~short.mask).any() for layer in layers):
+        elif any((read[layer] & ~short.mask).any() for layer in layers if layer in read):
             padding = "masked"
         max_len = min(len(long.ids), getattr(self.recorder.config, "max_position_embeddings", len(long.ids)))
         if len(long.ids) > 2 * MOST_TOKENS:

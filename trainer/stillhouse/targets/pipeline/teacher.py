@@ -14,7 +14,15 @@ from stillhouse.engine.precision import DTYPES
 from stillhouse.models import loading
 from stillhouse.models.modeling_stillhouse import Layer, StillhouseConfig, TextEncoder
 from stillhouse.targets.pipeline import calling
-from stillhouse.targets.pipeline.observer import NEGATIVE, OTHER_NEGATIVE, OTHER_PROMPT, PROMPT, Observer, text_first
+from stillhouse.targets.pipeline.observer import (
+    NEGATIVE,
+    OTHER_NEGATIVE,
+    OTHER_PROMPT,
+    PROMPT,
+    Findings,
+    Observer,
+    text_first,
+)
 from stillhouse.targets.shard import Targets
 from stillhouse.targets.teacher import Teacher
 
@@ -47,10 +55,13 @@ class PipelineTeacher(Teacher):
         for prompt, negative in PROOF:
             examples = self.observer.examples(prompt, negative)
             targets = [found for (found,) in self.run([[example] for example in examples])]
-            ours = self._encode(Replay(self, examples, targets), prompt, negative)
+            precision = self.precision
             theirs = self._encode(self.model, prompt, negative)
-            if self.precision == "fp16" and not all(x.isfinite().all() for x in theirs):
-                theirs = self._encode(self._in("fp32"), prompt, negative)
+            if precision == "fp16" and not all(x.isfinite().all() for x in theirs):
+                precision = "fp32"
+                theirs = self._encode(self._in(precision), prompt, negative)
+            replay = Replay(self.observer.findings, examples, targets, DTYPES[precision], self.device)
+            ours = self._encode(replay, prompt, negative)
             worst = max(worst, self._compare(ours, theirs, prompt))
         console.say(f"Proof: through the pipeline, our targets differ from the teacher's own outputs by {worst:.4%}")
 
@@ -85,11 +96,17 @@ class PipelineTeacher(Teacher):
 class Replay(TextEncoder):
     """Answers the pipeline with stored targets, through the interface that the export has."""
 
-    def __init__(self, teacher: PipelineTeacher, examples: list[Example], targets: list[Targets]) -> None:
+    def __init__(
+        self,
+        findings: Findings,
+        examples: list[Example],
+        targets: list[Targets],
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
         super().__init__()
-        findings = teacher.observer.findings
         self.config = StillhouseConfig(teacher=findings.teacher, reading=findings.reading)
-        self.dtype, self.device, self._width = DTYPES[teacher.precision], teacher.device, findings.width
+        self.dtype, self.device, self._width = dtype, device, findings.width
         self.add_hook_points()
         self._answers = iter(zip(examples, targets, strict=True))
 

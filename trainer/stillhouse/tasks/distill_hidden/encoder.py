@@ -51,6 +51,8 @@ def save_encoder(
     bridge: Bridge | None,
 ) -> None:
     config = _config(student, {name: adapter.shape for name, adapter in adapters.items()}, targets)
+    if not bridge and (context := loading.context_length(student.config)):
+        config.reading["max_len"] = min(config.reading["max_len"], context)
     config.bridge = bridge and {"context": bridge.context}
     encoder = StillhouseEncoder(config, student, **adapters)
     encoder.tokenizer, encoder.bridge = tokenizer, bridge
@@ -151,6 +153,10 @@ class Prompts:
 
     config: StillhouseConfig
     tokenizer: PreTrainedTokenizerFast
+
+    @property
+    def max_len(self) -> int:
+        return self.config.reading["max_len"]
 
     @cached_property
     def _observer(self) -> Observer:

@@ -49,7 +49,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
 KEPT_META = ("width", "teacher", "prompts", "mean", "std", "norm_floor")
-KEPT_OF_A_PIPELINE = ("pipeline", "groups", "teacher_mode")
+KEPT_OF_A_PIPELINE = ("pipeline", "groups", "teacher_mode", "events")
 # Placeholders for that part of meta.json, so that the module can be built before the teacher has run.
 UNKNOWN_TARGETS = {
     "teacher": {"causal": True, "layers": [-1], "depth": 1},
@@ -121,6 +121,9 @@ class DistillHidden(Task):
         if not self._bridge:
             check_ids(prepared.corpus, self.config, "the student")
             student.check_context(prepared.corpus, self.config)
+            context = loading.context_length(self.config)
+            if prepared.pipeline and context and context < self.recipe.data.max_len:
+                console.warn(f"the student reads at most {context:,} tokens, so its export will refuse longer prompts")
         self._cache = prepared.cache
         return prepared.cache.corpus(self._with_features) if prepared.cache else prepared.corpus
 

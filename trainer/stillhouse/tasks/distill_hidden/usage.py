@@ -14,7 +14,8 @@ def usage(folder: Path, targets: dict[str, Any]) -> str:
             'states = encoder.encode(["a red kite over the harbour"])'
             f"  # one [tokens, {targets['width']}] tensor per text"
         )
-    dtype = DTYPES[targets["teacher_mode"]]
+    overflowed = any("overflowing" in event for event in targets.get("events", ()))
+    dtype = DTYPES["bf16" if overflowed else targets["teacher_mode"]]
     revision = f", revision={_quoted(pipeline['revision'])}" if pipeline["revision"] else ""
     lines = [
         "import torch",

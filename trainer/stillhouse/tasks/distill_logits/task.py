@@ -40,7 +40,7 @@ class DistillLogits(CausalLm):
     @classmethod
     def gather_inputs(cls, prepared: Prepared) -> Inputs:
         tokenizer = _exported_tokenizer(prepared.recipe, prepared.tokenizer)
-        return replace(super().gather_inputs(prepared), tokenizer=tokenizer, targets={"width": prepared.teacher_width})
+        return replace(super().gather_inputs(prepared), tokenizer=tokenizer, targets=prepared.known_of_targets())
 
     def read(self, prepared: Prepared) -> Corpus:
         self._cache, corpus = prepared.cache, prepared.corpus
