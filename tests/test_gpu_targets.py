@@ -7,6 +7,7 @@ import diffusers
 import pytest
 import torch
 
+import tiny
 import tiny_pipelines
 from harness import assert_identical, launch_many, run, summary
 from stillhouse import TargetCache, bundled, load_encoder
@@ -70,3 +71,30 @@ def test_the_export_encodes_on_the_card_in_fp16_however_the_pipeline_gets_there(
         found, wanted = (each.encode_prompt("a fox", **short)[0] for each in (pipe, swapped(torch.float32)))
     assert found.is_cuda
     assert (found.float().cpu() - wanted).norm() < 0.02 * wanted.norm()
+
+
+@pytest.mark.parametrize("config", ["single_gpu", "zero2_offload"])
+def test_another_tokenizers_student_trains_through_a_decoder_and_resumes_exactly(world, config):
+    tiny.save(Path("t5"), tiny.sequence_to_sequence())
+    tiny.save(Path("other"), tiny.model("bert"), tiny.word_piece_tokenizer())
+    recipe = [world.distill_hidden, "teacher.name=t5", "model.name=other", "downstream.steps=3"]
+    commands = {"unbroken": ["out=unbroken"], "begun": ["out=resumed", "train.stop_at=2"], "resumed": ["out=resumed"]}
+    commands = {name: [*recipe, *FP16, *own] for name, own in commands.items()}
+    outputs = on_one_card(config, commands | {"eval": ["eval", "unbroken"]})
+    assert_identical("unbroken", "resumed")
+    run(*recipe, "out=cpu")
+    found, wanted = (json.loads(Path(o.splitlines()[-1]).read_text()) for o in (outputs["eval"], run("eval", "cpu")))
+    assert found["val"]["downstream"]["kl"] == pytest.approx(wanted["val"]["downstream"]["kl"], rel=0.05)
+    assert found["val"]["by_frequency"].keys() == wanted["val"]["by_frequency"].keys()
+    assert load_encoder("unbroken", "cuda", torch.float16).encode("a fox")[0].is_cuda
+
+
+def test_a_denoiser_trains_and_judges_on_the_card():
+    recipe = write_recipe(Path(), tiny_pipelines.save_whole_sdxl("pipe"), "clip+")
+    downstream = "downstream={steps: 2, prompts: 2, sampling: {num_inference_steps: 2, height: 16, width: 16}}"
+    settings = [downstream, "train.batch_tokens=160", "data.probes.kite=a kite"]
+    outputs = on_one_card("single_gpu", {"train": [recipe, *FP16, *settings], "eval": ["eval", "run"]})
+    result = Path(outputs["eval"].splitlines()[-1])
+    verdict = json.loads(result.read_text())["val"]["downstream"]
+    assert 0 < verdict["error"] < verdict["mean_predictor"]["error"]
+    assert result.with_suffix(".png").is_file()

@@ -66,6 +66,11 @@ def model(family="llama", seed=0, **settings):
     ).eval()
 
 
+def sequence_to_sequence():
+    torch.manual_seed(1)
+    return transformers.T5ForConditionalGeneration(config("t5", decoder_start_token_id=0, dropout_rate=0.0))
+
+
 def multimodal():
     torch.manual_seed(0)
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}

@@ -212,6 +212,27 @@ def save_whole_flux(folder):
     return Path(folder)
 
 
+def save_whole_sdxl(folder):
+    torch.manual_seed(0)
+    denoiser = diffusers.UNet2DConditionModel(
+        block_out_channels=[8],
+        down_block_types=["CrossAttnDownBlock2D"],
+        up_block_types=["CrossAttnUpBlock2D"],
+        layers_per_block=1,
+        norm_num_groups=2,
+        attention_head_dim=2,
+        cross_attention_dim=64,
+        addition_embed_type="text_time",
+        addition_time_embed_dim=2,
+        projection_class_embeddings_input_dim=6 * 2 + CLIP["projection_dim"],
+        sample_size=16,
+    )
+    vae = diffusers.AutoencoderKL(block_out_channels=[4], norm_num_groups=1)
+    texts = encoder("clip"), encoder("clip+"), tokenizer("clip"), tokenizer("clip")
+    diffusers.StableDiffusionXLPipeline(vae, *texts, denoiser, diffusers.DDIMScheduler()).save_pretrained(folder)
+    return Path(folder)
+
+
 def write_recipe(folder, pipeline, encoder_name, **teacher):
     for name, prompts in (("train", TRAINED), ("held", HELD)):
         (folder / f"{name}.txt").write_text("\n".join(prompts))

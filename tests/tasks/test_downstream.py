@@ -20,9 +20,7 @@ SAMPLING = {"num_inference_steps": 2, "height": 16, "width": 16}
 
 @pytest.fixture
 def t5(world):
-    torch.manual_seed(1)
-    config = tiny.config("t5", decoder_start_token_id=0, dropout_rate=0.0)
-    tiny.save(Path("t5"), transformers.T5ForConditionalGeneration(config))
+    tiny.save(Path("t5"), tiny.sequence_to_sequence())
     return [world.distill_hidden, "teacher.name=t5", "teacher.precision=fp32"]
 
 
