@@ -74,6 +74,9 @@ def test_the_export_takes_the_teachers_ids_and_gives_the_validation_that_was_rep
         spreads += (example.y[1:] - torch.tensor(cache.meta["mean"])).square().sum()
     assert summary("run")["val"]["r2"] == pytest.approx((1 - errors / spreads).item(), abs=3e-3)
     assert len(load_encoder("run").encode(["", "雪 🦊"])) == 2
+    halved = load_encoder("run", dtype=torch.bfloat16)
+    assert {weight.dtype for weight in halved.student.parameters()} == {torch.bfloat16}
+    assert {weight.dtype for weight in halved.adapter.parameters()} == {torch.float32}
 
 
 def test_the_teachers_embeddings_help_and_a_resume_needs_no_teacher(world):

@@ -469,7 +469,8 @@ class StillhouseEncoder(PreTrainedModel, TextEncoder):
     student: Any
     config_class = StillhouseConfig
     base_model_prefix = "stand_in"
-    _keep_in_fp32_modules_strict = ("adapter", "pooler")  # 16 bits are too few for their statistics
+    # 16 bits are too few for the adapters' statistics. These are patterns, and BERT has a `pooler` of its own.
+    _keep_in_fp32_modules_strict = ("^adapter", "^pooler")
     bridge: Bridge | None = None
     # `stillhouse.load_encoder` sets these. `prompts` gives each text's ids, masked count, and the positions to return.
     tokenizer: Any = None
