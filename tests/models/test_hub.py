@@ -11,7 +11,7 @@ import pytest
 from huggingface_hub import constants
 
 import tiny
-from harness import inspected, refusal
+from harness import assert_identical, inspected, refusal, run
 from stillhouse.models import locate
 
 COMMIT = "a" * 40
@@ -20,10 +20,19 @@ TEMPLATE += "{% if add_generation_prompt %}assistant says {% endif %}"
 
 
 class Hub(BaseHTTPRequestHandler):
+    lists = True
+
     def do_HEAD(self):
         files, path = self.server.files, self.path.partition("?")[0]
-        if "/resolve/" in path:
-            self.body = files[path.rpartition("/")[2]]
+        name = path.partition("/resolve/")[2].partition("/")[2]
+        if (name and name not in files) or ("/tree/" in path and not self.lists):
+            self.body = b""
+            self.send_response(404)
+            self.send_header("X-Error-Code", "EntryNotFound")
+            self.end_headers()
+            return
+        if name:
+            self.body = files[name]
         elif "/tree/" in path:
             listing = [
                 {"type": "file", "path": name, "size": len(data), "oid": mark(data)} for name, data in files.items()
@@ -51,9 +60,12 @@ def mark(content):
 
 
 @pytest.fixture
-def snapshot(monkeypatch):
+def snapshot(monkeypatch, request):
     """Where the cache keeps `some/model`."""
     folder = tiny.save(Path("served"), tiny.model(), tiny.tokenizer(TEMPLATE))
+    if getattr(request, "param", None) == "sharded":
+        (folder / "model.safetensors").unlink()
+        tiny.model().save_pretrained(folder, max_shard_size="40KB")
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files = {file.name: file.read_bytes() for file in folder.iterdir()} | {"merges.txt": b"#version"}
         threading.Thread(target=server.serve_forever).start()
@@ -103,3 +115,11 @@ def test_a_file_that_tokenizer_json_repeats_is_neither_needed_nor_fetched(world,
         locate.complete.cache_clear()
         assert inspected(world.sft, "model.name=some/model")
     assert not (snapshot / "merges.txt").exists()
+
+
+@pytest.mark.parametrize("snapshot", ["whole", "sharded"], indirect=True)
+def test_a_mirror_that_cannot_list_files_gives_the_same_run(world, snapshot, monkeypatch):
+    monkeypatch.setattr(Hub, "lists", False)
+    run(world.sft, "model.name=some/model", "out=mirrored")
+    run(world.sft, "model.name=served", "out=local")
+    assert_identical("mirrored", "local")

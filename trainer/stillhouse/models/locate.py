@@ -6,6 +6,7 @@ from pathlib import Path
 
 from stillhouse import storage
 from stillhouse.errors import UserError, first_line
+from stillhouse.models import unlisted
 from stillhouse.recipe.schema import Pretrained
 
 # The vocabulary files of slow tokenizers. tokenizer.json holds the same information.
@@ -25,6 +26,7 @@ WEIGHT_FILES = {
     "model*.safetensors": "model.safetensors.index.json",
     "pytorch_model*.bin": "pytorch_model.bin.index.json",
 }
+USUAL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES, "model.safetensors", "pytorch_model.bin")
 
 
 def on_disk(name: str, revision: str | None) -> Path | None:
@@ -55,6 +57,11 @@ def download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
     snapshot = on_disk(name, revision)
     pinned = snapshot.name if snapshot else revision
     try:
+        was_listed = snapshot and (snapshot.parents[1] / "trees" / f"{pinned}.json").exists()
+        if not was_listed and unlisted.cannot_list(name, pinned):
+            unlisted.download_by_name(name, pinned, patterns, USUAL_FILES)
+            if found := on_disk(name, revision):
+                return found
         return Path(snapshot_download(name, revision=pinned, allow_patterns=list(patterns)))
     except Exception as error:  # the HTTP client underneath raises its own exception types
         state = f"is only partly in {snapshot}, and the rest" if snapshot else "is not a folder here, and"
