@@ -15,7 +15,8 @@ def cannot_list(name: str, revision: str | None) -> bool:
     from huggingface_hub import HfApi
 
     try:
-        next(iter(HfApi().list_repo_tree(name, revision=revision, recursive=True)), None)
+        commit = revision or HfApi().repo_info(name).sha  # `snapshot_download` lists by the commit too
+        next(iter(HfApi().list_repo_tree(name, revision=commit, recursive=True)), None)
     except Exception as error:  # the HTTP client underneath raises its own exception types
         return _status(error) in NO_LISTING
     return False
