@@ -46,13 +46,12 @@ from stillhouse.tasks.lookup import load_recipe
         ),
         ("pretrain", "data.sources=empty.jsonl", "too few"),
         ("distill_hidden", "teacher.layers=[9]", "there is no layer 9"),
-        ("distill_logits", "teacher.name=other", "another vocabulary"),
+        ("distill_hidden", "teacher.storage=sampled", "is for task: distill_logits"),
     ],
 )
 def test_a_mistake_is_named(world, task, overrides, message):
     Path("empty.jsonl").touch()
     Path("qa.jsonl").write_text('{"question": "Why?", "answer": "So."}\n')
-    tiny.save(Path("other"), tiny.model(), tiny.tokenizer(files=("text.txt",)))
     assert message in refusal(getattr(world, task), overrides)
 
 

@@ -15,6 +15,7 @@ from stillhouse.engine.backends.costs import OPTIMIZER_BYTES
 from stillhouse.engine.precision import DTYPES, native_precision
 from stillhouse.engine.ranks import Ranks
 from stillhouse.models import footprint, tower
+from stillhouse.models.kernels.head import chunk_tokens
 from stillhouse.recipe.roles import TEXT
 from stillhouse.recipe.schema import Recipe
 from stillhouse.stages import tokens
@@ -28,6 +29,7 @@ from stillhouse.training import memory
 
 PROCESS = 0.7 * 2**30  # Python and the libraries, per rank
 CUDA_CONTEXT = 0.4 * 2**30
+SAMPLING_BUFFERS = 7  # of the size of a chunk of fp32 logits
 
 
 @dataclass(frozen=True)
@@ -160,5 +162,13 @@ def _teacher_stage(recipe: Recipe, facts: Facts, room: float) -> StageCost:
     activations = max(batch, facts.longest) * config.get_text_config().hidden_size * dtype.itemsize * (16 + layers)
     shard = 4 * planning.SHARD_TOKENS * facts.teacher_width * 4
     head = 2 * model.get_output_embeddings().weight.numel() if logits else 0
-    targets = facts.tokens * job.bytes_per_token(facts.corpus, facts.teacher_width, spec.storage)
-    return StageCost("teacher's targets", resident + activations, shard + weights - resident, targets + head)
+    disk = {
+        kind: facts.tokens * job.bytes_per_token(facts.corpus, facts.teacher_width, kind) + head * (kind != "sampled")
+        for kind in ("bf16", "int8", "sampled")
+        if logits or kind != "sampled"
+    }
+    sizes = ", ".join(f"{console.size(size)} as {kind}" for kind, size in disk.items())
+    console.say(f"By teacher.storage, the targets take {sizes}")
+    if spec.storage == "sampled":  # the draws come after the forward pass
+        activations = max(activations, SAMPLING_BUFFERS * 4 * chunk_tokens(facts.vocabulary) * facts.vocabulary)
+    return StageCost("teacher's targets", resident + activations, shard + weights - resident, disk[spec.storage])

@@ -65,7 +65,10 @@ def _count_tokens(recipe: Recipe, tokenizer: PreTrainedTokenizerFast) -> Counter
         whole = whole.updated({"data.max_len": ANY_LENGTH, "data.val_size": 0})
     tokens = tokenise(whole)
     if tokens.tokenizer and (difference := student.vocabulary_difference(tokens.tokenizer, tokenizer)):
-        raise student.refuse_vocabulary(recipe, difference)
+        raise UserError(
+            f"trim-vocab counts the teacher's tokens here, but the student has another vocabulary ({difference}); "
+            "give it a recipe with task: sft and the same data"
+        )
     used = Counter(i for text in recipe.data.probes.values() for i in tokenizer(text).input_ids)
     for part in tokens.corpus.splits.values():
         for i in range(len(part)):

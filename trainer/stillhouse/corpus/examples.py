@@ -21,9 +21,11 @@ class Example:
     text: str = ""
     kind: str = "pool"  # or val, empty, neg, or a probe's name
     masked: int = 0  # how many of the last positions are padding that attention may not read
-    y: Tensor | None = None  # the teacher's hidden states: [L, D], or one row per non-zero weight
+    y: Tensor | None = None  # the teacher's targets: [L, D], or one row per non-zero weight
     features: Tensor | None = None  # [L, F], the output of the frozen student
     pooled: Tensor | None = None  # [P], the teacher's one vector for the whole example
+    draws: int = 0  # while a sampled cache is written, how many tokens of each distribution it keeps
+    matched: Tensor | None = None  # for a student of another family, whether each row of `y` is a target
 
     @property
     def trained(self) -> Tensor:
@@ -101,6 +103,26 @@ class Sample:
 
     def weight(self, index: int) -> float:
         return self.examples.weight(self._row(index))
+
+
+@dataclass
+class Changed:
+    """A split whose examples are changed as they are read. Their sizes and weights stay."""
+
+    examples: Examples
+    change: Callable[[Example], Example]
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def __getitem__(self, index: int) -> Example:
+        return self.change(self.examples[index])
+
+    def size(self, index: int) -> int:
+        return self.examples.size(index)
+
+    def weight(self, index: int) -> float:
+        return self.examples.weight(index)
 
 
 @dataclass

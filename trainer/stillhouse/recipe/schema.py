@@ -88,7 +88,11 @@ class Teacher(Pretrained):
     precision: Auto | Precision = key(
         "auto", "What the teacher computes in. `auto` accepts an existing cache's.", shapes=ALL_READINGS
     )
-    storage: Literal["bf16", "int8"] = key("bf16", "How targets are stored.", shapes=ALL_READINGS)
+    storage: Literal["bf16", "int8", "sampled"] = key(
+        "bf16",
+        "How targets are stored. [Samples](logits.md#a-smaller-cache) are for `distill_logits`.",
+        shapes=ALL_READINGS,
+    )
     padding: Literal["none", "masked", "unmasked"] = key(
         "none",
         "Pad prompts to `data.max_len` and learn those positions too, with or without an attention mask.",
@@ -246,6 +250,8 @@ class Recipe(Section):
             raise ValueError(f"{self.task} needs teacher.name, or teacher.cache for a finished cache")
         if has_teacher and not self.distils:
             raise ValueError(f"{self.task} has no teacher; remove `teacher`, or use task: distill_logits")
+        if self.teacher.storage == "sampled" and "distill.temperature" not in self.own_cache_keys():
+            raise ValueError("teacher.storage: sampled is for task: distill_logits; the smallest here is int8")
         if self.teacher.pipeline and self.reading != PROMPTS:
             raise ValueError("teacher.pipeline is for task: distill_hidden")
         if self.teacher.pipeline and self.data.template:

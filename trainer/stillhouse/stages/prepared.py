@@ -48,7 +48,8 @@ class Prepared:
     def from_cache(cls, recipe: Recipe, cache: TargetCache) -> Prepared:
         meta, folder = cache.meta, cache.tokenizer_folder
         tokenizer = load_tokenizer(folder, trust_remote_code=recipe.teacher.trust_remote_code) if folder else None
-        vocabulary = (meta["teacher"]["config"] or {}).get("vocab_size")  # a config leaves out its class's default
+        # A cache of version 1 has only the config, which leaves out its class's default.
+        vocabulary = meta.get("vocabulary") or (meta["teacher"]["config"] or {}).get("vocab_size")
         vocabulary = vocabulary or (len(cache.head().weight) if "head" in meta else meta["largest_id"] + 1)
         found = Findings(**meta["pipeline"]) if "pipeline" in meta else None
         return cls(as_cached(recipe, cache), cache.corpus(), tokenizer, vocabulary, None, meta["width"], cache, found)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,7 +13,7 @@ import torch
 from stillhouse import console, storage
 from stillhouse.corpus import rereading
 from stillhouse.corpus.examples import SPLITS, Corpus, iterate
-from stillhouse.corpus.held_out import refuse_ignored_splits
+from stillhouse.corpus.held_out import HeldOut, refuse_ignored_splits
 from stillhouse.engine.meters import release_memory
 from stillhouse.engine.precision import native_precision
 from stillhouse.errors import UserError
@@ -29,7 +29,7 @@ from stillhouse.stages.tokens import (
     prepare_tokens,
     with_the_pipelines_length,
 )
-from stillhouse.targets import identity
+from stillhouse.targets import identity, sampling
 from stillhouse.targets.cache import TargetCache
 from stillhouse.targets.job import CacheJob
 from stillhouse.targets.meta import is_finished, read_meta
@@ -85,6 +85,12 @@ def find_targets(recipe: Recipe, even_outdated: bool = False) -> TargetCache | N
     cache = TargetCache(folder or recipe.teacher.cache or "")  # it says what is wrong with one that is not whole
     if cache.meta["identity"]["task"] != identity.cache_kind(recipe):
         raise UserError(f"{cache.folder} has no output head, so it serves only task: distill_hidden")
+    fixed = cache.meta["identity"].get("distill.temperature")
+    if fixed and recipe.given("distill.temperature") and recipe.flat()["distill.temperature"] != fixed:
+        raise UserError(
+            f"{cache.folder} holds samples that were drawn at distill.temperature={fixed:g}; "
+            "use that, or cache again where the teacher and the sources are"
+        )
     if "version" not in cache.meta and recipe.data.validation:
         raise UserError(f"{cache.folder} is a .pt cache, which has its own validation set; remove data.validation")
     if mixed_lengths(cache.meta):
@@ -116,6 +122,8 @@ def write_targets(tokens: Tokens, device: torch.device) -> TargetCache:
     config = config_of(spec)
     tower.check_layers(spec.layers, config, "teacher.layers")
     check_ids(tokens.corpus, config, "the teacher")
+    if spec.storage == "sampled":
+        sampling.require_small_ids(config.get_text_config().vocab_size)
     weights = locate.fetch_model(spec)
 
     wanted = identity.wanted(recipe)
@@ -142,6 +150,8 @@ def write_targets(tokens: Tokens, device: torch.device) -> TargetCache:
         "identity": settings,
         "names": identity.names(recipe),
         "prompts": {"template": recipe.data.template, "max_len": recipe.data.max_len, "padding": spec.padding},
+        "corpus": tokens.corpus.fingerprint,
+        "vocabulary": config.get_text_config().vocab_size,
         "context": loading.context_length(config),
     }
     if observer:
@@ -156,7 +166,12 @@ def write_targets(tokens: Tokens, device: torch.device) -> TargetCache:
     width = observer.findings.width if observer else teacher_width(recipe, config)
     others = [donor for donor in donors if donor.folder != folder]
     job = CacheJob(tokens.corpus, header, load, others, width, spec.storage, spec.shard_size, tokens.tokenizer)
-    write_cache(folder, replace(job, with_head=recipe.needs_teachers_head))
+    if spec.storage == "sampled":
+        job.corpus = sampling.with_draws(job.corpus, all_scored=isinstance(recipe.data, HeldOut))
+        job.sampling = sampling.Sampling(recipe.flat()["distill.temperature"])
+    else:
+        job.with_head = recipe.needs_teachers_head
+    write_cache(folder, job)
     release_memory()
     return TargetCache(folder)
 

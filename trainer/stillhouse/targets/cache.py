@@ -114,7 +114,8 @@ class TargetCache:
         return Head(tensors["weight"], tensors.get("bias"), **self.meta["head"])
 
     def to_pt(self, folder: Path) -> None:
-        if self.meta.keys() & {"head", "pipeline"} or self.meta["prompts"]["padding"] == "masked":
+        is_of_logits = self.meta["identity"]["task"] == "distill_logits"
+        if is_of_logits or "pipeline" in self.meta or self.meta["prompts"]["padding"] == "masked":
             raise UserError(
                 "the .pt layout has no place for an output head, an attention mask or a pipeline's positions, "
                 "so this cache cannot go into it"

@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 
 SINK_NORM = 4  # a token whose norm is over this many times the median counts as an attention sink
+ID_BITS, LEVEL_BITS = 20, 12  # of each 32-bit word of a sample
+LEAST_LOG_P = -30.0
+LEVEL_STEP = (-LEAST_LOG_P) ** 0.5 / (2**LEVEL_BITS - 1)
 
 Read = Callable[[str, slice], Tensor]  # fetches some rows of one of the tensors that `encode` made
 
@@ -49,7 +52,27 @@ def _decode_int8(read: Read, rows: slice) -> Tensor:
     return torch.addcmul(mean, standard, std)
 
 
+def _encode_sampled(y: Tensor, _: Tensor) -> dict[str, Tensor]:
+    """Packs each token and its probability into one word. A level is of sqrt(-log p), so large ones are the finest."""
+    draws = y.shape[1] // 2
+    log_p, ids, log_threshold = y.split([draws, draws, 1], 1)
+
+    def level(logs: Tensor) -> Tensor:
+        return (logs.clamp(LEAST_LOG_P, 0).neg().sqrt() / LEVEL_STEP).round().long()
+
+    return {"words": (level(log_p) << ID_BITS | ids.long()).int(), "threshold": level(log_threshold).short()}
+
+
+def _decode_sampled(read: Read, rows: slice) -> Tensor:
+    words = read("words", rows)
+    levels = (words >> ID_BITS) & (2**LEVEL_BITS - 1), read("threshold", rows)
+    log_p, log_threshold = (-(level * LEVEL_STEP).square() for level in levels)
+    return torch.cat([log_p, (words & (2**ID_BITS - 1)).float(), log_threshold], 1)
+
+
 CODECS = {
+    "fp32": Codec(lambda y, _: {"values": y.float()}, lambda read, rows: read("values", rows)),
     "bf16": Codec(lambda y, _: {"values": y.bfloat16()}, lambda read, rows: read("values", rows)),
     "int8": Codec(_encode_int8, _decode_int8),
+    "sampled": Codec(_encode_sampled, _decode_sampled),
 }

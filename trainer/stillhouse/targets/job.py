@@ -10,6 +10,7 @@ import numpy as np
 
 from stillhouse.corpus.examples import Corpus, Sample, iterate
 from stillhouse.targets.reuse import Donor
+from stillhouse.targets.sampling import TRAINING_DRAWS, Sampling, row_bytes, with_draws
 from stillhouse.targets.teacher import Teacher
 
 if TYPE_CHECKING:
@@ -28,11 +29,20 @@ class CacheJob:
     tokenizer: PreTrainedTokenizerFast | None = None
     with_head: bool = False
     label: str = "teacher"
+    sampling: Sampling | None = None  # for `teacher.storage: sampled`
 
     def bytes_needed(self, rows: dict[str, np.ndarray]) -> int:
         """The disk space for these rows of each split."""
-        tokens = sum(self.corpus.splits[split].size(row) for split in rows for row in rows[split])
-        return int(tokens * bytes_per_token(self.corpus, self.width, self.storage))
+        parts, share = self.corpus.splits, share_with_target(self.corpus)
+        return sum(
+            int(
+                sum(map(parts[split].size, some))
+                * share
+                * _target_bytes(self.width, self.storage, parts[split][0].draws)
+            )
+            for split, some in rows.items()
+            if len(some)
+        )
 
 
 def share_with_target(corpus: Corpus | None) -> float:
@@ -47,5 +57,16 @@ def share_with_target(corpus: Corpus | None) -> float:
 
 
 def bytes_per_token(corpus: Corpus | None, width: int, kind: str) -> float:
-    value_bytes = 1 if kind == "int8" else 2
-    return share_with_target(corpus) * (width * value_bytes + 24)
+    """The mean over all of a corpus's tokens."""
+    if kind != "sampled" or not corpus:
+        return share_with_target(corpus) * _target_bytes(width, kind, TRAINING_DRAWS)
+    parts = list(filter(None, with_draws(corpus, all_scored=False).splits.values()))
+    total = sum(len(part) * _target_bytes(width, kind, part[0].draws) for part in parts)
+    return share_with_target(corpus) * total / sum(map(len, parts))
+
+
+def _target_bytes(width: int, kind: str, draws: int) -> int:
+    """With the token's id, and its share of the index."""
+    if kind == "sampled":
+        return row_bytes(draws) + 8
+    return width * (1 if kind == "int8" else 2) + 24

@@ -96,6 +96,8 @@ def _new_plan(folder: Path, job: CacheJob, needed: Needed, earlier: Plan) -> Pla
         of_teacher = {key: known[key] for key in ("teacher", "self_check", "batching")}
     else:
         teacher = job.load_teacher()
+        if job.sampling:
+            teacher.head()  # refuses a head that does not give the teacher's logits
         batching, difference = choose_batching(teacher, job.corpus, missing)
         of_teacher = {"teacher": teacher.describe(), "self_check": difference, "batching": asdict(batching)}
     by_tokens = max(SHARD_TOKENS * len(job.corpus.splits["train"]) // job.corpus.train_tokens, 1)

@@ -25,6 +25,7 @@ DETERMINING = (
     "teacher.storage",
     "teacher.quantize",
     "outputs",
+    "distill.temperature",  # only a sampled cache has one
 )
 
 

@@ -31,17 +31,20 @@ DTYPES = {
     "F64": torch.float64,
     "U8": torch.uint8,
     "I8": torch.int8,
+    "I16": torch.int16,
     "I32": torch.int32,
     "I64": torch.int64,
 }
 
 
 def key_of(example: Example) -> bytes:
-    """A hash of what determines an example's targets: its ids, its mask, and the positions that have a target."""
+    """A hash of what determines an example's targets: its ids, mask and draws, and the positions with a target."""
     key = hashlib.blake2b(f"{len(example.ids)} {example.masked}".encode(), digest_size=KEY.itemsize)
     key.update(example.ids.numpy().astype("<i4").tobytes())
     if example.weights is not None:
         key.update((example.weights.numpy() != 0).tobytes())
+    if example.draws:
+        key.update(f"{example.draws} draws".encode())
     return key.digest()
 
 

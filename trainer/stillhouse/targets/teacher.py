@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain
@@ -260,11 +260,20 @@ class Teacher:
             "width": self._probe([self._probe_documents[:1]])[0][0].shape[1] if self.layers else 0,
         }
 
-    def head(self) -> Head:
+    @contextmanager
+    def using_head(self) -> Iterator[Head]:
+        """The output head, on the device even if the teacher is offloaded."""
         from accelerate.utils import align_module_device
 
-        with align_module_device(self.model.get_output_embeddings(), self.device):
-            head = causal.head_of(self.model).apply(lambda x: x.detach().clone())
+        head = self.model.get_output_embeddings()
+        is_in_place = head.weight.device.type == self.device.type
+        with nullcontext() if is_in_place else align_module_device(head, self.device):
+            yield causal.head_of(self.model)
+
+    def head(self) -> Head:
+        """A copy of the output head, which is checked to give the teacher's logits."""
+        with self.using_head() as own:
+            head = own.apply(lambda x: x.detach().clone())
         causal.check_head(self.model, head)
 
         def for_storage(x: Tensor) -> Tensor:

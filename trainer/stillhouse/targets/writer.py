@@ -11,10 +11,10 @@ import numpy as np
 from filelock import Timeout
 
 from stillhouse import console, storage
-from stillhouse.corpus.examples import SPLITS, Corpus, Subset
+from stillhouse.corpus.examples import SPLITS, Subset
 from stillhouse.errors import UserError
 from stillhouse.models.modeling_stillhouse import Reading
-from stillhouse.targets import planning, receipts, statistics
+from stillhouse.targets import planning, receipts, sampling, statistics
 from stillhouse.targets.job import CacheJob
 from stillhouse.targets.meta import META, PLAN, is_finished, write_checked
 from stillhouse.targets.planning import NewShard, Plan
@@ -41,9 +41,9 @@ def write_cache(folder: Path, job: CacheJob, needed: Needed | None = None) -> No
             console.warn(f"{folder / shard.name} is missing or damaged; computing it again")
     share_to_do = len(to_do) / max(len(shards), 1)
     planning.require_disk(folder, int(job.bytes_needed(missing) * share_to_do))
-    new = sum(map(len, missing.values()))
+    new, what = sum(map(len, missing.values())), "samples" if job.sampling else "hidden states"
     console.say(
-        f"Caching the {job.label}'s hidden states: {len(needed.keys) - new:,} examples reused, {new:,} new; "
+        f"Caching the {job.label}'s {what}: {len(needed.keys) - new:,} examples reused, {new:,} new; "
         f"{len(to_do)} of {len(shards) + len(plan['reused'])} shards to compute"
     )
 
@@ -57,7 +57,7 @@ def write_cache(folder: Path, job: CacheJob, needed: Needed | None = None) -> No
                     update(min(len(done) * (ranks if timeout == 0 else 1), len(shards)))
     with storage.lock(folder / META):
         if not is_finished(folder):
-            _finish(folder, job.corpus, plan, needed, [done[shard.name] for shard in shards])
+            _finish(folder, job, plan, needed, [done[shard.name] for shard in shards])
 
 
 def _receipt(folder: Path, shard: NewShard, needed: Needed) -> Receipt | None:
@@ -72,15 +72,18 @@ def _compute(folder: Path, shard: NewShard, job: CacheJob, plan: Plan, rank: int
     examples, teacher = [job.corpus.splits[shard.split][row] for row in shard.rows.tolist()], job.load_teacher()
     teacher.events.clear()
     targets = teacher.targets(examples, Batching(**plan["batching"]))
+    codec = job.storage
+    if job.sampling:
+        targets, codec = job.sampling(teacher, examples, targets), sampling.codec_for(examples[0].draws)
     receipt = {"name": shard.name, "examples": len(examples), "events": dict(teacher.events), "rank": rank}
     with receipts.writing_shard(folder, receipt) as draft:
-        receipt["error"] = write_shard(draft, examples, targets, job.storage)
+        receipt["error"] = write_shard(draft, examples, targets, codec)
     return receipt
 
 
-def _finish(folder: Path, corpus: Corpus, plan: Plan, needed: Needed, computed: list[Receipt]) -> None:
+def _finish(folder: Path, job: CacheJob, plan: Plan, needed: Needed, computed: list[Receipt]) -> None:
     """Writes the view and then meta.json, which marks the cache as finished."""
-    files = [*plan["reused"], *computed]
+    corpus, files = job.corpus, [*plan["reused"], *computed]
     shards, rows = needed.places(folder / file["name"] for file in files)
     if (shards < 0).any():
         raise UserError(f"another job has changed the shards in {folder}; run the command again")
@@ -105,15 +108,16 @@ def _finish(folder: Path, corpus: Corpus, plan: Plan, needed: Needed, computed: 
         "shards": [files[number]["name"] for number in np.unique(shards[: len(train)])],
         "tokens": int(view.index["size"].sum()),
         "width": plan["teacher"]["width"],
-        "storage_error": float(error / max(error_rows, 1)),
         "events": _events(files),
         "sources": corpus.sources,
         "longest": corpus.longest,
         "largest_id": corpus.largest_id,
         "files": [{key: file[key] for key in ("name", "examples", "sha256")} for file in files],
         "extras": plan["extras"] | view_files,
-        **statistics.of_examples(train, corpus.train_tokens, reading),
     }
+    if not job.sampling:  # these are about hidden states
+        meta["storage_error"] = float(error / max(error_rows, 1))
+        meta |= statistics.of_examples(train, corpus.train_tokens, reading)
     write_checked(folder / META, meta)
 
 

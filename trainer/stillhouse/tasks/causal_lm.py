@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stillhouse import console
-from stillhouse.corpus.examples import Example, Examples, Sample, read_all
+from stillhouse.corpus.examples import Example, Sample, iterate, read_all
 from stillhouse.engine.ranks import Ranks
 from stillhouse.models import causal, loading, locate, trainable
 from stillhouse.models.kernels import attention, losses
@@ -24,7 +24,7 @@ from stillhouse.models.kernels.norm import use_lean_norms
 from stillhouse.models.kernels.packing import first_positions
 from stillhouse.models.token_rows import TokenRows, saved_tokens, untrained_tokens
 from stillhouse.models.vocab.vocab_map import VocabMap
-from stillhouse.recipe.roles import CHATS, TEXT
+from stillhouse.recipe.roles import CHATS
 from stillhouse.recipe.schema import Recipe
 from stillhouse.stages.prepared import Prepared
 from stillhouse.tasks import student
@@ -172,7 +172,7 @@ class CausalLm(Task):
         if val:
             entropy = val["cross_entropy" if "cross_entropy" in val else "loss"]
             val["perplexity"] = math.exp(min(entropy, 700))
-            if self.recipe.reading == TEXT and self.tokenizer and self._val_bytes:
+            if self.tokenizer and self._val_bytes:
                 val["bits_per_byte"] = entropy * self.validation_weight() / math.log(2) / self._val_bytes
         if self.recipe.data.probes and self.tokenizer and ranks.main:
             model, most = self.module.model, self.recipe.log.probe_tokens
@@ -183,8 +183,8 @@ class CausalLm(Task):
         return val
 
     @cached_property
-    def _val_bytes(self) -> int:
-        return _text_bytes(self.validation_set, self.generator)
+    def _val_bytes(self) -> float:
+        return math.fsum(map(self.generator.trained_bytes, iterate(self.validation_set)))
 
     @cached_property
     def generator(self) -> TextGenerator:
@@ -230,15 +230,3 @@ class CausalLm(Task):
                 f'model = AutoModelForCausalLM.from_pretrained("{folder}")',
             ]
         return "\n".join([*lines, *(self.generator.usage(folder) if self.tokenizer else [])])
-
-
-def _text_bytes(windows: Examples, generator: TextGenerator) -> int:
-    """The UTF-8 size of the predicted text.
-
-    A window is decoded behind the token before it, as spaces depend on that.
-    """
-    total = 0
-    for i in range(len(windows)):
-        ids = windows[i].ids.tolist()
-        total += len(generator.decode(ids).encode()) - len(generator.decode(ids[:1]).encode())
-    return total

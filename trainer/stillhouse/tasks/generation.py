@@ -11,6 +11,7 @@ from torch import Tensor
 
 from stillhouse import storage
 from stillhouse.corpus.chat.template import Template
+from stillhouse.corpus.examples import Example
 from stillhouse.models import loading
 from stillhouse.models.vocab.vocab_map import FILE_NAME, VocabMap
 
@@ -46,6 +47,20 @@ class TextGenerator:
     def decode(self, ids: list[int], special: bool = False) -> str:
         ids = self.vocab_map.decode(ids) if self.vocab_map else ids
         return self.tokenizer.decode(ids, skip_special_tokens=not special, clean_up_tokenization_spaces=False)
+
+    def trained_bytes(self, example: Example) -> float:
+        """The UTF-8 size of the trained text, by its loss weights, without the markers that end turns."""
+        assert example.weights is not None
+        ids, total, start = example.ids.tolist(), 0.0, 1
+        weights, lengths = example.weights[1:].unique_consecutive(return_counts=True)
+        for weight, length in zip(weights.tolist(), lengths.tolist(), strict=True):
+            if weight:  # a stretch is decoded behind the token before it, as spaces depend on that
+                before, text = self.decode(ids[start - 1 : start]), self.decode(ids[start - 1 : start + length])
+                for marker in self.stop_strings:
+                    text = text.removesuffix(marker)
+                total += weight * (len(text.encode()) - len(before.encode()))
+            start += length
+        return total
 
     def _prompt(self, text: str) -> list[int]:
         if self.template:

@@ -62,14 +62,6 @@ def ordinary_tokens(tokenizer: PreTrainedTokenizerFast) -> dict[str, int]:
     return {token: i for token, i in tokenizer.get_vocab().items() if i not in added}
 
 
-def refuse_vocabulary(recipe: Recipe, detail: str) -> UserError:
-    return UserError(
-        "the student reads the teacher's token ids, "
-        f"but {recipe.model.tokenizer or recipe.model.name} has another vocabulary "
-        f"({detail}); choose a student of the teacher's family"
-    )
-
-
 def vocabulary_difference(teacher: PreTrainedTokenizerFast, student: PreTrainedTokenizerFast) -> str | None:
     ours = student.get_vocab()
     wrong = [(i, token) for token, i in ordinary_tokens(teacher).items() if ours.get(token) != i]

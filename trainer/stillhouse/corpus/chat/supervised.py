@@ -58,24 +58,29 @@ class SupervisedEntries:
         self._unfinished: list[int] = []  # ids left over from the previous piece of a long document
 
     def __iter__(self) -> Iterator[Entry]:
+        for index, record, _, (ids, weights) in self.examples():
+            yield Entry(ids, weights, source=index, file=record.file, line=record.line)
+        for reason, advice in ADVICE.items():
+            if count := self.reader.counts[reason]:
+                console.warn(f"{count:,} {reason}. {advice}")
+
+    def examples(self) -> Iterator[tuple[int, Record, Chat | None, Tokens]]:
+        """Each example's source and record, the chat as far as it fits, and its tokens. Plain text has no chat."""
         for index in range(len(self.reader.sources)):
             for batch in _batches(self.reader.read(index, self._render)):
                 chats = iter(self.chats.encode([item[1] for _, item in batch if not isinstance(item, str)]))
                 texts = iter(self.documents.encode([(record, item) for record, item in batch if isinstance(item, str)]))
                 for record, item in batch:
+                    if isinstance(item, str):
+                        yield from ((index, record, None, tokens) for tokens in self._text(record, next(texts)))
+                        continue
                     try:
-                        if isinstance(item, str):
-                            examples = self._text(record, next(texts))
-                        else:
-                            examples = self._chat(*item, next(chats))
+                        kept = self._chat(*item, next(chats))
                     except BadRecord as error:
                         self.reader.reject(record, error)
                         continue
-                    for ids, weights in examples:
-                        yield Entry(ids, weights, source=index, file=record.file, line=record.line)
-        for reason, advice in ADVICE.items():
-            if count := self.reader.counts[reason]:
-                console.warn(f"{count:,} {reason}. {advice}")
+                    if kept:
+                        yield index, record, *kept
 
     def _render(self, record: Record, source: Source) -> Item:
         chat = parse_record(record, source, self._ignored)
@@ -88,7 +93,7 @@ class SupervisedEntries:
             self.reader.counts[f"messages with {which}"] += count
         return chat, self.chats.render(chat)
 
-    def _chat(self, chat: Chat, rendered: Rendered, tokens: Tokens) -> list[Tokens]:
+    def _chat(self, chat: Chat, rendered: Rendered, tokens: Tokens) -> tuple[Chat, Tokens] | None:
         counts = self.reader.counts
         ids, weights = self._remapped(tokens)
         if rendered.is_far_too_long or len(ids) > self.data.max_len:
@@ -98,16 +103,16 @@ class SupervisedEntries:
                 counts["tokens in them"] += len(ids)
                 if rendered.is_far_too_long:
                     counts["characters in those too long to count their tokens"] += len(rendered.text)
-                return []
+                return None
             counts["chats cut at a turn"] += 1
-            rendered, (ids, weights) = shorter
+            chat, rendered, (ids, weights) = shorter
         counts.update(rendered.counts)
         if not weights.any():
             counts["chats with no trained turn skipped"] += 1
-            return []
-        return [(ids, weights)]
+            return None
+        return chat, (ids, weights)
 
-    def _cut(self, chat: Chat) -> tuple[Rendered, Tokens] | None:
+    def _cut(self, chat: Chat) -> tuple[Chat, Rendered, Tokens] | None:
         """The longest prefix of the chat that fits in max_len and ends on a trained turn."""
         ends = [end for end, weight in enumerate(chat.weights, 1) if weight]
         best = None
@@ -116,12 +121,13 @@ class SupervisedEntries:
             # Most cuts are early. For the others, the step doubles until it passes the cut, and then halves.
             tried = low if low < CUTS_TRIED_IN_ORDER else min(2 * low, (low + high) // 2)
             end = ends[tried]
-            rendered = self.chats.render(replace(chat, messages=chat.messages[:end], weights=chat.weights[:end]))
+            prefix = replace(chat, messages=chat.messages[:end], weights=chat.weights[:end])
+            rendered = self.chats.render(prefix)
             tokens = self._remapped(self.chats.encode([rendered])[0])
             if rendered.is_far_too_long or len(tokens[0]) > self.data.max_len:
                 high = tried
             else:
-                best, low = (rendered, tokens), tried + 1
+                best, low = (prefix, rendered, tokens), tried + 1
         return best
 
     def _text(self, record: Record, ids: list[int]) -> Iterable[Tokens]:

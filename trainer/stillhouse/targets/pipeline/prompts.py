@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 
-from stillhouse.corpus.examples import Corpus, Example, Subset
+from stillhouse.corpus.examples import Changed, Corpus, Example
 from stillhouse.corpus.prompts import texts_of
 from stillhouse.corpus.readers.records import Reader
 from stillhouse.corpus.store import Entry
@@ -65,12 +66,10 @@ def _examples(entry: Entry, observer: Observer) -> list[tuple[str, Example]]:
 
 def with_sampled_padding(corpus: Corpus, reading: Reading) -> Corpus:
     """Validation and the probes keep all of theirs."""
-    splits = dict(corpus.splits)
-    for name in ("train", "special"):
-        part = splits[name]
-        assert isinstance(part, Subset)
-        splits[name] = replace(part, read=lambda row, read=part.read: sample_padding(read(row), reading))  # type: ignore[misc]
-    return replace(corpus, splits=splits)
+    sampled = {
+        name: Changed(corpus.splits[name], partial(sample_padding, reading=reading)) for name in ("train", "special")
+    }
+    return replace(corpus, splits={**corpus.splits, **sampled})
 
 
 def sample_padding(example: Example, reading: Reading) -> Example:

@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from stillhouse.corpus.held_out import HeldOut
+from stillhouse.errors import UserError
 from stillhouse.recipe.roles import key
 from stillhouse.recipe.section import Positive, Section
 from stillhouse.tasks.language_recipe import LanguageRecipe
@@ -27,7 +29,20 @@ class DistillLogitsRecipe(LanguageRecipe):
         return self.distill.data
 
     def own_cache_keys(self) -> dict[str, Any]:
-        return {"distill.data": self.distill.data}
+        keys: dict[str, Any] = {"distill.data": self.distill.data}
+        if self.teacher.storage == "sampled":
+            keys["distill.temperature"] = self.distill.temperature
+            if isinstance(self.data, HeldOut):  # its examples keep as many tokens as a validation set's
+                keys["data.whole"] = True
+        return keys
+
+    def require_served(self) -> None:
+        """Refuses a loss that the storage cannot serve."""
+        if self.teacher.storage == "sampled" and self.distill.divergence != "forward_kl":
+            raise UserError(
+                f"distill.divergence: {self.distill.divergence} needs the teacher's probability of every token, and "
+                "teacher.storage: sampled keeps a few; use forward_kl, or cache with teacher.storage=int8"
+            )
 
     @model_validator(mode="after")
     def _reads_the_heads_input(self) -> Self:
@@ -35,6 +50,7 @@ class DistillLogitsRecipe(LanguageRecipe):
             raise ValueError(
                 "distill_logits caches what the output head reads; remove teacher.layers and teacher.padding"
             )
+        self.require_served()
         return self
 
 

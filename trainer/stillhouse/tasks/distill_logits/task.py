@@ -1,8 +1,10 @@
-"""The teacher's whole next-token distribution, from its cached hidden states and its head."""
+"""The teacher's next-token distribution, from its cached hidden states and its head, or from samples."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import torch
@@ -10,16 +12,25 @@ from torch import Tensor
 
 from stillhouse.corpus.examples import Corpus, Example, in_one_row
 from stillhouse.engine.precision import DTYPES
+from stillhouse.engine.ranks import Ranks
 from stillhouse.errors import UserError
+from stillhouse.models import loading
 from stillhouse.models.footprint import Footprint
-from stillhouse.models.kernels import losses
-from stillhouse.models.kernels.head import Head, TokenLoss
+from stillhouse.models.kernels.classes import Classes
+from stillhouse.models.kernels.distillation import Distillation
+from stillhouse.models.kernels.distributions import Distributions, Exact, Sampled
+from stillhouse.models.kernels.head import TokenLoss
 from stillhouse.models.vocab.vocab_map import VocabMap
+from stillhouse.recipe.roles import CHATS
 from stillhouse.recipe.schema import Recipe
 from stillhouse.stages.prepared import Prepared
 from stillhouse.stages.tokens import check_ids
+from stillhouse.targets import sampling
 from stillhouse.tasks import student
+from stillhouse.tasks.base import Measure, Metrics
 from stillhouse.tasks.causal_lm import CausalLm
+from stillhouse.tasks.distill_logits.alignment import Side, shared_classes
+from stillhouse.tasks.distill_logits.other_family import students_corpus
 from stillhouse.tasks.distill_logits.recipe import DistillLogitsRecipe
 from stillhouse.tasks.inputs import Inputs
 
@@ -27,28 +38,42 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
 LOGIT_BUFFERS = {"forward_kl": 5, "reverse_kl": 6, "jsd": 9}
+SAMPLED_BUFFERS, POOLING_BUFFERS = 3, 3
 
 
 class DistillLogits(CausalLm):
     Recipe = DistillLogitsRecipe
-    metric_names = ("loss", "kl", "top1", "cross_entropy")
-    higher_is_better = ("top1",)
+    metric_names: tuple[str, ...] = ("loss", "kl", "top1", "cross_entropy")
+    higher_is_better = ("top1", "matched")
 
     recipe: DistillLogitsRecipe
-    _teachers_head: Head | None = None  # on the device, from the first step on
+    _classes: tuple[Classes, Classes] | None = None  # the teacher's and the student's, if their families differ
 
     @classmethod
     def gather_inputs(cls, prepared: Prepared) -> Inputs:
-        tokenizer = _exported_tokenizer(prepared.recipe, prepared.tokenizer)
-        return replace(super().gather_inputs(prepared), tokenizer=tokenizer, targets=prepared.known_of_targets())
+        recipe, theirs = prepared.recipe, prepared.tokenizer
+        inputs, ours = super().gather_inputs(prepared), student.own_tokenizer(recipe)
+        if ours and _is_of_another_family(recipe, theirs, ours):
+            inputs = replace(inputs, tokenizer=ours, vocabulary=len(ours))
+        else:
+            inputs = replace(inputs, tokenizer=_exported_tokenizer(recipe, theirs, ours))
+        return replace(inputs, targets=prepared.known_of_targets())
 
     def read(self, prepared: Prepared) -> Corpus:
-        self._cache, corpus = prepared.cache, prepared.corpus
-        trimming = _trimming(self.recipe, prepared.tokenizer, student.own_tokenizer(self.recipe))
-        # The rows of the teacher's head, for the student's tokens.
-        self._rows = trimming.old_ids() if trimming else slice(self.config.get_text_config().vocab_size)
-        if trimming:
-            corpus = _in_students_ids(prepared, trimming)
+        self.recipe.require_served()  # the storage may be known only from the cache
+        self._cache, self._teachers_size, corpus = prepared.cache, prepared.vocabulary, prepared.corpus
+        size, ours = self.config.get_text_config().vocab_size, student.own_tokenizer(self.recipe)
+        # The rows of the teacher's head that are compared: for one family, those of the student's tokens in order.
+        self._rows = torch.arange(min(size, prepared.vocabulary))
+        if _is_of_another_family(self.recipe, prepared.tokenizer, ours):
+            chats = self.recipe.reading == CHATS
+            sides = Side(prepared.tokenizer, chats, is_teacher=True), Side(self.tokenizer, chats, is_teacher=False)
+            corpus = students_corpus(prepared, *sides, loading.context_length(self.config))
+            self._classes = shared_classes(*sides, (prepared.vocabulary, size))
+            self._rows = torch.arange(prepared.vocabulary)
+            self.metric_names = (*DistillLogits.metric_names, "matched")
+        elif trimming := _trimming(self.recipe, prepared.tokenizer, ours):
+            corpus, self._rows = _in_students_ids(prepared, trimming), torch.as_tensor(trimming.old_ids())
         check_ids(corpus, self.config, "the student")
         student.check_context(corpus, self.config)
         return corpus
@@ -58,34 +83,85 @@ class DistillLogits(CausalLm):
 
     def footprint(self, dtype: torch.dtype, autocast: bool) -> Footprint:
         model = super().footprint(dtype, autocast)
-        model.frozen_bytes += model.head_rows * self.inputs.targets["width"] * dtype.itemsize  # the teacher's head
-        model.logit_buffers = LOGIT_BUFFERS[self.recipe.distill.divergence]
+        if self.recipe.teacher.storage == "sampled":
+            model.logit_buffers = SAMPLED_BUFFERS
+        else:
+            rows = len(self._rows) if self._classes else model.head_rows
+            model.frozen_bytes += rows * self.inputs.targets["width"] * dtype.itemsize  # the teacher's head
+            model.logit_buffers = LOGIT_BUFFERS[self.recipe.distill.divergence] * max(rows // model.head_rows, 1)
+        model.logit_buffers += POOLING_BUFFERS if self._classes else 0
         return model
 
-    def chunk_loss(self, examples: list[Example], targets: Tensor) -> TokenLoss:
-        if not self._teachers_head:
-            assert self._cache
+    @cached_property
+    def _teacher(self) -> Callable[[Tensor], Distributions]:
+        """Turns rows of targets into distributions. What that takes is on the device from the first step on."""
+        assert self._cache
+        classes = self._classes[0].to(self.device) if self._classes else None
+        if self.recipe.teacher.storage != "sampled":
             dtype = DTYPES[self.recipe.train.precision]
-            self._teachers_head = self._cache.head().apply(lambda x: x[self._rows].to(self.device, dtype))
-        hidden, options = in_one_row((example.y for example in examples), self.device), self.recipe.distill
-        return losses.distillation(
-            targets, hidden, self._teachers_head, options.divergence, options.temperature, options.ce_weight
+            head = self._cache.head().apply(lambda x: x[self._rows].to(self.device, dtype))
+            return lambda hidden: Exact(head.logits(hidden), classes)
+
+        if classes:
+            columns = classes.of_tokens()
+        else:
+            columns = torch.full((self._teachers_size,), -1)
+            columns[self._rows] = torch.arange(len(self._rows))
+        columns = columns.to(self.device)
+
+        def sampled(rows: Tensor) -> Distributions:
+            log_p, log_chance, ids = sampling.unpack(rows)
+            groups = classes.groups if classes else range(0)
+            return Sampled(log_p, log_chance, columns[ids], self.recipe.distill.temperature, groups)
+
+        return sampled
+
+    @cached_property
+    def _students_classes(self) -> Classes | None:
+        return self._classes[1].to(self.device) if self._classes else None
+
+    def chunk_loss(self, examples: list[Example], targets: Tensor) -> TokenLoss:
+        y = in_one_row((example.y for example in examples), self.device)
+        options, classes = self.recipe.distill, self._students_classes
+        return Distillation(
+            targets,
+            teacher=lambda rows: self._teacher(y[rows]),
+            divergence=options.divergence,
+            temperature=options.temperature,
+            mix=options.ce_weight,
+            tokens=len(classes.order if classes else self._rows),
+            classes=classes,
+            matched=in_one_row((example.matched for example in examples), self.device) if classes else None,
         )
+
+    def validate(self, measure: Measure, ranks: Ranks, thorough: bool = False) -> Metrics:
+        val = super().validate(measure, ranks, thorough)
+        if val.get("matched"):  # these two are means over the matched tokens
+            val |= {name: val[name] / val["matched"] for name in ("kl", "top1")}
+        return val
+
+
+def _is_of_another_family(recipe: Recipe, theirs: PreTrainedTokenizerFast, ours: PreTrainedTokenizerFast) -> bool:
+    difference = ours and theirs and student.vocabulary_difference(theirs, ours)
+    if difference and recipe.model.vocab_map:
+        raise UserError(
+            f"model.vocab_map is for a student of the teacher's family, and this one has another vocabulary "
+            f"({difference}); use the student as it was before trim-vocab"
+        )
+    return bool(difference and not VocabMap.between(theirs, ours))
 
 
 def _trimming(recipe: Recipe, theirs: PreTrainedTokenizerFast, ours: PreTrainedTokenizerFast) -> VocabMap | None:
-    """The map from the teacher's ids to a trimmed student's. None where they have the same ids."""
-    difference = ours and theirs and student.vocabulary_difference(theirs, ours)
-    if not difference:
-        return VocabMap(recipe.model.vocab_map, ours or theirs) if recipe.model.vocab_map else None
-    if recipe.model.vocab_map or not (trimming := VocabMap.between(theirs, ours)):
-        raise student.refuse_vocabulary(recipe, difference)
-    return trimming
+    """The map from the teacher's ids to those of a trimmed student of its family. None where they have the same ids."""
+    if ours and theirs and student.vocabulary_difference(theirs, ours):
+        return VocabMap.between(theirs, ours)
+    return VocabMap(recipe.model.vocab_map, ours or theirs) if recipe.model.vocab_map else None
 
 
-def _exported_tokenizer(recipe: Recipe, theirs: PreTrainedTokenizerFast) -> PreTrainedTokenizerFast | None:
+def _exported_tokenizer(
+    recipe: Recipe, theirs: PreTrainedTokenizerFast, ours: PreTrainedTokenizerFast
+) -> PreTrainedTokenizerFast | None:
     """The student's own, but with the chat template that it has been trained on."""
-    ours = student.own_tokenizer(recipe)
     if not (ours and theirs):
         return ours or theirs
     if not _trimming(recipe, theirs, ours) and theirs.get_vocab() != ours.get_vocab():
