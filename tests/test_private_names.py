@@ -20,7 +20,7 @@ PRIVATE = {
     "__compatible_ops__": ("deepspeed.ops", "engine/ranks.py"),
     "_reset_state": ("accelerate.state", ZERO),
     "_attn_implementation": ("transformers.configuration_utils", "models/kernels/attention.py"),
-    "_from_model_config": ("transformers.generation.configuration_utils", "tasks/generation.py"),
+    "_from_model_config": ("transformers.generation.configuration_utils", "corpus/chat/generation.py"),
     "_apply": ("torch.nn.modules.module", "models/modeling_stillhouse.py"),
     "_is_hf_initialized": ("transformers.modeling_utils", "models/modeling_stillhouse.py"),
     "_is_avx512_bf16_supported": ("torch.cpu", "engine/precision.py"),

@@ -16,11 +16,11 @@ import tiny
 from stillhouse.corpus.chat import spans
 from stillhouse.corpus.chat.chat_tokens import ChatEncoder
 from stillhouse.corpus.chat.chats import parse_record
+from stillhouse.corpus.chat.generation import TextGenerator
 from stillhouse.corpus.readers.records import Record
 from stillhouse.errors import BadRecord, UserError
 from stillhouse.recipe.data import Data
 from stillhouse.recipe.source import Source
-from stillhouse.tasks.generation import TextGenerator
 
 MARKER = re.compile(
     r"<\|[\w\"]+\|?>|<\w+\|>|<\uff5c[^\uff5c\s]+\uff5c>|\[/?[A-Z_]{4,}\]|\[gMASK\]|<sop>|<\w+_of_\w+>",

@@ -7,8 +7,8 @@ from transformers import GenerationConfig
 
 import tiny
 from chat_files import ANSWER, ASK, WRONG, ChatFile
+from stillhouse.corpus.chat.generation import TextGenerator
 from stillhouse.corpus.chat.template import CHATML, Template
-from stillhouse.tasks.generation import TextGenerator
 
 MARKERS = ["<U>", "<A>", "<T>", "<C>", "</C>", "<done>", "<pause>", "<go>"]
 

@@ -46,6 +46,15 @@ def train(file: RecipeFile, overrides: Overrides = None) -> None:
 
 
 @app.command(context_settings=with_overrides)
+def generate(file: RecipeFile, overrides: Overrides = None) -> None:
+    """Only answer the prompts. The last line is a JSONL file of chats."""
+    recipe = load_recipe(file, overrides or ())
+    from stillhouse.commands.generate import generate
+
+    generate(recipe)
+
+
+@app.command(context_settings=with_overrides)
 def prepare(file: RecipeFile, overrides: Overrides = None) -> None:
     """Only tokenise. The last line is the folder."""
     recipe = load_recipe(file, overrides or ())

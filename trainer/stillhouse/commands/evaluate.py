@@ -21,6 +21,7 @@ from stillhouse.engine.ranks import Ranks
 from stillhouse.errors import UserError
 from stillhouse.recipe.roles import TEXT
 from stillhouse.recipe.schema import Recipe
+from stillhouse.stages.answers import AnswerJob, write_answers
 from stillhouse.stages.prepared import Prepared
 from stillhouse.stages.targets import find_targets, write_targets
 from stillhouse.stages.tokens import prepare_tokens
@@ -132,6 +133,8 @@ def _own_data(recipe: Recipe, inputs: Inputs | None, checkpoint: Checkpoint) -> 
         if recipe.distils:
             found = Prepared.from_cache(recipe, cache) if (cache := find_targets(recipe, even_outdated=True)) else None
         elif recipe.reading != TEXT and all(map(is_available, (*recipe.data.sources, *recipe.data.validation))):
+            if recipe.answers and not AnswerJob(recipe).is_finished():
+                return None
             found = Prepared.from_tokens(prepare_tokens(recipe, inputs.marked_tokenizer if inputs else None))
     return found if found and found.corpus.fingerprint == checkpoint.info["fingerprints"]["data"] else None
 
@@ -155,9 +158,12 @@ def _warn_of_overlap(scored: Examples, trained: Examples) -> None:
 
 
 def _prepare(recipe: Recipe, inputs: Inputs | None, device: torch.device) -> Prepared:
-    if not recipe.distils:
-        return Prepared.from_tokens(prepare_tokens(recipe, inputs.marked_tokenizer if inputs else None))
-    return Prepared.from_cache(recipe, find_targets(recipe) or write_targets(prepare_tokens(recipe), device))
+    if recipe.distils and (cache := find_targets(recipe)):
+        return Prepared.from_cache(recipe, cache)
+    write_answers(recipe, device)
+    if recipe.distils:
+        return Prepared.from_cache(recipe, write_targets(prepare_tokens(recipe), device))
+    return Prepared.from_tokens(prepare_tokens(recipe, inputs.marked_tokenizer if inputs else None))
 
 
 def _score(task: Task, checkpoint: Checkpoint, ranks: Ranks, thorough: bool) -> Metrics:

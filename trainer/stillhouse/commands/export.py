@@ -11,8 +11,9 @@ from stillhouse.models import locate
 from stillhouse.recipe.roles import TEXT
 from stillhouse.recipe.schema import Recipe
 from stillhouse.stages.prepared import Prepared
+from stillhouse.stages.reading_model import open_tokenizer
 from stillhouse.stages.targets import find_targets
-from stillhouse.stages.tokens import open_tokenizer, prepare_tokens
+from stillhouse.stages.tokens import prepare_tokens
 from stillhouse.tasks import lookup
 from stillhouse.training import kept, results
 

@@ -18,9 +18,11 @@ from stillhouse.models import footprint, tower
 from stillhouse.models.kernels.head import chunk_tokens
 from stillhouse.recipe.roles import TEXT
 from stillhouse.recipe.schema import Recipe
-from stillhouse.stages import tokens
+from stillhouse.stages import answers
 from stillhouse.stages.prepared import Prepared
+from stillhouse.stages.reading_model import config_of, first_reader, fit_max_len, open_tokenizer
 from stillhouse.stages.targets import find_targets, teacher_width
+from stillhouse.stages.tokens import prepare_tokens
 from stillhouse.targets import job, planning, teacher
 from stillhouse.tasks import lookup, student
 from stillhouse.tasks.base import StageCost, Task
@@ -29,6 +31,7 @@ from stillhouse.training import memory
 
 PROCESS = 0.7 * 2**30  # Python and the libraries, per rank
 CUDA_CONTEXT = 0.4 * 2**30
+ANSWER_BYTES = 16  # on disk for each token: the prompts, the answers and the chats
 SAMPLING_BUFFERS = 7  # of the size of a chunk of fp32 logits
 
 
@@ -96,6 +99,8 @@ def _stages(task: Task, facts: Facts, estimate: memory.Estimate, peak: float, ro
     """Their host memory leaves out one process's Python and libraries."""
     recipe, model, ranks = facts.recipe, estimate.model, estimate.launch.ranks
     stages = [StageCost("tokens", 0, 0, facts.tokens * (2 if recipe.reading == TEXT else 8))]
+    if recipe.answers and not facts.prepared:
+        stages.insert(0, _answers_stage(recipe, facts, room))
     if recipe.distils and not (facts.prepared and facts.prepared.cache):
         stages.append(_teacher_stage(recipe, facts, room))
     with_target = job.share_with_target(facts.corpus) if recipe.teacher.pipeline else 1
@@ -133,17 +138,44 @@ def _facts(recipe: Recipe) -> Facts:
             found.recipe, cache.meta["tokens"], corpus.longest, found.vocabulary, corpus, found.teacher_width, found
         )
     if recipe.reading == TEXT and data.train_tokens and not holds_token_files(data):  # a stream takes hours to read
-        recipe = tokens.fit_max_len(recipe)
-        vocabulary = recipe.model.bpe_size or len(tokens.open_tokenizer(recipe, tokens.first_reader(recipe))[0])
-        width = teacher_width(recipe, tokens.config_of(recipe.teacher)) if recipe.distils else 0
+        recipe = fit_max_len(recipe)
+        vocabulary = recipe.model.bpe_size or len(open_tokenizer(recipe, first_reader(recipe))[0])
+        width = teacher_width(recipe, config_of(recipe.teacher)) if recipe.distils else 0
         return Facts(recipe, data.train_tokens + (data.val_tokens or 0), recipe.data.max_len, vocabulary, None, width)
-    found = Prepared.from_tokens(tokens.prepare_tokens(recipe))
+    if recipe.answers and not (answering := answers.AnswerJob(recipe)).is_finished():
+        return _before_answers(answering)
+    found = Prepared.from_tokens(prepare_tokens(recipe))
     corpus = found.corpus
     return Facts(found.recipe, corpus.all_tokens, corpus.longest, found.vocabulary, corpus, found.teacher_width, found)
 
 
+def _before_answers(answering: answers.AnswerJob) -> Facts:
+    """As if every answer reached the limit."""
+    recipe, prompts, reader = answering.recipe, answering.prompts, first_reader(answering.recipe)
+    rows = [*prompts.rows["train"], *prompts.rows["val"]]
+    sizes = [int(prompts.index["size"][row]) + answering.room(row) for row in rows]
+    console.say(f"{len(rows):,} prompts have yet to be answered, so this plan takes each answer at its longest")
+    width = teacher_width(recipe, config_of(reader)) if recipe.distils else 0
+    return Facts(recipe, sum(sizes), max(sizes), len(open_tokenizer(recipe, reader)[0]), None, width)
+
+
+def _answers_stage(recipe: Recipe, facts: Facts, room: float) -> StageCost:
+    assert recipe.answers
+    spec, settings, config = recipe.answerer, recipe.answers, config_of(recipe.answerer)
+    dtype = DTYPES[recipe.train.precision if settings.precision == "auto" else settings.precision]
+    model = footprint.skeleton(config, dtype, True, spec.trust_remote_code).requires_grad_(False)
+    weights = footprint.weight_bytes(model, spec.quantize)
+    resident = weights if spec.quantize else min(weights, teacher.WEIGHTS_SHARE * room)
+    text = config.get_text_config()
+    key_share = (getattr(text, "num_key_value_heads", None) or 1) / getattr(text, "num_attention_heads", 1)
+    key_width = text.hidden_size * (key_share if hasattr(text, "num_key_value_heads") else 1)
+    keys_and_values = 2 * tower.depth(config) * key_width * dtype.itemsize * facts.longest * settings.batch_size
+    peak = min(resident + keys_and_values, max(room, resident))  # a batch that does not fit is halved
+    return StageCost("answers", peak, weights - resident, facts.tokens * ANSWER_BYTES)
+
+
 def _teacher_stage(recipe: Recipe, facts: Facts, room: float) -> StageCost:
-    spec, config = recipe.teacher, tokens.config_of(tokens.first_reader(recipe))
+    spec, config = recipe.teacher, config_of(first_reader(recipe))
     dtype = DTYPES[recipe.train.precision if spec.precision == "auto" else spec.precision]
     logits = recipe.needs_teachers_head
     model = footprint.skeleton(config, dtype, logits, spec.trust_remote_code).requires_grad_(False)

@@ -17,6 +17,7 @@ from stillhouse.engine.optimizers import make_optimizers, require_optimizer
 from stillhouse.engine.precision import DTYPES
 from stillhouse.engine.ranks import Ranks
 from stillhouse.recipe.schema import Recipe
+from stillhouse.stages.answers import write_answers
 from stillhouse.stages.prepared import Prepared
 from stillhouse.stages.targets import find_targets, write_targets
 from stillhouse.stages.tokens import prepare_tokens
@@ -42,7 +43,11 @@ def _train(recipe: Recipe, ranks: Ranks) -> Summary:
     kind, export = lookup.task_class(recipe.task), ownership.Export(Path(recipe.out, "model"))
     candidates = resume.find_candidates(recipe, ranks)
 
-    # Tokens, and the teacher's targets.
+    # Answers, tokens, and the teacher's targets.
+    if recipe.answers and not (recipe.distils and find_targets(recipe)):
+        resume.refuse_early(recipe, candidates)
+        export.require_room(WAY_OUT)
+        write_answers(recipe, ranks.device)
     if not recipe.distils:
         prepared = _tokens(recipe, candidates)
     elif cache := find_targets(recipe):

@@ -14,7 +14,9 @@ from stillhouse.models.vocab.trim import Bpe, configured_ids, trim_model
 from stillhouse.models.vocab.vocab_map import FILE_NAME
 from stillhouse.recipe.roles import CHATS, PROMPTS
 from stillhouse.recipe.schema import Recipe
-from stillhouse.stages.tokens import open_tokenizer, tokenise
+from stillhouse.stages.answers import answered
+from stillhouse.stages.reading_model import open_tokenizer
+from stillhouse.stages.tokens import tokenise
 from stillhouse.tasks import student
 
 if TYPE_CHECKING:
@@ -60,7 +62,7 @@ def trim_vocab(recipe: Recipe, folder: Path, size: int | None, keep: Path | None
 
 def _count_tokens(recipe: Recipe, tokenizer: PreTrainedTokenizerFast) -> Counter[int]:
     """Over all the data, whatever this recipe would skip or hold out."""
-    whole = recipe.updated({"data.limit": None, "data.val_size": None})
+    whole = answered(recipe).updated({"data.limit": None, "data.val_size": None})
     if recipe.reading == CHATS:
         whole = whole.updated({"data.max_len": ANY_LENGTH, "data.val_size": 0})
     tokens = tokenise(whole)

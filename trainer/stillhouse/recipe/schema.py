@@ -117,6 +117,21 @@ class Teacher(Pretrained):
         return self
 
 
+class Answers(Section):
+    by: Literal["teacher", "student"] = key("teacher", "Who [answers the prompts](answers.md).")
+    max_tokens: Count = key(256, "Most tokens in an answer. It also has to fit in `data.max_len`, with its prompt.")
+    temperature: Weight = key(1.0, "0 always takes the likeliest token.")
+    top_p: Annotated[float, Field(gt=0, le=1)] = key(1.0, "Sample among the likeliest tokens with this much mass.")
+    top_k: Count | None = key(None, "Sample among this many of the likeliest tokens.")
+    seed: Amount = key(0, "With the prompt, it seeds each answer.")
+    precision: Auto | Precision = key("auto", "What the model computes in. `auto` is as for `train.precision`.")
+    batch_size: Count = key(64, "Most prompts that are answered at once.", Affects.NOTHING)
+
+    def identity(self) -> dict[str, Any]:
+        """The settings that decide what is written."""
+        return self.model_dump(exclude={"batch_size"})
+
+
 class Train(Section):
     steps: Count | None = key(None, "Optimizer steps.", Affects.LENGTH)
     epochs: Positive | None = key(None, "Passes over the data, instead of `steps`.", Affects.LENGTH)
@@ -211,6 +226,7 @@ class Recipe(Section):
     model: Model = key({}, "")
     teacher: Teacher = key({}, "", Affects.INPUT)
     data: Data = key({}, "")
+    answers: Answers | None = key(None, "Read the sources as prompts, and have a model answer them.", Affects.INPUT)
     train: Train = key({}, "")
     optim: Optim = key({}, "")
     guard: Guard = key({}, "")
@@ -248,7 +264,7 @@ class Recipe(Section):
         makes_token_files = self.reading == TEXT and not self.distils
         if self.distils and not has_teacher:
             raise ValueError(f"{self.task} needs teacher.name, or teacher.cache for a finished cache")
-        if has_teacher and not self.distils:
+        if has_teacher and not self.distils and not self.answers:
             raise ValueError(f"{self.task} has no teacher; remove `teacher`, or use task: distill_logits")
         if self.teacher.storage == "sampled" and "distill.temperature" not in self.own_cache_keys():
             raise ValueError("teacher.storage: sampled is for task: distill_logits; the smallest here is int8")
@@ -267,6 +283,23 @@ class Recipe(Section):
         if self.model.bpe_size and not makes_token_files:
             raise ValueError("model.bpe_size is for task: pretrain")
         return self
+
+    @model_validator(mode="after")
+    def _can_answer(self) -> Self:
+        if not self.answers:
+            return self
+        if self.reading != CHATS:
+            raise ValueError("answers makes chats, which are for task: sft, or distill_logits with distill.data: chats")
+        if self.answers.by == "teacher" and self.data.sources and not self.teacher.name:
+            raise ValueError("answers.by: teacher needs teacher.name")
+        if self.answers.by == "student" and (not self.model.name or self.model.vocab_map):
+            raise ValueError("answers.by: student needs a trained model in model.name, and no model.vocab_map")
+        return self
+
+    @property
+    def answerer(self) -> Pretrained:
+        """The model that `answers.by` names."""
+        return self.model if self.answers and self.answers.by == "student" else self.teacher
 
     def with_defaults(self) -> Self:
         """With the task's defaults for the keys that the user left out."""
@@ -290,9 +323,9 @@ class Recipe(Section):
         return recipe
 
     def as_tree(self) -> dict[str, Any]:
-        """Plain data, with the tasks' own keys after `data`."""
+        """Plain data, with the tasks' own keys after `data` and `answers`."""
         tree, common = self.model_dump(mode="json"), list(Recipe.model_fields)
-        split = common.index("data") + 1
+        split = common.index("answers") + 1
         own = sorted(tree.keys() - set(common))
         return {name: tree[name] for name in (*common[:split], *own, *common[split:])}
 

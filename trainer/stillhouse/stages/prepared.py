@@ -10,8 +10,9 @@ from torch import Tensor
 from stillhouse.corpus.examples import Corpus, Sample, first_use, iterate
 from stillhouse.models.tokenizer import load_tokenizer
 from stillhouse.recipe.schema import Recipe
+from stillhouse.stages.reading_model import config_of, first_reader
 from stillhouse.stages.targets import as_cached, teacher_width
-from stillhouse.stages.tokens import Tokens, config_of, first_reader
+from stillhouse.stages.tokens import Tokens
 from stillhouse.targets.cache import TargetCache
 from stillhouse.targets.pipeline.observer import Findings
 

@@ -20,15 +20,8 @@ from stillhouse.errors import UserError
 from stillhouse.models import loading, locate, tower
 from stillhouse.recipe.roles import PROMPTS
 from stillhouse.recipe.schema import Recipe
-from stillhouse.stages.tokens import (
-    Tokens,
-    check_ids,
-    config_of,
-    first_reader,
-    open_tokenizer,
-    prepare_tokens,
-    with_the_pipelines_length,
-)
+from stillhouse.stages.reading_model import check_ids, config_of, first_reader, open_tokenizer
+from stillhouse.stages.tokens import Tokens, prepare_tokens, with_the_pipelines_length
 from stillhouse.targets import identity, sampling
 from stillhouse.targets.cache import TargetCache
 from stillhouse.targets.job import CacheJob

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 from stillhouse import console, storage
 from stillhouse.corpus.chat.supervised import SupervisedEntries
-from stillhouse.corpus.chat.template import choose_template
 from stillhouse.corpus.examples import Corpus
 from stillhouse.corpus.held_out import HeldOut, held_out, refuse_ignored_splits
 from stillhouse.corpus.prompts import prompt_entries
@@ -21,21 +20,21 @@ from stillhouse.corpus.text import windows
 from stillhouse.corpus.text.bpe import train_bpe
 from stillhouse.corpus.text.token_files import prepare_token_files
 from stillhouse.errors import UserError
-from stillhouse.models import loading, locate
+from stillhouse.models import locate
 from stillhouse.models.tokenizer import PromptFormat, load_tokenizer
 from stillhouse.models.vocab.vocab_map import VocabMap
-from stillhouse.recipe.roles import CHATS, PROMPTS, TEXT, cache_settings
-from stillhouse.recipe.schema import Model, Pretrained, Recipe
+from stillhouse.recipe.roles import PROMPTS, TEXT, cache_settings
+from stillhouse.recipe.schema import Pretrained, Recipe
 from stillhouse.recipe.source import Source
+from stillhouse.stages.answers import answered
+from stillhouse.stages.reading_model import Marked, config_of, first_reader, fit_max_len, open_tokenizer
 from stillhouse.targets.pipeline import report
 from stillhouse.targets.pipeline.observer import Observer
-from stillhouse.targets.pipeline.parts import INDEX, teacher_model
+from stillhouse.targets.pipeline.parts import INDEX
 from stillhouse.targets.pipeline.prompts import pipeline_entries, with_sampled_padding
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedConfig, PreTrainedTokenizerFast
-
-Marked = tuple["PreTrainedTokenizerFast", str]  # a tokenizer and its fingerprint
+    from transformers import PreTrainedTokenizerFast
 
 
 @dataclass(frozen=True)
@@ -48,55 +47,6 @@ class Tokens:
     reader: Reader | None = None
     store: TokenStore | None = None  # None for text
     observer: Observer | None = None  # for `teacher.pipeline`
-
-
-def first_reader(recipe: Recipe) -> Pretrained:
-    """The model whose tokenizer and context the data has to suit."""
-    return teacher_model(recipe.teacher) if recipe.distils else recipe.model
-
-
-def config_of(spec: Pretrained) -> PreTrainedConfig:
-    return loading.load_config(locate.fetch_model(spec, weights=False), spec)
-
-
-def open_tokenizer(recipe: Recipe, spec: Pretrained, place: Path | None = None) -> Marked:
-    """The tokenizer as the recipe sets it up, and its fingerprint."""
-    place = place or locate.fetch_tokenizer(spec)
-    special = spec.special_tokens if isinstance(spec, Model) else {}
-    tokenizer = load_tokenizer(place, special, spec.trust_remote_code)
-    if recipe.reading == CHATS:
-        choose_template(tokenizer, recipe.data.chat_template)
-    return tokenizer, storage.fingerprint([locate.tokenizer_fingerprint(place), special, tokenizer.chat_template])
-
-
-def fit_max_len(recipe: Recipe) -> Recipe:
-    """The default shrinks to the model's context. A longer one that the user gave is refused."""
-    spec, settings = first_reader(recipe), recipe.model.config or {}
-    if spec.name:
-        context = loading.context_length(config_of(spec))
-    else:
-        context = settings.get("max_position_embeddings") or settings.get("n_positions")
-    if not context or recipe.data.max_len <= context:
-        return recipe
-    if recipe.given("data.max_len"):
-        raise UserError(
-            f"data.max_len is {recipe.data.max_len}, "
-            f"but {spec.name or 'the model'} reads at most {context} tokens; lower it"
-        )
-    return recipe.updated({"data.max_len": context})
-
-
-def check_ids(corpus: Corpus, config: PreTrainedConfig, whose: str) -> None:
-    """Refuses ids beyond the embedding. `largest_id` is only a bound, so the examples have the last word."""
-    if corpus.largest_id < (rows := config.get_text_config().vocab_size):
-        return
-    for example in (part[i] for part in corpus.splits.values() for i in range(len(part))):
-        if (largest := int(example.ids.max())) >= rows:
-            raise UserError(
-                f"{example.source}: token id {largest} is beyond the {rows:,} rows of {whose}'s embedding; "
-                "the tokenizer is another model's, vocab_size is too small, "
-                "or a trimmed model lacks its right model.vocab_map"
-            )
 
 
 def prepare_tokens(recipe: Recipe, own: Marked | None = None) -> Tokens:
@@ -148,6 +98,8 @@ def _unused_keys(recipe: Recipe) -> list[str]:
 
 
 def tokenise(recipe: Recipe, own: Marked | None = None) -> Tokens:
+    if recipe.answers:
+        return replace(tokenise(answered(recipe), own), recipe=recipe)
     data = recipe.data
     if not windows.holds_token_files(data):
         reader = Reader(data, documents=recipe.reading != PROMPTS)

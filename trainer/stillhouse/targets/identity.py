@@ -24,12 +24,15 @@ CONTENT = {
     "tokenizer": "the teacher's tokenizer",
     "sources": "the content of data.sources",
     "validation": "the content of data.validation",
+    "answerer": "the student that answered",
     "pipeline": "the pipeline's class, settings or tokenizers",
 }
 # These only choose among examples. A cache that differs in nothing else is the start of a grown one.
 VIEW_KEYS = (
     "sources",
     "validation",
+    "answers",
+    "answerer",
     "data.val_size",
     "data.seed",
     "data.limit",
@@ -96,8 +99,22 @@ def wanted(recipe: Recipe) -> dict[str, Any]:
         "tokenizer": tokenizer and locate.tokenizer_fingerprint(tokenizer, with_named_templates=True),
         "sources": sources_fingerprint(recipe, recipe.data),
         "validation": sources_fingerprint(recipe, held_out(recipe.data)),
+        "answers": recipe.answers and recipe.answers.identity(),
+        "answerer": _answering_student(recipe),
     }
     return {"task": cache_kind(recipe)} | settings | {key: mark for key, mark in content.items() if mark}
+
+
+def _answering_student(recipe: Recipe) -> str | None:
+    """Its fingerprint, or its name if it is not on this disk."""
+    if recipe.answerer is not recipe.model:
+        return None
+    model, tokenizer = locate.local_model(recipe.model), locate.local_tokenizer(recipe.model)
+    if not (model and tokenizer):
+        return recipe.model.name
+    return fingerprint(
+        [locate.weights_fingerprint(model), locate.tokenizer_fingerprint(tokenizer), recipe.model.quantize]
+    )
 
 
 def differences(recipe: Recipe, want: dict[str, Any], meta: dict[str, Any]) -> dict[str, str]:
@@ -120,6 +137,8 @@ def differences(recipe: Recipe, want: dict[str, Any], meta: dict[str, Any]) -> d
             found[key] = f"{key}: {have.get(key)!r} in the cache, {value!r} in the recipe"
     if is_complete(recipe) and "validation" in have and not recipe.data.validation:
         found["validation"] = "data.validation: set in the cache, and not in the recipe"
+    if is_complete(recipe) and "answers" in have and not recipe.answers:
+        found["answers"] = "answers: set in the cache, and not in the recipe"
     for content, key in NAMED_BY.items():
         theirs, ours = meta["names"].get(key), names(recipe).get(key)
         # A folder that the user named is trusted, but cannot serve a validation set that it never had.
@@ -185,7 +204,7 @@ def sources_fingerprint(recipe: Recipe, data: Data) -> str | None:
     if not data.sources or not all(map(is_available, data.sources)):
         return None
     if recipe.reading != roles.TEXT:
-        return Reader(data, documents=recipe.reading == roles.CHATS).fingerprint()
+        return Reader(data, documents=recipe.reading == roles.CHATS and not recipe.answers).fingerprint()
     if holds_token_files(data):
         source = data.sources[0]
         digests = [digest(file) for file in sorted(Path(source.path).glob("*.bin"))]

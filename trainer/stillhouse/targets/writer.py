@@ -2,13 +2,11 @@
 
 import os
 from collections import Counter
-from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 import numpy as np
-from filelock import Timeout
 
 from stillhouse import console, storage
 from stillhouse.corpus.examples import SPLITS, Subset
@@ -22,6 +20,7 @@ from stillhouse.targets.receipts import Receipt
 from stillhouse.targets.reuse import Needed
 from stillhouse.targets.shard import Shard, write_shard
 from stillhouse.targets.teacher import Batching
+from stillhouse.targets.turns import in_turns
 from stillhouse.targets.view import INDEX, LABELS, View, write_view
 
 
@@ -47,14 +46,12 @@ def write_cache(folder: Path, job: CacheJob, needed: Needed | None = None) -> No
         f"{len(to_do)} of {len(shards) + len(plan['reused'])} shards to compute"
     )
 
-    # A rank takes its own shards, then helps with any that are free, then waits for those that others hold.
-    rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    with console.progress(f"{job.label} shards", len(shards), len(done)) as update:
-        for candidates, timeout in ((to_do[rank::ranks], 0), (to_do[::-1], 0), (to_do, -1)):
-            for shard in (shard for shard in candidates if shard.name not in done):
-                with suppress(Timeout), storage.lock(folder / shard.name).acquire(timeout):
-                    done[shard.name] = _receipt(folder, shard, needed) or _compute(folder, shard, job, plan, rank)
-                    update(min(len(done) * (ranks if timeout == 0 else 1), len(shards)))
+    by_name, rank = {shard.name: shard for shard in to_do}, int(os.environ.get("RANK", 0))
+
+    def make(name: str) -> Receipt:
+        return _receipt(folder, by_name[name], needed) or _compute(folder, by_name[name], job, plan, rank)
+
+    done |= in_turns(folder, list(by_name), make, f"{job.label} shards", len(done))
     with storage.lock(folder / META):
         if not is_finished(folder):
             _finish(folder, job, plan, needed, [done[shard.name] for shard in shards])

@@ -19,7 +19,7 @@ from stillhouse.models import footprint
 from stillhouse.models.footprint import Footprint
 from stillhouse.recipe import schema
 from stillhouse.stages.prepared import Prepared
-from stillhouse.stages.tokens import check_ids
+from stillhouse.stages.reading_model import check_ids
 from stillhouse.tasks import student
 from stillhouse.tasks.inputs import Inputs
 

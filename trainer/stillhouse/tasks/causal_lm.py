@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stillhouse import console
+from stillhouse.corpus.chat.generation import TextGenerator
 from stillhouse.corpus.examples import Example, Sample, iterate, read_all
 from stillhouse.engine.ranks import Ranks
 from stillhouse.models import causal, loading, locate, trainable
@@ -29,7 +30,6 @@ from stillhouse.recipe.schema import Recipe
 from stillhouse.stages.prepared import Prepared
 from stillhouse.tasks import student
 from stillhouse.tasks.base import Measure, Metrics, Output, Task
-from stillhouse.tasks.generation import TextGenerator
 from stillhouse.tasks.inputs import GENERATION_CONFIG, VOCAB_MAP, Inputs
 
 if TYPE_CHECKING:

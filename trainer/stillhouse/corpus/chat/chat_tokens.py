@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>")
 TYPED_CONTROLS = "control tokens encoded as text"
+CUT_ANSWERS = "answers that were cut at a limit, and are not taught to stop there"
 PIECE = 2**15  # characters that are tokenised at once, to see whether a long chat can fit
 SLACK = 64  # tokens that cutting a text into pieces may add, for each cut
 
@@ -59,7 +60,7 @@ class ChatEncoder:
     def render(self, chat: Chat) -> Rendered:
         """Renders a chat and finds its trained spans."""
         counts: Counter[str] = Counter()
-        chat = self._tidied(chat, counts)
+        is_cut, chat = chat.is_cut, self._tidied(chat, counts)
 
         def hide(match: re.Match[str]) -> str:
             if match.group() not in self._numbers:
@@ -74,11 +75,20 @@ class ChatEncoder:
         if self._is_far_too_long(text, counts[TYPED_CONTROLS]):
             return Rendered(text, [], False, counts, is_far_too_long=True)
         text, spans = self.spans.find(chat, text, counts)
+        if is_cut and chat.weights[-1]:
+            counts[CUT_ANSWERS] += 1
+            text, spans = self._without_last_stop(text, spans)
         if not counts[TYPED_CONTROLS]:
             return Rendered(text, spans, False, counts)
         if PRIVATE_USE.search(json.dumps(written, ensure_ascii=False, default=str)):
             raise BadRecord("the chat has both a control token and characters from U+F0000 on; remove either")
         return Rendered(*self._swapped(text, spans), True, counts)
+
+    def _without_last_stop(self, text: str, spans: list[Span]) -> tuple[str, list[Span]]:
+        start, end, weight = spans[-1]
+        stop = next((stop for stop in self.template.markers.stops if text.endswith(stop, start, end)), "")
+        text = text[: end - len(stop)].rstrip()
+        return text, [*spans[:-1], (start, len(text), weight)]
 
     def _tidied(self, chat: Chat, counts: Counter[str]) -> Chat:
         """The chat without end markers of the data's own, and with no weight on its empty answers."""

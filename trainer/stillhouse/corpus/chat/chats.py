@@ -19,12 +19,13 @@ from stillhouse.corpus.chat.messages import (
     truth,
 )
 from stillhouse.corpus.readers import marks
-from stillhouse.corpus.readers.records import Record, column, lower_keys, text_of
+from stillhouse.corpus.readers.records import Record, column, lower_keys, only_text, text_of
 from stillhouse.errors import BadRecord
 from stillhouse.recipe.source import Source
 
 CONVERSATIONS = ("messages", "conversations", "conversation")
 ANSWERS = ("completion", "output", "response")
+QUESTIONS = ("prompt", "question", "text")
 
 
 @dataclass
@@ -33,6 +34,7 @@ class Chat:
     weights: list[float]  # one per message
     tools: list[dict[str, Any]] = field(default_factory=list)
     unread: Counter[str] = field(default_factory=Counter)  # how many messages have each key that has no effect
+    is_cut: bool = False  # whether a limit on tokens ended the last answer
 
 
 def parse_record(record: Record, source: Source, ignored: Collection[str] = ()) -> Chat | str:
@@ -40,12 +42,18 @@ def parse_record(record: Record, source: Source, ignored: Collection[str] = ()) 
 
     The keys in `ignored` count as absent, in the record and in its turns.
     """
-    return _Parser(record, ignored).parse(source)
+    return _Parser(record, ignored, needs_answer=True).parse(source)
+
+
+def parse_prompt(record: Record, source: Source, ignored: Collection[str] = ()) -> Chat:
+    """Reads a record as a chat whose last answer may be empty or missing. A plain text is the user's message."""
+    chat = _Parser(record, ignored, needs_answer=False).parse(source)
+    return Chat([{"role": "user", "content": chat}], [0.0]) if isinstance(chat, str) else chat
 
 
 class _Parser:
-    def __init__(self, record: Record, ignored: Collection[str]) -> None:
-        self.record, self.ignored = record, ignored
+    def __init__(self, record: Record, ignored: Collection[str], needs_answer: bool) -> None:
+        self.record, self.ignored, self.needs_answer = record, ignored, needs_answer
         # The reader notes each key that is looked up in the record as read. This copy is for looking without reading.
         self.fields = {name: value for name, value in dict.items(record.fields) if name not in ignored}
 
@@ -59,8 +67,9 @@ class _Parser:
         columns = {name.lower() for name in source.columns.values()}
         others = {name: value for name, value in self.fields.items() if name not in columns}
         meaning.refuse_media(others)
-        if not turns:
+        if not turns and self.needs_answer:
             return self._text()
+        turns = turns or self._turns(only_text(self.record, source, QUESTIONS).strip(), "user")
         meaning.refuse_marks(others, has_named_columns=bool(named))
         for name in VERDICTS:
             if truth(others.get(name)):
@@ -93,6 +102,8 @@ class _Parser:
                 return self._answered(turns, named["completion"])
             return self._with_chosen(turns)
         prompt = named["prompt"] if "prompt" in named else column(self.record, "prompt")
+        if not self.needs_answer and "completion" not in {*named, *self.fields}:
+            return self._turns(prompt, "user")
         completion = named["completion"] if "completion" in named else column(self.record, "completion")
         return self._answered(self._turns(prompt, "user"), completion)
 
@@ -106,11 +117,11 @@ class _Parser:
             return self._with_chosen(turns)
 
         answer = next((name for name in ("output", "response") if name in self.fields), None)
-        if self._first("instruction") and (answer or self._has_chosen()):
+        if self._first("instruction") and (answer or self._has_chosen() or not self.needs_answer):
             parts = (text_of(self._read(name), name) for name in ("instruction", "input", "context"))
             question = "\n\n".join(filter(None, parts))
             return self._history() + self._exchange(question, answer)
-        if self._first("prompt") and "completion" in self.fields:
+        if self._first("prompt") and ("completion" in self.fields or not self.needs_answer):
             return self._exchange(self._read("prompt"), "completion")
         if self._has_chosen():
             asked = self._first("prompt", "question", "input")
@@ -192,7 +203,9 @@ class _Parser:
         weights = [float(turn.message["role"] == "assistant") if turn.weight is None else turn.weight for turn in turns]
         written_tools = listed(self._read("tools") or self._read("functions"), "tools")
         tools = [read_function(tool, "a tool") for tool in written_tools]
-        return Chat(messages, weights, tools, Counter(name for turn in turns for name in sorted(turn.unread)))
+        unread = Counter(name for turn in turns for name in sorted(turn.unread))
+        unread.update("finish_reason" for turn in turns[:-1] if turn.is_cut)
+        return Chat(messages, weights, tools, unread, turns[-1].is_cut)
 
 
 def _as_context(turns: list[Turn]) -> list[Turn]:

@@ -38,6 +38,7 @@ class Turn:
     message: Message
     weight: float | None  # None unless the data gives one
     unread: set[str]  # keys that have a value and no effect
+    is_cut: bool = False  # whether a limit on tokens ended it
 
 
 class _Keys:
@@ -93,7 +94,8 @@ def read_turn(written: object, what: str) -> Turn:
     if distinct:
         message["reasoning_content"] = "\n\n".join(distinct)
     weight = _weight(keys, what)
-    return Turn(message, weight, unread | keys.unread())
+    is_cut = role == "assistant" and keys.take("finish_reason") == "length"
+    return Turn(message, weight, unread | keys.unread(), is_cut)
 
 
 def _refuse_media(keys: _Keys, what: str) -> None:

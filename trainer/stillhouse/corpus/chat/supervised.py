@@ -122,6 +122,7 @@ class SupervisedEntries:
             tried = low if low < CUTS_TRIED_IN_ORDER else min(2 * low, (low + high) // 2)
             end = ends[tried]
             prefix = replace(chat, messages=chat.messages[:end], weights=chat.weights[:end])
+            prefix.is_cut = chat.is_cut and end == len(chat.messages)
             rendered = self.chats.render(prefix)
             tokens = self._remapped(self.chats.encode([rendered])[0])
             if rendered.is_far_too_long or len(tokens[0]) > self.data.max_len:

@@ -27,7 +27,7 @@ from stillhouse.models.tokenizer import load_tokenizer
 from stillhouse.stages.embeddings import token_table
 from stillhouse.stages.features import Bridged, cache_features
 from stillhouse.stages.prepared import Prepared
-from stillhouse.stages.tokens import check_ids
+from stillhouse.stages.reading_model import check_ids
 from stillhouse.targets.cache import TargetCache
 from stillhouse.tasks import student
 from stillhouse.tasks.base import Measure, Metrics, StageCost, Task

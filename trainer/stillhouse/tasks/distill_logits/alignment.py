@@ -5,9 +5,9 @@ from __future__ import annotations
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
+from stillhouse.corpus.chat.generation import TextGenerator
 from stillhouse.models.kernels.classes import Classes
 from stillhouse.models.vocab.token_bytes import CONTROL, token_bytes
-from stillhouse.tasks.generation import TextGenerator
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast

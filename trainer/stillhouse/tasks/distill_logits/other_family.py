@@ -21,6 +21,7 @@ from stillhouse.corpus.readers.records import Reader
 from stillhouse.corpus.store import map_file
 from stillhouse.errors import BadRecord, UserError
 from stillhouse.recipe.roles import CHATS
+from stillhouse.stages.answers import answered
 from stillhouse.stages.prepared import Prepared
 from stillhouse.targets.shard import KEY
 from stillhouse.tasks.distill_logits.alignment import Side
@@ -110,7 +111,7 @@ def _write(folder: Path, prepared: Prepared, translator: Translator, context: in
 
 def _from_the_sources(prepared: Prepared, translator: Translator, parts: list[Examples]) -> Found:
     """A cache has no messages, so the sources are read again. A record belongs to the examples that have its tokens."""
-    data = prepared.recipe.data
+    data = answered(prepared.recipe).data
     if not data.sources:
         raise UserError(
             "a student of another family renders each chat with its own template, "

@@ -24,7 +24,7 @@ from stillhouse.models.vocab.vocab_map import VocabMap
 from stillhouse.recipe.roles import CHATS
 from stillhouse.recipe.schema import Recipe
 from stillhouse.stages.prepared import Prepared
-from stillhouse.stages.tokens import check_ids
+from stillhouse.stages.reading_model import check_ids
 from stillhouse.targets import sampling
 from stillhouse.tasks import student
 from stillhouse.tasks.base import Measure, Metrics

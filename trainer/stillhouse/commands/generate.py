@@ -1,0 +1,19 @@
+"""`generate`: only the answers to the prompts."""
+
+from pathlib import Path
+
+from stillhouse import console
+from stillhouse.engine.process import using_threads
+from stillhouse.engine.ranks import Ranks
+from stillhouse.errors import UserError
+from stillhouse.recipe.schema import Recipe
+from stillhouse.stages.answers import AnswerJob
+
+
+def generate(recipe: Recipe) -> None:
+    if not recipe.answers or not recipe.data.sources:
+        raise UserError("generate needs prompts in data.sources, and answers.by=teacher or answers.by=student")
+    ranks = Ranks()
+    ranks.check_shared(Path(recipe.cache_dir))
+    with using_threads(recipe.train.threads):
+        console.say(str(AnswerJob(recipe).write(ranks.device)))

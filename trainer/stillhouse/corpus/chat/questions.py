@@ -1,0 +1,92 @@
+"""Prompts that wait for an answer, as entries of a token store."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from stillhouse.corpus.chat import probes
+from stillhouse.corpus.chat.chat_tokens import ChatEncoder
+from stillhouse.corpus.chat.chats import Chat, parse_prompt
+from stillhouse.corpus.chat.messages import Message
+from stillhouse.corpus.held_out import HeldOut
+from stillhouse.corpus.readers.records import Reader, Record
+from stillhouse.corpus.store import Entry
+from stillhouse.recipe.data import Data
+from stillhouse.recipe.source import Source
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
+# An answer's text may split into a few more tokens than were drawn, and the template adds its ending.
+MARGIN = 8
+Written = dict[str, Any]  # a chat in OpenAI's form
+
+
+def room_after(prompt_tokens: int, max_len: int) -> int:
+    """The most tokens that an answer can have."""
+    return max_len - prompt_tokens - MARGIN
+
+
+def has_answer(chat: Written) -> bool:
+    return chat["messages"][-1]["role"] == "assistant"
+
+
+def question_entries(reader: Reader, data: Data, tokenizer: PreTrainedTokenizerFast) -> Iterator[Entry]:
+    """An entry's ids are what the model reads before it answers, and its text is the chat as JSON.
+
+    A chat's own last answer is left out, unless the chat is held out.
+    """
+    encoder, counts = ChatEncoder(tokenizer, data), reader.counts
+    ignored = {name.strip().lower() for name in data.ignore_keys}
+
+    def parse(record: Record, source: Source) -> tuple[list[int], Written] | None:
+        chat = parse_prompt(record, source, ignored)
+        last = chat.messages[-1]
+        asked = chat.messages[:-1] if last["role"] == "assistant" else chat.messages
+        if not any(message["content"].strip() for message in asked):
+            counts["empty prompts skipped"] += 1
+            return None
+        # The prompt is all that comes before the first trained token of any answer.
+        rendered = encoder.render(Chat([*asked, probes.ANSWER], [0.0] * len(asked) + [1.0], chat.tools))
+        ids, weights = encoder.encode([rendered])[0]
+        if rendered.is_far_too_long or room_after(int(np.argmax(weights)), data.max_len) < 1:
+            counts["prompts skipped, which leave no room for an answer in max_len"] += 1
+            return None
+        is_answered = last["role"] == "assistant" and bool(last["content"].strip() or "tool_calls" in last)
+        if is_answered and not isinstance(data, HeldOut):
+            counts["records whose own last answer is replaced"] += 1
+        keeps_answer = is_answered and isinstance(data, HeldOut)
+        return ids[: np.argmax(weights)], _written(
+            chat if keeps_answer else Chat(asked, [0.0] * len(asked), chat.tools)
+        )
+
+    for index in range(len(reader.sources)):
+        for record, found in reader.read(index, parse):
+            if found:
+                text = json.dumps(found[1], ensure_ascii=False, default=str)
+                yield Entry(found[0], text=text, source=index, file=record.file, line=record.line)
+
+
+def _written(chat: Chat) -> Written:
+    messages = [_message(message, weight) for message, weight in zip(chat.messages, chat.weights, strict=True)]
+    if chat.is_cut:
+        messages[-1]["finish_reason"] = "length"
+    return {"messages": messages} | ({"tools": chat.tools} if chat.tools else {})
+
+
+def _message(message: Message, weight: float) -> Message:
+    written = dict(message)
+    if "tool_calls" in message:
+        written["tool_calls"] = [_call(**call) for call in message["tool_calls"]]
+    if weight != (message["role"] == "assistant"):
+        written["weight"] = weight or 0
+    return written
+
+
+def _call(function: dict[str, Any], arguments_text: str | None = None, **others: Any) -> dict[str, Any]:
+    arguments = arguments_text or json.dumps(function["arguments"], ensure_ascii=False)
+    return others | {"function": function | {"arguments": arguments}}

@@ -1,0 +1,172 @@
+"""A stage before the tokens: prompts to chats, in which a model has written the last answer."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from contextlib import ExitStack
+from functools import cached_property, partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from stillhouse import console, storage
+from stillhouse.corpus.chat.questions import has_answer, question_entries, room_after
+from stillhouse.corpus.held_out import refuse_ignored_splits
+from stillhouse.corpus.readers.records import Reader
+from stillhouse.corpus.store import open_store
+from stillhouse.engine.meters import release_memory
+from stillhouse.engine.precision import native_precision
+from stillhouse.errors import UserError
+from stillhouse.models import loading, locate
+from stillhouse.recipe import schema
+from stillhouse.recipe.roles import CHATS, cache_settings
+from stillhouse.recipe.schema import Recipe
+from stillhouse.recipe.source import Source
+from stillhouse.stages.reading_model import check_ids, config_of, fit_max_len, open_tokenizer
+from stillhouse.targets.answers import shards
+from stillhouse.targets.answers.answerer import Answer, Answerer, Question
+from stillhouse.targets.teacher import Teacher
+
+ALL, VALIDATION = "answers.jsonl", "validation.jsonl"
+
+
+def write_answers(recipe: Recipe, device: torch.device) -> None:
+    """Answers the prompts that have no answer yet, if the recipe asks for answers."""
+    if recipe.answers and recipe.data.sources:
+        AnswerJob(recipe).write(device)
+
+
+def answered(recipe: Recipe) -> Recipe:
+    """The recipe that reads the answered chats in place of the prompts. The split and the limit are already in those."""
+    if not recipe.answers or not recipe.data.sources:
+        return recipe
+    job = AnswerJob(recipe)
+    if not job.is_finished():
+        raise UserError("the prompts have not been answered yet; run `stillhouse generate` on this recipe first")
+    weights = [source.weight for source in recipe.data.sources]
+    sources = [Source(path=str(job.folder / f"train-{n}.jsonl"), weight=weight) for n, weight in enumerate(weights)]
+    validation = [Source(path=str(job.folder / VALIDATION))] if len(job.prompts.rows["val"]) else []
+    values = {"sources": sources, "validation": validation, "val_size": 0, "limit": None, "ignore_keys": []}
+    return recipe.updated({"answers": None} | {f"data.{name}": value for name, value in values.items()})
+
+
+class AnswerJob:
+    def __init__(self, recipe: Recipe) -> None:
+        assert recipe.answers
+        refuse_ignored_splits(recipe.data)
+        self.recipe, self.settings, self.spec = fit_max_len(recipe), recipe.answers, recipe.answerer
+        self.config = config_of(self.spec)
+        self.max_len = min(self.recipe.data.max_len, loading.context_length(self.config) or recipe.data.max_len)
+        self.tokenizer, self._tokenizer_mark = open_tokenizer(recipe, self.spec)
+
+        # The prompts are split before they are answered, so that the same ones are held out whatever the answers are.
+        data = self.recipe.data.model_copy(update={"max_len": self.max_len})
+        reader, entries = Reader(data, documents=False), partial(question_entries, tokenizer=self.tokenizer)
+        identity = {"reading": "questions", "sources": reader.fingerprint(), "tokenizer": self._tokenizer_mark}
+        identity |= cache_settings(data, CHATS)
+        self.prompts = open_store(Path(recipe.cache_dir), identity, reader, data, entries)
+
+    @cached_property
+    def _weights(self) -> tuple[Path, str | None]:
+        folder = locate.fetch_model(self.spec)
+        return folder, locate.weights_fingerprint(folder)
+
+    @property
+    def _mark(self) -> str:
+        """Of all that decides an answer, beside its question."""
+        settings = {name: value for name, value in self.settings.identity().items() if name not in ("by", "max_tokens")}
+        return storage.fingerprint([self._weights[1], self.spec.quantize, self._tokenizer_mark, settings])
+
+    @property
+    def folder(self) -> Path:
+        mark = storage.fingerprint([self._mark, self.settings.max_tokens, self.prompts.meta["fingerprint"]])
+        return Path(self.recipe.cache_dir) / f"chats-{mark}"
+
+    def is_finished(self) -> bool:
+        return bool(locate.local_model(self.spec)) and not storage.damage(self.folder)
+
+    def room(self, row: int) -> int:
+        """The most tokens of this prompt's answer."""
+        return min(self.settings.max_tokens, room_after(int(self.prompts.index["size"][row]), self.max_len))
+
+    def write(self, device: torch.device) -> Path:
+        """Returns the file that has every answered prompt of the sources."""
+        if not self.is_finished():
+            check_ids(self.prompts.corpus(), self.config, f"the {self.settings.by}")
+            for reason, count in self.prompts.meta["counts"].items():
+                console.say(f"  {count:,} {reason}")
+            answers = self._answers(device)
+            release_memory()
+            with storage.build_once(self.folder) as missing:
+                if missing:
+                    with storage.atomic(self.folder, folder=True) as draft:
+                        self._write_chats(draft, answers)
+                        storage.seal(draft)
+            self._describe(list(answers.values()))
+        return self.folder / ALL
+
+    def _seeds(self) -> dict[int, tuple[int, int]]:
+        """For each row that needs an answer: its prompt's hash, and how many copies of the prompt come before it."""
+        seeds = {}
+        for split in ("train", "val"):
+            copies: Counter[int] = Counter()
+            for row in self.prompts.rows[split].tolist():
+                if not has_answer(json.loads(self.prompts.example(row).text)):
+                    prompt = int(self.prompts.index["key"][row])
+                    seeds[row] = prompt, copies[prompt]
+                    copies[prompt] += 1
+        return seeds
+
+    def _answers(self, device: torch.device) -> dict[int, Answer]:
+        """By the prompts' rows."""
+        seeds = self._seeds()
+        keys = {row: f"{prompt:016x}-{copy}-{self.room(row)}" for row, (prompt, copy) in seeds.items()}
+        rows = {key: row for row, key in keys.items()}
+
+        def question(key: str) -> Question:
+            row = rows[key]
+            return Question(self.prompts.example(row).ids, self.room(row), [self.settings.seed, *seeds[row]])
+
+        longest_first = sorted(rows, key=lambda key: (-int(self.prompts.index["size"][rows[key]]), key))
+        folder, load = Path(self.recipe.cache_dir) / f"answers-{self._mark}", partial(self._load, device)
+        found = shards.answer_all(folder, longest_first, question, load, self.settings.batch_size)
+        return {row: found[key] for row, key in keys.items()}
+
+    def _load(self, device: torch.device) -> Answerer:
+        """A student is loaded as a teacher is."""
+        spec = self.spec
+        if not isinstance(spec, schema.Teacher):
+            spec = schema.Teacher(**spec.model_dump(include=set(schema.Pretrained.model_fields)))
+        precision = native_precision(device) if self.settings.precision == "auto" else self.settings.precision
+        folder, fingerprint = self._weights
+        loaded = Teacher(folder, spec, precision, device, logits=True, weights=fingerprint)
+        return Answerer(loaded, self.tokenizer, self.settings)
+
+    def _write_chats(self, folder: Path, answers: dict[int, Answer]) -> None:
+        index, held = self.prompts.index, set(self.prompts.rows["val"].tolist())
+        names = [ALL, VALIDATION, *(f"train-{n}.jsonl" for n in range(len(self.recipe.data.sources)))]
+        with ExitStack() as stack:
+            whole, validation, *train = (stack.enter_context((folder / n).open("w", encoding="utf-8")) for n in names)
+            for row in np.union1d(self.prompts.rows["train"], self.prompts.rows["val"]).tolist():
+                chat = json.loads(self.prompts.example(row).text)
+                if answer := answers.get(row):
+                    ending = {"finish_reason": "length"} if answer.is_cut else {}
+                    chat["messages"].append({"role": "assistant", "content": answer.text} | ending)
+                line = json.dumps(chat, ensure_ascii=False) + "\n"
+                (validation if row in held else train[index["source"][row]]).write(line)
+                if row not in held or not self.recipe.data.validation:
+                    whole.write(line)
+
+    def _describe(self, answers: list[Answer]) -> None:
+        if not answers:
+            return
+        tokens, cut = sum(answer.tokens for answer in answers), sum(answer.is_cut for answer in answers)
+        console.say(
+            f"The {self.settings.by}'s {len(answers):,} answers have {tokens:,} tokens; {cut:,} were cut at the limit"
+        )
+        if cut > len(answers) / 2:
+            console.warn(
+                "most answers were cut, so the student seldom learns to stop; raise answers.max_tokens or data.max_len"
+            )

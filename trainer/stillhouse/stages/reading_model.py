@@ -1,0 +1,70 @@
+"""The model that first reads the data: its config, its tokenizer, and the limits that they set."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from stillhouse import storage
+from stillhouse.corpus.chat.template import choose_template
+from stillhouse.corpus.examples import Corpus
+from stillhouse.errors import UserError
+from stillhouse.models import loading, locate
+from stillhouse.models.tokenizer import load_tokenizer
+from stillhouse.recipe.roles import CHATS
+from stillhouse.recipe.schema import Model, Pretrained, Recipe
+from stillhouse.targets.pipeline.parts import teacher_model
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedTokenizerFast
+
+Marked = tuple["PreTrainedTokenizerFast", str]  # a tokenizer and its fingerprint
+
+
+def first_reader(recipe: Recipe) -> Pretrained:
+    """The model whose tokenizer and context the data has to suit."""
+    return teacher_model(recipe.teacher) if recipe.distils else recipe.model
+
+
+def config_of(spec: Pretrained) -> PreTrainedConfig:
+    return loading.load_config(locate.fetch_model(spec, weights=False), spec)
+
+
+def open_tokenizer(recipe: Recipe, spec: Pretrained, place: Path | None = None) -> Marked:
+    """The tokenizer as the recipe sets it up, and its fingerprint."""
+    place = place or locate.fetch_tokenizer(spec)
+    special = spec.special_tokens if isinstance(spec, Model) else {}
+    tokenizer = load_tokenizer(place, special, spec.trust_remote_code)
+    if recipe.reading == CHATS:
+        choose_template(tokenizer, recipe.data.chat_template)
+    return tokenizer, storage.fingerprint([locate.tokenizer_fingerprint(place), special, tokenizer.chat_template])
+
+
+def fit_max_len(recipe: Recipe) -> Recipe:
+    """The default shrinks to the model's context. A longer one that the user gave is refused."""
+    spec, settings = first_reader(recipe), recipe.model.config or {}
+    if spec.name:
+        context = loading.context_length(config_of(spec))
+    else:
+        context = settings.get("max_position_embeddings") or settings.get("n_positions")
+    if not context or recipe.data.max_len <= context:
+        return recipe
+    if recipe.given("data.max_len"):
+        raise UserError(
+            f"data.max_len is {recipe.data.max_len}, "
+            f"but {spec.name or 'the model'} reads at most {context} tokens; lower it"
+        )
+    return recipe.updated({"data.max_len": context})
+
+
+def check_ids(corpus: Corpus, config: PreTrainedConfig, whose: str) -> None:
+    """Refuses ids beyond the embedding. `largest_id` is only a bound, so the examples have the last word."""
+    if corpus.largest_id < (rows := config.get_text_config().vocab_size):
+        return
+    for example in (part[i] for part in corpus.splits.values() for i in range(len(part))):
+        if (largest := int(example.ids.max())) >= rows:
+            raise UserError(
+                f"{example.source}: token id {largest} is beyond the {rows:,} rows of {whose}'s embedding; "
+                "the tokenizer is another model's, vocab_size is too small, "
+                "or a trimmed model lacks its right model.vocab_map"
+            )
