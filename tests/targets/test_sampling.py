@@ -97,7 +97,7 @@ def test_validation_gives_the_figures_of_the_exact_cache(world, temperature):
 
     # So does a file that is scored afterwards.
     Path("more.jsonl").write_text('{"prompt": "Who?", "completion": "A fox in the snow."}\n')
-    run("eval", "sampled", "--data", "more.jsonl")
+    run("eval", "sampled", "data.validation=more.jsonl")
     caches = [TargetCache(folder) for folder in (world.folder / "cache").glob("targets-*")]
     scored = [c for c in caches if c.meta["identity"].get("data.whole") and "distill.temperature" in c.meta["identity"]]
     assert {cache[0].y.shape[1] for cache in scored} == {2 * tiny.VOCABULARY + 1}
@@ -141,5 +141,6 @@ def test_the_cache_alone_trains_at_its_temperature_and_refuses_what_it_cannot_se
 
 
 def test_plan_gives_the_disk_of_each_storage(world):
-    line = next(line for line in run("plan", world.distill_logits).splitlines() if "By teacher.storage" in line)
+    output = run("plan", world.distill_logits, "cache_dir=cache")
+    line = next(line for line in output.splitlines() if "By teacher.storage" in line)
     assert [part.split()[-1] for part in line.split(", ")[1:]] == ["bf16", "int8", "sampled"]

@@ -109,6 +109,7 @@ def test_the_same_tokens_under_other_ids_give_the_loss_of_one_family(world):
     spec = json.loads(words.backend_tokenizer.to_str())
     new_ids = [0, 1, 2, *range(tiny.VOCABULARY - 1, 2, -1)]
     spec["model"]["vocab"] = {token: new_ids[i] for token, i in spec["model"]["vocab"].items()}
+    spec["model"]["vocab"]["its own"] = spec["model"]["vocab"].pop("ÿ")  # or it would count as a trimmed vocabulary
     for weight in {model.lm_head.weight, model.model.embed_tokens.weight}:
         weight.data = weight.data[new_ids]
     tiny.save(Path("other"), model, words)
@@ -172,7 +173,7 @@ def test_a_shorter_context_cuts_and_counts(world):
 
 
 def test_a_low_share_gets_a_warning_before_the_teacher_runs(world):
-    words = tiny.tokenizer(TEMPLATE.replace("m.content", "m.content | upper"), files=("text.txt",))
+    words = tiny.tokenizer(TEMPLATE.replace("m.content", "m.content | replace(' ', '_')"), files=("text.txt",))
     output = run(world.distill_logits, other_student(words), "cache_dir=cache")
     assert output.index("so few tokens are matched") < output.index("Caching")
 

@@ -39,7 +39,7 @@ def write_answers(recipe: Recipe, device: torch.device) -> None:
 
 
 def answered(recipe: Recipe) -> Recipe:
-    """The recipe that reads the answered chats in place of the prompts. The split and the limit are already in those."""
+    """The recipe that reads the answered chats in place of the prompts. Those are already split and limited."""
     if not recipe.answers or not recipe.data.sources:
         return recipe
     job = AnswerJob(recipe)

@@ -1,0 +1,43 @@
+"""Answers, a sampled cache and a student of another family, on a GPU."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+import tiny
+from harness import assert_identical, folder_from, run, summary
+from test_gpu_targets import FP16, on_one_card
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.mark.parametrize(("config", "student"), [("single_gpu", "other"), ("zero2_offload", "same")])
+def test_a_sampled_cache_trains_a_student_as_on_the_cpu_and_resumes_exactly(world, config, student):
+    tiny.save(Path("same"), tiny.model())
+    tiny.save(Path("other"), tiny.model("gpt2"), tiny.tokenizer(files=("chats.jsonl",)))
+    recipe = [world.distill_logits, "teacher.storage=sampled", f"model.name={student}", "cache_dir=cache"]
+    commands = {"unbroken": ["out=unbroken"], "begun": ["out=resumed", "train.stop_at=2"], "resumed": ["out=resumed"]}
+    on_one_card(config, {name: [*recipe, *FP16, *own] for name, own in commands.items()})
+    assert_identical("unbroken", "resumed")
+    run(*recipe, "out=cpu")
+    for name in ("kl", "bits_per_byte"):
+        assert summary("unbroken")["val"][name] == pytest.approx(summary("cpu")["val"][name], rel=0.03)
+
+
+def test_the_card_answers_as_the_cpu_does_and_trains_on_its_answers(world):
+    answers = ["answers.max_tokens=18", "answers.top_p=0.9", "data.limit=8", "data.val_size=2"]
+    recipe = [world.distill_logits, f"data.sources={world.prompts}", *answers, "cache_dir=card"]
+    commands = {
+        "fp32": ["generate", *recipe, "answers.precision=fp32"],
+        "offloaded": ["generate", *recipe, "answers.precision=fp32", "teacher.max_memory=100KB", "cache_dir=small"],
+        "on_policy": [*recipe, *FP16, "answers.by=student", "answers.precision=fp16", "distill.divergence=reverse_kl"],
+    }
+    outputs = on_one_card("single_gpu", commands)
+    wanted = folder_from("generate", *recipe, "answers.precision=fp32", "cache_dir=cpu")
+    for name in ("fp32", "offloaded"):
+        found = Path(outputs[name].splitlines()[-1])
+        pairs = zip(found.read_bytes().splitlines(), wanted.read_bytes().splitlines(), strict=True)
+        assert sum(one != other for one, other in pairs) <= 1  # rounding may flip a near tie
+    assert "The student's 10 answers" in outputs["on_policy"]
+    assert summary("run")["finished"]
