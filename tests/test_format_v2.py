@@ -57,6 +57,14 @@ def test_a_stored_cache_is_found_and_grows_without_its_teacher(second, task, mon
     assert "0 new" in run("cache", f"{task}.yaml", "data.val_size=3")
 
 
+def test_stored_samples_and_answers_are_used_without_their_teacher(second, monkeypatch):
+    monkeypatch.setattr(Teacher, "__init__", None)
+    run("distill_logits.yaml", "teacher.storage=sampled", "data.val_size=0", "out=sampled")
+    assert len(column("sampled", "loss")) == 4
+    file = folder_from("generate", "distill_logits.yaml", "answers.max_tokens=4", "data.val_size=0")
+    assert [json.loads(line)["messages"][-1]["content"] for line in file.read_bytes().splitlines()] == second["answers"]
+
+
 def test_a_stored_encoder_loads_with_todays_code_and_with_its_own(second):
     folder = TESTS / "format_v2/encoder"
     for encoder in (load_encoder(folder), AutoModel.from_pretrained(folder, trust_remote_code=True)):

@@ -42,8 +42,11 @@ class Translator:
         spans, place = [], 0
         for is_control, run in groupby(their_ids, self.teacher.is_control):
             members = list(run)
-            if is_control:
-                ids += documents.eos + documents.bos if ids else documents.bos or documents.eos
+            if is_control and not ids:
+                ids += documents.bos or documents.eos
+            elif is_control:
+                is_last = place + len(members) == len(their_ids)
+                ids += documents.eos if is_last else documents.eos + documents.bos
             else:
                 text = b"".join(self.teacher.bytes[i] for i in members).decode(errors="ignore")
                 own = documents.spelling.encode(text, add_special_tokens=False).ids
