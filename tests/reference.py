@@ -1,21 +1,26 @@
-"""Writes docs/recipe.md from the typed recipe."""
+"""Writes docs/recipe.md and launch/recipes/recipe.schema.json from the typed recipe."""
 
 import json
 from typing import Literal, get_args, get_origin
 
 from stillhouse import bundled
-from stillhouse.tasks.lookup import built_in, recipe_keys
+from stillhouse.tasks.lookup import built_in, recipe_keys, recipe_schema
 
+SCHEMA = bundled.ROOT / "launch/recipes/recipe.schema.json"
 INTRODUCTION = """# Recipe reference
 
 <!-- Generated from the recipe's schema by `python tests/reference.py`. -->
 
 A recipe is a YAML file. It needs `task`, `model`, `data.sources` and, to distil, `teacher`. Overrides follow it on
-the command line, as `optim.lr=3e-4` or `--optim.lr=3e-4`; items of a list go by number, as in
+the command line, as `optim.lr=3e-4`, `--optim.lr=3e-4` or `--optim.lr 3e-4`. Items of a list go by number, as in
 `data.sources.0.path=my.jsonl`. A text field takes its value as typed, unless all of it is quoted, or it is a list or
 `null` where the field allows one. Other values are YAML.
 Relative paths start from the working directory. A run's `recipe.yaml` has every key
 as it was resolved.
+
+An editor with the YAML language server completes and checks the keys of a recipe whose first line is
+`# yaml-language-server: $schema=recipe.schema.json`. The bundled recipes have that line, and `stillhouse init` writes
+the schema beside them.
 
 ## Defaults by task
 
@@ -59,3 +64,4 @@ def page():
 
 if __name__ == "__main__":
     (bundled.ROOT / "docs/recipe.md").write_text(page())
+    SCHEMA.write_text(json.dumps(recipe_schema(), indent=1) + "\n")

@@ -4,8 +4,10 @@ import json
 import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
+import jsonschema
 import pytest
 import yaml
 
@@ -13,7 +15,7 @@ import reference
 import tiny
 from harness import MAIN, finish, launch, refusal, run, start
 from stillhouse import bundled, cli
-from stillhouse.tasks.lookup import load_recipe
+from stillhouse.tasks.lookup import load_recipe, recipe_schema
 
 
 @pytest.mark.parametrize(
@@ -142,6 +144,66 @@ def test_the_sweeps_parameters_are_recipe_keys():
 
 def test_the_recipe_reference_is_current():
     assert (bundled.ROOT / "docs/recipe.md").read_text() == reference.page(), "run `python tests/reference.py`"
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("optim.learning_rate", "optim.lr"),
+        ("optim.learnig_rate", "optim.lr"),
+        ("train.batch_size", "train.batch_tokens"),
+        ("train.max_steps", "train.steps"),
+        ("train.step", "train.steps"),
+        ("output_dir", "out"),
+        ("model.lora.r", "model.lora.rank"),
+        ("data.max_seq_length", "data.max_len"),
+        ("trian.steps", "train"),
+        ("optim.banana", None),
+        ("flash_attention", None),
+    ],
+)
+def test_a_hint_knows_other_trainers_words_and_is_never_far(world, typed, meant):
+    message = refusal(world.sft, f"{typed}=1")
+    assert message.endswith(f"did you mean {meant}?" if meant else "lists the keys")
+
+
+@pytest.mark.parametrize(
+    ("typed", "hint"), [("sft", "train launch/recipes/sft.yaml"), ("merge", "mean export?"), ("banana", "--help")]
+)
+def test_so_does_a_hint_for_a_command(typed, hint):
+    assert hint in refusal(typed)
+
+
+def test_an_overrides_value_may_follow_a_space(world):
+    spaced = ["--optim.lr", "1e-4", "--count", "1", "--teacher.layers", "-1", "--json", "--seed=1"]
+    assert cli.with_command(["inspect", "r", *spaced])[2:] == [
+        *("--optim.lr=1e-4", "--count", "1", "--teacher.layers=-1", "--json", "--seed=1")
+    ]
+    assert cli.with_command(["--seed", "1"])[-1] == "--seed=1"
+    assert "train.steps is 'many'" in refusal(world.sft, "--train.steps", "many")
+    assert "is not an override" in refusal(world.sft, "--train.steps")
+
+
+def test_the_version_is_the_packages():
+    project = tomllib.loads((bundled.ROOT / "pyproject.toml").read_text())["project"]
+    assert run("--version") == f"stillhouse {project['version']}\n"
+
+
+def test_init_writes_a_schema_that_takes_our_recipes_and_finds_mistakes():
+    run("init", "mine")
+    schema = json.loads(Path("mine/launch/recipes/recipe.schema.json").read_text())
+    assert schema == json.loads(json.dumps(recipe_schema())), "run `python tests/reference.py`"
+    check = jsonschema.Draft202012Validator(schema)
+    check.check_schema(schema)
+    for file in Path("mine/launch/recipes").glob("*.yaml"):
+        assert file.read_text().startswith("# yaml-language-server: $schema=recipe.schema.json\n")
+        check.validate(yaml.safe_load(file.read_text()))
+        check.validate(load_recipe(file).as_tree())
+    short = {"task": "sft", "model": {"name": "m", "lora": True}, "data": {"sources": "a.jsonl"}, "optim": None}
+    check.validate(short)
+    check.validate(short | {"task": "mine:Task", "smoothing": 0.1})
+    for mistake in ({"optim": {"learning_rate": 1}}, {"optim": {"lr": "fast"}}, {"task": "dpo"}, {"sed": 1}):
+        assert not check.is_valid(short | mistake)
 
 
 def test_init_never_overwrites_an_edited_file():

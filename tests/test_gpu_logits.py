@@ -1,12 +1,15 @@
-"""Answers, a sampled cache and a student of another family, on a GPU."""
+"""Answers, a sampled cache, a student of another family and `chat`, on a GPU."""
 
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 
 import tiny
-from harness import assert_identical, folder_from, run, summary
+from harness import MAIN, assert_identical, folder_from, run, summary
 from test_gpu_targets import FP16, on_one_card
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -41,3 +44,14 @@ def test_the_card_answers_as_the_cpu_does_and_trains_on_its_answers(world):
         assert sum(one != other for one, other in pairs) <= 1  # rounding may flip a near tie
     assert "The student's 10 answers" in outputs["on_policy"]
     assert summary("run")["finished"]
+
+
+def test_chat_answers_on_the_card_from_an_export_in_fp16(world):
+    run(world.sft, "train.steps=40", "optim.lr=0.02")
+    command = [sys.executable, MAIN, "chat", folder_from("export", "run", "--dtype", "fp16"), "--max-tokens", "3"]
+    environment = {name: value for name, value in os.environ.items() if name != "ACCELERATE_USE_CPU"}
+    on_the_card, on_the_cpu = (
+        subprocess.run(command, input="Why?", env=each, capture_output=True, text=True, check=True).stdout
+        for each in (environment, os.environ)
+    )
+    assert on_the_card == on_the_cpu != "\n"

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=recipe.schema.json
 # What runs when there are no arguments: SmolLM2-135M and an adapter learn to stand in for SmolLM2-360M.
 task: distill_hidden
 model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=recipe.schema.json
 # SmolLM2-135M learns SmolLM2-360M's whole next-token distribution on chats.
 task: distill_logits
 model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}

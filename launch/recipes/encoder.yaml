@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=recipe.schema.json
 # A closer stand-in than the defaults give: the adapter has attention, and trains for longer.
 # It wants thousands of prompts, so set data.sources.0.path to yours. On a GPU, try model.lora.rank=16 too.
 task: distill_hidden

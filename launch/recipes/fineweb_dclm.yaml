@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=recipe.schema.json
 # A model of about 10,000 parameters on 20 million tokens, streamed half from FineWeb-Edu and half from DCLM-Edu.
 task: pretrain
 model:

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=recipe.schema.json
 # The student of teacher_answers.yaml answers the prompts itself, and the teacher scores those answers.
 # For one more round, set model.name=runs/on_policy/model and another out.
 task: distill_logits

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=recipe.schema.json
 # A tokenizer and a small Llama from scratch, with no network. The sample is tiny: set data.sources.0.path to your text.
 task: pretrain
 model:

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=recipe.schema.json
 # All weights of a 0.6B model on a 6 GB card. It needs the optimizer in host memory:
 #   launch/run.sh --config zero2_offload launch/recipes/rtx2060_full.yaml
 task: sft

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=recipe.schema.json
 # A LoRA over 4-bit weights on a 6 GB card. It needs bitsandbytes, and no DeepSpeed:
 #   launch/run.sh --config single_gpu launch/recipes/rtx2060_qlora.yaml
 task: sft

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=recipe.schema.json
 # Fine-tuning on chats. Add model.lora.rank=16 for a LoRA.
 task: sft
 model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}

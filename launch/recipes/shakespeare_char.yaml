@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=recipe.schema.json
 # The budget of nanoGPT's CPU example: tinyshakespeare by character, a context of 64, 2,000 steps of 768 tokens.
 # The source is a folder with that example's train.bin and val.bin.
 task: pretrain

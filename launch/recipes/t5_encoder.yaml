@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=recipe.schema.json
 # flan-t5-small's encoder stands in for flan-t5-base's.
 # For the T5 of a diffusers pipeline, start from pipeline.yaml.
 task: distill_hidden

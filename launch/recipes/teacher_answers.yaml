@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=recipe.schema.json
 # SmolLM2-360M answers bare prompts, and SmolLM2-135M learns its distribution on those answers.
 # on_policy.yaml is the round after this one.
 task: distill_logits

@@ -69,6 +69,24 @@ def test_the_summary_is_exact_in_bounded_memory(spread, verdict):
     assert len(trends.spreads["grad_norm"].sample) <= MOST_SAMPLES
 
 
+@pytest.mark.parametrize(
+    ("curve", "verdict"),
+    [
+        (lambda t: 1 + 9 * np.exp(-6 * t), "stable"),
+        (lambda t: 1 + 30 * t**4, "unstable"),
+        (lambda t: 2 - t + 20 * (abs(t - 0.6) < 0.03), "unstable"),
+    ],
+    ids=["falling", "rising", "spiking"],
+)
+def test_stability_is_judged_about_the_trend(curve, verdict):
+    trends = Trends()
+    for value in curve(np.linspace(0, 1, 100)) * np.random.default_rng(0).normal(1, 0.05, 100):
+        trends.add({"loss": value, "grad_norm": value, "grad_dead_pct": 0, "step_ms": 1})
+    found = trends.summary()
+    assert found["loss_verdict"] == found["grad_norm_verdict"] == verdict
+    assert found["loss_cv"] > 0.05
+
+
 def test_the_smoothed_loss_and_its_fall():
     trends = Trends(ema_alpha=0.5, window=2, warmup_steps=2)
     found = [trends.add({"loss": loss, "grad_norm": 1, "grad_dead_pct": 0, "step_ms": 1}) for loss in (8, 4, 2, 2)]

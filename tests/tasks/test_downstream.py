@@ -8,10 +8,11 @@ import pytest
 import torch
 import transformers
 from matplotlib.image import imread
+from transformers.modeling_outputs import BaseModelOutput
 
 import tiny
 import tiny_pipelines
-from harness import assert_identical, column, folder_from, launch_many, planned_peak, refusal, run
+from harness import assert_identical, column, folder_from, launch_many, planned_peak, refusal, run, summary
 from stillhouse import TargetCache, load_encoder
 from tiny_pipelines import paint
 
@@ -97,3 +98,18 @@ def test_through_a_denoiser_the_error_falls_and_the_pictures_converge():
     wanted = real("a kite", generator=torch.Generator().manual_seed(0), output_type="np", **SAMPLING, **short).images[0]
     assert side_by_side.shape[:2] == (16, 32)
     assert abs(side_by_side[:, :16, :3] - wanted).max() < 0.01
+
+
+def test_the_decoder_writes_each_probe_from_both_sides_states(world):
+    model, words = tiny.sequence_to_sequence().eval(), tiny.tokenizer()
+    tiny.save(Path("t5"), model)
+    recipe = [world.distill_hidden, "teacher.name=t5", "teacher.precision=fp32", "downstream.steps=2"]
+    output = run(*recipe, "train.steps=30", "train.eval_every=0")
+    found, ids = summary("run")["val"]["decoded"]["fox"], torch.tensor([words("a fox in the snow").input_ids])
+    for side, encoder in {"teacher": model.encoder, "student": load_encoder("run")}.items():
+        states = BaseModelOutput(last_hidden_state=encoder(ids).last_hidden_state)
+        written = model.generate(encoder_outputs=states, max_new_tokens=6)
+        assert found[side] == words.decode(written[0], skip_special_tokens=True)
+    assert "stand-in: " in output
+    assert "In 16 bits, the teacher takes" in output
+    assert 2 <= output.count("Epoch ") <= 4

@@ -1,15 +1,15 @@
 """The command line. Heavy libraries are imported inside the commands, so that help and recipe errors come at once."""
 
-import os
 import sys
-from difflib import get_close_matches
+from enum import StrEnum
+from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from stillhouse import api, bundled, console
+from stillhouse import api, arguments, bundled, console
 from stillhouse.errors import UserError
 from stillhouse.exits import reporting_failures
 from stillhouse.tasks.lookup import load_recipe
@@ -34,6 +34,25 @@ RecipeFile = Annotated[Path, typer.Argument(metavar="RECIPE", help="A YAML recip
 Run = Annotated[Path, typer.Argument(help="A run's folder, or one checkpoint's.", callback=_home)]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as optim.lr=3e-4.")]
 CheckpointName = Annotated[str | None, typer.Option(help="A step, `best` or a folder. Default: the newest.")]
+
+
+class Dtype(StrEnum):
+    fp32 = "fp32"
+    bf16 = "bf16"
+    fp16 = "fp16"
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        console.say(f"stillhouse {version('stillhouse')}")
+        raise typer.Exit
+
+
+@app.callback()
+def common_options(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")] = False,
+) -> None:
+    pass
 
 
 @app.command(context_settings=with_overrides)
@@ -126,12 +145,31 @@ def export(
     overrides: Overrides = None,
     checkpoint: CheckpointName = None,
     to: Annotated[Path | None, typer.Option(help="Default: a folder in the run's.", callback=_home)] = None,
+    dtype: Annotated[Dtype, typer.Option(help="The type of the stored weights.")] = Dtype.fp32,
 ) -> None:
     """Export a run's newest checkpoint, or a named one. The last line is the folder."""
     from stillhouse.commands.export import export
 
     if console.is_main():
-        export(run, checkpoint, to, overrides or ())
+        export(run, checkpoint, to, overrides or (), dtype.value)
+
+
+@app.command()
+def chat(
+    run: Annotated[Path, typer.Argument(help="A run's folder, or an exported model's.", callback=_home)],
+    checkpoint: Annotated[str | None, typer.Option(help="A step, `best` or a folder. Default: the export.")] = None,
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    max_tokens: Annotated[int, typer.Option(min=1, help="Most tokens in an answer.")] = 512,
+    temperature: Annotated[
+        float | None, typer.Option(min=0, help="0 takes the likeliest token. Default: the model's own setting.")
+    ] = None,
+    whole: Annotated[bool, typer.Option("--whole", help="Read all of the input as one message.")] = False,
+) -> None:
+    """Talk to a run's model, a line at a time. A pretrained model continues each line."""
+    from stillhouse.commands.chat import chat
+
+    if console.is_main():
+        chat(run, checkpoint, system, max_tokens, temperature, whole)
 
 
 @app.command()
@@ -184,25 +222,15 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR", callback=_home)])
         )
 
 
-def with_command(arguments: list[str]) -> list[str]:
-    """Puts in the `train`, and the demo's recipe, that may be left out."""
-    commands = [command.name or command.callback.__name__ for command in app.registered_commands if command.callback]
-    first = arguments[0] if arguments else "="
-    if first in (*commands, "-h", "--help"):
-        return arguments
-    if "=" in first and not os.path.exists(first):
-        return ["train", str(bundled.DEMO), f"data.sources.0.path={bundled.ROOT / 'data/prompts.txt'}", *arguments]
-    if not os.path.exists(first) and first.replace("-", "").replace("_", "").isalpha():
-        raise UserError(
-            f"{first} is neither a command nor a recipe file; "
-            f"did you mean {get_close_matches(first, commands, 1, 0)[0]}?"
-        )
-    return ["train", *arguments]
+def with_command(typed: list[str]) -> list[str]:
+    commands = typer.main.get_group(app).commands
+    options = [name for command in commands.values() for parameter in command.params for name in parameter.opts]
+    return arguments.with_command(arguments.with_joined_overrides(typed, [*options, "--help", "--version"]), commands)
 
 
-def execute(arguments: list[str]) -> None:
+def execute(typed: list[str]) -> None:
     api.forbid_hub_kernels()
-    app(with_command(arguments), prog_name="stillhouse")
+    app(with_command(typed), prog_name="stillhouse")
 
 
 def main() -> None:

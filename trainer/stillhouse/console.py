@@ -70,6 +70,11 @@ def say(message: str | Text = "", style: str | None = None) -> None:
         terminal.print(shown, style=style, soft_wrap=True)
 
 
+def stream(piece: str) -> None:
+    """Adds to the current line."""
+    print(printable(piece), end="", flush=True)
+
+
 def warn(message: str) -> None:
     say(f"warning: {message}", "yellow")
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from stillhouse import console, ownership, storage
 from stillhouse.corpus.examples import Corpus
 from stillhouse.engine.checkpoints import Checkpoint, Checkpoints
+from stillhouse.engine.precision import DTYPES
 from stillhouse.errors import UserError
 from stillhouse.models import locate
 from stillhouse.recipe.roles import TEXT
@@ -20,20 +21,24 @@ from stillhouse.training import kept, results
 WAY_OUT = "move it, or name an empty folder with --to"
 
 
-def export(run: Path, name: str | None, folder: Path | None, overrides: Sequence[str]) -> None:
+def export(run: Path, name: str | None, folder: Path | None, overrides: Sequence[str], dtype: str = "fp32") -> None:
     checkpoint = results.named_checkpoint(run, name)
     if folder:
         storage.require_empty(folder, "--to")
     is_newest = not name and [checkpoint] == Checkpoints(run).all()[-1:]
-    folder = folder or results.home_of(checkpoint) / ("model" if is_newest else f"model-step-{checkpoint.step:08d}")
+    suffix = ("" if is_newest else f"-step-{checkpoint.step:08d}") + ("" if dtype == "fp32" else f"-{dtype}")
+    folder = folder or results.home_of(checkpoint) / f"model{suffix}"
     ownership.Export(folder).require_room(WAY_OUT)
+    export_checkpoint(checkpoint, folder, overrides, dtype)
+    console.say(str(folder))
 
+
+def export_checkpoint(checkpoint: Checkpoint, folder: Path, overrides: Sequence[str] = (), dtype: str = "fp32") -> None:
     recipe = results.recipe_of(checkpoint, overrides)
     kind = lookup.task_class(recipe.task)
     inputs = results.inputs_of(checkpoint, recipe, overrides) or kind.gather_inputs(_look_up_again(recipe, checkpoint))
     val = results.validations_of(checkpoint).at(checkpoint.step)
-    results.write_export(kind, recipe, inputs, checkpoint, folder, val, WAY_OUT)
-    console.say(str(folder))
+    results.write_export(kind, recipe, inputs, checkpoint, folder, val, WAY_OUT, DTYPES[dtype])
 
 
 def _look_up_again(recipe: Recipe, checkpoint: Checkpoint) -> Prepared:

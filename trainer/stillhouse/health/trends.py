@@ -104,16 +104,20 @@ class Trends:
         norm, time = self.spreads["grad_norm"], self.spreads["step_ms"]
         norm_cv = math.sqrt(norm.squares / norm.count) / (norm.mean or 1) if norm.count else None
         loss_cv = float(np.std(self.recent) / (abs(np.mean(self.recent)) or 1)) if self.recent else None
+        loss_trend_cv = loss_cv and loss_cv * _spread_about_a_fall(self.recent)
+        norm_trend_cv = norm_cv and norm_cv * _spread_about_a_fall(norm.sample)
         return {
             "steps": self.steps,
             "start_loss": self.first_loss,
             "final_loss": self.last_loss,
             "loss_ema": self.recent[-1] if self.recent else None,
             "loss_cv": loss_cv,
-            "loss_verdict": _verdict(loss_cv, LOSS_LIMITS),
+            "loss_trend_cv": loss_trend_cv,
+            "loss_verdict": _verdict(loss_trend_cv, LOSS_LIMITS),
             **norm.describe("grad_norm", "mean", "std", "median", "min", "max"),
             "grad_norm_cv": norm_cv,
-            "grad_norm_verdict": _verdict(norm_cv, GRAD_NORM_LIMITS),
+            "grad_norm_trend_cv": norm_trend_cv,
+            "grad_norm_verdict": _verdict(norm_trend_cv, GRAD_NORM_LIMITS),
             **self.spreads["grad_dead_pct"].describe("grad_dead_pct", "mean", "max"),
             **time.describe("step_ms", "mean", "p99"),
             "tokens_per_s": 1000 * self.totals["tokens"] / (time.mean * time.count) if time.mean else None,
@@ -124,9 +128,9 @@ class Trends:
         shown = {name: _shown(value) for name, value in self.summary().items()}
         return (
             "loss           {start_loss} at the start, {final_loss} at the end (smoothed {loss_ema}): "
-            "{loss_verdict} (CV {loss_cv})\n"
+            "{loss_verdict} (CV {loss_trend_cv} about its trend)\n"
             "gradient norm  mean {grad_norm_mean}, deviation {grad_norm_std}, median {grad_norm_median}, "
-            "from {grad_norm_min} to {grad_norm_max}: {grad_norm_verdict} (CV {grad_norm_cv})\n"
+            "from {grad_norm_min} to {grad_norm_max}: {grad_norm_verdict} (CV {grad_norm_trend_cv} about its trend)\n"
             "dead share     mean {grad_dead_pct_mean}%, maximum {grad_dead_pct_max}%\n"
             "step time      mean {step_ms_mean} ms, p99 {step_ms_p99} ms"
         ).format(**shown)
@@ -148,6 +152,22 @@ def _shown(value: float | str | None) -> str:
 def _fall(before: float | None, now: float) -> float:
     """The decrease from `before` to `now`, in percent."""
     return 100 * (before - now) / abs(before) if before else 0.0
+
+
+def _spread_about_a_fall(values: list[float]) -> float:
+    """The share of the standard deviation that is left about the closest curve that never rises (isotonic regression).
+
+    So a steady fall leaves none, and a rise leaves all of it.
+    """
+    levels: list[tuple[float, int]] = []  # the curve's flat stretches, by their mean and length
+    for value in values:
+        mean, length = value, 1
+        while levels and levels[-1][0] < mean:
+            earlier, count = levels.pop()
+            mean, length = (earlier * count + mean * length) / (count + length), count + length
+        levels.append((mean, length))
+    trend = np.repeat([mean for mean, _ in levels], [length for _, length in levels])
+    return float(np.std(values - trend) / np.std(values)) if np.ptp(values) else 1.0
 
 
 def _verdict(variation: float | None, limits: tuple[float, float]) -> str | None:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from stillhouse.errors import UserError, first_line
+from stillhouse.recipe.hints import did_you_mean, nearest
 from stillhouse.recipe.schema import Pretrained
 
 if TYPE_CHECKING:
@@ -58,14 +58,13 @@ def new_config(
     settings = dict(settings)
     model_type = settings.pop("model_type")
     if model_type not in CONFIG_MAPPING:
-        nearest = get_close_matches(str(model_type), list(CONFIG_MAPPING.keys()), 1, 0)[0]
-        raise UserError(f"model.config.model_type: transformers has no {model_type!r}; did you mean {nearest}?")
+        hint = did_you_mean(nearest(str(model_type), CONFIG_MAPPING.keys()))
+        raise UserError(f"model.config.model_type: transformers has no {model_type!r}{hint}")
     kind = CONFIG_MAPPING[model_type]
     known = {*kind().to_dict(), *kind.attribute_map, "rope_theta", "rope_scaling", "head_dim", "tie_word_embeddings"}
     for name in settings:  # transformers would accept a mistyped key and ignore it
         if name not in known:
-            nearest = get_close_matches(name, known, 1, 0)[0]
-            raise UserError(f"model.config.{name} is no setting of {model_type}; did you mean {nearest}?")
+            raise UserError(f"model.config.{name} is no setting of {model_type}{did_you_mean(nearest(name, known))}")
     special = {name: getattr(tokenizer, name, None) for name in SPECIAL_IDS}
     if special["pad_token_id"] in (special["bos_token_id"], special["eos_token_id"]):
         special["pad_token_id"] = None  # or that token's embedding would stay at zero
@@ -132,6 +131,21 @@ def load_causal_lm(folder: Path, spec: Pretrained, dtype: torch.dtype | str, **p
     from transformers import AutoModelForCausalLM
 
     return _load(AutoModelForCausalLM, folder, spec, dtype, placement)
+
+
+def load_exported_lm(folder: Path, spec: Pretrained, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
+    """An export that holds only a LoRA is loaded onto the quantized model that it names."""
+    from peft import AutoPeftModelForCausalLM
+
+    placement = {"device_map": {"": device}}
+    if (folder / "config.json").is_file():
+        return load_causal_lm(folder, spec, dtype, **placement)
+    hide_progress_bars()
+    model = AutoPeftModelForCausalLM.from_pretrained(
+        folder / "adapter", trust_remote_code=spec.trust_remote_code, **placement
+    ).get_base_model()
+    model.generation_config = load_generation_config(folder / "generation_config.json")
+    return model
 
 
 def load_tower(folder: Path, spec: Pretrained, dtype: torch.dtype | str, **placement: object) -> PreTrainedModel:

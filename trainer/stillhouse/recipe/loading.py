@@ -3,7 +3,6 @@
 import copy
 import re
 from collections.abc import Sequence
-from difflib import get_close_matches
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ import yaml
 from pydantic import ValidationError
 
 from stillhouse.errors import UserError
-from stillhouse.recipe import roles
+from stillhouse.recipe import hints, roles
 from stillhouse.recipe.schema import Recipe
 from stillhouse.recipe.text_fields import member_type
 from stillhouse.recipe.yaml_text import MAX_DEPTH, read_override, read_yaml
@@ -90,9 +89,8 @@ def _explain(error: ValidationError, known: list[str]) -> list[str]:
     for problem in error.errors():
         name = ".".join(part for part in problem["loc"] if isinstance(part, str))
         if problem["type"] == "extra_forbidden":
-            same_word = [other for other in known if other.endswith(f".{problem['loc'][-1]}")]
-            nearest = get_close_matches(name, same_word or known, 1, 0)[0]
-            wrong[f"unknown key {name}"] = [f"did you mean {nearest}?"]
+            meant = hints.meant_key(name, known)
+            wrong[f"unknown key {name}"] = [f"did you mean {meant}?" if meant else "docs/recipe.md lists the keys"]
             continue
         # A union reports once per member, under the member's type name.
         while name and name not in known:

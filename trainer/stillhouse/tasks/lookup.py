@@ -12,6 +12,7 @@ from pydantic.fields import FieldInfo
 
 from stillhouse.errors import UserError
 from stillhouse.recipe import loading, roles
+from stillhouse.recipe.json_schema import json_schema
 from stillhouse.recipe.schema import Recipe
 
 if TYPE_CHECKING:
@@ -103,3 +104,8 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
 def recipe_keys() -> Iterator[tuple[str, FieldInfo]]:
     """Every key of every built-in task. docs/recipe.md is made from this."""
     return roles.fields(_with_foreign_sections(Recipe))
+
+
+def recipe_schema() -> dict[str, Any]:
+    """launch/recipes/recipe.schema.json is made from this."""
+    return json_schema(_with_foreign_sections(Recipe), list(built_in()))

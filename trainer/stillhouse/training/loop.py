@@ -22,6 +22,8 @@ from stillhouse.training.shrinking import Shrinker
 from stillhouse.training.step import Stepper
 from stillhouse.training.validation import Validations, validate
 
+EPOCH_LINES = 3  # about how many epochs get a line
+
 
 class Summary(TypedDict):
     """What summary.json holds."""
@@ -158,8 +160,8 @@ class Loop:
     def _end_epoch(self) -> None:
         epoch = int(self.sampler.epoch)
         summary = self.trends.end_epoch(epoch, self.step)
-        is_round = len(str(epoch).rstrip("0")) == 1  # 1 to 10, 20, 30 and so on
-        if is_round:  # small data goes round hundreds of times
+        epochs = self.schedule.steps * epoch / self.step  # in the whole run; small data goes round hundreds of times
+        if epoch % max(round(epochs / EPOCH_LINES), 1) == 0:
             console.say(summary)
 
     def _validate(self) -> None:

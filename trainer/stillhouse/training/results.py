@@ -13,6 +13,7 @@ from accelerate.utils import set_seed
 from stillhouse import ownership
 from stillhouse.engine.checkpoints import KEPT, Checkpoint, Checkpoints, open_checkpoint
 from stillhouse.errors import UserError
+from stillhouse.models.casting import cast_export
 from stillhouse.recipe.roles import role_of
 from stillhouse.recipe.schema import Recipe
 from stillhouse.tasks import student
@@ -96,7 +97,14 @@ def load_module(task: Task, checkpoint: Checkpoint) -> None:
 
 
 def write_export(
-    kind: type[Task], recipe: Recipe, inputs: Inputs, checkpoint: Checkpoint, folder: Path, val: Metrics, way_out: str
+    kind: type[Task],
+    recipe: Recipe,
+    inputs: Inputs,
+    checkpoint: Checkpoint,
+    folder: Path,
+    val: Metrics,
+    way_out: str,
+    dtype: torch.dtype = torch.float32,
 ) -> None:
     """From the checkpoint's fp32 masters and the original frozen weights, whatever the training rounded."""
     recipe = recipe.updated({"train.precision": "fp32", "model.quantize": None})
@@ -104,6 +112,8 @@ def write_export(
     load_module(task, checkpoint)
     with ownership.Export(folder).replacing(way_out) as draft:
         task.export(draft)
+        if dtype != torch.float32:
+            cast_export(draft, dtype)
         (draft / ownership.CARD).write_text(task.model_card(checkpoint.step, val), "utf-8")
         # Weights may be mapped from their file, and so be read only as they are saved.
         student.require_weights(recipe.model, checkpoint.info["fingerprints"]["model"])

@@ -17,6 +17,7 @@ from stillhouse.corpus.chat import probes
 from stillhouse.corpus.chat.adapting import adapt
 from stillhouse.corpus.chat.chats import Chat
 from stillhouse.corpus.chat.escaping import PRIVATE_USE, TYPED, Escaper
+from stillhouse.corpus.chat.messages import Message
 from stillhouse.corpus.chat.spans import Span, SpanFinder
 from stillhouse.corpus.chat.template import CHATML_MARKERS, Template
 from stillhouse.corpus.text.special_tokens import any_of
@@ -83,6 +84,14 @@ class ChatEncoder:
         if PRIVATE_USE.search(json.dumps(written, ensure_ascii=False, default=str)):
             raise BadRecord("the chat has both a control token and characters from U+F0000 on; remove either")
         return Rendered(*self._swapped(text, spans), True, counts)
+
+    def question(self, messages: list[Message], tools: Any = None) -> list[int] | None:
+        """The ids that a model reads before it answers, as in training. None if they are far beyond `max_len`."""
+        rendered = self.render(Chat([*messages, probes.ANSWER], [0.0] * len(messages) + [1.0], tools or []))
+        if rendered.is_far_too_long:
+            return None
+        ids, weights = self.encode([rendered])[0]
+        return ids[: np.argmax(weights)]
 
     def _without_last_stop(self, text: str, spans: list[Span]) -> tuple[str, list[Span]]:
         start, end, weight = spans[-1]

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -17,6 +18,8 @@ from stillhouse.models.vocab.vocab_map import FILE_NAME, VocabMap
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerFast
+
+Show = Callable[[str], object]
 
 
 class TextGenerator:
@@ -62,36 +65,61 @@ class TextGenerator:
             start += length
         return total
 
-    def _prompt(self, text: str) -> list[int]:
+    def as_the_models(self, ids: list[int]) -> list[int]:
+        return self.vocab_map.encode(ids) if self.vocab_map else ids
+
+    def prompt(self, text: str) -> list[int]:
         if self.template:
             text = self.template.render([{"role": "user", "content": text}], prompt=True)
         else:
             text = (self.tokenizer.bos_token or "") + text
-        ids = self.tokenizer(text, add_special_tokens=False).input_ids
-        return self.vocab_map.encode(ids) if self.vocab_map else ids
+        return self.as_the_models(self.tokenizer(text, add_special_tokens=False).input_ids)
 
     def answer(self, model: PreTrainedModel, text: str, most: int) -> str:
         """The greedy continuation of `text`, of at most `most` tokens."""
-        prompt = self._prompt(text)
+        prompt = self.prompt(text)
         context = loading.context_length(model.config) or len(prompt) + most
         room = min(most, context - len(prompt))
         if room < 1 or not prompt:
             return "(the prompt is empty, or fills the model's context)"
+        return self.write(model, prompt, room, do_sample=False, eos_token_id=self.stop_ids or None)
+
+    def write(
+        self, model: PreTrainedModel, prompt: list[int], most: int, show: Show | None = None, **settings: Any
+    ) -> str:
+        """Generates up to a stop. `show` gets each piece of the text as soon as it is certain."""
+        before = "" if self.template else self.decode(prompt[-1:])  # a first space depends on the token before it
+        start, shown = len(prompt) - bool(before), 0
+
+        def text_of(ids: Tensor) -> str:
+            return self.decode(ids[0, start:].tolist())[len(before) :]
 
         def ended(ids: Tensor, *_: object, **__: object) -> Tensor:
+            nonlocal shown
+            if show and len(text := self._certain(self._up_to_a_stop(text_of(ids)))) > shown:
+                show(text[shown:])
+                shown = len(text)
             written = self.decode(ids[0, len(prompt) :].tolist(), special=True) if self.stop_strings else ""
-            has_marker = any(marker in written for marker in self.stop_strings)
-            return torch.tensor([has_marker], device=ids.device)
+            return torch.tensor([any(marker in written for marker in self.stop_strings)], device=ids.device)
 
         ids = torch.tensor([prompt], device=model.device)
-        settings = {"do_sample": False, "use_cache": True, "eos_token_id": self.stop_ids or None, "stop_strings": None}
-        output = model.generate(
-            ids, attention_mask=torch.ones_like(ids), max_new_tokens=room, stopping_criteria=[ended], **settings
-        )
-        answer = self.decode(output[0, len(prompt) :].tolist())
+        settings |= {"use_cache": True, "stop_strings": None, "stopping_criteria": [ended]}
+        output = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=most, **settings)
+        text = self._up_to_a_stop(text_of(output))
+        if show:
+            show(text[shown:])
+        return text
+
+    def _up_to_a_stop(self, text: str) -> str:
         for marker in self.stops:
-            answer = answer.partition(marker)[0]
-        return answer
+            text = text.partition(marker)[0]
+        return text
+
+    def _certain(self, text: str) -> str:
+        """Without an end that may be the first part of a character, or of a stop."""
+        beginnings = [marker[:length] for marker in self.stop_strings for length in range(1, len(marker))]
+        text = text.rstrip("\ufffd")
+        return min([text, *map(text.removesuffix, beginnings)], key=len)
 
     def save(self, model: PreTrainedModel, folder: Path) -> None:
         """Writes the tokenizer, and makes the model's generation settings stop where `answer` does."""

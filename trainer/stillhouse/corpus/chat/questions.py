@@ -6,9 +6,6 @@ import json
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from stillhouse.corpus.chat import probes
 from stillhouse.corpus.chat.chat_tokens import ChatEncoder
 from stillhouse.corpus.chat.chats import Chat, parse_prompt
 from stillhouse.corpus.chat.messages import Message
@@ -50,19 +47,15 @@ def question_entries(reader: Reader, data: Data, tokenizer: PreTrainedTokenizerF
         if not any(message["content"].strip() for message in asked):
             counts["empty prompts skipped"] += 1
             return None
-        # The prompt is all that comes before the first trained token of any answer.
-        rendered = encoder.render(Chat([*asked, probes.ANSWER], [0.0] * len(asked) + [1.0], chat.tools))
-        ids, weights = encoder.encode([rendered])[0]
-        if rendered.is_far_too_long or room_after(int(np.argmax(weights)), data.max_len) < 1:
+        ids = encoder.question(asked, chat.tools)
+        if ids is None or room_after(len(ids), data.max_len) < 1:
             counts["prompts skipped, which leave no room for an answer in max_len"] += 1
             return None
         is_answered = last["role"] == "assistant" and bool(last["content"].strip() or "tool_calls" in last)
         if is_answered and not isinstance(data, HeldOut):
             counts["records whose own last answer is replaced"] += 1
         keeps_answer = is_answered and isinstance(data, HeldOut)
-        return ids[: np.argmax(weights)], _written(
-            chat if keeps_answer else Chat(asked, [0.0] * len(asked), chat.tools)
-        )
+        return ids, _written(chat if keeps_answer else Chat(asked, [0.0] * len(asked), chat.tools))
 
     for index in range(len(reader.sources)):
         for record, found in reader.read(index, parse):

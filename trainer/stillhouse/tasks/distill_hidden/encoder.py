@@ -73,7 +73,7 @@ def _config(student: PreTrainedModel, shapes: dict[str, AdapterShape], targets: 
         teacher = pipeline["teacher"]
         pipeline = {key: pipeline[key] for key in ("name", "revision", "component", "arguments")}
     else:
-        teacher = numbers_of(_teacher_config(targets["teacher"]["config"]) or student.config)
+        teacher = numbers_of(teacher_config(targets["teacher"]["config"]) or student.config)
         teacher |= {name: shapes["adapter"].teacher_width for name in WIDTH_NAMES if name in teacher}
     return StillhouseConfig(
         format_version=VERSION,
@@ -93,7 +93,7 @@ def _config(student: PreTrainedModel, shapes: dict[str, AdapterShape], targets: 
     )
 
 
-def _teacher_config(settings: dict[str, Any] | None) -> PreTrainedConfig | None:
+def teacher_config(settings: dict[str, Any] | None) -> PreTrainedConfig | None:
     from transformers import CONFIG_MAPPING
 
     if settings and settings["model_type"] in CONFIG_MAPPING:

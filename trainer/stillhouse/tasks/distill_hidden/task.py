@@ -35,12 +35,14 @@ from stillhouse.tasks.distill_hidden import agreement, coverage
 from stillhouse.tasks.distill_hidden.adapter import adapter_shapes, student_layers, values_per_token
 from stillhouse.tasks.distill_hidden.downstream import verdict
 from stillhouse.tasks.distill_hidden.downstream.consumer import Consumer
+from stillhouse.tasks.distill_hidden.downstream.decoder import Decoder
 from stillhouse.tasks.distill_hidden.downstream.denoiser import Denoiser
 from stillhouse.tasks.distill_hidden.encoder import reading_of, save_encoder
 from stillhouse.tasks.distill_hidden.layout import needed_positions
 from stillhouse.tasks.distill_hidden.module import EncoderLoss, Phase
 from stillhouse.tasks.distill_hidden.recipe import DistillHiddenRecipe
 from stillhouse.tasks.distill_hidden.ridge import VERSION, fit_start, fitted_tensors
+from stillhouse.tasks.distill_hidden.saving import report_saving
 from stillhouse.tasks.distill_hidden.tokenizers import bridge_for, refuse_foreign_ids
 from stillhouse.tasks.distill_hidden.usage import usage
 from stillhouse.tasks.inputs import Inputs
@@ -296,7 +298,19 @@ class DistillHidden(Task):
             self.module.judge = self._consumer
             val["downstream"] = verdict.summarise(self._consumer.metric_names, measure(Sample(examples, count)))
             self.module.judge = None
+        if self._decodes_probes(thorough):
+            val["decoded"] = self._decoded(read_all(self.corpus.splits["probe"]))
         return val
+
+    def _decodes_probes(self, thorough: bool) -> bool:
+        options = self.recipe.downstream
+        has_decoder = options and (thorough or options.steps != 0) and not self.module.reading.by_pipeline
+        return bool(has_decoder and self.corpus.splits["probe"])
+
+    def _decoded(self, probes: list[Example]) -> dict[str, dict[str, str]]:
+        assert isinstance(self._consumer, Decoder)
+        states = self.module.predict(probes).by_example()
+        return verdict.decoded(self._consumer, probes, states, self.tokenizer, self.recipe.log.probe_tokens)
 
     def draw(self, path: Path) -> bool:
         probes = read_all(self.corpus.splits["probe"])
@@ -310,6 +324,8 @@ class DistillHidden(Task):
         agreement.report(val, start)
         if "downstream" in val:
             verdict.report(val["downstream"])
+        verdict.report_decoded(val.get("decoded", {}))
+        report_saving(self._targets, self.config, self._shapes(), self.recipe.model.trust_remote_code)
 
     def export(self, folder: Path) -> None:
         model = self._peft.merge_and_unload() if self._peft else self.module.tower

@@ -78,6 +78,16 @@ class Decoder:
         metrics = torch.stack([kl, wanted.argmax(-1) == found.argmax(-1)], -1)
         return (metrics * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
 
+    def write(self, example: Example, states: Tensor, most: int) -> list[int]:
+        """What the decoder writes by itself from these states, taking the likeliest token each time."""
+        from transformers.modeling_outputs import BaseModelOutput
+
+        mask = pad([example.ids], [example.masked])[1].to(self.device)
+        encoded = BaseModelOutput(last_hidden_state=states[None].to(self.device, self.dtype))
+        settings = {"max_new_tokens": most, "do_sample": False, "num_beams": 1, "decoder_start_token_id": self.start}
+        with torch.autocast(self.device.type, enabled=False):
+            return self.model.generate(encoder_outputs=encoded, attention_mask=mask, **settings)[0].tolist()
+
     def _log_probabilities(self, ids: Tensor, mask: Tensor, states: list[Tensor]) -> Tensor:
         with torch.autocast(self.device.type, enabled=False):  # T5 keeps some layers in fp32, as fp16 would overflow
             encoded = pad_sequence([y.to(self.device, self.dtype) for y in states], batch_first=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -11,10 +11,14 @@ from stillhouse import console
 from stillhouse.corpus.examples import Example
 from stillhouse.errors import UserError
 from stillhouse.targets.pipeline.observer import Findings
-from stillhouse.tasks.distill_hidden.downstream.consumer import Consumer
+from stillhouse.targets.shard import Targets
+from stillhouse.tasks.distill_hidden.downstream.consumer import Consumer, teachers
 from stillhouse.tasks.distill_hidden.downstream.decoder import Decoder, decoder_bytes
 from stillhouse.tasks.distill_hidden.downstream.denoiser import Denoiser, denoiser_bytes
 from stillhouse.tasks.distill_hidden.recipe import DistillHiddenRecipe
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
 
 SHOWN = {"kl": "decoder's KL", "top1": "same top token", "error": "denoiser's relative squared error"}
 
@@ -54,3 +58,24 @@ def report(verdict: dict[str, Any]) -> None:
     console.table(
         ["downstream", *map(SHOWN.__getitem__, names)], [[k, *map(row.get, names)] for k, row in rows.items()]
     )
+
+
+def decoded(
+    decoder: Decoder, probes: list[Example], states: list[Targets], tokenizer: PreTrainedTokenizerFast, most: int
+) -> dict[str, dict[str, str]]:
+    """For each probe, what the decoder writes from the teacher's states and from the student's."""
+
+    def text(probe: Example, targets: Targets) -> str:
+        return tokenizer.decode(decoder.write(probe, targets["y"], most), skip_special_tokens=True)
+
+    return {
+        probe.kind: {"prompt": probe.text, "teacher": text(probe, teachers(probe)), "student": text(probe, own)}
+        for probe, own in zip(probes, states, strict=True)
+    }
+
+
+def report_decoded(probes: dict[str, dict[str, str]]) -> None:
+    if probes:
+        console.say("\nWhat the teacher's decoder writes, from the teacher's states and from the stand-in's:", "bold")
+    for texts in probes.values():
+        console.say(f"{texts['prompt']}\n  teacher:  {texts['teacher']}\n  stand-in: {texts['student']}")

@@ -1,0 +1,100 @@
+"""`chat`: talking to a run's model. Only its answers go to stdout."""
+
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from stillhouse import console
+from stillhouse.commands.export import export_checkpoint
+from stillhouse.corpus.chat.conversation import Conversation
+from stillhouse.corpus.chat.generation import TextGenerator
+from stillhouse.engine.checkpoints import Checkpoint, Checkpoints
+from stillhouse.engine.precision import DTYPES, native_precision
+from stillhouse.engine.ranks import Ranks
+from stillhouse.errors import UserError
+from stillhouse.models import loading
+from stillhouse.models.tokenizer import load_tokenizer
+from stillhouse.models.vocab.vocab_map import FILE_NAME, VocabMap
+from stillhouse.recipe.data import Data
+from stillhouse.recipe.roles import CHATS, PROMPTS
+from stillhouse.recipe.schema import Pretrained, Recipe
+from stillhouse.tasks.inputs import GENERATION_CONFIG
+from stillhouse.tasks.lookup import load_recipe
+from stillhouse.training import results
+
+NOT_A_LANGUAGE_MODEL = "{} is a text encoder, which writes no text; `stillhouse eval` shows how close it is"
+
+
+def chat(
+    run: Path, name: str | None, system: str | None, max_tokens: int, temperature: float | None, whole: bool
+) -> None:
+    console.use_stderr()
+    model, recipe = _find(run, name)
+    if recipe and recipe.reading == PROMPTS:
+        raise UserError(NOT_A_LANGUAGE_MODEL.format(run))
+    with tempfile.TemporaryDirectory() as scratch:
+        if isinstance(model, Checkpoint):
+            console.say(f"Using the checkpoint of step {model.step:,}")
+            export_checkpoint(model, Path(scratch, "model"))
+            model = Path(scratch, "model")
+        conversation = _open(model, recipe, system)
+        for message in _messages(whole):
+            try:
+                conversation.reply(message, max_tokens, temperature, console.stream)
+            except (KeyboardInterrupt, UserError) as error:
+                if not sys.stdin.isatty():
+                    raise
+                console.stream(str(error))  # at a terminal, that ends only this answer
+            console.stream("\n")
+
+
+def _find(run: Path, name: str | None) -> tuple[Path | Checkpoint, Recipe | None]:
+    """An export, or else a checkpoint; and the recipe, unless the export has been taken out of its run."""
+    export = next((folder for folder in (run / "model", run) if (folder / GENERATION_CONFIG).is_file()), None)
+    if (run / "adapter.safetensors").is_file() or (run / "modeling_stillhouse.py").is_file():
+        raise UserError(NOT_A_LANGUAGE_MODEL.format(run))
+    if name or not export:
+        checkpoint = results.named_checkpoint(run, name)
+        return checkpoint, results.recipe_of(checkpoint, ())
+    home = export.resolve().parent
+    if checkpoints := Checkpoints(home).all():
+        return export, results.recipe_of(checkpoints[-1], ())
+    return export, load_recipe(home / "recipe.yaml") if (home / "summary.json").is_file() else None
+
+
+def _open(folder: Path, recipe: Recipe | None, system: str | None) -> Conversation:
+    if not (folder / "tokenizer.json").is_file():
+        raise UserError("this model was trained on token files, and has no tokenizer to read your text with")
+    spec = Pretrained(name=str(folder), trust_remote_code=bool(recipe and recipe.model.trust_remote_code))
+    tokenizer = load_tokenizer(folder, trust_remote_code=spec.trust_remote_code)
+    vocab_map = VocabMap(folder / FILE_NAME, tokenizer) if (folder / FILE_NAME).is_file() else None
+    if vocab_map and len(vocab_map.old_to_new) >= len(tokenizer):  # the tokenizer is trimmed too
+        vocab_map = None
+    chats = recipe.reading == CHATS if recipe else bool(tokenizer.chat_template)
+    if system and not chats:
+        raise UserError("this model continues text, so it takes no --system")
+
+    device = Ranks().device
+    dtype = torch.float32 if device.type == "cpu" else DTYPES[native_precision(device)]
+    model = loading.load_exported_lm(folder, spec, dtype, device)
+    return Conversation(model, TextGenerator(tokenizer, vocab_map, chats), recipe.data if recipe else Data(), system)
+
+
+def _messages(whole: bool) -> Iterator[str]:
+    for text in [sys.stdin.read()] if whole else _typed_lines() if sys.stdin.isatty() else sys.stdin:
+        if text := text.removeprefix("\ufeff").strip():
+            yield text
+
+
+def _typed_lines() -> Iterator[str]:
+    import readline  # noqa: F401  # importing it gives `input` its editing keys
+
+    console.say("Ctrl-C stops an answer, and Ctrl-D leaves.")
+    with suppress(EOFError, KeyboardInterrupt):
+        while True:
+            yield input("> ")
+    console.say()
