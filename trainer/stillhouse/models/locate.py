@@ -72,13 +72,18 @@ def download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
         ) from None
 
 
-@cache
-def complete(name: str, revision: str | None, patterns: tuple[str, ...]) -> None:
-    """Finishes an interrupted download. Usually nothing is missing, so it shows no progress bar."""
+def download_quietly(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
+    """For small files, which need no progress bar."""
     from huggingface_hub.utils import disable_progress_bars
 
     with disable_progress_bars():
-        download(name, revision, patterns)
+        return download(name, revision, patterns)
+
+
+@cache
+def complete(name: str, revision: str | None, patterns: tuple[str, ...]) -> None:
+    """Finishes an interrupted download, once for each process."""
+    download_quietly(name, revision, patterns)
 
 
 def _model_part(root: Path, spec: Pretrained) -> Path:
@@ -123,7 +128,7 @@ def fetch_model(spec: Pretrained, weights: bool = True) -> Path:
             raise UserError(
                 f"{spec.name} is only a LoRA; name the merged model, which is the folder above it in an export"
             )
-        root = download(spec.name, spec.revision, SMALL_FILES)
+        root = download_quietly(spec.name, spec.revision, SMALL_FILES)
     folder = _model_part(root, spec)
     part = folder.relative_to(root)
     if not (folder / "config.json").exists():
@@ -196,7 +201,7 @@ def find_tokenizer(spec: Pretrained) -> Path | None:
     """The tokenizer's path, after downloading its missing files. None if the model has no tokenizer."""
     name, revision = _tokenizer_origin(spec)
     if name:
-        root = on_disk(name, revision) or download(name, revision, SMALL_FILES)
+        root = on_disk(name, revision) or download_quietly(name, revision, SMALL_FILES)
         complete(name, revision, tuple(_tokenizer_patterns(root, spec)))
     return local_tokenizer(spec)
 

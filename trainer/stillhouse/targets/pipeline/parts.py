@@ -105,7 +105,7 @@ def fetch_parts(teacher: Teacher) -> Parts:
     assert name
     root = locate.on_disk(name, teacher.revision)
     if not (root and (root / INDEX).is_file()):
-        root = locate.download(name, teacher.revision, [INDEX])
+        root = locate.download_quietly(name, teacher.revision, [INDEX])
     if not (root / INDEX).is_file():
         raise UserError(f"teacher.pipeline: {name} has no {INDEX}; for a plain model, use teacher.name")
     parts = Parts(name, root)
