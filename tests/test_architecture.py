@@ -5,6 +5,7 @@ from graphlib import TopologicalSorter
 from stillhouse import bundled
 
 PACKAGE = bundled.ROOT / "trainer/stillhouse"
+PAGE = (bundled.ROOT / "docs/architecture.md").read_text()
 
 
 def imported_by(file):
@@ -17,7 +18,7 @@ def imported_by(file):
 
 
 def test_imports_point_down_the_architectures_table_and_never_in_a_circle():
-    rows = re.findall(r"^\| (`.*?) \|", (bundled.ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
+    rows = re.findall(r"^\| [\w ,]+ \| (`.*) \|$", PAGE, re.MULTILINE)
     level = {name: number for number, row in enumerate(rows) for name in re.findall(r"\w+", row)}
     files = {file.relative_to(PACKAGE).with_suffix("").parts: file for file in PACKAGE.rglob("*.py")}
     graph = {module: set(imported_by(file)) for module, file in files.items() if not module[0].startswith("_")}
@@ -28,3 +29,14 @@ def test_imports_point_down_the_architectures_table_and_never_in_a_circle():
 def test_nothing_branches_on_a_tasks_name():
     comparison = re.compile(r"""\.task(\.startswith| == | != | in )|(==|!=) ["'](sft|pretrain|distill_\w+)""")
     assert [file.name for file in PACKAGE.rglob("*.py") if comparison.search(file.read_text())] == []
+
+
+def test_the_tree_names_every_folder():
+    folders = {file.parent.name for file in PACKAGE.rglob("__init__.py")}
+    assert [name for name in folders if f"{name}/" not in PAGE] == []
+
+
+def test_the_modules_that_the_page_names_exist():
+    named = re.findall(r"`((?!tests/)\w+/[\w/]+\.py)`", PAGE)
+    assert named
+    assert [name for name in named if not (PACKAGE / name).is_file()] == []

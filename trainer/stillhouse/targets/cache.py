@@ -16,7 +16,7 @@ from stillhouse.corpus.examples import SPLITS, Corpus, Example, Examples, Subset
 from stillhouse.errors import UserError
 from stillhouse.models.kernels.head import Head
 from stillhouse.targets import pt
-from stillhouse.targets.meta import META, damaged_files, read_meta
+from stillhouse.targets.meta import LOGITS_KIND, META, damaged_files, read_meta
 from stillhouse.targets.shard import Shard
 from stillhouse.targets.view import INDEX, LABELS, View
 
@@ -114,7 +114,7 @@ class TargetCache:
         return Head(tensors["weight"], tensors.get("bias"), **self.meta["head"])
 
     def to_pt(self, folder: Path) -> None:
-        is_of_logits = self.meta["identity"]["task"] == "distill_logits"
+        is_of_logits = self.meta["identity"]["task"] == LOGITS_KIND
         if is_of_logits or "pipeline" in self.meta or self.meta["prompts"]["padding"] == "masked":
             raise UserError(
                 "the .pt layout has no place for an output head, an attention mask or a pipeline's positions, "

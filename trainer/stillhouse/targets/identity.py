@@ -15,7 +15,7 @@ from stillhouse.recipe import roles
 from stillhouse.recipe.data import Data
 from stillhouse.recipe.schema import Recipe
 from stillhouse.storage import digest, fingerprint
-from stillhouse.targets.meta import is_finished, read_meta
+from stillhouse.targets.meta import HIDDEN_KIND, LOGITS_KIND, is_finished, read_meta
 from stillhouse.targets.pipeline.parts import local_parts
 from stillhouse.targets.reuse import mixed_lengths
 
@@ -48,8 +48,7 @@ NAMED_BY = {"weights": "teacher.name", "sources": "data.sources", "validation": 
 
 
 def cache_kind(recipe: Recipe) -> str:
-    """A cache's kind is stored under the name of the built-in task that reads it."""
-    return "distill_logits" if recipe.needs_teachers_head else "distill_hidden"
+    return LOGITS_KIND if recipe.needs_teachers_head else HIDDEN_KIND
 
 
 def names(recipe: Recipe) -> dict[str, object]:

@@ -11,6 +11,8 @@ from stillhouse.targets import statistics
 from stillhouse.targets.shard import Shard
 
 PLAN, META = "plan.json", "meta.json"
+# A cache's kind is stored under the name of the built-in task that reads it.
+HIDDEN_KIND, LOGITS_KIND = "distill_hidden", "distill_logits"
 
 
 def _without_checksum(content: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""A model that answers prompts, and the files that keep its answers."""
