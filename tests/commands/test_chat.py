@@ -59,6 +59,14 @@ def test_piped_lines_are_the_turns_of_one_conversation(trained, say):
     assert found == by_transformers(trained / "model", ["Why?\nAnd how?"], system)
 
 
+def test_a_trimmed_model_answers_alike_through_its_own_tokenizer_and_through_a_map(world, trained, say):
+    run("trim-vocab", world.sft, f"model.name={trained / 'model'}", "--to", "trimmed")
+    wanted = by_transformers("trimmed", ["Why?"])
+    assert say("Why?", "trimmed") == wanted
+    AutoTokenizer.from_pretrained(trained / "model").save_pretrained("trimmed")
+    assert say("Why?", "trimmed") == wanted
+
+
 def test_a_terminal_gets_a_prompt_and_ctrl_d_leaves(trained):
     ours, theirs = pty.openpty()
     os.write(ours, b"Why?\n\x04")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from stillhouse import console
+from stillhouse import console, storage
 from stillhouse.commands.export import export_checkpoint
 from stillhouse.corpus.chat.conversation import Conversation
 from stillhouse.corpus.chat.generation import TextGenerator
@@ -71,9 +71,10 @@ def _open(folder: Path, recipe: Recipe | None, system: str | None) -> Conversati
         raise UserError("this model was trained on token files, and has no tokenizer to read your text with")
     spec = Pretrained(name=str(folder), trust_remote_code=bool(recipe and recipe.model.trust_remote_code))
     tokenizer = load_tokenizer(folder, trust_remote_code=spec.trust_remote_code)
-    vocab_map = VocabMap(folder / FILE_NAME, tokenizer) if (folder / FILE_NAME).is_file() else None
-    if vocab_map and len(vocab_map.old_to_new) >= len(tokenizer):  # the tokenizer is trimmed too
-        vocab_map = None
+    map_file = folder / FILE_NAME
+    # A folder from trim-vocab has a map too, but its tokenizer gives the new ids already.
+    needs_map = map_file.is_file() and len(storage.read_json(map_file)) < len(tokenizer)
+    vocab_map = VocabMap(map_file, tokenizer) if needs_map else None
     chats = recipe.reading == CHATS if recipe else bool(tokenizer.chat_template)
     if system and not chats:
         raise UserError("this model continues text, so it takes no --system")

@@ -10,6 +10,7 @@ from stillhouse import console, storage
 from stillhouse.corpus.readers.files import open_text
 from stillhouse.errors import UserError
 from stillhouse.models import loading, locate
+from stillhouse.models.older_keys import add_older_keys
 from stillhouse.models.vocab.trim import Bpe, configured_ids, trim_model
 from stillhouse.models.vocab.vocab_map import FILE_NAME
 from stillhouse.recipe.roles import CHATS, PROMPTS
@@ -49,6 +50,7 @@ def trim_vocab(recipe: Recipe, folder: Path, size: int | None, keep: Path | None
         model.save_pretrained(draft)
         bpe.save(old_to_new, draft)
         storage.write_json(draft / FILE_NAME, old_to_new)
+        add_older_keys(draft)
 
     if dropped := used.keys() - old_to_new.keys():
         console.warn(

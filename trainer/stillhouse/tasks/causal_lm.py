@@ -23,6 +23,7 @@ from stillhouse.models.kernels import attention, losses
 from stillhouse.models.kernels.head import TokenLoss, chunked_loss
 from stillhouse.models.kernels.norm import use_lean_norms
 from stillhouse.models.kernels.packing import first_positions
+from stillhouse.models.older_keys import add_older_keys
 from stillhouse.models.token_rows import TokenRows, saved_tokens, untrained_tokens
 from stillhouse.models.vocab.vocab_map import VocabMap
 from stillhouse.recipe.roles import CHATS
@@ -214,6 +215,7 @@ class CausalLm(Task):
             model.generation_config = type(settings)()
             model.save_pretrained(folder)
         settings.to_json_file(folder / GENERATION_CONFIG)
+        add_older_keys(folder)
 
     def usage(self, folder: Path) -> str:
         if loading.is_quantized(self.config):
