@@ -21,11 +21,13 @@ TEMPLATE += "{% if add_generation_prompt %}assistant says {% endif %}"
 
 class Hub(BaseHTTPRequestHandler):
     lists = True
+    lists_only = None  # a commit that the mirror names when it is asked for no revision
 
     def do_HEAD(self):
         files, path = self.server.files, self.path.partition("?")[0]
         name = path.partition("/resolve/")[2].partition("/")[2]
-        if (name and name not in files) or ("/tree/" in path and not self.lists):
+        is_listed = self.lists or (self.lists_only and self.lists_only in path)
+        if (name and name not in files) or ("/tree/" in path and not is_listed):
             self.body = b""
             self.send_response(404)
             self.send_header("X-Error-Code", "EntryNotFound")
@@ -39,8 +41,9 @@ class Hub(BaseHTTPRequestHandler):
             ]
             self.body = json.dumps(listing).encode()
         else:
+            commit = COMMIT if "/revision/" in path else self.lists_only or COMMIT
             self.body = json.dumps(
-                {"id": "some/model", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+                {"id": "some/model", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
             ).encode()
         self.send_response(200)
         for name, value in (("Content-Length", len(self.body)), ("ETag", mark(self.body)), ("X-Repo-Commit", COMMIT)):
@@ -117,9 +120,10 @@ def test_a_file_that_tokenizer_json_repeats_is_neither_needed_nor_fetched(world,
     assert not (snapshot / "merges.txt").exists()
 
 
-@pytest.mark.parametrize("snapshot", ["whole", "sharded"], indirect=True)
-def test_a_mirror_that_cannot_list_files_gives_the_same_run(world, snapshot, monkeypatch):
+@pytest.mark.parametrize(("snapshot", "lists_only"), [("whole", "b" * 40), ("sharded", None)], indirect=["snapshot"])
+def test_a_mirror_that_cannot_list_files_gives_the_same_run(world, snapshot, lists_only, monkeypatch):
     monkeypatch.setattr(Hub, "lists", False)
+    monkeypatch.setattr(Hub, "lists_only", lists_only)
     run(world.sft, "model.name=some/model", "out=mirrored")
     run(world.sft, "model.name=served", "out=local")
     assert_identical("mirrored", "local")

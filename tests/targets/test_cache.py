@@ -176,7 +176,7 @@ def test_a_pipeline_folder_is_a_teacher(cache, world):
 
 
 def test_an_offloaded_teacher_gives_the_same_targets(cache, monkeypatch):
-    resident, forward = [], Teacher._forward
+    resident, forward = [], Teacher.forward
 
     def watched(self, model, batch, packed):
         resident.append(sum(p.numel() for p in model.parameters() if not p.is_meta) / model.num_parameters())
@@ -185,21 +185,21 @@ def test_an_offloaded_teacher_gives_the_same_targets(cache, monkeypatch):
     cache = partial(cache, "teacher.precision=fp32")  # in a CPU's native bf16, most of the teacher would fit
     whole = shards(cache("teacher.batch_size=1", "cache_dir=whole"))
     shards_packed = shards(cache("cache_dir=resident"))
-    monkeypatch.setattr(Teacher, "_forward", watched)
+    monkeypatch.setattr(Teacher, "forward", watched)
     assert shards(cache("teacher.batch_size=1", "teacher.max_memory=100KB")) == whole
     assert shards(cache("teacher.max_memory=100KB", "cache_dir=packed")) == shards_packed
     assert max(resident) < 0.5
 
 
 def test_running_out_of_memory_halves_the_batch_and_is_recorded(cache, monkeypatch):
-    whole, forward = TargetCache(cache("cache_dir=whole")), Teacher._forward
+    whole, forward = TargetCache(cache("cache_dir=whole")), Teacher.forward
 
     def tight(self, model, batch, packed):
         if len(batch) > 2:
             raise torch.OutOfMemoryError
         return forward(self, model, batch, packed)
 
-    monkeypatch.setattr(Teacher, "_forward", tight)
+    monkeypatch.setattr(Teacher, "forward", tight)
     halved = TargetCache(cache())
     assert halved.meta["events"]["batches halved after running out of memory"] > 0
     torch.testing.assert_close([e.y for e in halved], [e.y for e in whole], atol=0.05, rtol=0.05)

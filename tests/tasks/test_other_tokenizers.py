@@ -149,3 +149,11 @@ def test_eval_scores_kinds_and_unseen_tokens_apart_and_the_run_says_when_it_saw_
     held = [i for line in Path("held.txt").read_text().splitlines() for i in tiny.tokenizer()(line).input_ids[1:]]
     assert val["by_frequency"]["never seen"]["tokens"] == sum(i not in seen for i in held)
     assert val["by_frequency"]["never seen"]["r2"] < val["by_frequency"]["often seen"]["r2"]
+
+
+def test_an_export_has_the_tokenizer_that_the_student_was_trained_with(world):
+    run(world.distill_hidden, f"model.name={other_student()}")
+    tiny.tokenizer().save_pretrained("other")
+    ids = torch.tensor([tiny.tokenizer()("a fox in the snow").input_ids])
+    again = load_encoder(folder_from("export", "run", "--to", "again"))
+    assert torch.equal(again(ids).last_hidden_state, load_encoder("run")(ids).last_hidden_state)

@@ -29,13 +29,13 @@ def _cast_file(file: Path, dtype: torch.dtype) -> int:
     """Returns the bytes of its tensors."""
     with safe_open(file, "pt") as opened:
         metadata = opened.metadata()
-    tensors = load_file(file)
-    for name, tensor in tensors.items():
-        if tensor.is_floating_point() and not name.startswith(KEPT_IN_FP32):
-            tensors[name] = tensor.to(dtype)
-            if tensors[name].isinf().sum() > tensor.isinf().sum():
-                raise UserError(f"{name} has values that are too large for fp16; use --dtype bf16")
-    file.unlink()  # tensors may still be mapped from it, so it must not be written over
+    tensors = {}
+    for name, tensor in load_file(file).items():
+        is_cast = tensor.is_floating_point() and not name.startswith(KEPT_IN_FP32)
+        # It is a copy either way, since the original is mapped from the file that we write over.
+        tensors[name] = tensor.to(dtype if is_cast else tensor.dtype, copy=True)
+        if tensors[name].isinf().sum() > tensor.isinf().sum():
+            raise UserError(f"{name} has values that are too large for fp16; use --dtype bf16")
     save_file(tensors, file, metadata)
     return sum(tensor.nbytes for tensor in tensors.values())
 

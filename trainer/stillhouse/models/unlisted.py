@@ -1,5 +1,6 @@
 """Downloading from a hub mirror that serves files by name and cannot list them, as transformers can."""
 
+import re
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatch
 from http import HTTPStatus
@@ -15,7 +16,9 @@ def cannot_list(name: str, revision: str | None) -> bool:
     from huggingface_hub import HfApi
 
     try:
-        commit = revision or HfApi().repo_info(name).sha  # `snapshot_download` lists by the commit too
+        # These are the two requests of `snapshot_download`. A mirror may answer others differently.
+        is_commit = revision and re.fullmatch("[0-9a-f]{40}", revision)
+        commit = revision if is_commit else HfApi().repo_info(name, revision=revision or "main").sha
         next(iter(HfApi().list_repo_tree(name, revision=commit, recursive=True)), None)
     except Exception as error:  # the HTTP client underneath raises its own exception types
         return _status(error) in NO_LISTING

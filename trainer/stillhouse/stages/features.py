@@ -53,9 +53,9 @@ class Student(Teacher):
         return not self.bridged and super().can_pack(row_tokens)
 
     @torch.no_grad()
-    def _forward(self, model: PreTrainedModel, batch: list[Example], packed: bool) -> list[Targets]:
+    def forward(self, model: PreTrainedModel, batch: list[Example], packed: bool) -> list[Targets]:
         if not self.bridged:
-            return super()._forward(model, batch, packed)
+            return super().forward(model, batch, packed)
         ids, masked = [example.ids for example in batch], [example.masked for example in batch]
         states = student_features(model, self.layers, ids, masked, *self.bridged, self.device)
         return [{"y": y.cpu()[example.positions]} for y, example in zip(states, batch, strict=True)]

@@ -193,7 +193,7 @@ class Teacher:
     def _within_memory(self, precision: str, batch: list[Example], packed: bool) -> list[Targets]:
         """The batch's targets. A batch that runs out of memory is halved and tried again."""
         try:
-            return self._forward(self._tower(self._in(precision)), batch, packed)
+            return self.forward(self._tower(self._in(precision)), batch, packed)
         except torch.OutOfMemoryError:
             if len(batch) == 1:
                 raise Failure(
@@ -205,7 +205,7 @@ class Teacher:
         return [target for half in halves for target in self._within_memory(precision, half, packed)]
 
     @torch.no_grad()
-    def _forward(self, model: PreTrainedModel, batch: list[Example], packed: bool) -> list[Targets]:
+    def forward(self, model: PreTrainedModel, batch: list[Example], packed: bool) -> list[Targets]:
         ids, masked = list(map(self.inputs, batch)), [example.masked for example in batch]
         lengths = list(map(len, ids))
         packed = packed and not any(masked)

@@ -43,7 +43,7 @@ from stillhouse.tasks.distill_hidden.module import EncoderLoss, Phase
 from stillhouse.tasks.distill_hidden.recipe import DistillHiddenRecipe
 from stillhouse.tasks.distill_hidden.ridge import VERSION, fit_start, fitted_tensors
 from stillhouse.tasks.distill_hidden.saving import report_saving
-from stillhouse.tasks.distill_hidden.tokenizers import bridge_for, refuse_foreign_ids
+from stillhouse.tasks.distill_hidden.tokenizers import OTHER_TOKENIZER, bridge_for, other_tokenizer, refuse_foreign_ids
 from stillhouse.tasks.distill_hidden.usage import usage
 from stillhouse.tasks.inputs import Inputs
 
@@ -94,6 +94,7 @@ class DistillHidden(Task):
         if cache:
             targets |= {key: cache.meta[key] for key in KEPT_META + (KEPT_OF_A_PIPELINE if prepared.pipeline else ())}
         targets["vocabulary"] = prepared.vocabulary
+        targets[OTHER_TOKENIZER] = other_tokenizer(prepared.recipe, tokenizer)
         return Inputs(tokenizer, None, len(tokenizer), targets)
 
     def __init__(self, recipe: DistillHiddenRecipe, inputs: Inputs, device: torch.device) -> None:
@@ -106,7 +107,7 @@ class DistillHidden(Task):
         layers = student_layers(recipe.adapter, self.config)
         tower.check_layers(layers, self.config, "adapter.layers")
         self.recipe = recipe.updated({"adapter.layers": layers})
-        self._bridge = bridge_for(recipe, inputs.tokenizer, self.config)
+        self._bridge = bridge_for(recipe, inputs, self.config)
         if self._bridge and not recipe.given("adapter.token_embeddings"):
             self.recipe = self.recipe.updated({"adapter.token_embeddings": BRIDGED_TOKEN_WIDTH})
         self.lr_scales = {f"{name}.linear": LINEAR_LR_SCALE for name in ("adapter", "pooler")}

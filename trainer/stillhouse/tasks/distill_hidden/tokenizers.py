@@ -2,27 +2,39 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from stillhouse.errors import UserError
 from stillhouse.models import loading
 from stillhouse.models.modeling_stillhouse import Bridge
+from stillhouse.recipe.schema import Recipe
 from stillhouse.tasks import student
 from stillhouse.tasks.distill_hidden.recipe import DistillHiddenRecipe
+from stillhouse.tasks.inputs import Inputs
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerFast
 
+OTHER_TOKENIZER = "student_tokenizer"  # its key in `Inputs.targets`
 
-def bridge_for(
-    recipe: DistillHiddenRecipe, teachers: PreTrainedTokenizerFast | None, config: PreTrainedConfig
-) -> Bridge | None:
+
+def other_tokenizer(recipe: Recipe, teachers: PreTrainedTokenizerFast | None) -> dict[str, Any] | None:
+    """The student's tokenizer as a checkpoint keeps it, or None if the student can read the teacher's ids."""
     own = student.own_tokenizer(recipe) if teachers else None
     if not (own and teachers and student.vocabulary_difference(teachers, own)):
         return None
+    return {"json": own.backend_tokenizer.to_str(), "max_length": own.model_max_length}
+
+
+def bridge_for(recipe: Recipe, inputs: Inputs, config: PreTrainedConfig) -> Bridge | None:
+    """A kept tokenizer comes before the one in the student's folder, which may have changed since."""
+    is_kept = OTHER_TOKENIZER in inputs.targets
+    own = inputs.targets[OTHER_TOKENIZER] if is_kept else other_tokenizer(recipe, inputs.tokenizer)
+    if not own:
+        return None
     # RoBERTa's config counts two positions that it cannot use, and its tokenizer knows that.
-    context = min(loading.context_length(config) or own.model_max_length, own.model_max_length)
-    return Bridge(teachers.backend_tokenizer.to_str(), own.backend_tokenizer.to_str(), min(context, 2**20))
+    context = min(loading.context_length(config) or own["max_length"], own["max_length"])
+    return Bridge(inputs.tokenizer.backend_tokenizer.to_str(), own["json"], min(context, 2**20))
 
 
 def refuse_foreign_ids(recipe: DistillHiddenRecipe) -> None:
