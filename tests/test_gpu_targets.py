@@ -100,3 +100,9 @@ def test_a_denoiser_trains_and_judges_on_the_card():
     found, wanted = (json.loads(path.read_text())["val"]["downstream"] for path in (result, folder_from("eval", "cpu")))
     assert found["error"] == pytest.approx(wanted["error"], rel=0.1)
     assert found["mean_predictor"] == pytest.approx(wanted["mean_predictor"], rel=0.1)
+
+
+def test_the_demo_decodes_its_probes_on_the_card(world):
+    tiny.save(Path("t5"), tiny.sequence_to_sequence())
+    on_one_card("single_gpu", {"train": [world.distill_hidden, *FP16, "teacher.name=t5", "log.decode_probes=true"]})
+    assert summary("run")["val"]["decoded"]["fox"].keys() == {"prompt", "teacher", "student"}

@@ -100,10 +100,11 @@ def test_through_a_denoiser_the_error_falls_and_the_pictures_converge():
     assert abs(side_by_side[:, :16, :3] - wanted).max() < 0.01
 
 
-def test_the_decoder_writes_each_probe_from_both_sides_states(world):
+@pytest.mark.parametrize("setting", ["downstream.steps=2", "log.decode_probes=true"])
+def test_the_decoder_writes_each_probe_from_both_sides_states(world, setting):
     model, words = tiny.sequence_to_sequence().eval(), tiny.tokenizer()
     tiny.save(Path("t5"), model)
-    recipe = [world.distill_hidden, "teacher.name=t5", "teacher.precision=fp32", "downstream.steps=2"]
+    recipe = [world.distill_hidden, "teacher.name=t5", "teacher.precision=fp32", setting]
     output = run(*recipe, "train.steps=30", "train.eval_every=0")
     found, ids = summary("run")["val"]["decoded"]["fox"], torch.tensor([words("a fox in the snow").input_ids])
     for side, encoder in {"teacher": model.encoder, "student": load_encoder("run")}.items():
@@ -113,3 +114,10 @@ def test_the_decoder_writes_each_probe_from_both_sides_states(world):
     assert "stand-in: " in output
     assert "In 16 bits, the teacher takes" in output
     assert 2 <= output.count("Epoch ") <= 4
+
+
+def test_the_demo_also_takes_a_teacher_that_has_no_decoder(world):
+    models = [f"model.name={world.student}", f"teacher.name={world.teacher}", "adapter.layers=[1]"]
+    run(*models, f"data.sources={world.prompts}", "data.val_size=4", "train.steps=2", "optim.decay_steps=1")
+    assert "decoded" not in summary("runs/demo")["val"]
+    assert "R²" in run("eval", "runs/demo")

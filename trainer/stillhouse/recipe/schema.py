@@ -209,6 +209,9 @@ class Wandb(Section):
 class Log(Section):
     every: Count = key(10, "Steps between the metrics per rank and per layer.")
     probe_tokens: Count = key(128, "Most tokens generated per probe.")
+    decode_probes: bool = key(
+        False, "If an encoder's teacher has a decoder, show [what that writes](downstream.md#judging) for each probe."
+    )
     wandb: Wandb = key({}, "")
 
 

@@ -161,10 +161,10 @@ class DistillHidden(Task):
         if self._wants_features:  # then the student is not on the device while the adapter trains
             model.frozen_bytes = 0
         model.frozen_bytes += sum(4 * shape.vocabulary * shape.token_width for shape in shapes.values())
-        if self.recipe.downstream and self.recipe.downstream.steps != 0:
+        if overrides := verdict.overrides_to_leave_out(self.recipe):
             consumer = verdict.consumer_bytes(self.recipe, self._targets.get("pipeline"), dtype)
             model.frozen_bytes += consumer
-            model.remedies = (f"leave out the consumer, which takes {console.size(consumer)}: downstream=null",)
+            model.remedies = (f"leave out the consumer, which takes {console.size(consumer)}: {' '.join(overrides)}",)
         model.trained += sum(sizes)
         model.largest = max(model.largest, *sizes)
         if autocast and dtype != torch.float32:
@@ -304,9 +304,9 @@ class DistillHidden(Task):
         return val
 
     def _decodes_probes(self, thorough: bool) -> bool:
-        options = self.recipe.downstream
-        has_decoder = options and (thorough or options.steps != 0) and not self.module.reading.by_pipeline
-        return bool(has_decoder and self.corpus.splits["probe"])
+        if self.module.reading.by_pipeline or not self.corpus.splits["probe"]:
+            return False
+        return bool((thorough and self.recipe.downstream) or verdict.overrides_to_leave_out(self.recipe))
 
     def _decoded(self, probes: list[Example]) -> dict[str, dict[str, str]]:
         assert isinstance(self._consumer, Decoder)

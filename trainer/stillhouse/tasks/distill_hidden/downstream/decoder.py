@@ -27,16 +27,23 @@ BATCH_TOKENS = 512
 LOGIT_BUFFERS = 5
 
 
+def has_decoder(spec: Teacher) -> bool:
+    """Whether the teacher is a sequence-to-sequence model, and the targets are the states that its decoder reads."""
+    from transformers import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING as SEQUENCE_TO_SEQUENCE
+
+    return bool(spec.name) and spec.layers == [-1] and type(config_of(spec)) in SEQUENCE_TO_SEQUENCE
+
+
 def decoder_bytes(spec: Teacher, dtype: torch.dtype) -> float:
     """Its weights, and one batch's activations."""
     from transformers import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING as SEQUENCE_TO_SEQUENCE
 
-    config = config_of(spec)
-    if type(config) not in SEQUENCE_TO_SEQUENCE or spec.layers != [-1]:
+    if not has_decoder(spec):
         raise UserError(
             "downstream needs a model that reads what is learned: teacher.pipeline, "
             "or a sequence-to-sequence teacher such as T5 with teacher.layers=[-1]"
         )
+    config = config_of(spec)
     with torch.device("meta"):
         model = _without_encoder(SEQUENCE_TO_SEQUENCE[type(config)](config))
     activations = USUAL_ACTIVATIONS * config.hidden_size * config.num_hidden_layers * dtype.itemsize

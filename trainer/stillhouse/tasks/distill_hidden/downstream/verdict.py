@@ -13,7 +13,7 @@ from stillhouse.errors import UserError
 from stillhouse.targets.pipeline.observer import Findings
 from stillhouse.targets.shard import Targets
 from stillhouse.tasks.distill_hidden.downstream.consumer import Consumer, teachers
-from stillhouse.tasks.distill_hidden.downstream.decoder import Decoder, decoder_bytes
+from stillhouse.tasks.distill_hidden.downstream.decoder import Decoder, decoder_bytes, has_decoder
 from stillhouse.tasks.distill_hidden.downstream.denoiser import Denoiser, denoiser_bytes
 from stillhouse.tasks.distill_hidden.recipe import DistillHiddenRecipe
 
@@ -21,6 +21,16 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
 SHOWN = {"kl": "decoder's KL", "top1": "same top token", "error": "denoiser's relative squared error"}
+
+
+def overrides_to_leave_out(recipe: DistillHiddenRecipe) -> list[str]:
+    """If training loads the consumer: the overrides that would leave it out."""
+    overrides = []
+    if recipe.downstream and recipe.downstream.steps != 0:
+        overrides.append("downstream=null")
+    if recipe.log.decode_probes and has_decoder(recipe.teacher):
+        overrides.append("log.decode_probes=false")
+    return overrides
 
 
 def consumer_bytes(recipe: DistillHiddenRecipe, pipeline: dict[str, Any] | None, dtype: torch.dtype) -> float:
@@ -36,9 +46,9 @@ def load_consumer(
     recipe: DistillHiddenRecipe, meta: dict[str, Any], special: list[Example], dtype: torch.dtype, device: torch.device
 ) -> Consumer:
     """`meta` is that of the teacher's cache."""
-    assert recipe.downstream
     with torch.random.fork_rng([device] if device.type == "cuda" else []):  # so that a resume draws the same dropout
         if "pipeline" in meta:
+            assert recipe.downstream
             return Denoiser(
                 recipe.teacher, Findings(**meta["pipeline"]), special, recipe.downstream.sampling, dtype, device
             )
