@@ -105,3 +105,19 @@ def test_epochs_end_with_a_short_step_and_repeat_nothing(world):
     assert sum(column("run", "tokens")) == 2 * sum(
         len(example["ids"]) for example in inspected(world.sft, "data.val_size=0")
     )
+
+
+@pytest.mark.parametrize("tokenizer", [[], ["model.tokenizer=null", "model.bpe_size=400"]], ids=["given", "own"])
+def test_the_printed_lines_begin_a_text_as_training_did(world, tokenizer):
+    names = {}
+    exec(run(world.pretrain, *tokenizer).partition("To use it:")[2], names)
+    words = names["tokenizer"]
+    assert words.bos_token
+    assert words.decode(names["ids"]) == words.bos_token + "Once"
+
+
+def test_our_own_bpe_adds_its_bos_in_transformers_and_in_ollama(world):
+    run(world.pretrain, "model.tokenizer=null", "model.bpe_size=400")
+    words = AutoTokenizer.from_pretrained("run/model")
+    assert words.decode(words("Once").input_ids) == "<|bos|>Once"
+    assert json.loads(Path("run/model/tokenizer_config.json").read_text())["add_bos_token"] is True

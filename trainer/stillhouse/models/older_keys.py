@@ -1,10 +1,12 @@
 """Repeating a saved model's settings where Ollama and transformers 4 look for them.
 
-transformers 5 moved both of these. A reader that misses them says nothing, and takes a default that is wrong.
+transformers 5 moved these. A reader that misses them says nothing, and takes a default that is wrong.
 """
 
 from pathlib import Path
 from typing import Any
+
+from tokenizers import Tokenizer
 
 from stillhouse import storage
 
@@ -12,10 +14,15 @@ from stillhouse import storage
 def add_older_keys(folder: Path) -> None:
     """Edits the draft of a language model's folder."""
     config, template = folder / "config.json", folder / "chat_template.jinja"
+    tokenizer, settings = folder / "tokenizer.json", folder / "tokenizer_config.json"
     if config.is_file():
         _add(config, _older_rope(storage.read_json(config).get("rope_parameters") or {}))
     if template.is_file():
-        _add(folder / "tokenizer_config.json", {"chat_template": template.read_text("utf-8")})
+        _add(settings, {"chat_template": template.read_text("utf-8")})
+    if tokenizer.is_file():
+        added = Tokenizer.from_file(str(tokenizer)).encode("").tokens
+        if added == [storage.read_json(settings).get("bos_token")]:
+            _add(settings, {"add_bos_token": True})
 
 
 def _older_rope(parameters: dict[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from torch import Tensor
 from stillhouse import storage
 from stillhouse.corpus.chat.template import Template
 from stillhouse.corpus.examples import Example
+from stillhouse.corpus.text import bpe
 from stillhouse.models import loading
 from stillhouse.models.vocab.vocab_map import FILE_NAME, VocabMap
 
@@ -123,7 +124,7 @@ class TextGenerator:
 
     def save(self, model: PreTrainedModel, folder: Path) -> None:
         """Writes the tokenizer, and makes the model's generation settings stop where `answer` does."""
-        self.tokenizer.save_pretrained(folder)
+        (self.tokenizer if self.template else bpe.for_export(self.tokenizer)).save_pretrained(folder)
         settings = model.generation_config
         settings._from_model_config = False  # or loading would rebuild them from config.json
         if self.vocab_map:
@@ -154,7 +155,8 @@ class TextGenerator:
             chat = json.dumps([self.template.written({"role": "user", "content": "Hello"})])
             lines.append(f'ids = tokenizer.apply_chat_template({chat}, add_generation_prompt=True)["input_ids"]')
         else:
-            lines.append('ids = tokenizer("Once").input_ids')
+            text = json.dumps((self.tokenizer.bos_token or "") + "Once", ensure_ascii=False)
+            lines.append(f"ids = tokenizer({text}, add_special_tokens=False).input_ids")
         if self.vocab_map:
             lines += [
                 "from stillhouse import VocabMap",

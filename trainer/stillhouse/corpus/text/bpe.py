@@ -1,13 +1,20 @@
 """Training a byte-level BPE on the sources."""
 
+from __future__ import annotations
+
+import copy
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from stillhouse import console, storage
 from stillhouse.corpus.readers.records import Reader
 from stillhouse.corpus.text.spool import read_texts
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
 
 BOS, EOS = "<|bos|>", "<|eos|>"
 SAMPLE_CHARACTERS = 20_000_000
@@ -40,6 +47,14 @@ def train_bpe(cache_dir: Path, reader: Reader, size: int) -> Path:
                 PreTrainedTokenizerFast(tokenizer_object=bpe, bos_token=BOS, eos_token=EOS).save_pretrained(draft)
                 storage.seal(draft)
     return folder
+
+
+def for_export(tokenizer: PreTrainedTokenizerFast) -> PreTrainedTokenizerFast:
+    """Our own BPE is made to add the BOS, as every document had one. Another tokenizer keeps its makers' settings."""
+    if (tokenizer.bos_token, tokenizer.eos_token) == (BOS, EOS):
+        tokenizer = copy.deepcopy(tokenizer)
+        tokenizer.add_bos_token = True
+    return tokenizer
 
 
 def _sample(reader: Reader, weights: list[float]) -> Iterator[str]:
