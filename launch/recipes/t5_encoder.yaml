@@ -7,6 +7,8 @@ teacher: {name: google/flan-t5-base}
 data:
   sources:
     - path: data/prompts.txt
-adapter: {attention_blocks: 1, layers: [2, 4, 6, 8], width: 1024}
-train: {steps: 400}
-optim: {decay_steps: 200}
+adapter: {attention_blocks: 1, layers: [2, 4, 6, 8], width: 1024, token_embeddings: 512}
+train: {steps: 1000, batch_tokens: 512}
+optim: {lr: 1.5e-3, warmup_steps: 30, decay_steps: 600}
+# The last steps also train through the teacher's decoder. On a CPU, they take most of the time.
+downstream: {steps: 80}
