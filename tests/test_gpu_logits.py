@@ -10,7 +10,8 @@ import torch
 
 import tiny
 from harness import MAIN, assert_identical, folder_from, run, summary
-from test_gpu_targets import FP16, on_one_card
+from test_gpu import on_one_card
+from test_gpu_targets import FP16
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -6,19 +6,17 @@ from pathlib import Path
 import diffusers
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 import tiny
 import tiny_pipelines
-from harness import assert_identical, folder_from, launch_many, run, summary
-from stillhouse import TargetCache, bundled, load_encoder
+from harness import assert_identical, folder_from, run, summary
+from stillhouse import TargetCache, load_encoder
+from test_gpu import on_one_card
 from tiny_pipelines import write_recipe
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 FP16 = ["teacher.precision=fp16", "train.precision=fp16", "train.loss_scale=128", "train.deterministic=true"]
-
-
-def on_one_card(config, commands):
-    return launch_many(bundled.ROOT / f"accelerate_configs/{config}.yaml", commands, options=["--num_processes", 1])
 
 
 def test_a_cache_grows_on_the_card_and_a_file_is_scored_there(world):
@@ -106,3 +104,9 @@ def test_the_demo_decodes_its_probes_on_the_card(world):
     tiny.save(Path("t5"), tiny.sequence_to_sequence())
     on_one_card("single_gpu", {"train": [world.distill_hidden, *FP16, "teacher.name=t5", "log.decode_probes=true"]})
     assert summary("run")["val"]["decoded"]["fox"].keys() == {"prompt", "teacher", "student"}
+
+
+def test_a_model_with_our_own_bpe_is_exported_from_the_card_with_its_bos(world):
+    on_one_card("single_gpu", {"train": [world.pretrain, *FP16, "model.tokenizer=null", "model.bpe_size=400"]})
+    words = AutoTokenizer.from_pretrained("run/model")
+    assert words.decode(words("Once").input_ids) == "<|bos|>Once"

@@ -73,8 +73,12 @@ class TextGenerator:
         if self.template:
             text = self.template.render([{"role": "user", "content": text}], prompt=True)
         else:
-            text = (self.tokenizer.bos_token or "") + text
+            text = self._as_a_document(text)
         return self.as_the_models(self.tokenizer(text, add_special_tokens=False).input_ids)
+
+    def _as_a_document(self, text: str) -> str:
+        """In training, each document began with the BOS."""
+        return (self.tokenizer.bos_token or "") + text
 
     def answer(self, model: PreTrainedModel, text: str, most: int) -> str:
         """The greedy continuation of `text`, of at most `most` tokens."""
@@ -155,7 +159,7 @@ class TextGenerator:
             chat = json.dumps([self.template.written({"role": "user", "content": "Hello"})])
             lines.append(f'ids = tokenizer.apply_chat_template({chat}, add_generation_prompt=True)["input_ids"]')
         else:
-            text = json.dumps((self.tokenizer.bos_token or "") + "Once", ensure_ascii=False)
+            text = json.dumps(self._as_a_document("Once"), ensure_ascii=False)
             lines.append(f"ids = tokenizer({text}, add_special_tokens=False).input_ids")
         if self.vocab_map:
             lines += [

@@ -161,7 +161,7 @@ class DistillHidden(Task):
         if self._wants_features:  # then the student is not on the device while the adapter trains
             model.frozen_bytes = 0
         model.frozen_bytes += sum(4 * shape.vocabulary * shape.token_width for shape in shapes.values())
-        if overrides := verdict.overrides_to_leave_out(self.recipe):
+        if overrides := self._overrides_without_consumer:
             consumer = verdict.consumer_bytes(self.recipe, self._targets.get("pipeline"), dtype)
             model.frozen_bytes += consumer
             model.remedies = (f"leave out the consumer, which takes {console.size(consumer)}: {' '.join(overrides)}",)
@@ -277,6 +277,11 @@ class DistillHidden(Task):
             adapter.load_state_dict(load_file(folder / RIDGE_FILES[name]), strict=False)
 
     @cached_property
+    def _overrides_without_consumer(self) -> list[str]:
+        """Empty unless training loads the consumer. It is kept, as finding out may read the teacher's config."""
+        return verdict.overrides_to_leave_out(self.recipe)
+
+    @cached_property
     def _consumer(self) -> Consumer:
         assert self._cache
         dtype, special = DTYPES[self.recipe.train.precision], read_all(self.corpus.splits["special"])
@@ -306,7 +311,7 @@ class DistillHidden(Task):
     def _decodes_probes(self, thorough: bool) -> bool:
         if self.module.reading.by_pipeline or not self.corpus.splits["probe"]:
             return False
-        return bool((thorough and self.recipe.downstream) or verdict.overrides_to_leave_out(self.recipe))
+        return bool((thorough and self.recipe.downstream) or self._overrides_without_consumer)
 
     def _decoded(self, probes: list[Example]) -> dict[str, dict[str, str]]:
         assert isinstance(self._consumer, Decoder)
