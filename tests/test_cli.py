@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 import jsonschema
 import pytest
@@ -211,3 +212,14 @@ def test_init_never_overwrites_an_edited_file():
     Path("mine/launch/recipes/sft.yaml").write_text("edited")
     assert "differs" in refusal("init", "mine")
     assert Path("mine/launch/recipes/sft.yaml").read_text() == "edited"
+
+
+def test_the_time_left_follows_a_new_pace(monkeypatch, capsys):
+    clock = SimpleNamespace(monotonic=lambda: now)
+    monkeypatch.setattr(cli.console, "time", clock)
+    now = 0
+    with cli.console.progress("training", 100) as show:
+        for step in range(1, 93):
+            now += 1 if step <= 90 else 60
+            show(step, new_pace=step == 91)
+    assert capsys.readouterr().out.splitlines()[-1] == "training: 92/100, 0:08:00 left"

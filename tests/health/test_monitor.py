@@ -87,6 +87,20 @@ def test_stability_is_judged_about_the_trend(curve, verdict):
     assert found["loss_cv"] > 0.05
 
 
+@pytest.mark.parametrize("rising", [None, 0, 1])
+def test_a_new_phase_may_jump_but_a_rise_within_either_phase_counts(rising):
+    trends, noise = Trends(), np.random.default_rng(0)
+    for phase, level in enumerate([1, 8]):
+        for step in range(100):
+            value = level * noise.normal(1, 0.05) * (1.04**step if phase == rising else 1)
+            trends.add({"loss": value, "grad_norm": value, "grad_dead_pct": 0, "step_ms": 1, "phase": phase})
+        state, trends = trends.state_dict(), Trends()
+        trends.load_state_dict(state)
+    found = trends.summary()
+    assert found["loss_verdict"] == found["grad_norm_verdict"] == ("stable" if rising is None else "unstable")
+    assert found["grad_norm_cv"] > 0.6
+
+
 def test_the_smoothed_loss_and_its_fall():
     trends = Trends(ema_alpha=0.5, window=2, warmup_steps=2)
     found = [trends.add({"loss": loss, "grad_norm": 1, "grad_dead_pct": 0, "step_ms": 1}) for loss in (8, 4, 2, 2)]

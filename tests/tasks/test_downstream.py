@@ -12,7 +12,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 import tiny
 import tiny_pipelines
-from harness import assert_identical, column, folder_from, launch_many, planned_peak, refusal, run, summary
+from harness import assert_identical, column, folder_from, launch_many, log, planned_peak, refusal, run, summary
 from stillhouse import TargetCache, load_encoder
 from tiny_pipelines import paint
 
@@ -48,6 +48,7 @@ def test_the_last_steps_lower_the_decoders_kl_and_leave_the_others_as_they_were(
     run(*recipe, "out=plain")
     run(*recipe, "out=through", "downstream={steps: 20, weight: 10}")
     assert column("through", "loss")[:10] == column("plain", "loss")[:10]
+    assert [row["step"] for row in log("through") if row.get("phase")] == list(range(11, 31))
     through, plain = (
         verdict(out, "downstream={}", f"data.validation={world.prompts}")["kl"] for out in ("through", "plain")
     )

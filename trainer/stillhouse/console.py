@@ -101,7 +101,10 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
 
 @contextmanager
 def progress(label: str, total: int | None, done: int = 0) -> Iterator[Callable[..., None]]:
-    """Yields `update(done, note="")`, which draws a bar on a terminal and prints a line now and then elsewhere."""
+    """Yields `update(done, note="")`, which draws a bar on a terminal and prints a line now and then elsewhere.
+
+    After an update with `new_pace=True`, the time left is estimated from the later ones alone.
+    """
     if is_main() and terminal.is_terminal:
         columns = (
             *Progress.get_default_columns(),
@@ -110,14 +113,20 @@ def progress(label: str, total: int | None, done: int = 0) -> Iterator[Callable[
         )
         with Progress(*columns, console=terminal, speed_estimate_period=600) as bar:
             task = bar.add_task(printable(label), total=total, completed=done, note="")
-            yield lambda now, note="": bar.update(task, completed=now, note=printable(note))
+
+            def draw(now: int, note: str = "", new_pace: bool = False) -> None:
+                (bar.reset if new_pace else bar.update)(task, completed=now, note=printable(note))
+
+            yield draw
         return
 
     started = printed = time.monotonic()
     shown = done
 
-    def update(now: int, note: str = "") -> None:
-        nonlocal printed, shown
+    def update(now: int, note: str = "", new_pace: bool = False) -> None:
+        nonlocal started, printed, done, shown
+        if new_pace and now != total:
+            started, done, shown = time.monotonic(), now, now
         if now > shown and (now == total or time.monotonic() - printed > PLAIN_LINE_SECONDS):
             printed, shown = time.monotonic(), now
             count = f"{now:,}"

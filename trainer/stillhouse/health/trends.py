@@ -40,6 +40,10 @@ class Spread:
         self.squares += offset * (value - self.mean)
         self.least, self.most = min(self.least, value), max(self.most, value)
 
+    @property
+    def cv(self) -> float | None:
+        return math.sqrt(self.squares / self.count) / (self.mean or 1) if self.count else None
+
     def describe(self, name: str, *wanted: str) -> dict[str, float | None]:
         if not self.count:
             return {f"{name}_{statistic}": None for statistic in wanted}
@@ -71,13 +75,19 @@ class Trends:
         default_factory=lambda: {name: Spread() for name in ("grad_norm", "grad_dead_pct", "step_ms")}
     )
 
+    # In a new phase the loss has other terms, so it and the gradient norm jump. Each phase is judged by itself.
+    phase: float = 0
+    steps_before_phase: int = 0
+    earlier_cvs: list[float | None] = field(default_factory=lambda: [None, None])
+
     def add(self, row: dict[str, float]) -> dict[str, float]:
         """Takes a step's metrics and returns those that follow from them. NaN and inf leave the trends as they are."""
+        if row.get("phase", 0) != self.phase:
+            self._begin_phase(row.get("phase", 0))
         self.steps += 1
         loss, norm = row["loss"], row.get("grad_norm", math.nan)
         if math.isfinite(loss):
-            ema = self.recent[-1] + self.ema_alpha * (loss - self.recent[-1]) if self.recent else loss
-            self.recent = [*self.recent, ema][-self.window :]
+            ema = self._smooth(loss)
             if self.first_loss is None:
                 self.first_loss = loss
             self.last_loss = loss
@@ -88,11 +98,32 @@ class Trends:
             self.epoch = [count + 1, loss_sum + loss, norm_sum + finite_norm]
         for name, spread in self.spreads.items():
             if name == "step_ms" or math.isfinite(norm):
-                spread.add(row[name])
+                spread.add(row[name.removeprefix("phase_")])
         for name in self.totals:
             self.totals[name] += row.get(name, 0)
         first, last = (self.recent[0], self.recent[-1]) if self.recent else (math.nan, math.nan)
         return {"loss_ema": last, "loss_delta_pct": _fall(self.baseline, last), "loss_window_pct": _fall(first, last)}
+
+    def _begin_phase(self, phase: float) -> None:
+        self.earlier_cvs = self._trend_cvs()
+        self.phase, self.recent = phase, []
+        self.steps_before_phase, self.spreads["phase_grad_norm"] = self.steps, Spread()
+
+    def _smooth(self, loss: float) -> float:
+        """A new phase begins with the plain mean, and its window opens once that has settled."""
+        share = max(self.ema_alpha, 1 / (self.steps - self.steps_before_phase)) if self.phase else self.ema_alpha
+        ema = self.recent[-1] + share * (loss - self.recent[-1]) if self.recent else loss
+        self.recent = [ema] if share > self.ema_alpha else [*self.recent, ema][-self.window :]
+        return ema
+
+    def _trend_cvs(self) -> list[float | None]:
+        """Of the loss and of the gradient norm, each in its worst phase."""
+        norm = self.spreads.get("phase_grad_norm", self.spreads["grad_norm"])
+        series = (_cv(self.recent), self.recent), (norm.cv, norm.sample)
+        return [
+            earlier if cv is None else max(cv * _spread_about_a_fall(values), earlier or 0)
+            for (cv, values), earlier in zip(series, self.earlier_cvs, strict=True)
+        ]
 
     def end_epoch(self, epoch: int, step: int) -> str:
         count, loss, norm = self.epoch
@@ -102,20 +133,17 @@ class Trends:
 
     def summary(self) -> dict[str, float | str | None]:
         norm, time = self.spreads["grad_norm"], self.spreads["step_ms"]
-        norm_cv = math.sqrt(norm.squares / norm.count) / (norm.mean or 1) if norm.count else None
-        loss_cv = float(np.std(self.recent) / (abs(np.mean(self.recent)) or 1)) if self.recent else None
-        loss_trend_cv = loss_cv and loss_cv * _spread_about_a_fall(self.recent)
-        norm_trend_cv = norm_cv and norm_cv * _spread_about_a_fall(norm.sample)
+        loss_trend_cv, norm_trend_cv = self._trend_cvs()
         return {
             "steps": self.steps,
             "start_loss": self.first_loss,
             "final_loss": self.last_loss,
             "loss_ema": self.recent[-1] if self.recent else None,
-            "loss_cv": loss_cv,
+            "loss_cv": _cv(self.recent),
             "loss_trend_cv": loss_trend_cv,
             "loss_verdict": _verdict(loss_trend_cv, LOSS_LIMITS),
             **norm.describe("grad_norm", "mean", "std", "median", "min", "max"),
-            "grad_norm_cv": norm_cv,
+            "grad_norm_cv": norm.cv,
             "grad_norm_trend_cv": norm_trend_cv,
             "grad_norm_verdict": _verdict(norm_trend_cv, GRAD_NORM_LIMITS),
             **self.spreads["grad_dead_pct"].describe("grad_dead_pct", "mean", "max"),
@@ -152,6 +180,10 @@ def _shown(value: float | str | None) -> str:
 def _fall(before: float | None, now: float) -> float:
     """The decrease from `before` to `now`, in percent."""
     return 100 * (before - now) / abs(before) if before else 0.0
+
+
+def _cv(values: list[float]) -> float | None:
+    return float(np.std(values) / (abs(np.mean(values)) or 1)) if values else None
 
 
 def _spread_about_a_fall(values: list[float]) -> float:

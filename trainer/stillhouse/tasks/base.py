@@ -69,6 +69,7 @@ class Task(ABC):
     validation_set: Examples  # a run may replace it with a sample of itself
     trained_on: Examples | None = None  # the training examples without their targets, if they are at hand
     module: nn.Module
+    phase = 0  # `before_step` raises it when the loss gains a term; stability and time left are then judged afresh
     padded = False  # whether a micro-batch costs its longest example times their number
 
     @classmethod

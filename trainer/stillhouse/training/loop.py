@@ -91,11 +91,13 @@ class Loop:
                 outcome = stepper.take(self.step, self.sampler.next_step(), self.schedule.lr(self.step), requests)
 
                 now = time.perf_counter()
+                new_phase = self.task.phase != self.trends.phase
                 row, clock = self._record(outcome.row, now - clock), now
                 show(
                     self.step,
                     f"loss {row['loss_ema']:.4g}, gradient norm {row['grad_norm']:.3g}, "
                     f"{row['tokens_per_s']:,.0f} tokens/s",
+                    new_pace=new_phase,
                 )
                 if int(self.sampler.epoch) > epoch:
                     self._end_epoch()
@@ -152,6 +154,7 @@ class Loop:
 
     def _record(self, row: dict[str, float], seconds: float) -> dict[str, float]:
         row |= {"step_ms": 1000 * seconds, "tokens_per_s": row["tokens"] / seconds, "epoch": self.sampler.epoch}
+        row |= {"phase": self.task.phase} if self.task.phase else {}
         row |= self.trends.add(row)
         if self.logbook:
             self.logbook.write(self.step, row)

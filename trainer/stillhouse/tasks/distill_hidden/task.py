@@ -289,11 +289,15 @@ class DistillHidden(Task):
         return verdict.load_consumer(self.recipe, self._cache.meta, special, dtype, self.device)
 
     def before_step(self, step: int, steps: int) -> None:
-        if options := self.recipe.downstream:
-            last = steps // 5 if options.steps is None else options.steps
-            if step > steps - last and not self.module.phase:
-                console.say(f"From step {step:,} on, the loss also has the consumer's divergence")
-            self.module.phase = Phase(self._consumer, options.weight, step) if step > steps - last else None
+        if not (options := self.recipe.downstream):
+            return
+        last = min(steps // 5 if options.steps is None else options.steps, steps)
+        if step == 1 and 0 < last < steps:
+            console.say(f"The last {last:,} steps also run the consumer. They are slower than the time left assumes")
+        if step > steps - last and not self.phase:
+            console.say(f"From step {step:,} on, the loss also has the consumer's divergence")
+        self.phase = int(step > steps - last)
+        self.module.phase = Phase(self._consumer, options.weight, step) if self.phase else None
 
     def validate(self, measure: Measure, ranks: Ranks, thorough: bool = False) -> Metrics:
         if thorough and self.trained_on:
