@@ -7,4 +7,6 @@ cd "$root"
 ruff check .
 ruff format --check .
 mypy
-pytest -n 2 --dist loadfile "$@"
+python -m compileall -q trainer  # once, instead of in each process that a test starts
+# Tests often wait for a disk or a rank, so three workers keep two cores busy.
+pytest -n 3 --dist loadfile "$@"

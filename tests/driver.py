@@ -14,10 +14,7 @@ from stillhouse.exits import reporting_failures
 
 
 def main(jobs):
-    gc.set_threshold(100_000)  # collecting during the imports takes a second of every rank's start
     console.quiet_libraries()
-    import torch
-
     import faults
 
     results = {}
@@ -34,8 +31,8 @@ def main(jobs):
                 if "run the same command again" in str(error):  # one rank's alone, so the job must end
                     raise
         results[name] = output.getvalue()
-        if torch.cuda.is_available():
-            gc.collect()  # or the next command would find this one's model on the card
+        gc.collect()  # or the next command would find this one's model on the card
+        gc.freeze()  # so that later collections skip what the libraries hold
     if os.environ.get("RANK", "0") == "0":
         jobs.with_name("results.json").write_text(json.dumps(results))
     sys.exit(0)

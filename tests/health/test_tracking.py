@@ -105,6 +105,7 @@ def test_each_trial_of_a_sweep_has_its_own_folder(world, monkeypatch):
     assert max(column("run/trial", "lr")) == 5e-4
 
 
+@pytest.mark.draws
 def test_compare_shows_what_differs_even_of_unfinished_runs(world):
     run(world.sft, "out=slow", "optim.lr=1e-4", "train.eval_every=1", "train.stop_at=3")
     run(world.sft, "out=fast", "train.eval_every=1")

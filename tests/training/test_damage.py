@@ -78,6 +78,7 @@ def test_lines_that_a_kill_tore_are_cut_without_a_word(world, begun):
     assert_identical("unbroken", "run")
 
 
+@pytest.mark.draws
 def test_a_name_with_dollar_signs_is_drawn_as_it_is(world):
     assert "warning" not in run(world.sft, "out=cost_$5_$10")
     assert Path("cost_$5_$10/curves.png").exists()
@@ -97,6 +98,7 @@ def test_what_is_gone_from_a_finished_run_is_written_again(world, begun, gone):
     assert Path("unbroken", gone).read_bytes() == before
 
 
+@pytest.mark.draws
 def test_a_run_killed_while_drawing_its_curves_gets_them(world, begun):
     curves = Path("unbroken/curves.png")
     curves.rename(draft := curves.with_name(".curves.png.tmp"))
