@@ -7,9 +7,10 @@ from contextlib import chdir
 from pathlib import Path
 
 from benchmarks.common import LARGE, SMALL, absolute, write_recipe
-from harness import run, summary
+from harness import folder_from, run, summary
+from stillhouse import bundled
 
-QUIET = {"log": {"wandb": {"mode": "disabled"}}, "checkpoint": {"every": 0}}
+RECIPES = bundled.ROOT / "launch/recipes"
 TINY_LLAMA = {
     "model_type": "llama",
     "hidden_size": 96,
@@ -19,14 +20,16 @@ TINY_LLAMA = {
     "tie_word_embeddings": True,
 }
 MARGIN = 400_000  # characters left out at each end of the book, with its contents and licence
-TRAIN_CHARACTERS, HELD_CHARACTERS = 400_000, 40_000
-TRAIN_CHATS, HELD_CHATS = 500, 64
-TRAIN_PROMPTS, HELD_PROMPTS, ANSWER_TOKENS = 256, 64, 128
+TRAIN_CHARACTERS, HELD_CHARACTERS = 400_000, 20_000
+TRAIN_CHATS, HELD_CHATS = 192, 32
+PROMPTS, NEW_PROMPTS, ANSWER_TOKENS = 84, 24, 96
 
 
 def train(out, recipe, *overrides):
-    """The run's summary. A run that is already in `out` is not trained again."""
-    run(write_recipe(f"{out}.yaml", **QUIET, **recipe, out=out), *overrides)
+    """The summary of a recipe's run. A run that is already in `out` is not trained again."""
+    file = write_recipe(f"{out}.yaml", **recipe) if isinstance(recipe, dict) else recipe
+    with open(f"{out}.log", "a") as log:
+        log.write(run(file, f"out={out}", "log.wandb.mode=disabled", "checkpoint.every=0", *overrides))
     return summary(out)
 
 
@@ -53,14 +56,19 @@ def text(book, seed):
         "seed": seed,
         "model": {"config": TINY_LLAMA, "tokenizer": "distilgpt2"},
         "data": data,
-        "train": {"steps": 450, "batch_tokens": 1024, "eval_every": 150},
+        "train": {"steps": 450, "batch_tokens": 512, "eval_every": 0},
         "optim": {"lr": 3e-3, "warmup_steps": 30, "weight_decay": 0.1},
     }
-    show(f"pretrain, seed {seed}", train(f"text-pretrain-{seed}", shared | {"task": "pretrain"})["val"], "loss")
+    result = train(f"text-pretrain-{seed}", shared | {"task": "pretrain"})
+    show(f"pretrain, seed {seed}", result["val"] | result["health"], "loss", "step_ms_mean")
     for storage in ("bf16", "sampled"):
         teacher = {"name": "distilgpt2", "storage": storage}
         recipe = shared | {"task": "distill_logits", "teacher": teacher, "distill": {"data": "text", "ce_weight": 0.5}}
-        show(f"{storage} cache, seed {seed}", train(f"text-{storage}-{seed}", recipe)["val"], "cross_entropy", "kl")
+        result = train(out := f"text-{storage}-{seed}", recipe)
+        if storage == "sampled":  # both are judged by the teacher's whole distribution
+            exact = folder_from("eval", out, "teacher.storage=bf16", f"data.validation={data['validation']}")
+            result |= json.loads(exact.read_text())
+        show(f"{storage} cache, seed {seed}", result["val"] | result["health"], "cross_entropy", "kl", "step_ms_mean")
 
 
 def chats(gsm8k, seed):
@@ -76,50 +84,42 @@ def chats(gsm8k, seed):
         "seed": seed,
         "model": {"name": "distilgpt2"},
         "data": data,
-        "train": {"epochs": 2, "batch_tokens": 2048, "eval_every": 0},
+        "train": {"epochs": 1, "batch_tokens": 1024, "eval_every": 0},
         "optim": {"lr": 3e-4},
     }
     result = train(f"chats-sft-{seed}", shared | {"task": "sft"})
     show("before", result["val_at_start"], "bits_per_byte")
     show(f"sft, seed {seed}", result["val"], "bits_per_byte")
-    for weight in (0.5, 0.0):
-        recipe = shared | {"task": "distill_logits", "teacher": {"name": LARGE}, "distill": {"ce_weight": weight}}
-        val = train(f"chats-distilled-{weight}-{seed}", recipe)["val"]
-        show(f"distilled with ce_weight {weight}, seed {seed}", val, "bits_per_byte", "kl", "matched")
+    recipe = shared | {"task": "distill_logits", "teacher": {"name": LARGE}, "distill": {"ce_weight": 0.5}}
+    show(f"distilled, seed {seed}", train(f"chats-distilled-{seed}", recipe)["val"], "bits_per_byte", "kl", "matched")
 
 
 def prompts(gsm8k, seed):
     """SmolLM2-135M on bare questions: a round on the teacher's answers, and then one of either kind."""
-    questions = [{"prompt": json.loads(line)["question"]} for line in gsm8k.read_text().splitlines()]
-    trained, held = write_lines("asked.jsonl", questions[:TRAIN_PROMPTS]), questions[-HELD_PROMPTS:]
-
-    def recipe(student, by, data):
-        return {
-            "task": "distill_logits",
-            "seed": seed,
-            "model": {"name": student},
-            "teacher": {"name": LARGE},
-            "answers": {"by": by, "max_tokens": ANSWER_TOKENS, "seed": seed},
-            "data": data | {"max_len": 512},
-            "distill": {"divergence": "reverse_kl" if by == "student" else "forward_kl"},
-            "train": {"epochs": 1, "batch_tokens": 1024, "eval_every": 0},
-            "optim": {"lr": 1e-4, "warmup_steps": 5},
-        }
+    questions = [json.loads(line)["question"] + "\n" for line in gsm8k.read_text().splitlines()]
+    for name, lines in {
+        "questions": questions[:PROMPTS],
+        "one": questions[:1],
+        "new": questions[-NEW_PROMPTS:],
+    }.items():
+        Path(f"{name}.txt").write_text("".join(lines))
+    short = [f"answers.max_tokens={ANSWER_TOKENS}", f"seed={seed}", "train.eval_every=0"]
 
     def judge(name, student):
         """A run's first validation is of its starting weights, here on that model's own answers to new questions."""
-        data = {"sources": write_lines("one.jsonl", questions[:1]), "validation": write_lines("held.jsonl", held)}
-        val = train(f"judge-{name}-{seed}", recipe(student, "student", data))["val_at_start"]
+        settings = [f"model.name={student}", "data.sources=one.txt", "data.validation=new.txt", f"answers.seed={seed}"]
+        val = train(f"judge-{name}-{seed}", RECIPES / "on_policy.yaml", *short, *settings)["val_at_start"]
         show(f"{name}, seed {seed} (loss is the reverse KL)", val, "loss", "kl", "top1")
 
     judge("before", SMALL)
     first = f"prompts-first-{seed}/model"
-    for name, student, by in [
-        ("first", SMALL, "teacher"),
-        ("on-policy", first, "student"),
-        ("again", first, "teacher"),
+    for name, recipe, student in [
+        ("first", "teacher_answers", SMALL),
+        ("on-policy", "on_policy", first),
+        ("again", "teacher_answers", first),
     ]:
-        train(f"prompts-{name}-{seed}", recipe(student, by, {"sources": trained, "val_size": 0}))
+        settings = [f"model.name={student}", "data.sources=questions.txt", "data.val_size=4", "train.epochs=1"]
+        train(f"prompts-{name}-{seed}", RECIPES / f"{recipe}.yaml", *short, *settings)
         judge(name, f"prompts-{name}-{seed}/model")
 
 
