@@ -1,11 +1,14 @@
 """Initialising the adapter: its statistics, and the closed-form ridge solution for its linear maps."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from stillhouse import storage
 from stillhouse.corpus.examples import Example, in_one_row
 from stillhouse.models.modeling_stillhouse import Adapter
 from stillhouse.tasks.distill_hidden.module import EncoderLoss
@@ -14,6 +17,7 @@ VERSION = 1  # part of the name of a stored fit, so raise it whenever the method
 # Ridge penalties, in standardised units. The best was 1,000 to 3,000 for SmolLM2 on 4,000 to 90,000 tokens.
 PENALTIES = (1e-1, 1e1, 1e2, 5e2, 2e3, 1e4)
 HOLD_OUT_EVERY = 8
+FILES = {"adapter": "start.safetensors", "pooler": "pooler.safetensors"}
 
 
 class Sums:
@@ -134,3 +138,17 @@ def fit_start(module: EncoderLoss, batches: Iterable[list[Example]], most_target
             break
     for ridge in ridges.values():
         ridge.fit()
+
+
+def fit_once(module: EncoderLoss, fit: Callable[[], None], cache_dir: Path, inputs: list[object]) -> None:
+    """Loads the start that was fitted to the same `inputs`. If there is none yet, it is fitted and stored."""
+    folder = cache_dir / f"ridge-{storage.fingerprint([VERSION, *inputs])}"
+    with storage.build_once(folder) as missing:
+        if missing:
+            fit()
+            with storage.atomic(folder, folder=True) as draft:
+                for name, adapter in module.adapters.items():
+                    save_file(fitted_tensors(adapter), draft / FILES[name])
+                storage.seal(draft)
+    for name, adapter in module.adapters.items():
+        adapter.load_state_dict(load_file(folder / FILES[name]), strict=False)

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from safetensors.torch import load_file, save_file
 
 from stillhouse import console, storage
 from stillhouse.corpus.examples import Corpus, Example, Sample, read_all
@@ -41,7 +40,7 @@ from stillhouse.tasks.distill_hidden.encoder import reading_of, save_encoder
 from stillhouse.tasks.distill_hidden.layout import needed_positions
 from stillhouse.tasks.distill_hidden.module import EncoderLoss, Phase
 from stillhouse.tasks.distill_hidden.recipe import DistillHiddenRecipe
-from stillhouse.tasks.distill_hidden.ridge import VERSION, fit_start, fitted_tensors
+from stillhouse.tasks.distill_hidden.ridge import fit_once, fit_start
 from stillhouse.tasks.distill_hidden.saving import report_saving
 from stillhouse.tasks.distill_hidden.tokenizers import OTHER_TOKENIZER, bridge_for, other_tokenizer, refuse_foreign_ids
 from stillhouse.tasks.distill_hidden.usage import usage
@@ -63,7 +62,6 @@ UNKNOWN_TARGETS = {
 RIDGE_BATCH_TOKENS = 2048
 BRIDGED_TOKEN_WIDTH = 256
 JUDGED_PICTURES = 16
-RIDGE_FILES = {"adapter": "start.safetensors", "pooler": "pooler.safetensors"}
 MOST_TOKENS_PER_TARGET = 16
 # The linear maps start at their optimum, and the MLP's learning rate would shake them out of it.
 LINEAR_LR_SCALE = 0.1
@@ -265,16 +263,7 @@ class DistillHidden(Task):
         recipe = self.recipe
         sample = [recipe.seed, recipe.adapter.ridge_tokens, [share.tokens for share in self.mix()]]
         sample += [recipe.adapter.token_embeddings] if recipe.adapter.token_embeddings else []
-        folder = Path(recipe.cache_dir, f"ridge-{storage.fingerprint([VERSION, features.meta['fingerprint'], sample])}")
-        with storage.build_once(folder) as missing:
-            if missing:
-                self._fit_ridge()
-                with storage.atomic(folder, folder=True) as draft:
-                    for name, adapter in self.module.adapters.items():
-                        save_file(fitted_tensors(adapter), draft / RIDGE_FILES[name])
-                    storage.seal(draft)
-        for name, adapter in self.module.adapters.items():
-            adapter.load_state_dict(load_file(folder / RIDGE_FILES[name]), strict=False)
+        fit_once(self.module, self._fit_ridge, Path(recipe.cache_dir), [features.meta["fingerprint"], sample])
 
     @cached_property
     def _overrides_without_consumer(self) -> list[str]:
