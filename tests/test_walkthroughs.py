@@ -1,0 +1,89 @@
+"""Each walk-through works as it is printed. Tiny models lie in folders that are named as the real ones are on the hub."""
+
+import io
+import os
+import re
+import shlex
+import shutil
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+
+import pytest
+import yaml
+
+import tiny
+from harness import run, summary
+from stillhouse import bundled
+
+SHORTER = {
+    "t5_encoder": {
+        "adapter": {"layers": [1, 2], "width": 32, "token_embeddings": 8},
+        "train": {"steps": 6},
+        "optim": {"warmup_steps": 1, "decay_steps": 2},
+        "downstream": {"steps": 2},
+    },
+}
+
+
+def bring_files():
+    """What the reader does in the new folder, and what makes the runs quick."""
+    tiny.save("google/flan-t5-base", tiny.sequence_to_sequence())
+    tiny.save("google/flan-t5-small", tiny.model("t5"))
+    tiny.save("HuggingFaceTB/SmolLM2-360M-Instruct", tiny.model(seed=1))
+    tiny.save("HuggingFaceTB/SmolLM2-135M-Instruct", tiny.model())
+    for name in ("prompts.txt", "questions.txt"):
+        shutil.copy(Path("data", name), name)
+    for name, changes in SHORTER.items():
+        file = Path(f"launch/recipes/{name}.yaml")
+        recipe = yaml.safe_load(file.read_text())
+        for section, keys in changes.items():
+            recipe[section] |= keys
+        file.write_text(yaml.safe_dump(recipe))
+
+
+def run_line(line, monkeypatch):
+    match shlex.split(line):
+        case ["cd", folder]:
+            os.chdir(folder)
+            bring_files()
+            return ""
+        case ["stillhouse", *arguments]:
+            return run(*arguments)
+        case ["echo", text, "|", "stillhouse", *arguments]:
+            monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(f"{text}\n".encode())))
+            return run(*arguments)
+    pytest.fail(f"this test cannot run {line!r}")
+
+
+def follow(page, monkeypatch):
+    """Runs the page's code in order. Returns what each block printed, and the output that the page shows after it."""
+    printed, shown = [], {}
+    for kind, block in re.findall(r"```(\w+)\n(.*?)```", (bundled.ROOT / "docs" / page).read_text(), re.DOTALL):
+        if kind == "sh":
+            printed.append("".join(run_line(line, monkeypatch) for line in block.splitlines()))
+        elif kind == "python":
+            with redirect_stdout(io.StringIO()) as output:
+                exec(block, {})
+            printed.append(output.getvalue())
+        else:
+            shown[len(printed) - 1] = block
+    return printed, shown
+
+
+def words(text):
+    return set(re.findall(r"[A-Za-z]{4,}", text))
+
+
+def test_the_encoders_walkthrough(monkeypatch):
+    printed, shown = follow("walkthrough-encoder.md", monkeypatch)
+    assert summary("runs/t5_encoder")["finished"]
+    assert [line.split(":")[0] for line in printed[-1].splitlines()] == ["teacher", "stand-in"]
+
+
+def test_the_language_models_walkthrough(monkeypatch):
+    printed, shown = follow("walkthrough-language-model.md", monkeypatch)
+    assert summary("runs/on_policy")["finished"]
+    from_chat, from_transformers = printed[-2:]
+    assert from_chat.strip()
+    assert from_chat.strip() == from_transformers.strip()
