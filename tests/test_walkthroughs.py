@@ -1,4 +1,4 @@
-"""Each walk-through works as it is printed. Tiny models lie in folders that are named as the real ones are on the hub."""
+"""Each walk-through works as it is printed, with tiny models in folders that have the real ones' names."""
 
 import io
 import os
@@ -57,8 +57,8 @@ def run_line(line, monkeypatch):
 
 
 def follow(page, monkeypatch):
-    """Runs the page's code in order. Returns what each block printed, and the output that the page shows after it."""
-    printed, shown = [], {}
+    """Runs the page's code in order, and returns what each block printed."""
+    printed = []
     for kind, block in re.findall(r"```(\w+)\n(.*?)```", (bundled.ROOT / "docs" / page).read_text(), re.DOTALL):
         if kind == "sh":
             printed.append("".join(run_line(line, monkeypatch) for line in block.splitlines()))
@@ -66,23 +66,17 @@ def follow(page, monkeypatch):
             with redirect_stdout(io.StringIO()) as output:
                 exec(block, {})
             printed.append(output.getvalue())
-        else:
-            shown[len(printed) - 1] = block
-    return printed, shown
-
-
-def words(text):
-    return set(re.findall(r"[A-Za-z]{4,}", text))
+    return printed
 
 
 def test_the_encoders_walkthrough(monkeypatch):
-    printed, shown = follow("walkthrough-encoder.md", monkeypatch)
+    printed = follow("walkthrough-encoder.md", monkeypatch)
     assert summary("runs/t5_encoder")["finished"]
     assert [line.split(":")[0] for line in printed[-1].splitlines()] == ["teacher", "stand-in"]
 
 
 def test_the_language_models_walkthrough(monkeypatch):
-    printed, shown = follow("walkthrough-language-model.md", monkeypatch)
+    printed = follow("walkthrough-language-model.md", monkeypatch)
     assert summary("runs/on_policy")["finished"]
     from_chat, from_transformers = printed[-2:]
     assert from_chat.strip()
