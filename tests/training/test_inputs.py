@@ -1,5 +1,6 @@
 """A run keeps its small inputs, and verifies the others when it uses them."""
 
+import io
 import json
 import shutil
 from pathlib import Path
@@ -11,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 import tiny
 from harness import folder_from, inspected, refusal, run, summary, tensors_in
-from stillhouse import load_encoder
+from stillhouse import console, load_encoder
 from stillhouse.corpus.readers.records import Reader
 from stillhouse.engine.checkpoints import KEPT
 from stillhouse.stages import targets
@@ -152,6 +153,23 @@ def test_a_lora_on_weights_that_are_stored_in_4_bits_is_exported_as_an_adapter(w
     exec(output.partition("To use it:")[2], names)
     assert names["model"].base_model.model.model.layers[0].mlp.up_proj.lora_B["default"].weight.any()
     torch.testing.assert_close(tensors_in(folder_from("export", "run", "--to", "again")), tensors_in("run/model"))
+
+
+def test_chat_puts_such_an_adapter_on_its_4_bit_model(world, four_bit, monkeypatch):
+    output, names = run(world.sft, four_bit, "model.lora.rank=4", "train.steps=20", "optim.lr=0.05"), {}
+    exec(output.partition("To use it:")[2], names)
+    words, model = AutoTokenizer.from_pretrained("run/model"), names["model"]
+    question = [{"role": "user", "content": "Why?"}]
+    inputs = words.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt")
+
+    def answer():
+        written = model.generate(**inputs, max_new_tokens=6, tokenizer=words)[0, inputs["input_ids"].shape[1] :]
+        return console.printable(words.decode(written, skip_special_tokens=True)) + "\n"
+
+    with model.disable_adapter():
+        untrained = answer()
+    monkeypatch.setattr("sys.stdin", io.StringIO("Why?"))
+    assert run("chat", "run", "--max-tokens", 6) == answer() != untrained
 
 
 def test_what_cannot_be_exported_is_refused_before_the_first_step(world, four_bit):

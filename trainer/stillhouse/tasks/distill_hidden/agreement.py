@@ -207,14 +207,15 @@ def report(val: dict[str, Any], start: dict[str, Any]) -> None:
             header = [title, *(SHOWN[name] for name in names)]
             console.table(header, [[label, *map(row.get, names)] for label, row in measured.items()])
 
+    def counted(label: str, row: dict[str, Any]) -> str:
+        return f"{label} ({row['prompts']:,} prompt{'s' * (row['prompts'] != 1)})"
+
     overall = {"mean predictor": val.get("mean_predictor", {}), "ridge start": start, "trained": val}
     probes = {f"probe {name}": metrics for name, metrics in val.get("probes", {}).items()}
     table("validation", overall | probes)
 
-    by_length = {f"{span} tokens ({row['prompts']} prompts)": row for span, row in val.get("by_length", {}).items()}
-    table("by length", by_length)
-
-    table("by kind", {f"{kind} ({row['prompts']} prompts)": row for kind, row in val.get("by_kind", {}).items()})
+    table("by length", {counted(f"{span} tokens", row): row for span, row in val.get("by_length", {}).items()})
+    table("by kind", {counted(kind, row): row for kind, row in val.get("by_kind", {}).items()})
     frequencies = val.get("by_frequency", {})
     table("tokens in training", {f"{name} ({row['tokens']:,} tokens)": row for name, row in frequencies.items()})
 
