@@ -56,6 +56,15 @@ def run_line(line, monkeypatch):
     pytest.fail(f"this test cannot run {line!r}")
 
 
+def assert_same_wording(shown, printed):
+    """The headings of the tables that a page shows, and its lines that begin with a label, are really printed."""
+    for paragraph in shown.split("\n\n"):
+        first = paragraph.splitlines()[0]
+        headings = re.split(" {2,}", first) if "  " in first else re.findall(r"^[\w -]+:", first)
+        for heading in headings:
+            assert heading in printed
+
+
 def follow(page, monkeypatch):
     """Runs the page's code in order, and returns what each block printed."""
     printed = []
@@ -66,13 +75,15 @@ def follow(page, monkeypatch):
             with redirect_stdout(io.StringIO()) as output:
                 exec(block, {})
             printed.append(output.getvalue())
+        else:
+            assert_same_wording(block, printed[-1])
     return printed
 
 
 def test_the_encoders_walkthrough(monkeypatch):
     printed = follow("walkthrough-encoder.md", monkeypatch)
     assert summary("runs/t5_encoder")["finished"]
-    assert [line.split(":")[0] for line in printed[-1].splitlines()] == ["teacher", "stand-in"]
+    assert [line.split(":")[0] for line in printed[-1].splitlines()] == ["teacher", "stand-in"] * 2
 
 
 def test_the_language_models_walkthrough(monkeypatch):
