@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -33,16 +34,10 @@ from stillhouse.recipe import roles
 from stillhouse.recipe.source import Source
 from stillhouse.tasks.lookup import load_recipe
 
-BIGRAMS = """
-import torch, torch.nn.functional as F, stillhouse
-
-class Table(torch.nn.Embedding):
-    def forward(self, examples, grad_scale):
-        columns = zip(*((e.ids[:-1], e.ids[1:], e.weights[1:]) for e in examples))
-        ids, targets, weights = (torch.cat(column).to(self.weight.device) for column in columns)
-        losses = F.cross_entropy(super().forward(ids).float(), targets, reduction="none") * weights
-        return losses.sum(), losses.detach()[:, None], [len(e.ids) - 1 for e in examples]
-
+PAGE = (bundled.ROOT / "docs/python.md").read_text()
+BLOCKS = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+# In place of the page's task: one that reads chats, and counts its starts.
+COUNTING = """
 class Bigrams(stillhouse.Task):
     starts = 0
 
@@ -62,13 +57,25 @@ class Bigrams(stillhouse.Task):
 
 @pytest.fixture(autouse=True)
 def own_modules(in_a_scratch_folder, monkeypatch):
-    blocks = re.findall(r"```python\n(.*?)```", (bundled.ROOT / "docs/python.md").read_text(), re.DOTALL)
-    Path("smoothed.py").write_text(next(block for block in blocks if "class Smoothed" in block))
-    Path("bigrams.py").write_text(BIGRAMS)
+    Path("smoothed.py").write_text(BLOCKS[1])
+    Path("bigrams.py").write_text(BLOCKS[2] + COUNTING)
     monkeypatch.setattr(sys, "path", list(sys.path))
     yield
     for name in ("smoothed", "bigrams"):
         sys.modules.pop(name, None)
+
+
+def test_the_pages_commands_work_as_printed(world, capsys):
+    Path("bigrams.py").write_text(BLOCKS[2])
+    Path("launch/recipes").mkdir(parents=True)
+    shutil.copy(world.sft, "launch/recipes/sft.yaml")
+    shutil.copy(world.pretrain, "launch/recipes/pretrain.yaml")
+    exec(BLOCKS[0], {})
+    assert capsys.readouterr().out.endswith(f"{summary('runs/slower')['val']['loss']}\n")
+    for line in re.findall(r"```bash\nstillhouse (.*)\n", PAGE):
+        run(*line.split())
+    assert resolved("runs/smoothed")["smoothing"] == 0.2
+    assert torch.load("runs/bigrams/model/table.pt").isfinite().all()
 
 
 def test_a_path_and_a_dict_train_alike_and_return_the_summary(world):

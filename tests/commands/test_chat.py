@@ -149,3 +149,8 @@ def test_shards_are_cast_and_an_overflow_is_refused():
     model.save_pretrained("large")
     with pytest.raises(UserError, match="use --dtype bf16"):
         cast_export(Path("large"), torch.float16)
+
+
+def test_input_that_is_not_utf_8_is_refused(trained, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("café\n".encode("cp1252")), "utf-8"))
+    assert "not UTF-8" in refusal("chat", trained)

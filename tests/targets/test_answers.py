@@ -199,3 +199,27 @@ def test_what_cannot_be_answered_is_refused(world):
     assert "answers.by=teacher" in refusal("generate", world.sft)
     assert "needs teacher.name" in refusal("generate", world.sft, "answers.by=teacher")
     assert "answers makes chats" in refusal("generate", world.distill_hidden, "answers.by=teacher")
+
+
+@pytest.fixture
+def other_student(world):
+    words = tiny.byte_fallback_tokenizer()
+    return tiny.save(Path("other"), tiny.model(vocab_size=len(words), tie_word_embeddings=False), words)
+
+
+def test_the_same_prompts_are_held_out_whichever_family_answers(recipe, other_student):
+    def held_out(by):
+        answers = folder_from("generate", *recipe, f"model.name={other_student}", f"answers.by={by}", "data.val_size=6")
+        return [
+            json.loads(line)["messages"][0] for line in (answers.parent / "validation.jsonl").open(encoding="utf-8")
+        ]
+
+    assert held_out("student") == held_out("teacher")
+
+
+def test_a_students_answers_are_cut_to_fit_a_teacher_of_another_family(recipe, other_student):
+    settings = [f"model.name={other_student}", "answers.by=student", "answers.max_tokens=200", "data.max_len=160"]
+    written = chats(*recipe, *settings)
+    assert {key for chat in written for message in chat for key in message} == {"role", "content", "finish_reason"}
+    assert len(written) == len(PROMPTS)
+    assert "over max_len" not in run("prepare", *recipe, *settings)

@@ -122,3 +122,22 @@ def test_the_demo_also_takes_a_teacher_that_has_no_decoder(world):
     run(*models, f"data.sources={world.prompts}", "data.val_size=4", "train.steps=2", "optim.decay_steps=1")
     assert "decoded" not in summary("runs/demo")["val"]
     assert "R²" in run("eval", "runs/demo")
+
+
+@pytest.mark.parametrize("mistake", [{"num_steps": 2}, {"true_cfg_scale": 2, "negative_prompt": "ugly"}])
+def test_a_mistake_in_the_sampling_arguments_shows_before_the_first_step(mistake):
+    folder = tiny_pipelines.save_whole_flux("pipe")
+    recipe = tiny_pipelines.write_recipe(Path(), folder, "t5", pipeline_args={"max_sequence_length": 32})
+    downstream = f"downstream={json.dumps({'steps': 1, 'sampling': SAMPLING | mistake})}"
+    assert "downstream.sampling" in refusal(recipe, downstream, "train.steps=4", "checkpoint.every=1")
+    assert not list(Path("run").glob("checkpoints/step-*"))
+
+
+def test_a_teacher_whose_config_has_generation_settings_is_exported(world):
+    layers = {f"{side}_{key}": 2 for side in ("encoder", "decoder") for key in ("layers", "attention_heads", "ffn_dim")}
+    config = transformers.BartConfig(vocab_size=tiny.VOCABULARY, d_model=32, **layers)
+    tiny.save(Path("bart"), transformers.BartForConditionalGeneration(config))
+    run(world.distill_hidden, "teacher.name=bart", "downstream.steps=1")
+    assert load_encoder("run").encode("a kite")[0].shape[1] == 32
+    found = verdict("run", "downstream.steps=0")
+    assert found["kl"] < found["mean_predictor"]["kl"]

@@ -184,3 +184,8 @@ def test_chats_are_needed_beside_the_cache(world):
     assert "set data.sources" in refusal(*alone, "data.sources=[]")
     run(*alone)
     assert summary("run")["val"]["matched"] > 0.5
+
+
+def test_two_unrelated_models_do_not_agree_by_both_preferring_tokens_that_the_other_lacks(world):
+    run(world.distill_logits, other_student(tiny.byte_fallback_tokenizer()), "train.steps=1")
+    assert summary("run")["val_at_start"]["top1"] < 0.2

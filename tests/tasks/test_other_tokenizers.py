@@ -1,5 +1,6 @@
 """A student with another tokenizer than its teacher's, and where a stand-in fails."""
 
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import processors
 from transformers import AutoModel
 
 import tiny
@@ -157,3 +159,22 @@ def test_an_export_has_the_tokenizer_that_the_student_was_trained_with(world):
     ids = torch.tensor([tiny.tokenizer()("a fox in the snow").input_ids])
     again = load_encoder(folder_from("export", "run", "--to", "again"))
     assert torch.equal(again(ids).last_hidden_state, load_encoder("run")(ids).last_hidden_state)
+
+
+def students_tokens(teacher, student, text):
+    """For each of the teacher's tokens, the student's token that it reads."""
+    ids = teacher(text, add_special_tokens=False).input_ids
+    windows, index = bridge(teacher, student)(torch.tensor(ids), len(ids))
+    return student.convert_ids_to_tokens(torch.cat(windows)[index].tolist())
+
+
+def test_a_student_that_trims_its_offsets_reads_the_same_tokens():
+    teacher, trimming = tiny.byte_fallback_tokenizer(), copy.deepcopy(tiny.tokenizer())
+    trimming.backend_tokenizer.post_processor = processors.ByteLevel(add_prefix_space=False, trim_offsets=True)
+    text = "fox on a red kite"
+    assert students_tokens(teacher, trimming, text) == students_tokens(teacher, tiny.tokenizer(), text)
+
+
+def test_the_bytes_of_a_character_do_not_read_later_words():
+    read = students_tokens(tiny.byte_fallback_tokenizer(), tiny.word_piece_tokenizer(), "雪の森雪 red fox")
+    assert set(read[:12]) <= {"[CLS]", "[UNK]"}

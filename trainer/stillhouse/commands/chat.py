@@ -1,5 +1,7 @@
 """`chat`: talking to a run's model. Only its answers go to stdout."""
 
+import io
+import re
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -27,6 +29,7 @@ from stillhouse.tasks.lookup import load_recipe
 from stillhouse.training import results
 
 NOT_A_LANGUAGE_MODEL = "{} is a text encoder, which writes no text; `stillhouse eval` shows how close it is"
+NOT_UTF_8 = "the input is not UTF-8; save it as UTF-8, or pipe it through iconv"
 
 
 def chat(
@@ -68,7 +71,7 @@ def _find(run: Path, name: str | None) -> tuple[Path | Checkpoint, Recipe | None
 
 def _open(folder: Path, recipe: Recipe | None, system: str | None) -> Conversation:
     if not (folder / "tokenizer.json").is_file():
-        raise UserError("this model was trained on token files, and has no tokenizer to read your text with")
+        raise UserError("the export has no tokenizer to read your text with, as after training on token files")
     spec = Pretrained(name=str(folder), trust_remote_code=bool(recipe and recipe.model.trust_remote_code))
     tokenizer = load_tokenizer(folder, trust_remote_code=spec.trust_remote_code)
     map_file = folder / FILE_NAME
@@ -86,7 +89,11 @@ def _open(folder: Path, recipe: Recipe | None, system: str | None) -> Conversati
 
 
 def _messages(whole: bool) -> Iterator[str]:
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")
     for text in [sys.stdin.read()] if whole else _typed_lines() if sys.stdin.isatty() else sys.stdin:
+        if re.search(r"[\ud800-\udfff]", text):  # how Python keeps the bytes that it could not decode
+            raise UserError(NOT_UTF_8)
         if text := text.removeprefix("\ufeff").strip():
             yield text
 

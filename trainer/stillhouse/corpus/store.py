@@ -50,6 +50,7 @@ class Entry:
     source: int = 0
     file: int = 0
     line: int = 0
+    key_ids: list[int] | None = None  # what the splits know it by, if not by `ids`
 
 
 Entries = Callable[[Reader, Data], Iterable[Entry]]
@@ -158,7 +159,8 @@ def _write_entries(folder: Path, entries: Iterable[Entry]) -> int:
         update = stack.enter_context(console.progress("tokenising", None))
         for count, entry in enumerate(entries, 1):
             ids, text = np.asarray(entry.ids, "<u4"), entry.text.encode()
-            key = int.from_bytes(hashlib.blake2b(ids.tobytes(), digest_size=8).digest())
+            key_ids = ids if entry.key_ids is None else np.asarray(entry.key_ids, "<u4")
+            key = int.from_bytes(hashlib.blake2b(key_ids.tobytes(), digest_size=8).digest())
             weight = float(len(ids))
             if entry.weights is not None:
                 weights = entry.weights.astype("<f4")

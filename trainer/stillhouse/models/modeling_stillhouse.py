@@ -262,26 +262,27 @@ class Bridge:
         listed = ids[:length].tolist()
         beginnings = self._teacher.decode_batch([listed[:count] for count in range(1, length + 1)])
         text = beginnings[-1]
-        windows = self._windows(text)
+        windows, starts = self._windows(text)
         is_text = torch.tensor([not special for window in windows for special in window.special_tokens_mask])
-        starts = torch.tensor([start for window in windows for start, _ in window.offsets], dtype=torch.long)
         inputs = [torch.tensor(window.ids or [0]) for window in windows]  # an empty text may have no token at all
         if not is_text.any():
             return inputs, torch.zeros(len(ids), dtype=torch.long)
 
-        ends = torch.tensor([len(beginning) for beginning in beginnings])
-        begun = torch.searchsorted(starts[is_text].cummax(0).values, ends)
+        # Part of a character can decode to more than the whole of it does.
+        ends = torch.tensor([len(beginning) for beginning in beginnings]).flip(0).cummin(0).values.flip(0)
+        begun = torch.searchsorted(starts.cummax(0).values, ends)
         index = torch.cat([torch.zeros(1, dtype=torch.long), is_text.nonzero()[:, 0]])[begun]
         spelled = beginnings.index(text) + 1
         return inputs, torch.cat([index[:spelled], torch.full([len(ids) - spelled], len(is_text) - 1)])
 
-    def _windows(self, text: str) -> list[Any]:
-        """The text in parts that fit the student, each with the student's special tokens."""
+    def _windows(self, text: str) -> tuple[list[Any], Tensor]:
+        """The text in parts that fit the student, each with its special tokens; and where the other tokens begin."""
         encoding = self._student.encode(text, add_special_tokens=False)
+        starts = torch.tensor([start for start, _ in encoding.offsets])  # `post_process` would trim them a second time
         if self.context:
             encoding.truncate(self.context - self._student.num_special_tokens_to_add(False))
         whole = self._student.post_process(encoding)
-        return [whole, *whole.overflowing]
+        return [whole, *whole.overflowing], starts
 
 
 def student_features(

@@ -41,6 +41,16 @@ OTHER_NAMES = {
     "out": "output_dir out_dir output save_dir",
 }
 OUR_KEYS = {word: ours for ours, words in OTHER_NAMES.items() for word in words.split()}
+# Words that mean something else inside these sections.
+IN_A_SECTION = {
+    "teacher.model": "teacher.name",
+    "teacher.path": "teacher.name",
+    "model.path": "model.name",
+    "answers.max_length": "answers.max_tokens",
+    "answers.max_len": "answers.max_tokens",
+    "distill.alpha": "distill.ce_weight",
+    "distill.beta": "distill.divergence",
+}
 
 
 def nearest(word: str, known: Iterable[str]) -> str | None:
@@ -56,8 +66,14 @@ def meant_key(name: str, known: list[str]) -> str | None:
     """`name` and `known` are dotted keys."""
     section, _, word = name.lower().replace("-", "_").rpartition(".")
     siblings = {key.rpartition(".")[2]: key for key in known if key.rpartition(".")[0] == section}
+    if (special := IN_A_SECTION.get(f"{section}.{word}")) in known:
+        return special
     if OUR_KEYS.get(word) in known:
-        return OUR_KEYS[word]
+        ours = OUR_KEYS[word]
+        in_this_section = siblings.get(ours.rpartition(".")[2]) if section else None
+        return in_this_section or ours
+    if word in known and word not in {key.partition(".")[0] for key in known if "." in key}:
+        return word
     if same_word := [key for key in known if key.rpartition(".")[2] == word]:
         return get_close_matches(name, same_word, 1, 0)[0]
     if sibling := nearest(word, siblings):

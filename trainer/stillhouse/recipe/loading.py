@@ -90,11 +90,15 @@ def _explain(error: ValidationError, known: list[str]) -> list[str]:
         name = ".".join(part for part in problem["loc"] if isinstance(part, str))
         if problem["type"] == "extra_forbidden":
             meant = hints.meant_key(name, known)
-            wrong[f"unknown key {name}"] = [f"did you mean {meant}?" if meant else "docs/recipe.md lists the keys"]
+            wrong[f"unknown key {name}"] = [
+                f"did you mean {meant}?" if meant else "launch/recipes/recipe.schema.json lists the keys"
+            ]
             continue
         # A union reports once per member, under the member's type name.
         while name and name not in known:
             name = name.rpartition(".")[0]
+        if problem["type"] == "model_type" and f"{name}.name" in known:
+            problem["msg"] = f"it should be a section; did you mean {name}.name?"
         if problem["type"] not in ("value_error", "missing"):
             name = f"{name} is {problem['input']!r:.200}"
         message = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from stillhouse import console, storage
-from stillhouse.corpus.chat.questions import has_answer, question_entries, room_after
+from stillhouse.corpus.chat.questions import READERS_ROOM, cut_to, has_answer, question_entries, room_after
 from stillhouse.corpus.held_out import refuse_ignored_splits
 from stillhouse.corpus.readers.records import Reader
 from stillhouse.corpus.store import open_store
@@ -24,7 +24,7 @@ from stillhouse.recipe import schema
 from stillhouse.recipe.roles import CHATS, cache_settings
 from stillhouse.recipe.schema import Recipe
 from stillhouse.recipe.source import Source
-from stillhouse.stages.reading_model import check_ids, config_of, fit_max_len, open_tokenizer
+from stillhouse.stages.reading_model import check_ids, config_of, first_reader, fit_max_len, open_tokenizer
 from stillhouse.targets.answers import shards
 from stillhouse.targets.answers.answerer import Answer, Answerer, Question
 from stillhouse.targets.teacher import Teacher
@@ -60,12 +60,18 @@ class AnswerJob:
         self.config = config_of(self.spec)
         self.max_len = min(self.recipe.data.max_len, loading.context_length(self.config) or recipe.data.max_len)
         self.tokenizer, self._tokenizer_mark = open_tokenizer(recipe, self.spec)
+        trained_on = first_reader(recipe)
+        self._readers_tokenizer, readers_mark = open_tokenizer(recipe, trained_on if trained_on.name else self.spec)
+        other = (self._readers_tokenizer, self.recipe.data.max_len) if readers_mark != self._tokenizer_mark else None
 
         # The prompts are split before they are answered, so that the same ones are held out whatever the answers are.
         data = self.recipe.data.model_copy(update={"max_len": self.max_len})
-        reader, entries = Reader(data, documents=False), partial(question_entries, tokenizer=self.tokenizer)
+        reader, entries = (
+            Reader(data, documents=False),
+            partial(question_entries, tokenizer=self.tokenizer, other=other),
+        )
         identity = {"reading": "questions", "sources": reader.fingerprint(), "tokenizer": self._tokenizer_mark}
-        identity |= cache_settings(data, CHATS)
+        identity |= cache_settings(data, CHATS) | ({"reader": [readers_mark, other[1]]} if other else {})
         self.prompts = open_store(Path(recipe.cache_dir), identity, reader, data, entries)
 
     @cached_property
@@ -151,9 +157,11 @@ class AnswerJob:
             whole, validation, *train = (stack.enter_context((folder / n).open("w", encoding="utf-8")) for n in names)
             for row in np.union1d(self.prompts.rows["train"], self.prompts.rows["val"]).tolist():
                 chat = json.loads(self.prompts.example(row).text)
+                room = chat.pop(READERS_ROOM, None)
                 if answer := answers.get(row):
-                    ending = {"finish_reason": "length"} if answer.is_cut else {}
-                    chat["messages"].append({"role": "assistant", "content": answer.text} | ending)
+                    text = cut_to(answer.text, room, self._readers_tokenizer) if room else answer.text
+                    ending = {"finish_reason": "length"} if answer.is_cut or text != answer.text else {}
+                    chat["messages"].append({"role": "assistant", "content": text} | ending)
                 line = json.dumps(chat, ensure_ascii=False) + "\n"
                 (validation if row in held else train[index["source"][row]]).write(line)
                 if row not in held or not self.recipe.data.validation:

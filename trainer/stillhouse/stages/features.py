@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
 
 DISK_SHARE = 0.5  # of what is free; the checkpoints need room too
+BRIDGE_VERSION = 2  # raise it when the bridge picks other tokens, so that stored features are not reused
 
 
 class Bridged(NamedTuple):
@@ -85,7 +86,7 @@ def cache_features(
     }
     if bridged:
         identity["outputs"] = storage.fingerprint(
-            [bridged.bridge.texts, bridged.bridge.context, asdict(bridged.reading)]
+            [BRIDGE_VERSION, bridged.bridge.texts, bridged.bridge.context, asdict(bridged.reading)]
         )
     folder = Path(recipe.cache_dir) / f"features-{storage.fingerprint(identity)}"
     spec = schema.Teacher(name=recipe.model.name, layers=layers, trust_remote_code=recipe.model.trust_remote_code)

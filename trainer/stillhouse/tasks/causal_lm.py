@@ -231,4 +231,6 @@ class CausalLm(Task):
                 "from transformers import AutoModelForCausalLM",
                 f'model = AutoModelForCausalLM.from_pretrained("{folder}")',
             ]
-        return "\n".join([*lines, *(self.generator.usage(folder) if self.tokenizer else [])])
+        if self.tokenizer:
+            lines += [*self.generator.usage(folder), f"# Or, in a terminal: stillhouse chat {folder}"]
+        return "\n".join(sorted(lines, key=lambda line: not line.startswith(("from ", "import "))))

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 # An answer's text may split into a few more tokens than were drawn, and the template adds its ending.
 MARGIN = 8
+READERS_ROOM = "readers_room"  # in a stored chat: the most tokens of another tokenizer that its answer can have
 Written = dict[str, Any]  # a chat in OpenAI's form
 
 
@@ -32,15 +33,26 @@ def has_answer(chat: Written) -> bool:
     return chat["messages"][-1]["role"] == "assistant"
 
 
-def question_entries(reader: Reader, data: Data, tokenizer: PreTrainedTokenizerFast) -> Iterator[Entry]:
+def cut_to(text: str, tokens: int, tokenizer: PreTrainedTokenizerFast) -> str:
+    """The text's beginning, of at most so many tokens."""
+    offsets = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
+    return text[: offsets[tokens][0]] if len(offsets) > tokens else text
+
+
+def question_entries(
+    reader: Reader, data: Data, tokenizer: PreTrainedTokenizerFast, other: tuple[PreTrainedTokenizerFast, int] | None
+) -> Iterator[Entry]:
     """An entry's ids are what the model reads before it answers, and its text is the chat as JSON.
 
     A chat's own last answer is left out, unless the chat is held out.
+    `other` is the tokenizer and max_len of the model that will read the answered chats, if its tokenizer is another.
+    Its ids then decide the split, so that the split does not depend on who answers.
     """
     encoder, counts = ChatEncoder(tokenizer, data), reader.counts
+    other_encoder = ChatEncoder(other[0], data) if other else None
     ignored = {name.strip().lower() for name in data.ignore_keys}
 
-    def parse(record: Record, source: Source) -> tuple[list[int], Written] | None:
+    def parse(record: Record, source: Source) -> tuple[list[int], list[int], Written] | None:
         chat = parse_prompt(record, source, ignored)
         last = chat.messages[-1]
         asked = chat.messages[:-1] if last["role"] == "assistant" else chat.messages
@@ -48,20 +60,24 @@ def question_entries(reader: Reader, data: Data, tokenizer: PreTrainedTokenizerF
             counts["empty prompts skipped"] += 1
             return None
         ids = encoder.question(asked, chat.tools)
-        if ids is None or room_after(len(ids), data.max_len) < 1:
+        key_ids = other_encoder.question(asked, chat.tools) if other_encoder else ids
+        readers_room = room_after(len(key_ids or ()), other[1] if other else data.max_len)
+        if ids is None or key_ids is None or min(room_after(len(ids), data.max_len), readers_room) < 1:
             counts["prompts skipped, which leave no room for an answer in max_len"] += 1
             return None
         is_answered = last["role"] == "assistant" and bool(last["content"].strip() or "tool_calls" in last)
         if is_answered and not isinstance(data, HeldOut):
             counts["records whose own last answer is replaced"] += 1
         keeps_answer = is_answered and isinstance(data, HeldOut)
-        return ids, _written(chat if keeps_answer else Chat(asked, [0.0] * len(asked), chat.tools))
+        written = _written(chat if keeps_answer else Chat(asked, [0.0] * len(asked), chat.tools))
+        return ids, key_ids, written | ({READERS_ROOM: readers_room} if other else {})
 
     for index in range(len(reader.sources)):
         for record, found in reader.read(index, parse):
             if found:
-                text = json.dumps(found[1], ensure_ascii=False, default=str)
-                yield Entry(found[0], text=text, source=index, file=record.file, line=record.line)
+                ids, key_ids, written = found
+                text = json.dumps(written, ensure_ascii=False, default=str)
+                yield Entry(ids, text=text, source=index, file=record.file, line=record.line, key_ids=key_ids)
 
 
 def _written(chat: Chat) -> Written:

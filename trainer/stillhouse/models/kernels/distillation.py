@@ -38,7 +38,10 @@ class Distillation:
         soft = soft * (share * temperature**2)
         if not gradient:
             plain = self._pooled(logits[:, : self.tokens])
-            agrees = teacher.likeliest() == (plain if self.classes else logits).argmax(1)
+            likeliest = (plain if self.classes else logits).argmax(1)
+            agrees = teacher.likeliest() == likeliest
+            if self.classes:  # the last class holds tokens that differ
+                agrees &= likeliest != self.classes.groups[-1]
             kl = teacher.divergence("forward_kl", 1, plain.log_softmax(1))[0]
             entropy = hard(logits, rows, False)[0]
             metrics = [soft + (1 - share) * entropy, kl * matched, agrees[:, None] * matched, entropy]

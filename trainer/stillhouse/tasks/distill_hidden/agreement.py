@@ -207,8 +207,8 @@ def report(val: dict[str, Any], start: dict[str, Any]) -> None:
             header = [title, *(SHOWN[name] for name in names)]
             console.table(header, [[label, *map(row.get, names)] for label, row in measured.items()])
 
-    def counted(label: str, row: dict[str, Any]) -> str:
-        return f"{label} ({row['prompts']:,} prompt{'s' * (row['prompts'] != 1)})"
+    def counted(label: str, row: dict[str, Any], unit: str = "prompt") -> str:
+        return f"{label} ({console.counted(row[f'{unit}s'], unit)})"
 
     overall = {"mean predictor": val.get("mean_predictor", {}), "ridge start": start, "trained": val}
     probes = {f"probe {name}": metrics for name, metrics in val.get("probes", {}).items()}
@@ -217,7 +217,7 @@ def report(val: dict[str, Any], start: dict[str, Any]) -> None:
     table("by length", {counted(f"{span} tokens", row): row for span, row in val.get("by_length", {}).items()})
     table("by kind", {counted(kind, row): row for kind, row in val.get("by_kind", {}).items()})
     frequencies = val.get("by_frequency", {})
-    table("tokens in training", {f"{name} ({row['tokens']:,} tokens)": row for name, row in frequencies.items()})
+    table("tokens in training", {counted(name, row, "token"): row for name, row in frequencies.items()})
 
     worst = {f"{row['source'].rpartition('/')[2]} {row['text'][:50]!r}": row for row in val.get("worst", [])}
     table("worst prompts", worst)

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerFast
 
 VERSION = 2
+ALLOWED_IN_A_CONFIG = {"bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id", "use_cache"}
 WIDTH_NAMES = ("hidden_size", "d_model", "n_embd")
 
 
@@ -68,6 +69,14 @@ def save_encoder(
         save_file({key: x.contiguous() for key, x in adapter.state_dict().items()}, folder / f"{name}.safetensors")
 
 
+def _without_generation_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """transformers refuses to save a config that has one, such as BART's `forced_eos_token_id`."""
+    from transformers import GenerationConfig
+
+    refused = GenerationConfig().to_dict().keys() - ALLOWED_IN_A_CONFIG
+    return {name: value for name, value in settings.items() if name not in refused}
+
+
 def _config(student: PreTrainedModel, shapes: dict[str, AdapterShape], targets: dict[str, Any]) -> StillhouseConfig:
     if pipeline := targets.get("pipeline"):
         teacher = pipeline["teacher"]
@@ -77,7 +86,7 @@ def _config(student: PreTrainedModel, shapes: dict[str, AdapterShape], targets: 
         teacher |= {name: shapes["adapter"].teacher_width for name in WIDTH_NAMES if name in teacher}
     return StillhouseConfig(
         format_version=VERSION,
-        teacher=teacher,
+        teacher=_without_generation_settings(teacher),
         reading=asdict(reading_of(targets)),
         adapters={name: asdict(shape) for name, shape in shapes.items()},
         student={

@@ -21,7 +21,7 @@ class AdapterOptions(Section):
     )
     mse_weight: Weight = key(1.0, "Weight of the squared error, in units of the targets' variance.")
     cosine_weight: Weight = key(0.1, "Weight of one minus the cosine.")
-    ridge_tokens: Count = key(65536, "Most tokens that the ridge start is fitted on.")
+    ridge_tokens: Count = key(65536, "Most tokens that the [ridge start](encoder.md) is fitted on.")
     train_student: bool = key(False, "Train all of the student too, as is the default with `model.config`.")
     student_lr_scale: Positive = key(0.2, "The student's learning rate, as a share of `optim.lr`.")
     cache_features: Auto | bool = key(

@@ -283,6 +283,8 @@ class DistillHidden(Task):
         last = min(steps // 5 if options.steps is None else options.steps, steps)
         if step == 1 and 0 < last < steps:
             console.say(f"The last {last:,} steps also run the consumer. They are slower than the time left assumes")
+            if self.module.reading.by_pipeline and isinstance(self._consumer, Denoiser):
+                self._consumer.try_out(self.corpus.splits["train"][0])
         if step > steps - last and not self.phase:
             console.say(f"From step {step:,} on, the loss also has the consumer's divergence")
         self.phase = int(step > steps - last)
@@ -294,6 +296,7 @@ class DistillHidden(Task):
         val = agreement.validate(self.corpus.splits, measure, thorough)
         if thorough and (options := self.recipe.downstream) and (examples := self.corpus.splits["val"]):
             count = options.prompts or (JUDGED_PICTURES if self.module.reading.by_pipeline else len(examples))
+            console.say(f"Running the consumer on {console.counted(min(count, len(examples)), 'prompt')}")
             self.module.judge = self._consumer
             val["downstream"] = verdict.summarise(self._consumer.metric_names, measure(Sample(examples, count)))
             self.module.judge = None

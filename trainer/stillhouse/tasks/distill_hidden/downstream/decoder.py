@@ -46,10 +46,9 @@ def decoder_bytes(spec: Teacher, dtype: torch.dtype) -> float:
     config = config_of(spec)
     with torch.device("meta"):
         model = _without_encoder(SEQUENCE_TO_SEQUENCE[type(config)](config))
-    activations = USUAL_ACTIVATIONS * config.hidden_size * config.num_hidden_layers * dtype.itemsize
-    return model.num_parameters() * dtype.itemsize + BATCH_TOKENS * (
-        activations + 4 * LOGIT_BUFFERS * config.vocab_size
-    )
+    sizes = getattr(config, "decoder", config)
+    activations = USUAL_ACTIVATIONS * sizes.hidden_size * sizes.num_hidden_layers * dtype.itemsize
+    return model.num_parameters() * dtype.itemsize + BATCH_TOKENS * (activations + 4 * LOGIT_BUFFERS * sizes.vocab_size)
 
 
 def _without_encoder(model: PreTrainedModel) -> PreTrainedModel:

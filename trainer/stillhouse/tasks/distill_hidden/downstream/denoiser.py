@@ -86,6 +86,15 @@ class Denoiser:
         self.denoiser = next(part for name in DENOISERS if (part := getattr(self.pipeline, name, None)))
         self._calls_in_all: int | None = None
 
+    def try_out(self, example: Example) -> None:
+        """Begins to sample, so that a mistake in the arguments shows now and not when the last phase begins."""
+        try:
+            self._record(example, 0, 1)
+        except UserError as error:
+            raise UserError(
+                f"{error}\nThat was while sampling with downstream.sampling; check its arguments"
+            ) from error
+
     def batches(self, examples: list[Example]) -> Iterator[list[int]]:
         return ([i] for i in range(len(examples)))
 
