@@ -91,9 +91,7 @@ class Denoiser:
         try:
             self._record(example, 0, 1)
         except UserError as error:
-            raise UserError(
-                f"{error}\nThat was while sampling with downstream.sampling; check its arguments"
-            ) from error
+            raise UserError(f"{error}\nCheck the arguments in downstream.sampling") from error
 
     def batches(self, examples: list[Example]) -> Iterator[list[int]]:
         return ([i] for i in range(len(examples)))
