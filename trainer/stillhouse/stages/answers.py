@@ -71,7 +71,7 @@ class AnswerJob:
             partial(question_entries, tokenizer=self.tokenizer, other=other),
         )
         identity = {"reading": "questions", "sources": reader.fingerprint(), "tokenizer": self._tokenizer_mark}
-        identity |= cache_settings(data, CHATS) | ({"reader": [readers_mark, other[1]]} if other else {})
+        identity |= cache_settings(data, CHATS) | ({"reader": f"{readers_mark}-{other[1]}"} if other else {})
         self.prompts = open_store(Path(recipe.cache_dir), identity, reader, data, entries)
 
     @cached_property
