@@ -1,7 +1,6 @@
 """`chat`: talking to a run's model. Only its answers go to stdout."""
 
 import io
-import re
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from stillhouse import console, storage
 from stillhouse.commands.export import export_checkpoint
 from stillhouse.corpus.chat.conversation import Conversation
 from stillhouse.corpus.chat.generation import TextGenerator
+from stillhouse.corpus.readers.formats import SURROGATE
 from stillhouse.engine.checkpoints import Checkpoint, Checkpoints
 from stillhouse.engine.precision import DTYPES, native_precision
 from stillhouse.engine.ranks import Ranks
@@ -92,7 +92,7 @@ def _messages(whole: bool) -> Iterator[str]:
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="surrogateescape")
     for text in [sys.stdin.read()] if whole else _typed_lines() if sys.stdin.isatty() else sys.stdin:
-        if re.search(r"[\ud800-\udfff]", text):  # how Python keeps the bytes that it could not decode
+        if SURROGATE.search(text):  # how Python keeps the bytes that it could not decode
             raise UserError(NOT_UTF_8)
         if text := text.removeprefix("\ufeff").strip():
             yield text

@@ -61,15 +61,15 @@ class AnswerJob:
         self.max_len = min(self.recipe.data.max_len, loading.context_length(self.config) or recipe.data.max_len)
         self.tokenizer, self._tokenizer_mark = open_tokenizer(recipe, self.spec)
         trained_on = first_reader(recipe)
-        self._readers_tokenizer, readers_mark = open_tokenizer(recipe, trained_on if trained_on.name else self.spec)
+        self._readers_tokenizer, readers_mark = self.tokenizer, self._tokenizer_mark
+        if trained_on.name and trained_on != self.spec:
+            self._readers_tokenizer, readers_mark = open_tokenizer(recipe, trained_on)
         other = (self._readers_tokenizer, self.recipe.data.max_len) if readers_mark != self._tokenizer_mark else None
 
         # The prompts are split before they are answered, so that the same ones are held out whatever the answers are.
         data = self.recipe.data.model_copy(update={"max_len": self.max_len})
-        reader, entries = (
-            Reader(data, documents=False),
-            partial(question_entries, tokenizer=self.tokenizer, other=other),
-        )
+        reader = Reader(data, documents=False)
+        entries = partial(question_entries, tokenizer=self.tokenizer, other=other)
         identity = {"reading": "questions", "sources": reader.fingerprint(), "tokenizer": self._tokenizer_mark}
         identity |= cache_settings(data, CHATS) | ({"reader": f"{readers_mark}-{other[1]}"} if other else {})
         self.prompts = open_store(Path(recipe.cache_dir), identity, reader, data, entries)
