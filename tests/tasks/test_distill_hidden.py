@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import tiny
 from harness import assert_identical, column, folder_from, opened_task, run, summary
 from stillhouse import TargetCache, load_encoder, storage
+from stillhouse.corpus.examples import read_all
 from stillhouse.corpus.sampler import Sampler
 from stillhouse.targets.teacher import Teacher
 
@@ -51,6 +52,35 @@ def test_the_export_gives_the_validation_that_was_reported(world, variant):
     mask = torch.arange(ids.shape[1]) < torch.tensor([len(example.ids) - example.masked for example in val])[:, None]
     for rows, wanted in zip(encoder(ids, mask.long()).last_hidden_state, encoded, strict=True):
         torch.testing.assert_close(rows[: len(wanted)], wanted, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "more", "is_packed"),
+    [
+        ("llama", [], True),
+        ("gpt2", ["teacher.padding=unmasked"], True),
+        ("llama", ["teacher.padding=masked"], False),
+        ("llama", ["train.packing=false"], False),
+        ("t5", [], False),
+        ("bert", ["train.precision=bf16"], False),
+    ],
+)
+def test_a_trained_student_is_packed_only_where_that_changes_nothing(world, family, more, is_packed):
+    tiny.save(Path("student"), tiny.model(family))
+    task = opened_task(world.distill_hidden, "model.name=student", "model.lora.rank=2", *more)
+    task.build()
+    module, examples = task.module.eval(), read_all(task.corpus.splits["val"])
+
+    def features_and_gradients():
+        features = module.features(examples, module.lay_out(examples))
+        trained = [weight for weight in module.tower.parameters() if weight.requires_grad]
+        return features, torch.autograd.grad(features.sin().mean(), trained, allow_unused=True)
+
+    padded = features_and_gradients()
+    task.set_up()
+    assert module.packed == is_packed
+    if is_packed:
+        torch.testing.assert_close(features_and_gradients(), padded, atol=1e-5, rtol=1e-4)
 
 
 def test_huge_first_tokens_are_predicted_and_spoil_nothing(world):

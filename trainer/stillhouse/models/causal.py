@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -18,6 +18,9 @@ from stillhouse.models.kernels.packing import Pack, Padding
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
+
+    # Runs a model on documents, packed or not, and gives every token's states in one row: [N, D].
+    StatesOf = Callable[[PreTrainedModel, list[Tensor], bool], Tensor]
 
 
 def head_inputs(model: PreTrainedModel, **inputs: Tensor | Pack) -> Tensor:
@@ -83,7 +86,7 @@ def check_causal(model: PreTrainedModel) -> None:
         raise UserError(f"{type(model).__name__} lets a token read those after it, so it is no causal language model")
 
 
-def enable_packing(model: PreTrainedModel, row_tokens: int = 0) -> str | None:
+def enable_packing(model: PreTrainedModel, row_tokens: int = 0, states_of: StatesOf = hidden_states) -> str | None:
     """Switches the model to per-document attention if that provably isolates documents. Otherwise returns why not.
 
     A packed row will have up to `row_tokens` tokens.
@@ -94,14 +97,14 @@ def enable_packing(model: PreTrainedModel, row_tokens: int = 0) -> str | None:
     @torch.no_grad()
     def run_packed(rows: list[list[Tensor]]) -> list[list[Tensor]]:
         with attention.using_attention(model, attention.NAME):
-            return [list(hidden_states(model, row, packed=True).split(list(map(len, row)))) for row in rows]
+            return [list(states_of(model, row, True).split(list(map(len, row)))) for row in rows]
 
     if obstacle := obstacle_to_packing(
-        model.config, run_packed, row_tokens, lambda: _gradient_crosses(model, documents)
+        model.config, run_packed, row_tokens, lambda: _gradient_crosses(model, documents, states_of)
     ):
         return obstacle
     with torch.no_grad():
-        alone = torch.cat([hidden_states(model, [ids], packed=False) for ids in documents])
+        alone = torch.cat([states_of(model, [ids], False) for ids in documents])
     together = torch.cat(run_packed([documents])[0])
     if not _agree(together, alone, model.get_input_embeddings().weight.dtype):
         return "packing changes its outputs"
@@ -109,11 +112,11 @@ def enable_packing(model: PreTrainedModel, row_tokens: int = 0) -> str | None:
     return None
 
 
-def _gradient_crosses(model: PreTrainedModel, documents: list[Tensor]) -> bool:
+def _gradient_crosses(model: PreTrainedModel, documents: list[Tensor], states_of: StatesOf) -> bool:
     """If the gradient of the later documents with respect to the first is exactly zero, they do not read it."""
     first = len(documents[0])
     with attention.using_attention(model, attention.NAME), _embeddings_as_leaf(model) as leaves:
-        later = hidden_states(model, documents, packed=True)[first:].float()
+        later = states_of(model, documents, True)[first:].float()
         (gradient,) = torch.autograd.grad(later.sin().mean(), leaves[0])
     return bool(gradient.flatten(0, 1)[:first].nan_to_num().any())
 

@@ -27,6 +27,11 @@ def probe_documents(config: PreTrainedConfig) -> list[Tensor]:
     return [first, second, torch.cat([second[:2], third])]
 
 
+def with_other_tail(ids: Tensor) -> Tensor:
+    """The same first token, and others after it. A causal model gives that token the same states in both."""
+    return torch.cat([ids[:1], ids[1:].flip(0) // 2])
+
+
 def _longer_than(context: int) -> list[Tensor]:
     """Documents that each fit the context, and together do not, as they share no beginning."""
     length = context // 2 + 1

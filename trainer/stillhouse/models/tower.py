@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from stillhouse.errors import UserError
+from stillhouse.models import causal
+from stillhouse.models.isolation import probe_documents, with_other_tail
 from stillhouse.models.kernels.packing import Pack
-from stillhouse.models.modeling_stillhouse import Layer, pad, side_by_side
+from stillhouse.models.modeling_stillhouse import LAST, Layer, pad, side_by_side
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -47,3 +49,18 @@ def packed_states(tower: PreTrainedModel, ids: list[Tensor], layers: Sequence[La
     """Like `layer_states`, but packed into one row, [N, len(layers) * D], for a tower with per-document attention."""
     pack = Pack(ids, device)
     return pack.spread(side_by_side(tower, layers, **pack.inputs())[0].squeeze(0))
+
+
+def enable_packing(tower: PreTrainedModel, row_tokens: int) -> bool:
+    """Switches the tower to per-document attention, if it is causal and that provably isolates documents."""
+    ids = probe_documents(tower.config)[0]
+    with torch.no_grad():
+        before, after = (_last_states(tower, [row], False)[0] for row in (ids, with_other_tail(ids)))
+    is_causal = torch.allclose(before, after, rtol=1e-4, atol=1e-6)
+    return is_causal and not causal.enable_packing(tower, row_tokens, _last_states)
+
+
+def _last_states(tower: PreTrainedModel, documents: list[Tensor], packed: bool) -> Tensor:
+    if packed:
+        return packed_states(tower, documents, [LAST], tower.device)
+    return torch.cat(layer_states(tower, documents, [0] * len(documents), [LAST], tower.device))

@@ -238,8 +238,7 @@ class Teacher:
     @cached_property
     def is_causal(self) -> bool:
         ids = self._probe_documents[0]
-        other_tail = torch.cat([ids[:1], ids[1:].flip(0) // 2])
-        (before,), (after,) = self._probe([[ids], [other_tail]])
+        (before,), (after,) = self._probe([[ids], [isolation.with_other_tail(ids)]])
         return torch.allclose(before[0], after[0], rtol=1e-4, atol=1e-6)
 
     def can_pack(self, row_tokens: int) -> bool:

@@ -14,6 +14,7 @@ from stillhouse.corpus.batching import group_by_length
 from stillhouse.corpus.examples import Example, in_one_row
 from stillhouse.models.kernels.packing import first_positions
 from stillhouse.models.modeling_stillhouse import Adapter, Bridge, Reading, Rows, student_features
+from stillhouse.models.tower import packed_states
 from stillhouse.tasks.base import Output
 from stillhouse.tasks.distill_hidden.agreement import Spread, Targets
 from stillhouse.tasks.distill_hidden.downstream.consumer import Consumer, divergences, judge
@@ -51,6 +52,7 @@ class Phase(NamedTuple):
 
 
 class EncoderLoss(nn.Module):
+    packed = False  # whether the student reads a batch as one row, without padding
     phase: Phase | None = None
     judge: Consumer | None = None  # while it is set, the metrics are its verdict
 
@@ -109,6 +111,17 @@ class EncoderLoss(nn.Module):
             return in_one_row((example.features for example in examples), device)
         if self._frozen and self.tower.device != device:  # it is not a submodule, so nothing else moves it
             self.tower.to(device)
+        features, rows = self._student_states(examples, device), layout.rows
+        if len(features) == len(rows.positions):
+            return features
+        firsts = first_positions([len(example.ids) for example in examples])
+        index = rows.positions + firsts.repeat_interleave(torch.tensor(rows.counts))
+        return features.index_select(0, index.to(device, non_blocking=True))
+
+    def _student_states(self, examples: list[Example], device: torch.device) -> Tensor:
+        """The student's layers at every token of the examples, in one row."""
+        if self.packed:
+            return packed_states(self.tower, [example.ids for example in examples], self.settings.layers, device)
         lengths = [len(example.ids) for example in examples]
         states: dict[int, Tensor] = {}
         for group in group_by_length(lengths, sum(lengths)):
@@ -118,11 +131,7 @@ class EncoderLoss(nn.Module):
                 self.tower, self.settings.layers, ids, masked, self.bridge, self.reading, device
             )
             states.update(zip(group, group_states, strict=True))
-        features, rows = torch.cat([states[i] for i in range(len(examples))]), layout.rows
-        if len(features) == len(rows.positions):
-            return features
-        index = rows.positions + first_positions(lengths).repeat_interleave(torch.tensor(rows.counts))
-        return features.index_select(0, index.to(device, non_blocking=True))
+        return torch.cat([states[i] for i in range(len(examples))])
 
     def predict(self, examples: list[Example]) -> Prediction:
         layout = self.lay_out(examples)

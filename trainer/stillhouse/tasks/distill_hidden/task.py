@@ -205,8 +205,12 @@ class DistillHidden(Task):
 
     def set_up(self) -> None:
         attention.install()
-        if self.recipe.trains_student:
-            use_lean_norms(self.module.tower)
+        if not self.recipe.trains_student:
+            return
+        # A pack has no attention mask, and holds the teacher's own ids.
+        if self.recipe.train.packing and self.module.reading.padding != "masked" and not self._bridge:
+            self.module.packed = tower.enable_packing(self.module.tower, self.recipe.train.batch_tokens)
+        use_lean_norms(self.module.tower)
 
     def recompute_activations(self) -> None:
         if self.recipe.trains_student:
