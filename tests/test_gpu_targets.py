@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 import tiny
 import tiny_pipelines
-from harness import assert_identical, folder_from, run, summary
+from harness import assert_identical, column, folder_from, run, summary
 from stillhouse import TargetCache, load_encoder
 from test_gpu import on_one_card
 from tiny_pipelines import write_recipe
@@ -85,6 +85,15 @@ def test_another_tokenizers_student_trains_through_a_decoder_and_resumes_exactly
     assert found["val"]["downstream"]["kl"] == pytest.approx(wanted["val"]["downstream"]["kl"], rel=0.05)
     assert found["val"]["by_frequency"].keys() == wanted["val"]["by_frequency"].keys()
     assert load_encoder("unbroken", "cuda", torch.float16).encode("a fox")[0].is_cuda
+
+
+@pytest.mark.parametrize("config", ["single_gpu", "zero2_offload"])
+def test_a_t5_student_trains_in_fp16_as_it_does_in_fp32(world, config):
+    tiny.save(Path("loud"), tiny.loud_t5())
+    recipe = [world.distill_hidden, "model.name=loud", "model.lora.rank=2"]
+    on_one_card(config, {"train": [*recipe, *FP16]})
+    run(*recipe, "out=cpu")
+    assert column("run", "loss") == pytest.approx(column("cpu", "loss"), rel=0.1)  # dropout differs
 
 
 def test_a_denoiser_trains_and_judges_on_the_card():

@@ -23,6 +23,7 @@ PRIVATE = {
     "_from_model_config": ("transformers.generation.configuration_utils", "corpus/chat/generation.py"),
     "_apply": ("torch.nn.modules.module", "models/modeling_stillhouse.py"),
     "_is_hf_initialized": ("transformers.modeling_utils", "models/modeling_stillhouse.py"),
+    "_keep_in_fp32_modules": ("transformers.modeling_utils", "models/overflow.py"),
     "_is_avx512_bf16_supported": ("torch.cpu", "engine/precision.py"),
     "_scaled_dot_product_flash_attention_for_cpu": ("torch", "models/kernels/cpu_attention.py"),
     "_foreach_mul_": ("torch", "engine/backends/plain.py"),

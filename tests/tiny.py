@@ -71,6 +71,15 @@ def sequence_to_sequence():
     return transformers.T5ForConditionalGeneration(config("t5", decoder_start_token_id=0, dropout_rate=0.0))
 
 
+def loud_t5():
+    """Its feed-forward outputs are too large for fp16, as a real T5's are."""
+    loud = model("t5")
+    block = loud.encoder.block[0].layer[-1].DenseReluDense
+    block.wi.weight.data *= 300
+    block.wo.weight.data *= 1e4
+    return loud
+
+
 def multimodal():
     torch.manual_seed(0)
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}

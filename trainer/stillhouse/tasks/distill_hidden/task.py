@@ -17,7 +17,7 @@ from stillhouse.corpus.sampler import Sampler, Share
 from stillhouse.engine.precision import DTYPES
 from stillhouse.engine.ranks import Ranks
 from stillhouse.errors import UserError
-from stillhouse.models import footprint, loading, locate, tower, trainable
+from stillhouse.models import footprint, loading, locate, overflow, tower, trainable
 from stillhouse.models.footprint import Footprint
 from stillhouse.models.kernels import attention
 from stillhouse.models.kernels.norm import use_lean_norms
@@ -189,6 +189,8 @@ class DistillHidden(Task):
         model = self._load_student().eval().requires_grad_(recipe.trains_student)
         self._peft = trainable.add_lora(model, recipe.model.lora) if recipe.model.lora else None
         trainable.freeze_unread(model)
+        if recipe.train.precision == "fp16":
+            overflow.keep_in_fp32(model)
         reading, targets = reading_of(self._targets), agreement.Targets.of(self._targets, self.device)
         self.module = EncoderLoss(
             adapters, model, recipe.trains_student, recipe.adapter, reading, targets, self._bridge

@@ -1,0 +1,36 @@
+"""Computing in fp32 the layers whose outputs are too large for fp16, such as the end of T5's feed-forward block.
+
+transformers loads their weights in fp32. That is not enough in training: autocast and DeepSpeed both undo it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+
+def keep_in_fp32(model: PreTrainedModel) -> None:
+    """Changes the linear layers that the model's class names, in place. Call it after adding any LoRA."""
+    names = model._keep_in_fp32_modules or ()
+    for name, layer in model.named_modules():
+        linear = getattr(layer, "base_layer", layer)
+        if name.rpartition(".")[2] in names and isinstance(linear, nn.Linear):
+            linear.forward = partial(_linear_in_fp32, linear)  # type: ignore[method-assign]
+            layer.forward = partial(_without_autocast, layer.forward)
+
+
+def _linear_in_fp32(linear: nn.Linear, x: Tensor) -> Tensor:
+    return F.linear(x.float(), linear.weight.float(), None if linear.bias is None else linear.bias.float())
+
+
+def _without_autocast(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    with torch.autocast(x.device.type, enabled=False):
+        return forward(x)
