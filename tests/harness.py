@@ -69,8 +69,9 @@ class World:
             "negatives": ["blurry"],
             "probes": {"fox": "a fox in the snow"},
         }
+        adapter = {"width": 32, "attention_blocks": 0}
         self.distill_hidden = self._recipe(
-            "distill_hidden", model=student, teacher=teacher, data=prompts, adapter={"width": 32}
+            "distill_hidden", model=student, teacher=teacher, data=prompts, adapter=adapter
         )
         self.distill_logits = self._recipe("distill_logits", model=student, teacher=teacher, data=chats)
         self.sft = self._recipe("sft", model=student, data=chats)
@@ -85,7 +86,7 @@ class World:
             "out": "run",
             "cache_dir": str(self.folder / "cache"),
             "train": {"steps": 4, "batch_tokens": 192, "precision": "fp32", "eval_every": 10},
-            "optim": {"lr": 3e-3, "warmup_steps": 2},
+            "optim": {"lr": 3e-3, "warmup_steps": 2, "decay_steps": None},
             "log": {"wandb": {"mode": "disabled"}, "probe_tokens": 6},
         }
         path = self.folder / f"{task}.yaml"

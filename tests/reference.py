@@ -24,7 +24,8 @@ the schema beside them.
 
 ## Defaults by task
 
-A language model that starts from `model.name` has an `optim.lr` of 5e-5, or 3e-4 with a LoRA. Otherwise these
+A language model that starts from `model.name` has an `optim.lr` of 5e-5, or 3e-4 with a LoRA.
+A `distill_hidden` run that is counted in steps decays over the last three fifths of them. Otherwise these
 replace the defaults in the tables below:
 """
 

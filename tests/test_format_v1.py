@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 
 from harness import column, run
 from stillhouse import TargetCache, load_encoder
@@ -28,6 +29,16 @@ def test_a_stored_run_resumes_from_its_stored_stages(task, monkeypatch):
     assert "step-00000002" in run(f"{task}.yaml")
     assert column(f"runs/{task}", "loss") == pytest.approx(EXPECTED[task], rel=1e-3)
     assert {path for path in Path("cache").iterdir() if path.name != ".locks"} == stages
+
+
+def test_a_stored_encoder_run_keeps_the_released_defaults_and_a_new_run_does_not():
+    for stop in (3, 4):  # the second goes on from a checkpoint of today's format
+        run("distill_hidden.yaml", f"train.stop_at={stop}")
+    assert column("runs/distill_hidden", "loss") == pytest.approx(EXPECTED["distill_hidden"], rel=1e-3)
+    for stop in (1, 2):
+        run("distill_hidden.yaml", "out=new", f"train.stop_at={stop}")
+    recipe = yaml.safe_load(Path("new/recipe.yaml").read_text())
+    assert recipe["adapter"]["attention_blocks"] == 1
 
 
 def test_stored_stores_and_caches_open_whole():

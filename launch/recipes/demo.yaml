@@ -15,7 +15,7 @@ data:
     kite: two children flying a red kite on a windy beach
     tram: an old tram climbing a steep street at dusk, its windows lit, painted in thick oils
 # The sample is small, so the adapter is smaller than the default, and has more dropout.
-adapter: {layers: [4, 6, 8], width: 512, token_embeddings: 128, dropout: 0.2}
+adapter: {layers: [4, 6, 8], width: 512, attention_blocks: 0, token_embeddings: 128, dropout: 0.2}
 train: {steps: 300, eval_every: 150}
-optim: {lr: 2e-3, decay_steps: 150}
+optim: {lr: 2e-3, warmup_steps: 10, decay_steps: 150}
 log: {decode_probes: true, probe_tokens: 24}

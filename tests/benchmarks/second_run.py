@@ -4,6 +4,8 @@ import argparse
 
 from benchmarks.common import LARGE, SMALL, absolute, cost_of, scratch, write_recipe
 
+SETTINGS = {"adapter": {"attention_blocks": 0}, "optim": {"lr": 1e-3, "warmup_steps": 10, "decay_steps": None}}
+
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
@@ -12,7 +14,8 @@ def main():
     options = parser.parse_args()
     with scratch():
         models = {"model": {"name": SMALL}, "teacher": {"name": LARGE}}
-        command = [write_recipe(task="distill_hidden", data={"sources": options.prompts}, **models), *options.overrides]
+        recipe = write_recipe(task="distill_hidden", data={"sources": options.prompts}, **models, **SETTINGS)
+        command = [recipe, *options.overrides]
         cost_of("cache", *command)
         first, _ = cost_of(*command, "out=first")
         second, _ = cost_of(*command, "out=second", "optim.lr=5e-4")

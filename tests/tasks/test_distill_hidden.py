@@ -139,6 +139,29 @@ def test_eval_adds_the_worst_prompts_and_lengths(world):
     assert val["worst"][0]["text"] in world.prompts.read_text()
 
 
+@pytest.mark.parametrize("how", ["model.lora.rank=2", "adapter.train_student=true", "adapter.cache_features=false"])
+def test_a_t5_student_that_runs_in_each_step_does_not_overflow_fp16(world, how):
+    tiny.save(Path("loud"), tiny.loud_t5())
+    directions = []
+    for precision in ("fp16", "fp32"):
+        task = opened_task(world.distill_hidden, "model.name=loud", how, f"train.precision={precision}")
+        task.build()
+        module, examples = task.module.eval(), read_all(task.corpus.splits["val"])
+        with torch.autocast("cpu", torch.float16, enabled=precision == "fp16"):
+            features = module.features(examples, module.lay_out(examples))
+        directions.append(module.adapter.normalise(features, None))
+    torch.testing.assert_close(*directions, atol=0.05, rtol=0)
+
+
+def test_the_default_decay_takes_three_fifths_of_a_run_also_when_the_run_is_made_longer(world):
+    Path("recipe.yaml").write_text(world.distill_hidden.read_text().replace("decay_steps: null", ""))
+    run("recipe.yaml", "train.steps=10", "out=planned")
+    for steps in (5, 10):
+        run("recipe.yaml", f"train.steps={steps}", "out=extended")
+    assert_identical("planned", "extended")
+    assert column("planned", "lr")[3:] == pytest.approx([3e-3 * sixths / 6 for sixths in (6, 6, 5, 4, 3, 2, 1)])
+
+
 def test_the_export_drops_into_a_diffusers_pipeline(world):
     import diffusers
 

@@ -135,7 +135,7 @@ def test_a_mistake_in_the_sampling_arguments_shows_before_the_first_step(mistake
 
 def test_a_teacher_whose_config_has_generation_settings_is_exported(world):
     layers = {f"{side}_{key}": 2 for side in ("encoder", "decoder") for key in ("layers", "attention_heads", "ffn_dim")}
-    config = transformers.BartConfig(vocab_size=tiny.VOCABULARY, d_model=32, **layers)
+    config = transformers.BartConfig(vocab_size=tiny.VOCABULARY, d_model=32, init_std=0.2, **layers)
     tiny.save(Path("bart"), transformers.BartForConditionalGeneration(config))
     run(world.distill_hidden, "teacher.name=bart", "downstream.steps=1")
     assert load_encoder("run").encode("a kite")[0].shape[1] == 32

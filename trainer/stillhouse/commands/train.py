@@ -42,6 +42,8 @@ def train(recipe: Recipe) -> Summary:
 def _train(recipe: Recipe, ranks: Ranks) -> Summary:
     kind, export = lookup.task_class(recipe.task), ownership.Export(Path(recipe.out, "model"))
     candidates = resume.find_candidates(recipe, ranks)
+    if not resume.has_new_defaults(candidates):
+        recipe = recipe.with_released_defaults()
 
     # Answers, tokens, and the teacher's targets.
     if recipe.answers and not (recipe.distils and find_targets(recipe)):
@@ -72,6 +74,7 @@ def _train(recipe: Recipe, ranks: Ranks) -> Summary:
         "shares": [share.tokens for share in sampler.mix],
         "directory": str(Path.cwd()),
         "fitted_warm_up": not recipe.given("optim.warmup_steps"),
+        "new_defaults": resume.has_new_defaults(candidates),
         "higher_is_better": list(kind.higher_is_better),
     }
     if summary := ranks.gather(resume.finished_summary(recipe, schedule, checkpoint, info))[0]:

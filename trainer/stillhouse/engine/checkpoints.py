@@ -47,6 +47,7 @@ class RunInfo(TypedDict, total=False):
     val_windows: int | None  # the size of its sample, for text
     higher_is_better: list[str]  # of the validation's metrics
     fitted_warm_up: bool  # whether the warm-up is the default's
+    new_defaults: bool  # whether it began with today's defaults, and not with those of release 0.1.0
 
 
 class Stateful(Protocol):

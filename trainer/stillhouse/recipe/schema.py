@@ -239,6 +239,7 @@ class Recipe(Section):
     distils: ClassVar[bool] = False  # whether it trains on a teacher's cached targets
     needs_teachers_head: ClassVar[bool] = False  # whether those are the head's inputs, stored with the head
     DEFAULTS: ClassVar[dict[str, Any]] = {"train.epochs": 1.0}  # in place of the fields' own
+    RELEASED_DEFAULTS: ClassVar[dict[str, Any]] = {}  # what release 0.1.0 had, for the defaults that have changed
     foreign_sections: ClassVar[tuple[str, ...]] = ()  # other tasks' sections, which it accepts and does not read
 
     _given: frozenset[str] = frozenset()
@@ -306,9 +307,15 @@ class Recipe(Section):
 
     def with_defaults(self) -> Self:
         """With the task's defaults for the keys that the user left out."""
-        defaults = self.defaults()
+        return self._filled_with(self.defaults(), bool(self.train.steps or self.train.epochs))
+
+    def with_released_defaults(self) -> Self:
+        """For a run that began before the defaults changed."""
+        has_length = bool(self.train.epochs) or self.given("train.steps")
+        return self._filled_with(self.RELEASED_DEFAULTS, has_length)
+
+    def _filled_with(self, defaults: Mapping[str, object], has_length: bool) -> Self:
         lengths = ("train.steps", "train.epochs")
-        has_length = bool(self.train.steps or self.train.epochs)
         missing = [name for name in defaults if not (has_length if name in lengths else self.given(name))]
         return self.updated({name: defaults[name] for name in missing})
 

@@ -139,12 +139,12 @@ class Estimate:
                 "keep the optimizer in host memory: accelerate launch --config_file "
                 f"accelerate_configs/zero2_offload.yaml {console.arguments()}{switch}"
             )
-        if recipe.model.name and recipe.trains_student and not recipe.model.quantize:
-            ways.append(
-                "load the frozen weights in 4 bits: model.quantize=4bit"
-                if recipe.model.lora
-                else "train a LoRA: model.lora.rank=16"
-            )
+        if recipe.model.name and recipe.trains_student and not recipe.model.lora:
+            ways.append("train a LoRA: model.lora.rank=16")
+        elif recipe.model.lora and recipe.reading == PROMPTS:  # an encoder cannot be quantized
+            ways.append("freeze the student, so that it need not stay on the device: model.lora=null")
+        elif recipe.model.name and recipe.model.lora and not recipe.model.quantize:
+            ways.append("load the frozen weights in 4 bits: model.quantize=4bit")
         if recipe.train.gradient_checkpointing is False and recipe.trains_student:
             ways.append("recompute activations: train.gradient_checkpointing=true")
         ways.append("lower data.max_len and train.micro_batch_tokens")

@@ -47,6 +47,11 @@ def _began_from(checkpoint: Checkpoint, named: Path) -> bool:
     return bool(old) and named.resolve() in (Path(old).resolve(), Path(checkpoint.info["directory"], old).resolve())
 
 
+def has_new_defaults(candidates: list[Checkpoint]) -> bool:
+    """A run keeps the defaults that it began with."""
+    return not candidates or candidates[0].info.get("new_defaults", False)
+
+
 def refuse_early(recipe: Recipe, candidates: list[Checkpoint]) -> None:
     """Call it before a teacher spends hours on a cache, for a recipe that would then be refused."""
     found = [changes.stated_conflicts(recipe, checkpoint) for checkpoint in candidates]

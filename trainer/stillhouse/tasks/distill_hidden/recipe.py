@@ -8,6 +8,8 @@ from stillhouse.recipe.roles import PROMPTS, Affects, key
 from stillhouse.recipe.schema import Recipe
 from stillhouse.recipe.section import Amount, Auto, Count, OneOrMany, Positive, Section, Share, Weight
 
+DECAY_SHARE = 3 / 5
+
 
 class AdapterOptions(Section):
     layers: Annotated[list[int], OneOrMany] = key(
@@ -45,11 +47,29 @@ class DistillHiddenRecipe(Recipe):
     downstream: DownstreamOptions | None = key(None, "")
 
     distils = True
-    DEFAULTS = {"data.max_len": 256, "train.steps": 600, "train.batch_tokens": 1024}
+    DEFAULTS = {
+        "data.max_len": 256,
+        "adapter.attention_blocks": 1,
+        "train.steps": 1200,
+        "train.batch_tokens": 1024,
+        "optim.lr": 1.5e-3,
+        "optim.warmup_steps": 30,
+    }
+    RELEASED_DEFAULTS = {
+        "adapter.attention_blocks": 0,
+        "train.steps": 600,
+        "optim.lr": 1e-3,
+        "optim.warmup_steps": 10,
+        "optim.decay_steps": None,
+    }
 
     def defaults(self) -> dict[str, Any]:
-        """A student that starts from random weights is of no use frozen."""
-        return super().defaults() | ({"adapter.train_student": True} if self.model.config else {})
+        defaults = super().defaults()
+        if not self.train.epochs:
+            defaults["optim.decay_steps"] = round(DECAY_SHARE * (self.train.steps or defaults["train.steps"]))
+        if self.model.config:  # random weights are of no use frozen
+            defaults["adapter.train_student"] = True
+        return defaults
 
     @property
     def reading(self) -> str:
