@@ -159,7 +159,8 @@ def _announce(loop: Loop) -> None:
     parameters = sum(parameter.numel() for parameter in loop.backend.parameters)
     checkpointing = " with gradient checkpointing" if train.gradient_checkpointing else ""
     console.say(
-        f"Training {parameters:,} parameters for {loop.schedule.steps:,} steps of {train.batch_tokens:,} tokens, "
+        f"Training {parameters:,} parameters for {console.counted(loop.schedule.steps, 'step')} "
+        f"of {train.batch_tokens:,} tokens, "
         f"in {train.precision} on {hardware['ranks']} x {hardware['device']} ({hardware['back end']}), "
         f"in micro-batches of {train.micro_batch_tokens:,}{checkpointing}"
     )

@@ -25,6 +25,7 @@ PLAIN_LORA_LAYERS = ("Linear", "Linear4bit", "Linear8bitLt")  # not peft's layer
 def add_lora(model: PreTrainedModel, lora: Lora) -> PeftModel:
     """Freezes the model and adds fp32 LoRA weights to it, in place. Returns peft's wrapper, which saves and merges."""
     from peft import LoraConfig, get_peft_model
+    from transformers import Conv1D
 
     targets = [] if lora.targets == ["all-linear"] else lora.targets
     tied = model.get_input_embeddings().weight is getattr(model.get_output_embeddings(), "weight", None)
@@ -45,6 +46,7 @@ def add_lora(model: PreTrainedModel, lora: Lora) -> PeftModel:
         lora_dropout=lora.dropout,
         target_modules=targets or "all-linear",
         exclude_modules=routers or None,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),  # as in GPT-2
         task_type="CAUSAL_LM" if model.get_output_embeddings() is not None else None,
     )
     try:

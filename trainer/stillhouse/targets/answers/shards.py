@@ -24,7 +24,7 @@ def answer_all(
     for file in sorted(folder.glob("*.json")):
         found |= {key: answer for key, answer in _read(file).items() if key in wanted}
     missing = [key for key in keys if key not in found]
-    console.say(f"Answering: {len(found):,} answers reused, {len(missing):,} new")
+    console.say(f"Answering: {console.counted(len(found), 'answer')} reused, {len(missing):,} new")
 
     # The size does not depend on what is missing, so a job that was killed or starts late cuts the same shards.
     size = batch_size * max(math.ceil(len(keys) / batch_size / MOST_SHARDS), 1)
