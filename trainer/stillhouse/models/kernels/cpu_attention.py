@@ -8,6 +8,7 @@ from torch import Tensor
 
 BLOCK = 256  # queries per block; blocks keep memory linear and skip most of what the causal mask hides
 DIGITS = 4  # bf16 terms whose sum stands for one fp32 value: three would do, but the CPU multiplies in pairs
+SHORTEST = 16  # tokens; below it, products are too small for the CPU's bf16 kernels, and fp32 is several times faster
 
 
 def takes(query: Tensor, key: Tensor, value: Tensor) -> bool:
@@ -18,7 +19,11 @@ def takes(query: Tensor, key: Tensor, value: Tensor) -> bool:
 
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     """Maps query [B, H, L, D] and key and value [B, H_kv, L, D] to [B, H, L, D]."""
-    return _Attention.apply(query, key, value, scale)
+    if query.shape[2] >= SHORTEST:
+        return _Attention.apply(query, key, value, scale)
+    with torch.autocast("cpu", enabled=False):
+        wide = query.float(), key.float(), value.float()
+        return F.scaled_dot_product_attention(*wide, is_causal=True, scale=scale, enable_gqa=True).to(value.dtype)
 
 
 def _with_offsets(x: Tensor, offsets: Tensor) -> Tensor:

@@ -68,6 +68,8 @@ class Decoder:
         model = loading.load_as(AutoModelForSeq2SeqLM, folder, spec.model_copy(update={"quantize": None}), dtype)
         if weights:
             locate.require_weights(folder, weights)
+        if device.type == "cpu":  # on short prompts in bf16, SDPA's backward pass takes ten times as long
+            model.set_attn_implementation("eager")
         self.model = _without_encoder(model).to(device).eval().requires_grad_(False)
         self.dtype, self.device = dtype, device
         self.start = getattr(model.config, "decoder_start_token_id", None) or model.config.pad_token_id or 0
