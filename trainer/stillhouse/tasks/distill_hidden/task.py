@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from stillhouse import console, storage
-from stillhouse.corpus.examples import Corpus, Example, Sample, read_all
+from stillhouse.corpus.examples import Corpus, Example
 from stillhouse.corpus.sampler import Sampler, Share
 from stillhouse.engine.precision import DTYPES
 from stillhouse.engine.ranks import Ranks
@@ -32,13 +32,11 @@ from stillhouse.tasks import student
 from stillhouse.tasks.base import Measure, Metrics, StageCost, Task
 from stillhouse.tasks.distill_hidden import agreement, coverage
 from stillhouse.tasks.distill_hidden.adapter import adapter_shapes, student_layers, values_per_token
-from stillhouse.tasks.distill_hidden.downstream import verdict
-from stillhouse.tasks.distill_hidden.downstream.consumer import Consumer
-from stillhouse.tasks.distill_hidden.downstream.decoder import Decoder
-from stillhouse.tasks.distill_hidden.downstream.denoiser import Denoiser
+from stillhouse.tasks.distill_hidden.downstream import choice, verdict
+from stillhouse.tasks.distill_hidden.downstream.use import Downstream
 from stillhouse.tasks.distill_hidden.encoder import reading_of, save_encoder
 from stillhouse.tasks.distill_hidden.layout import needed_positions
-from stillhouse.tasks.distill_hidden.module import EncoderLoss, Phase
+from stillhouse.tasks.distill_hidden.module import EncoderLoss
 from stillhouse.tasks.distill_hidden.recipe import DistillHiddenRecipe
 from stillhouse.tasks.distill_hidden.ridge import fit_once, fit_start
 from stillhouse.tasks.distill_hidden.saving import report_saving
@@ -61,7 +59,6 @@ UNKNOWN_TARGETS = {
 }
 RIDGE_BATCH_TOKENS = 2048
 BRIDGED_TOKEN_WIDTH = 256
-JUDGED_PICTURES = 16
 MOST_TOKENS_PER_TARGET = 16
 # The linear maps start at their optimum, and the MLP's learning rate would shake them out of it.
 LINEAR_LR_SCALE = 0.1
@@ -160,7 +157,7 @@ class DistillHidden(Task):
             model.frozen_bytes = 0
         model.frozen_bytes += sum(4 * shape.vocabulary * shape.token_width for shape in shapes.values())
         if overrides := self._overrides_without_consumer:
-            consumer = verdict.consumer_bytes(self.recipe, self._targets.get("pipeline"), dtype)
+            consumer = choice.consumer_bytes(self.recipe, self._targets.get("pipeline"), dtype)
             model.frozen_bytes += consumer
             model.remedies = (f"leave out the consumer, which takes {console.size(consumer)}: {' '.join(overrides)}",)
         model.trained += sum(sizes)
@@ -274,59 +271,28 @@ class DistillHidden(Task):
     @cached_property
     def _overrides_without_consumer(self) -> list[str]:
         """Empty unless training loads the consumer. It is kept, as finding out may read the teacher's config."""
-        return verdict.overrides_to_leave_out(self.recipe)
+        return choice.overrides_to_leave_out(self.recipe)
 
     @cached_property
-    def _consumer(self) -> Consumer:
+    def _downstream(self) -> Downstream:
         assert self._cache
-        dtype, special = DTYPES[self.recipe.train.precision], read_all(self.corpus.splits["special"])
-        verdict.consumer_bytes(self.recipe, self._targets.get("pipeline"), dtype)
-        return verdict.load_consumer(self.recipe, self._cache.meta, special, dtype, self.device)
+        return Downstream(self.recipe, self.corpus.splits, self._cache.meta, self.device)
 
     def before_step(self, step: int, steps: int) -> None:
-        if not (options := self.recipe.downstream):
-            return
-        last = min(steps // 5 if options.steps is None else options.steps, steps)
-        if step == 1 and 0 < last < steps:
-            console.say(f"The last {last:,} steps also run the consumer. They are slower than the time left assumes")
-            if self.module.reading.by_pipeline and isinstance(self._consumer, Denoiser):
-                self._consumer.try_out(self.corpus.splits["train"][0])
-        if step > steps - last and not self.phase:
-            console.say(f"From step {step:,} on, the loss also has the consumer's divergence")
-        self.phase = int(step > steps - last)
-        self.module.phase = Phase(self._consumer, options.weight, step) if self.phase else None
+        self.phase = int(self._downstream.begin_step(self.module, step, steps))
 
     def validate(self, measure: Measure, ranks: Ranks, thorough: bool = False) -> Metrics:
         if thorough and self.trained_on:
             self.module.targets.times_seen = coverage.times_seen(self.trained_on)
         val = agreement.validate(self.corpus.splits, measure, thorough)
-        if thorough and (options := self.recipe.downstream) and (examples := self.corpus.splits["val"]):
-            count = options.prompts or (JUDGED_PICTURES if self.module.reading.by_pipeline else len(examples))
-            console.say(f"Running the consumer on {console.counted(min(count, len(examples)), 'prompt')}")
-            self.module.judge = self._consumer
-            val["downstream"] = verdict.summarise(self._consumer.metric_names, measure(Sample(examples, count)))
-            self.module.judge = None
-        if self._decodes_probes(thorough):
-            val["decoded"] = self._decoded(read_all(self.corpus.splits["probe"]))
+        if thorough:
+            val |= self._downstream.judge(self.module, measure)
+        if (thorough and self.recipe.downstream) or self._overrides_without_consumer:
+            val |= self._downstream.decode_probes(self.module, self.tokenizer)
         return val
 
-    def _decodes_probes(self, thorough: bool) -> bool:
-        if self.module.reading.by_pipeline or not self.corpus.splits["probe"]:
-            return False
-        return bool((thorough and self.recipe.downstream) or self._overrides_without_consumer)
-
-    def _decoded(self, probes: list[Example]) -> dict[str, dict[str, str]]:
-        assert isinstance(self._consumer, Decoder)
-        states = self.module.predict(probes).by_example()
-        return verdict.decoded(self._consumer, probes, states, self.tokenizer, self.recipe.log.probe_tokens)
-
     def draw(self, path: Path) -> bool:
-        probes = read_all(self.corpus.splits["probe"])
-        if not (self.recipe.downstream and probes and isinstance(self._consumer, Denoiser)):
-            return False
-        with torch.no_grad():
-            self._consumer.draw(probes, self.module.eval().predict(probes).by_example(), path)
-        return True
+        return self._downstream.draw_probes(self.module, path)
 
     def report(self, val: Metrics, start: Metrics) -> None:
         agreement.report(val, start)
