@@ -2,10 +2,11 @@
 # A closer stand-in than the defaults give: a LoRA on the student trains with the adapter. On a CPU, that takes hours.
 # It wants thousands of prompts, so set data.sources.0.path to yours.
 task: distill_hidden
-model: {name: HuggingFaceTB/SmolLM2-135M-Instruct, lora: {rank: 32}}
+model: {name: HuggingFaceTB/SmolLM2-135M-Instruct, lora: {rank: 64}}
 teacher: {name: HuggingFaceTB/SmolLM2-360M-Instruct}
 data:
   sources:
     - path: data/prompts.txt
-train: {steps: 1500, batch_tokens: 512, eval_every: 150}
-optim: {decay_steps: 1000}
+adapter: {token_embeddings: 512, student_lr_scale: 0.4}
+train: {steps: 2150, batch_tokens: 512, eval_every: 200}
+optim: {decay_steps: 1400}
