@@ -287,7 +287,7 @@ class DistillHidden(Task):
         val = agreement.validate(self.corpus.splits, measure, thorough)
         if thorough:
             val |= self._downstream.judge(self.module, measure)
-        if (thorough and self.recipe.downstream) or self._overrides_without_consumer:
+        if self.corpus.splits["probe"] and ((thorough and self.recipe.downstream) or self._overrides_without_consumer):
             val |= self._downstream.decode_probes(self.module, self.tokenizer)
         return val
 

@@ -69,7 +69,7 @@ class Downstream:
 
     def decode_probes(self, module: EncoderLoss, tokenizer: PreTrainedTokenizerFast) -> Metrics:
         """What a decoder writes for each probe. A pipeline's probes are drawn instead."""
-        if module.reading.by_pipeline or not self.splits["probe"]:
+        if module.reading.by_pipeline:
             return {}
         assert isinstance(self.consumer, Decoder)
         probes = read_all(self.splits["probe"])
