@@ -19,7 +19,7 @@ def error(found, exact):
 
 
 @pytest.mark.parametrize("offset", [1, 30], ids=["usual scores", "scores in the thousands"])
-@pytest.mark.parametrize(("length", "key_heads"), [(1, 2), (15, 2), (16, 6), (45, 2)])
+@pytest.mark.parametrize(("length", "key_heads"), [(1, 2), (15, 2), (16, 6), (17, 2), (45, 2)])
 def test_cpu_attention_is_as_exact_as_sdpa(length, key_heads, offset, monkeypatch):
     monkeypatch.setattr(cpu_attention, "BLOCK", 16)
     torch.manual_seed(0)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 BLOCK = 256  # queries per block; blocks keep memory linear and skip most of what the causal mask hides
 DIGITS = 4  # bf16 terms whose sum stands for one fp32 value: three would do, but the CPU multiplies in pairs
-SHORTEST = 16  # tokens; below it, products are too small for the CPU's bf16 kernels, and fp32 is several times faster
+SHORTEST = 16  # tokens; below it, products are too small for the CPU's bf16 kernels, and fp32 is faster
 
 
 def takes(query: Tensor, key: Tensor, value: Tensor) -> bool:
