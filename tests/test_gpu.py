@@ -193,9 +193,7 @@ def test_a_users_own_task_is_made_longer_evaluated_and_exported(world, config):
 
 
 def test_a_teacher_that_overflows_fp16_is_redone_on_the_card(world):
-    model = tiny.model()
-    for layer in (model.model.layers[0].mlp.up_proj, model.model.layers[0].mlp.down_proj):
-        layer.weight.data *= 1e3
+    model = tiny.loud(tiny.model())
     tiny.save(Path("loud"), model)
     command = [world.distill_hidden, "teacher.name=loud", "teacher.precision=fp16", "teacher.cache=targets"]
     on_one_card("single_gpu", {"train": command})

@@ -6,7 +6,7 @@ from pathlib import Path
 import diffusers
 import pytest
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tiny
 import tiny_pipelines
@@ -94,6 +94,18 @@ def test_a_t5_student_trains_in_fp16_as_it_does_in_fp32(world, config):
     on_one_card(config, {"train": [*recipe, *FP16]})
     run(*recipe, "out=cpu")
     assert column("run", "loss") == pytest.approx(column("cpu", "loss"), rel=0.1)  # dropout differs
+
+
+def test_the_printed_lines_work_on_the_card_for_a_student_that_overflows_fp16():
+    recipe = write_recipe(Path(), tiny_pipelines.save_text_parts("pipe", "ZImage"), "qwen3")
+    tiny.loud(AutoModelForCausalLM.from_pretrained("student")).save_pretrained("student")
+    lora = ["model.lora.rank=2", "train.precision=fp32", "out=lora"]
+    outputs = on_one_card("single_gpu", {"run": [recipe, *FP16], "lora": [recipe, *FP16, *lora]})
+    for out, output in outputs.items():
+        assert "dtype=torch.bfloat16" in output
+        assert load_encoder(out, "cuda", torch.bfloat16).encode("a fox")[0].isfinite().all()
+        with pytest.raises(OverflowError, match="bfloat16"):
+            load_encoder(out, "cuda", torch.float16).encode("a fox")
 
 
 def test_a_denoiser_trains_and_judges_on_the_card():

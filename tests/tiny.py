@@ -71,13 +71,21 @@ def sequence_to_sequence():
     return transformers.T5ForConditionalGeneration(config("t5", decoder_start_token_id=0, dropout_rate=0.0))
 
 
+def loud(network):
+    """Makes a decoder's states too large for fp16, as Gemma 3's are."""
+    mlp = network.base_model.layers[0].mlp
+    for layer in (mlp.up_proj, mlp.down_proj):
+        layer.weight.data *= 1e3
+    return network
+
+
 def loud_t5():
     """Its feed-forward outputs are too large for fp16, as a real T5's are."""
-    loud = model("t5")
-    block = loud.encoder.block[0].layer[-1].DenseReluDense
+    network = model("t5")
+    block = network.encoder.block[0].layer[-1].DenseReluDense
     block.wi.weight.data *= 300
     block.wo.weight.data *= 1e4
-    return loud
+    return network
 
 
 def multimodal():

@@ -12,7 +12,7 @@ import pytest
 import torch
 import yaml
 from accelerate import cpu_offload
-from transformers import AutoModel
+from transformers import AutoModel, AutoModelForCausalLM
 
 import tiny
 import tiny_pipelines
@@ -270,6 +270,20 @@ def test_a_teacher_that_overflows_fp16_is_proved_in_fp32_and_loaded_in_bf16():
         weight.data *= 700
     loud.save_pretrained("pipe/text_encoder")
     assert "dtype=torch.bfloat16" in run(recipe, "teacher.precision=fp16")
+
+
+def test_fp16_is_advised_only_for_a_student_that_ran_in_it():
+    recipe = [recipe_for("ZImage"), "teacher.precision=fp16", "train.precision=fp16", "train.steps=1"]
+    assert "dtype=torch.float16" in run(*recipe, "out=quiet")
+    assert "dtype=torch.bfloat16" in run(*recipe, "train.precision=fp32", "out=untried")
+
+    tiny.loud(AutoModelForCausalLM.from_pretrained("student")).save_pretrained("student")
+    first, again = run(*recipe), run(*recipe)
+    for text in (first, again, (folder_from("export", "run", "--to", "later") / "README.md").read_text()):
+        assert "dtype=torch.bfloat16" in text
+    assert load_encoder("run", dtype=torch.bfloat16).encode("a fox")[0].isfinite().all()
+    with pytest.raises(OverflowError, match="bfloat16"):
+        load_encoder("run", dtype=torch.float16).encode("a fox")
 
 
 def test_a_student_with_fewer_positions_than_the_pipeline_says_so():

@@ -83,6 +83,8 @@ def _train(recipe: Recipe, ranks: Ranks) -> Summary:
             console.warn(f"{path} has changed since it was exported; move it to have it exported again")
         if ranks.main:
             run_folder.catch_up_curves(Path(recipe.out))
+        if checkpoint:  # it has what the run found out, which the closing lines depend on
+            task.inputs = kept.kept_inputs(checkpoint, recipe) or task.inputs
         return _conclude(task, summary)
     export.require_room(WAY_OUT)
     if checkpoint:

@@ -521,7 +521,10 @@ class StillhouseEncoder(PreTrainedModel, TextEncoder):
         if self.pooler:
             last_tokens = torch.stack([row[end - 1] for row, end in zip(features, ends, strict=True)])
             pooled = self.pooler(last_tokens, Rows.one_each(len(ids))).to(self.dtype)
-        return states.to(self.dtype), pooled
+        states = states.to(self.dtype)
+        if self.dtype == torch.float16 and not all(x.isfinite().all() for x in (states, pooled) if x is not None):
+            raise OverflowError("this encoder overflows float16; load it, and any pipeline, with dtype=torch.bfloat16")
+        return states, pooled
 
     def states(self, ids: Tensor, mask: Tensor | None) -> dict[Layer, Tensor]:
         """Masked positions are moved to the end, as in training. They get zeros unless they were learned."""

@@ -132,7 +132,7 @@ class Loop:
         if self.step >= self.schedule.steps and self.trends.totals["skipped"] == self.trends.steps:
             raise Failure(
                 f"all {self.step} steps were skipped, so the model is unchanged and was not exported; "
-                "mend the examples that the warnings name, or train in a wider precision"
+                "mend the examples that the warnings name, or set a wider train.precision"
             )
 
     def validate(self) -> Metrics:

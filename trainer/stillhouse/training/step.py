@@ -213,7 +213,7 @@ class Stepper:
             raise Failure(
                 f"stopping after {self.guard.memory.skips_in_a_row} skipped steps in a row; "
                 f"none of them was saved. {diagnosis}\n"
-                "If the same examples recur, mend them. Otherwise lower optim.lr, or train in a wider precision."
+                "If the same examples recur, mend them. Otherwise lower optim.lr, or set a wider train.precision."
             )
         console.warn(diagnosis)
 

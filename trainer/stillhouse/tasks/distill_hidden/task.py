@@ -41,7 +41,7 @@ from stillhouse.tasks.distill_hidden.recipe import DistillHiddenRecipe
 from stillhouse.tasks.distill_hidden.ridge import fit_once, fit_start
 from stillhouse.tasks.distill_hidden.saving import report_saving
 from stillhouse.tasks.distill_hidden.tokenizers import OTHER_TOKENIZER, bridge_for, other_tokenizer, refuse_foreign_ids
-from stillhouse.tasks.distill_hidden.usage import usage
+from stillhouse.tasks.distill_hidden.usage import STUDENT_FITS_FP16, overflowed, usage
 from stillhouse.tasks.inputs import Inputs
 
 if TYPE_CHECKING:
@@ -223,6 +223,8 @@ class DistillHidden(Task):
             self._features = cache_features(recipe, corpus, layers, self.config, ranks, wanted is True, bridged)
         if self._features:
             self.module.drop_student()
+        fits = recipe.train.precision == "fp16" and not (self._features and overflowed(self._features.meta))
+        self.inputs = replace(self.inputs, targets=self.inputs.targets | {STUDENT_FITS_FP16: fits})
         return {"adapter.cache_features": bool(self._features)}
 
     def _for_features(self, cache: TargetCache) -> Corpus:
@@ -306,7 +308,7 @@ class DistillHidden(Task):
         save_encoder(folder, model, self.module.adapters, self.tokenizer, self._targets, self._bridge)
 
     def usage(self, folder: Path) -> str:
-        return usage(folder, self._targets)
+        return usage(folder, self.inputs.targets)
 
 
 def _guess_tokenizer(prepared: Prepared) -> PreTrainedTokenizerFast:

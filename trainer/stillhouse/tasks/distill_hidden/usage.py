@@ -6,6 +6,8 @@ from typing import Any
 
 from stillhouse.engine.precision import DTYPES
 
+STUDENT_FITS_FP16 = "student_fits_fp16"  # the key under which a run keeps whether it saw that
+
 
 def usage(folder: Path, targets: dict[str, Any]) -> str:
     if not (pipeline := targets.get("pipeline")):
@@ -14,8 +16,7 @@ def usage(folder: Path, targets: dict[str, Any]) -> str:
             'states = encoder.encode(["a red kite over the harbour"])'
             f"  # one [tokens, {targets['width']}] tensor per text"
         )
-    overflowed = any("overflowing" in event for event in targets.get("events", ()))
-    dtype = DTYPES["bf16" if overflowed else targets["teacher_mode"]]
+    dtype = DTYPES[_precision(targets)]
     revision = f", revision={_quoted(pipeline['revision'])}" if pipeline["revision"] else ""
     lines = [
         "import torch",
@@ -28,6 +29,17 @@ def usage(folder: Path, targets: dict[str, Any]) -> str:
     if pipeline["arguments"]:
         lines.append(f"arguments = {pipeline['arguments']!r}  # pass these to each call: pipe(prompt, **arguments)")
     return "\n".join(lines)
+
+
+def overflowed(meta: dict[str, Any]) -> bool:
+    """Whether the model that wrote a cache overflowed fp16."""
+    return any("overflowing" in event for event in meta.get("events", ()))
+
+
+def _precision(targets: dict[str, Any]) -> str:
+    """The teacher's, but fp16 only if both models ran in it without overflowing."""
+    is_safe = not overflowed(targets) and targets.get(STUDENT_FITS_FP16, True)
+    return "bf16" if targets["teacher_mode"] == "fp16" and not is_safe else targets["teacher_mode"]
 
 
 def _quoted(text: object) -> str:
