@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import tiny
 import tiny_pipelines
 from harness import assert_identical, column, folder_from, run, summary
-from stillhouse import TargetCache, load_encoder
+from stillhouse import TargetCache, bundled, load_encoder
 from test_gpu import on_one_card
 from tiny_pipelines import write_recipe
 
@@ -106,6 +106,17 @@ def test_the_printed_lines_work_on_the_card_for_a_student_that_overflows_fp16():
         assert load_encoder(out, "cuda", torch.bfloat16).encode("a fox")[0].isfinite().all()
         with pytest.raises(OverflowError, match="bfloat16"):
             load_encoder(out, "cuda", torch.float16).encode("a fox")
+
+
+def test_the_bundled_pipeline_recipe_trains_its_student_in_fp16_unless_told_not_to(world):
+    tiny_pipelines.save_text_parts("pipe", "ZImage")
+    tiny_pipelines.student("student", "qwen3")
+    recipe = [bundled.ROOT / "launch/recipes/pipeline.yaml", "teacher.pipeline=pipe", "model.name=student"]
+    recipe += [f"data.sources={world.prompts}", "train.steps=4", "adapter.width=16", "log.wandb.mode=disabled", *FP16]
+    on_one_card("single_gpu", {"lora": [*recipe, "out=lora"], "frozen": [*recipe, "model.lora=null", "out=frozen"]})
+    original = AutoModelForCausalLM.from_pretrained("student").model.layers[0].mlp.up_proj.weight
+    lora, frozen = (load_encoder(out).student.layers[0].mlp.up_proj.weight for out in ("lora", "frozen"))
+    assert (lora - original).norm() > 5 * (frozen - original).norm()  # a frozen one may be rounded to fp16
 
 
 def test_a_denoiser_trains_and_judges_on_the_card():
