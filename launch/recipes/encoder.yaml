@@ -8,5 +8,5 @@ data:
   sources:
     - path: data/prompts.txt
 adapter: {token_embeddings: 512, student_lr_scale: 0.4}
-train: {steps: 2150, batch_tokens: 512, eval_every: 200}
-optim: {decay_steps: 1400}
+train: {steps: 2700, batch_tokens: 512, eval_every: 200}
+optim: {decay_steps: 1750}
