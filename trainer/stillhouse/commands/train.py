@@ -44,6 +44,7 @@ def _train(recipe: Recipe, ranks: Ranks) -> Summary:
     candidates = resume.find_candidates(recipe, ranks)
     if not resume.has_new_defaults(candidates):
         recipe = recipe.with_released_defaults()
+    recipe = resume.with_its_split(recipe, candidates)
 
     # Answers, tokens, and the teacher's targets.
     if recipe.answers and not (recipe.distils and find_targets(recipe)):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerFast
 
 CHARACTERS_A_TOKEN = 64  # at the very most, in a text of thousands of tokens
+CLOCK = "strftime_now"  # the function by which a chat template learns the date
 
 
 def load_tokenizer(
@@ -41,6 +43,11 @@ def load_tokenizer(
     tokenizer.backend_tokenizer.no_padding()
     tokenizer.backend_tokenizer.no_truncation()
     return tokenizer
+
+
+def clock_at(day: str | None) -> dict[str, object]:
+    """Arguments for `apply_chat_template` that make it this day. Without one, the template reads the real clock."""
+    return {CLOCK: date.fromisoformat(day).strftime} if day and day != "auto" else {}
 
 
 def filler_id(tokenizer: PreTrainedTokenizerFast) -> int:

@@ -5,8 +5,10 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from stillhouse.recipe.roles import ALL_READINGS, CHATS, PROMPTS, TEXT, TOKEN_FILES, Affects, key
-from stillhouse.recipe.section import Amount, Auto, Count, OneOrMany, Section, Share
+from stillhouse.recipe.section import Amount, Auto, Count, Day, OneOrMany, Section, Share
 from stillhouse.recipe.source import Source
+
+BEFORE_THESE_KEYS = {"split_by": "tokens", "date": None}  # how a stored run or cache that lacks them was made
 
 
 class Data(Section):
@@ -23,6 +25,12 @@ class Data(Section):
         shapes=ALL_READINGS,
     )
     seed: Amount = key(0, "Seeds the split and the choice that `limit` makes.", shapes=(PROMPTS, CHATS))
+    split_by: Literal["prompt", "tokens"] = key(
+        "prompt", "What the [split](validation.md#without-it) knows an example by.", Affects.INPUT
+    )
+    date: Auto | Day | None = key(
+        "auto", "The day that a [template prints](chats.md#dates) as today, such as 2026-01-31.", Affects.INPUT
+    )
     limit: Count | None = key(None, "Keep this many training examples.", shapes=ALL_READINGS)
     bad_records: Literal["error", "skip"] = key(
         "error", "Stop at an unusable record, or skip and count it.", shapes=(*ALL_READINGS, TOKEN_FILES)

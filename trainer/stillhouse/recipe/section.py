@@ -1,6 +1,7 @@
 """The base class of a recipe's sections, and the types of their values."""
 
 import os
+from datetime import date
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
@@ -9,6 +10,7 @@ Auto = Literal["auto"]
 Precision = Literal["fp32", "bf16", "fp16"]
 Quantize = Literal["8bit", "4bit"]
 Location = Annotated[str, Field(min_length=1), AfterValidator(os.path.expanduser)]
+Day = Annotated[str, AfterValidator(lambda text: date.fromisoformat(text).isoformat())]
 Count = Annotated[int, Field(gt=0)]
 Amount = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]

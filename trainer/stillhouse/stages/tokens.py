@@ -89,7 +89,7 @@ def _list_files(source: Source) -> None:
 
 def _unused_keys(recipe: Recipe) -> list[str]:
     """The keys of other tasks that are not at their defaults."""
-    used = {"sources", "validation", "probes", *cache_settings(recipe.data, recipe.reading)}
+    used = {"sources", "validation", "probes", "split_by", "date", *cache_settings(recipe.data, recipe.reading)}
     if recipe.reading == PROMPTS:
         used.add("special_rate")
     changed = recipe.model_dump(exclude_defaults=True)

@@ -13,7 +13,7 @@ from stillhouse.engine.ranks import Ranks
 from stillhouse.engine.schedule import Schedule
 from stillhouse.errors import UserError
 from stillhouse.health.logbook import LOG, METRICS
-from stillhouse.recipe.schema import Recipe
+from stillhouse.recipe.schema import Recipe, flatten
 from stillhouse.training import changes
 from stillhouse.training.loop import Loop, Summary
 
@@ -50,6 +50,14 @@ def _began_from(checkpoint: Checkpoint, named: Path) -> bool:
 def has_new_defaults(candidates: list[Checkpoint]) -> bool:
     """A run keeps the defaults that it began with."""
     return not candidates or candidates[0].info.get("new_defaults", False)
+
+
+def with_its_split(recipe: Recipe, candidates: list[Checkpoint]) -> Recipe:
+    """A run keeps the split and the date that it began with, unless the user writes others."""
+    if not candidates:
+        return recipe
+    begun = flatten(candidates[0].info["recipe"])
+    return recipe.updated({key: begun[key] for key in ("data.split_by", "data.date") if not recipe.given(key)})
 
 
 def refuse_early(recipe: Recipe, candidates: list[Checkpoint]) -> None:

@@ -46,7 +46,7 @@ class Rendered:
 class ChatEncoder:
     def __init__(self, tokenizer: PreTrainedTokenizerFast, data: Data) -> None:
         self.data, self.backend = data, tokenizer.backend_tokenizer
-        self.template = Template(tokenizer)
+        self.template = Template(tokenizer, data.date)
         self.spans = SpanFinder(self.template)
         markers = self.template.markers
         _refuse_markers(data.own_tokens, self.template)

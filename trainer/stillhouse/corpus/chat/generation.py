@@ -26,9 +26,11 @@ Show = Callable[[str], object]
 class TextGenerator:
     """Formats prompts for the model, and finds where its answers end."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerFast, vocab_map: VocabMap | None, chats: bool) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerFast, vocab_map: VocabMap | None, chats: bool, date: str | None = None
+    ) -> None:
         self.tokenizer, self.vocab_map = tokenizer, vocab_map
-        self.template = Template(tokenizer) if chats else None
+        self.template = Template(tokenizer, date) if chats else None
         stop_ids: list[int | None] = []
         self.stop_strings: list[str] = []  # a marker of several tokens must be found in the text, not by id
         self.stops = self.template.markers.stops if self.template else []

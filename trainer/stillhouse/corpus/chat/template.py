@@ -13,6 +13,7 @@ from stillhouse.corpus.chat import probes
 from stillhouse.corpus.chat.markers import Markers
 from stillhouse.corpus.chat.messages import REASONING, Message
 from stillhouse.errors import BadRecord, UserError, first_line
+from stillhouse.models.tokenizer import clock_at
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -51,8 +52,8 @@ def read_template(path: Path) -> str:
 class Template:
     """Renders a few made-up chats to find out how the tokenizer's template behaves."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: PreTrainedTokenizerFast, date: str | None = None) -> None:
+        self.tokenizer, self._clock = tokenizer, clock_at(date)
         self.wants_parts = False  # whether content must be a list of parts, as for many vision models
         self.reasoning_key = "reasoning_content"
         self.wants_arguments_text = False  # whether a call's arguments must be JSON text, and not a mapping
@@ -105,7 +106,7 @@ class Template:
         written = [self.written(message) for message in messages]
         try:
             return self.tokenizer.apply_chat_template(
-                written, tools=tools or None, tokenize=False, add_generation_prompt=prompt
+                written, tools=tools or None, tokenize=False, add_generation_prompt=prompt, **self._clock
             )
         except Exception as error:  # a template is a program, so it can raise anything
             raise BadRecord(
