@@ -1,6 +1,7 @@
 """The token store: tokenised prompts or chats in memory-mapped files, with their split."""
 
 import hashlib
+from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
@@ -16,7 +17,7 @@ from stillhouse.corpus import rereading
 from stillhouse.corpus.examples import SPLITS, Corpus, Example, Examples, Subset
 from stillhouse.corpus.held_out import HeldOut, held_out
 from stillhouse.corpus.readers.records import Reader
-from stillhouse.corpus.splits import ROLES, split_rows
+from stillhouse.corpus.splits import ROLES, prompt_keys, split_rows
 from stillhouse.errors import UserError
 from stillhouse.recipe.data import Data
 
@@ -50,7 +51,10 @@ class Entry:
     source: int = 0
     file: int = 0
     line: int = 0
-    key_ids: list[int] | None = None  # what the splits know it by, if not by `ids`
+    key_ids: list[int] | None = None  # what its copies are found by, if not by `ids`
+    # Before any template: its first question, and all that its last answer follows. Plain text has neither.
+    opening: str | None = None
+    context: str | None = None
 
 
 Entries = Callable[[Reader, Data], Iterable[Entry]]
@@ -126,12 +130,12 @@ def _write(
 ) -> dict[str, object]:
     """Writes all but meta.json, and returns what goes into that."""
     val_entries = _val_entries(val_reader, data, entries, len(reader.names))
-    largest_id = _write_entries(folder, chain(entries(reader, data), val_entries))
+    largest_id, prompts = _write_entries(folder, chain(entries(reader, data), val_entries))
     reader.require_unchanged()
     val_reader.require_unchanged()
     val_counts = Counter({f"{reason} in data.validation": count for reason, count in val_reader.counts.items()})
     unique = is_prompts and not isinstance(data, HeldOut)
-    return _write_splits(folder, data, reader.counts + val_counts, unique) | {"largest_id": largest_id}
+    return _write_splits(folder, prompts, data, reader.counts + val_counts, unique) | {"largest_id": largest_id}
 
 
 def _val_entries(reader: Reader, data: Data, entries: Entries, first_file: int) -> Iterator[Entry]:
@@ -148,9 +152,10 @@ def _val_entries(reader: Reader, data: Data, entries: Entries, first_file: int) 
         raise UserError(f"nothing to validate on in {', '.join(source.path for source in data.validation)}: {reasons}")
 
 
-def _write_entries(folder: Path, entries: Iterable[Entry]) -> int:
-    """Writes the store's .bin files, and returns the largest token id."""
+def _write_entries(folder: Path, entries: Iterable[Entry]) -> tuple[int, np.ndarray]:
+    """Writes the store's .bin files. Returns the largest token id, and the key of each entry's prompt."""
     start = text_start = largest_id = 0
+    openings, contexts = array("Q"), array("Q")
     with ExitStack() as stack:
         names = ("index", "ids", "weights", "texts")
         index, id_file, weight_file, text_file = (
@@ -160,7 +165,9 @@ def _write_entries(folder: Path, entries: Iterable[Entry]) -> int:
         for count, entry in enumerate(entries, 1):
             ids, text = np.asarray(entry.ids, "<u4"), entry.text.encode()
             key_ids = ids if entry.key_ids is None else np.asarray(entry.key_ids, "<u4")
-            key = int.from_bytes(hashlib.blake2b(key_ids.tobytes(), digest_size=8).digest())
+            key = _hash(key_ids.tobytes())
+            openings.append(key if entry.opening is None else _hash(entry.opening.encode()))
+            contexts.append(openings[-1] if entry.context is None else _hash(entry.context.encode()))
             weight = float(len(ids))
             if entry.weights is not None:
                 weights = entry.weights.astype("<f4")
@@ -175,13 +182,19 @@ def _write_entries(folder: Path, entries: Iterable[Entry]) -> int:
             text_start += len(text)
             largest_id = max(largest_id, int(ids.max()))
             update(count, "examples")
-    return largest_id
+    return largest_id, prompt_keys(np.asarray(openings, np.uint64), np.asarray(contexts, np.uint64))
 
 
-def _write_splits(folder: Path, data: Data, counts: Counter[str], unique: bool) -> dict[str, object]:
+def _hash(content: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
+
+
+def _write_splits(
+    folder: Path, prompts: np.ndarray, data: Data, counts: Counter[str], unique: bool
+) -> dict[str, object]:
     """Writes each split's row numbers, and returns their statistics for meta.json."""
     index = map_file(folder / "index.bin", ROW)
-    rows = split_rows(index, data, counts, unique)
+    rows = split_rows(index, prompts if data.split_by == "prompt" else index["key"], data, counts, unique)
     for split in SPLITS:
         np.save(folder / f"{split}.npy", rows[split])
     sources, sizes = index["source"][rows["train"]], index["size"][rows["train"]]

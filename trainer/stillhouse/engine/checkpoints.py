@@ -19,7 +19,8 @@ from stillhouse.engine.backends.plain import Backend
 from stillhouse.engine.schedule import Schedule
 from stillhouse.engine.tensors import open_tensors, save_tensors
 from stillhouse.errors import Failure, UserError, first_line
-from stillhouse.recipe.data import BEFORE_THESE_KEYS
+from stillhouse.recipe.data import Data
+from stillhouse.recipe.roles import values_before
 from stillhouse.recipe.schema import Checkpointing
 
 VERSION = 2
@@ -80,7 +81,7 @@ class Checkpoint:
     def info(self) -> RunInfo:
         info = storage.read_json(self.folder / "run.json")
         storage.check_version(dict(info), VERSION, self.folder)
-        info["recipe"]["data"] = BEFORE_THESE_KEYS | info["recipe"]["data"]
+        info["recipe"]["data"] = values_before(Data) | info["recipe"]["data"]
         return info
 
     @property

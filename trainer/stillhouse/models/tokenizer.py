@@ -69,6 +69,7 @@ class PromptFormat:
     template: str | None
     max_len: int
     padding: str
+    day: str | None = None
 
     def __call__(self, texts: list[str]) -> list[tuple[list[int], int, bool]]:
         """For each text: its ids, the number of masked padding tokens at their end, and whether it was truncated."""
@@ -95,7 +96,7 @@ class PromptFormat:
             if not self.tokenizer.chat_template:
                 raise UserError("data.template is `chat`, but the teacher's tokenizer has no chat template")
             return self.tokenizer.apply_chat_template(
-                [{"role": "user", "content": text}], tokenize=False, add_generation_prompt=True
+                [{"role": "user", "content": text}], tokenize=False, add_generation_prompt=True, **clock_at(self.day)
             )
         if self.template:
             placeholder = "{prompt}" if "{prompt}" in self.template else "{}"

@@ -8,8 +8,6 @@ from stillhouse.recipe.roles import ALL_READINGS, CHATS, PROMPTS, TEXT, TOKEN_FI
 from stillhouse.recipe.section import Amount, Auto, Count, Day, OneOrMany, Section, Share
 from stillhouse.recipe.source import Source
 
-BEFORE_THESE_KEYS = {"split_by": "tokens", "date": None}  # how a stored run or cache that lacks them was made
-
 
 class Data(Section):
     sources: Annotated[list[Source], OneOrMany] = key([], "Where the examples come from.")
@@ -26,10 +24,18 @@ class Data(Section):
     )
     seed: Amount = key(0, "Seeds the split and the choice that `limit` makes.", shapes=(PROMPTS, CHATS))
     split_by: Literal["prompt", "tokens"] = key(
-        "prompt", "What the [split](validation.md#without-it) knows an example by.", Affects.INPUT
+        "prompt",
+        "What the [split](validation.md#without-it) knows an example by.",
+        Affects.INPUT,
+        shapes=(PROMPTS, CHATS),
+        before="tokens",
     )
     date: Auto | Day | None = key(
-        "auto", "The day that a [template prints](chats.md#dates) as today, such as 2026-01-31.", Affects.INPUT
+        "auto",
+        "The day that a [template prints](chats.md#dates) as today, such as 2026-01-31.",
+        Affects.INPUT,
+        shapes=(PROMPTS, CHATS),
+        before=None,
     )
     limit: Count | None = key(None, "Keep this many training examples.", shapes=ALL_READINGS)
     bad_records: Literal["error", "skip"] = key(

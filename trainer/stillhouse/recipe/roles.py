@@ -31,6 +31,7 @@ class Role:
     shapes: tuple[str, ...] = ()  # the readings whose stored tokens or targets depend on the key
     # A key that is newer than a stored format must set this, or its default would change every fingerprint.
     only_if_set: bool = False
+    before: object = REQUIRED  # instead, for a key whose default is not what older runs and caches had: their value
     is_path: bool = False  # it may be a path, relative to where the run was launched
 
 
@@ -69,11 +70,18 @@ def role_of(recipe: BaseModel, name: str) -> Role:
     return replace(nearest_first[0], affects=affects)
 
 
+def values_before(section: type[BaseModel]) -> dict[str, object]:
+    """What a stored run or cache had for these keys of a section, if it does not say."""
+    roles = {name: _role(field) for name, field in section.model_fields.items()}
+    return {name: role.before for name, role in roles.items() if role.before is not REQUIRED}
+
+
 def cache_settings(section: BaseModel, reading: str) -> dict[str, Any]:
     """The keys of a section that go into a fingerprint, with their values."""
     names = set()
     for name, field in type(section).model_fields.items():
-        role, is_set = _role(field), getattr(section, name) != field.default
-        if reading in role.shapes and (is_set or not role.only_if_set):
+        role = _role(field)
+        goes_without_saying = field.default if role.only_if_set else role.before
+        if reading in role.shapes and getattr(section, name) != goes_without_saying:
             names.add(name)
     return section.model_dump(mode="json", include=names)

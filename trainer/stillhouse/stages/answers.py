@@ -24,6 +24,7 @@ from stillhouse.recipe import schema
 from stillhouse.recipe.roles import CHATS, cache_settings
 from stillhouse.recipe.schema import Recipe
 from stillhouse.recipe.source import Source
+from stillhouse.stages.dates import fit_date
 from stillhouse.stages.reading_model import check_ids, config_of, first_reader, fit_max_len, open_tokenizer
 from stillhouse.targets.answers import shards
 from stillhouse.targets.answers.answerer import Answer, Answerer, Question
@@ -56,7 +57,7 @@ class AnswerJob:
     def __init__(self, recipe: Recipe) -> None:
         assert recipe.answers
         refuse_ignored_splits(recipe.data)
-        self.recipe, self.settings, self.spec = fit_max_len(recipe), recipe.answers, recipe.answerer
+        self.recipe, self.settings, self.spec = fit_date(fit_max_len(recipe)), recipe.answers, recipe.answerer
         self.config = config_of(self.spec)
         self.max_len = min(self.recipe.data.max_len, loading.context_length(self.config) or recipe.data.max_len)
         self.tokenizer, self._tokenizer_mark = open_tokenizer(recipe, self.spec)

@@ -18,7 +18,8 @@ from stillhouse.engine.meters import release_memory
 from stillhouse.engine.precision import native_precision
 from stillhouse.errors import UserError
 from stillhouse.models import loading, locate, tower
-from stillhouse.recipe.roles import PROMPTS
+from stillhouse.recipe.data import Data
+from stillhouse.recipe.roles import PROMPTS, values_before
 from stillhouse.recipe.schema import Recipe
 from stillhouse.stages.reading_model import check_ids, config_of, first_reader, open_tokenizer
 from stillhouse.stages.tokens import Tokens, prepare_tokens, with_the_pipelines_length
@@ -96,7 +97,8 @@ def find_targets(recipe: Recipe, even_outdated: bool = False) -> TargetCache | N
 
 def as_cached(recipe: Recipe, cache: TargetCache) -> Recipe:
     """The recipe with the settings that the cache was made with, where it left them open."""
-    settings = {key: value for key, value in cache.meta["identity"].items() if "." in key}
+    settings = {f"data.{name}": value for name, value in values_before(Data).items()}
+    settings |= {key: value for key, value in cache.meta["identity"].items() if "." in key}
     if recipe.reading == PROMPTS:
         settings["data.max_len"] = cache.meta["prompts"]["max_len"]
     if "pipeline" in cache.meta:

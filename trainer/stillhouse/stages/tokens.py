@@ -27,6 +27,7 @@ from stillhouse.recipe.roles import PROMPTS, TEXT, cache_settings
 from stillhouse.recipe.schema import Pretrained, Recipe
 from stillhouse.recipe.source import Source
 from stillhouse.stages.answers import answered
+from stillhouse.stages.dates import fit_date
 from stillhouse.stages.reading_model import Marked, config_of, first_reader, fit_max_len, open_tokenizer
 from stillhouse.targets.pipeline import report
 from stillhouse.targets.pipeline.observer import Observer
@@ -98,6 +99,7 @@ def _unused_keys(recipe: Recipe) -> list[str]:
 
 
 def tokenise(recipe: Recipe, own: Marked | None = None) -> Tokens:
+    recipe = fit_date(recipe)
     if recipe.answers:
         return replace(tokenise(answered(recipe), own), recipe=recipe)
     data = recipe.data
@@ -122,7 +124,7 @@ def _examples(recipe: Recipe, reader: Reader, own: Marked | None) -> Tokens:
     entries: Entries
     if recipe.reading == PROMPTS:
         identity["padding"] = recipe.teacher.padding
-        prompts = PromptFormat(tokenizer, data.template, data.max_len, recipe.teacher.padding)
+        prompts = PromptFormat(tokenizer, data.template, data.max_len, recipe.teacher.padding, data.date)
         entries = partial(prompt_entries, encode=prompts)
     else:
         remap = None
@@ -139,7 +141,7 @@ def _through_the_pipeline(recipe: Recipe) -> Tokens:
     observer = Observer(recipe.teacher)
     found, reading = observer.findings, observer.reading
     report.describe(found)
-    recipe = with_the_pipelines_length(recipe, reading.max_len)
+    recipe = with_the_pipelines_length(fit_date(recipe), reading.max_len)
     data, reader = recipe.data, Reader(recipe.data, documents=False)
     tokenizer, mark = open_tokenizer(recipe, observer.model)
     identity = {"reading": PROMPTS, "sources": reader.fingerprint(), **cache_settings(data, PROMPTS)}

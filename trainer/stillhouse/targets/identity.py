@@ -35,13 +35,15 @@ VIEW_KEYS = (
     "answerer",
     "data.val_size",
     "data.seed",
+    "data.split_by",
+    "data.date",
     "data.limit",
     "data.negatives",
     "data.probes",
     "data.whole",
 )
 # A recipe that leaves these open accepts what a cache has.
-OPEN_KEYS = ("teacher.precision", "teacher.batch_size")
+OPEN_KEYS = ("teacher.precision", "teacher.batch_size", "data.date")
 PIPELINE_DECIDES = ("teacher.layers", "teacher.padding", "data.template", "data.max_len")
 # When the weights or sources are not on this disk to fingerprint, these recipe keys are compared instead.
 NAMED_BY = {"weights": "teacher.name", "sources": "data.sources", "validation": "data.validation"}
@@ -77,8 +79,7 @@ def wanted(recipe: Recipe) -> dict[str, Any]:
         settings |= recipe.own_cache_keys()
     else:  # the recipe relies on an existing cache, so only the keys that it sets must match
         settings = {key: value for key, value in settings.items() if recipe.given(key)}
-    if recipe.teacher.precision == "auto":
-        settings.pop("teacher.precision", None)
+    settings = {key: value for key, value in settings.items() if not (key in OPEN_KEYS and value == "auto")}
     if recipe.teacher.batch_size == 1:
         settings["teacher.batch_size"] = 1
     template = settings.get("data.chat_template")
@@ -124,6 +125,8 @@ def differences(recipe: Recipe, want: dict[str, Any], meta: dict[str, Any]) -> d
     if "pipeline" in meta and not recipe.teacher.name:
         want = {key: value for key, value in want.items() if key not in PIPELINE_DECIDES}
     for key, value in want.items():
+        if key == "data.split_by" and key not in have and not recipe.given(key) and not can_be_made(want):
+            continue  # without its teacher and sources, a cache cannot be split anew
         if key == "data.max_len" and not recipe.given(key) and have.get(key) == meta.get("context"):
             continue  # the default shrank to fit the teacher
         if key == "teacher.component" and key in have and recipe.teacher.pipeline and not value:
@@ -178,7 +181,7 @@ def find_cache(recipe: Recipe, want: dict[str, Any], even_outdated: bool = False
             "the teacher or the sources are not on this disk, and several caches could be theirs; "
             f"set teacher.cache to one of {listing}"
         )
-    return min(matches, key=_preference, default=None)
+    return min(matches, key=lambda folder: _preference(folder, metas[folder]), default=None)
 
 
 def can_be_made(want: dict[str, Any]) -> bool:
@@ -191,11 +194,11 @@ def is_outdated(folder: Path, meta: dict[str, Any]) -> bool:
     return "identity" in meta and (mixed_lengths(meta) or rereading.was_read_rightly(folder, meta) is False)
 
 
-def _preference(folder: Path) -> tuple[bool, float]:
-    """Sorts finished caches first, then the oldest, so that a run keeps its cache when another match is added."""
+def _preference(folder: Path, meta: dict[str, Any]) -> tuple[bool, bool, float]:
+    """Finished caches first, then those split by prompt, then the oldest, so that a run keeps the one that it has."""
     unfinished = not is_finished(folder)
     plan = folder / "plan.json"
-    return unfinished, plan.stat().st_mtime if plan.exists() else 0
+    return unfinished, "data.split_by" not in meta["identity"], plan.stat().st_mtime if plan.exists() else 0
 
 
 def sources_fingerprint(recipe: Recipe, data: Data) -> str | None:

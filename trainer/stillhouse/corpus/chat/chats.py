@@ -36,6 +36,17 @@ class Chat:
     unread: Counter[str] = field(default_factory=Counter)  # how many messages have each key that has no effect
     is_cut: bool = False  # whether a limit on tokens ended the last answer
 
+    @property
+    def opening(self) -> str:
+        """The user's first message."""
+        return next((message["content"].strip() for message in self.messages if message["role"] == "user"), "")
+
+    @property
+    def context(self) -> str:
+        """The texts of all that comes before the last answer."""
+        asked = self.messages[:-1] if self.messages[-1]["role"] == "assistant" else self.messages
+        return "\n".join(message["content"].strip() for message in asked)
+
 
 def parse_record(record: Record, source: Source, ignored: Collection[str] = ()) -> Chat | str:
     """Reads a record as a chat or as plain text, from the columns that the recipe names, or else by its keys.

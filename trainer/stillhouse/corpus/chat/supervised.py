@@ -58,8 +58,9 @@ class SupervisedEntries:
         self._unfinished: list[int] = []  # ids left over from the previous piece of a long document
 
     def __iter__(self) -> Iterator[Entry]:
-        for index, record, _, (ids, weights) in self.examples():
-            yield Entry(ids, weights, source=index, file=record.file, line=record.line)
+        for index, record, chat, (ids, weights) in self.examples():
+            entry = Entry(ids, weights, source=index, file=record.file, line=record.line)
+            yield replace(entry, opening=chat.opening, context=chat.context) if chat else entry
         for reason, advice in ADVICE.items():
             if count := self.reader.counts[reason]:
                 console.warn(f"{count:,} {reason}. {advice}")
