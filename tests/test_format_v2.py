@@ -53,7 +53,8 @@ def test_stored_caches_open_whole(second):
 @pytest.mark.parametrize("task", ["distill_hidden", "distill_logits"])
 def test_a_stored_cache_is_found_and_grows_without_its_teacher(second, task, monkeypatch):
     monkeypatch.setattr(Teacher, "__init__", None)
-    assert folder_from("cache", f"{task}.yaml", "data.val_size=1").name in second["caches"]
+    assert folder_from("cache", f"{task}.yaml", "data.val_size=1", "data.split_by=tokens").name in second["caches"]
+    assert "0 new" in run("cache", f"{task}.yaml", "data.val_size=1")
     assert "0 new" in run("cache", f"{task}.yaml", "data.val_size=3")
 
 

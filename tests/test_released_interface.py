@@ -57,4 +57,4 @@ def test_every_metric_is_written(stored_inputs, task, keys):
     [("prepare", task) for task in RELEASED["metrics"]] + [("cache", "distill_hidden"), ("cache", "distill_logits")],
 )
 def test_a_stage_made_afresh_has_the_fingerprint_that_the_release_gave_it(stored_inputs, command, task):
-    assert (STORED / folder_from(command, f"{task}.yaml")).is_dir()
+    assert (STORED / folder_from(command, f"{task}.yaml", "data.split_by=tokens")).is_dir()

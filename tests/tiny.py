@@ -29,6 +29,7 @@ LINEAR_ATTENTION = {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
 }
+RECURRENT = {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4, "initializer_range": 0.3}
 FAMILIES = {
     "llama": DECODER | {"tie_word_embeddings": True},
     "gpt2": {
@@ -49,6 +50,9 @@ FAMILIES = {
     "phi": DECODER,
     "qwen3_5_text": DECODER | LINEAR_ATTENTION | {"layer_types": ["linear_attention", "full_attention"]},
     "qwen3_moe": DECODER | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "mamba": RECURRENT,
+    "falcon_mamba": RECURRENT,
+    "mamba2": RECURRENT | {"num_heads": 4, "head_dim": 16, "n_groups": 1, "chunk_size": 8},
     "t5": {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4, "pad_token_id": 0},
     "bert": {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4},
 }
@@ -161,3 +165,17 @@ def word_piece_tokenizer():
     words = ["the", "of", "in", "and", "with", "red", "fox", "on"]
     tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *letters, *(f"##{letter}" for letter in letters), *words]
     return transformers.BertTokenizer(vocab={token: i for i, token in enumerate(tokens)})
+
+
+def scripted(words, prompt, script):
+    """A real GPT-2 that writes the ids of `script` after a prompt of that length: it reads only positions."""
+    width = len(script) + 2
+    sizes = {"n_embd": width, "n_head": 1, "n_layer": 1, "n_positions": 4096}
+    network = model("gpt2", vocab_size=len(words), eos_token_id=words.eos_token_id, tie_word_embeddings=False, **sizes)
+    with torch.no_grad():
+        for name, weight in network.named_parameters():
+            weight.fill_(name == "transformer.ln_f.weight")
+        for place, token in enumerate(script):
+            network.transformer.wpe.weight[len(prompt) - 1 + place, place] = 1
+            network.lm_head.weight[token, place] = 9
+    return network

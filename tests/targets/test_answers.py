@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 import tiny
 from harness import assert_identical, folder_from, inspected, launch, refusal, run, summary
+from stillhouse import console
 from stillhouse.recipe.schema import Answers
 from stillhouse.targets.answers.answerer import Answerer, Sampler
 
@@ -43,8 +44,8 @@ def greedy(folder, prompt):
     inputs = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt")
     ids = model.generate(**inputs, max_new_tokens=20)[0, inputs["input_ids"].shape[1] :]
     if ids[-1] == END:
-        return {"role": "assistant", "content": tokenizer.decode(ids[:-1]).strip()}
-    return {"role": "assistant", "content": tokenizer.decode(ids).rstrip("\ufffd").strip(), "finish_reason": "length"}
+        return {"role": "assistant", "content": tokenizer.decode(ids[:-1])}
+    return {"role": "assistant", "content": tokenizer.decode(ids).rstrip("\ufffd"), "finish_reason": "length"}
 
 
 @pytest.mark.parametrize("by", ["teacher", "student"])
@@ -63,6 +64,20 @@ def test_an_answer_depends_on_neither_batch_nor_order(recipe, family):
     Path("reversed.txt").write_text("\n".join(PROMPTS[:8][::-1]))
     alone = chats(*recipe, "answers.batch_size=1", "data.sources=reversed.txt", "data.val_size=1", "cache_dir=alone")
     assert chats(*recipe)[:8] == alone[::-1]
+
+
+@pytest.mark.parametrize("family", ["mamba", "falcon_mamba", "mamba2"])
+def test_a_recurrent_teacher_answers_in_batches_as_transformers_does_alone(recipe, family):
+    folder = tiny.save(Path(family), tiny.model(family, tie_word_embeddings=False))
+    found = chats(*recipe, f"teacher.name={folder}", "answers.temperature=0", "data.limit=4", "data.val_size=0")
+    assert [answer for _, answer in found] == [greedy(folder, question["content"]) for question, _ in found]
+
+
+def test_piped_output_shows_progress_before_a_shard_ends(recipe, monkeypatch):
+    monkeypatch.setattr(console, "PLAIN_LINE_SECONDS", 0)
+    lines = [line for line in run("generate", *recipe).splitlines() if line.startswith("answer shards")]
+    assert lines[0] == "answer shards: 0/3  at token 0 of 8 answers"
+    assert any("at token 16 of" in line for line in lines)
 
 
 def test_ranks_answer_as_one_process_does_and_the_seed_matters(recipe):
@@ -96,11 +111,11 @@ def test_only_new_prompts_are_answered(recipe, monkeypatch):
 def test_a_stopped_job_and_a_damaged_shard_are_made_whole(recipe, monkeypatch):
     wanted, answer, calls = chats(*recipe, "cache_dir=whole"), Answerer.answer, Counter()
 
-    def stop_in_the_third_batch(self, questions):
+    def stop_in_the_third_batch(self, questions, note):
         calls.update(["batch"])
         if calls["batch"] == 3:
             raise InterruptedError
-        return answer(self, questions)
+        return answer(self, questions, note)
 
     monkeypatch.setattr(Answerer, "answer", stop_in_the_third_batch)
     with pytest.raises(InterruptedError):
@@ -114,10 +129,10 @@ def test_a_stopped_job_and_a_damaged_shard_are_made_whole(recipe, monkeypatch):
 def test_a_batch_that_runs_out_of_memory_is_halved(recipe, monkeypatch):
     wanted, batch = chats(*recipe, "cache_dir=roomy"), Answerer._batch
 
-    def cramped(self, questions):
+    def cramped(self, questions, note):
         if len(questions) > 2:
             raise torch.OutOfMemoryError
-        return batch(self, questions)
+        return batch(self, questions, note)
 
     monkeypatch.setattr(Answerer, "_batch", cramped)
     assert chats(*recipe) == wanted

@@ -12,8 +12,8 @@ from contextlib import contextmanager
 from datetime import timedelta
 
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress, TextColumn
-from rich.table import Table
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Column, Table
 from rich.text import Text
 
 PLAIN_LINE_SECONDS = 15
@@ -75,6 +75,11 @@ def stream(piece: str) -> None:
     print(printable(piece), end="", flush=True)
 
 
+def aside(piece: str) -> None:
+    """Adds to the current line of the messages, faintly."""
+    terminal.print(printable(piece), style="dim", end="", soft_wrap=True)
+
+
 def warn(message: str) -> None:
     say(f"warning: {message}", "yellow")
 
@@ -107,39 +112,55 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
 def progress(label: str, total: int | None, done: int = 0) -> Iterator[Callable[..., None]]:
     """Yields `update(done, note="")`, which draws a bar on a terminal and prints a line now and then elsewhere.
 
-    After an update with `new_pace=True`, the time left is estimated from the later ones alone.
+    With None for `done`, only the note changes. After an update with `new_pace=True`, the time left is estimated from
+    the later ones alone.
     """
-    if is_main() and terminal.is_terminal:
-        columns = (
-            *Progress.get_default_columns(),
-            MofNCompleteColumn(),
-            TextColumn("{task.fields[note]}", markup=False),
-        )
-        with Progress(*columns, console=terminal, speed_estimate_period=600) as bar:
-            task = bar.add_task(printable(label), total=total, completed=done, note="")
-
-            def draw(now: int, note: str = "", new_pace: bool = False) -> None:
-                (bar.reset if new_pace else bar.update)(task, completed=now, note=printable(note))
-
-            yield draw
+    if not (is_main() and terminal.is_terminal):
+        yield _PlainProgress(label, total, done).update
         return
+    # Where the line is too long, only the note gives way.
+    columns = (
+        TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True)),
+        BarColumn(10, table_column=Column(no_wrap=True)),
+        MofNCompleteColumn(table_column=Column(no_wrap=True)),
+        TimeRemainingColumn(table_column=Column(no_wrap=True)),
+        TextColumn("{task.fields[note]}", markup=False, table_column=Column(no_wrap=True, ratio=1)),
+    )
+    with Progress(*columns, console=terminal, speed_estimate_period=600, expand=True) as bar:
+        task = bar.add_task(printable(label), total=total, completed=done, note="")
 
-    started = printed = time.monotonic()
-    shown = done
+        def draw(now: int | None, note: str = "", new_pace: bool = False) -> None:
+            if new_pace:
+                bar.reset(task, completed=now or 0)
+            bar.update(task, completed=now, note=printable(note))
 
-    def update(now: int, note: str = "", new_pace: bool = False) -> None:
-        nonlocal started, printed, done, shown
-        if new_pace and now != total:
-            started, done, shown = time.monotonic(), now, now
-        if now > shown and (now == total or time.monotonic() - printed > PLAIN_LINE_SECONDS):
-            printed, shown = time.monotonic(), now
-            count = f"{now:,}"
-            if total:
-                left = (printed - started) / (now - done) * max(total - now, 0)
-                count += f"/{total:,}, {timedelta(seconds=round(left))} left"
-            say(f"{label}: {count}  {note}".rstrip())
+        yield draw
 
-    yield update
+
+class _PlainProgress:
+    def __init__(self, label: str, total: int | None, done: int) -> None:
+        self.label, self.total = label, total
+        self.first = self.done = done
+        self.started = self.printed = time.monotonic()
+        self.has_printed = False
+
+    def update(self, now: int | None, note: str = "", new_pace: bool = False) -> None:
+        is_last = now is not None and now == self.total != self.done
+        self.done = self.done if now is None else now
+        if new_pace and not is_last:
+            self.started, self.first = time.monotonic(), self.done
+        is_first_sign = now is None and not self.has_printed
+        if is_last or is_first_sign or time.monotonic() - self.printed > PLAIN_LINE_SECONDS:
+            self.printed, self.has_printed = time.monotonic(), True
+            say(f"{self.label}: {self._count()}  {note}".rstrip())
+
+    def _count(self) -> str:
+        if not self.total:
+            return f"{self.done:,}"
+        if self.done <= self.first:
+            return f"{self.done:,}/{self.total:,}"
+        left = (self.printed - self.started) / (self.done - self.first) * max(self.total - self.done, 0)
+        return f"{self.done:,}/{self.total:,}, {timedelta(seconds=round(left))} left"
 
 
 def quiet_libraries() -> None:

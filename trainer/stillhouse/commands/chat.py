@@ -1,4 +1,4 @@
-"""`chat`: talking to a run's model. Only its answers go to stdout."""
+"""`chat`: talking to a run's model. Only its answers go to stdout, and its reasoning to stderr."""
 
 import io
 import sys
@@ -47,7 +47,7 @@ def chat(
         conversation = _open(model, recipe, system)
         for message in _messages(whole):
             try:
-                conversation.reply(message, max_tokens, temperature, console.stream)
+                conversation.reply(message, max_tokens, temperature, console.stream, console.aside)
             except (KeyboardInterrupt, UserError) as error:
                 if not sys.stdin.isatty():
                     raise

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import date
@@ -14,7 +16,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerFast
 
 CHARACTERS_A_TOKEN = 64  # at the very most, in a text of thousands of tokens
-CLOCK = "strftime_now"  # the function by which a chat template learns the date
+CLOCK = re.compile(r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")  # how a chat template learns the date
 
 
 def load_tokenizer(
@@ -45,9 +47,11 @@ def load_tokenizer(
     return tokenizer
 
 
-def clock_at(day: str | None) -> dict[str, object]:
-    """Arguments for `apply_chat_template` that make it this day. Without one, the template reads the real clock."""
-    return {CLOCK: date.fromisoformat(day).strftime} if day and day != "auto" else {}
+def on_day(template: str, day: str | None) -> str:
+    """The chat template as it reads on that day. It is rewritten, since transformers lets no function be passed in."""
+    if not day or day == "auto":
+        return template
+    return CLOCK.sub(lambda call: json.dumps(date.fromisoformat(day).strftime(call["format"])), template)
 
 
 def filler_id(tokenizer: PreTrainedTokenizerFast) -> int:
@@ -95,8 +99,9 @@ class PromptFormat:
         if self.template == "chat":
             if not self.tokenizer.chat_template:
                 raise UserError("data.template is `chat`, but the teacher's tokenizer has no chat template")
+            turn, source = {"role": "user", "content": text}, on_day(self.tokenizer.get_chat_template(), self.day)
             return self.tokenizer.apply_chat_template(
-                [{"role": "user", "content": text}], tokenize=False, add_generation_prompt=True, **clock_at(self.day)
+                [turn], chat_template=source, tokenize=False, add_generation_prompt=True
             )
         if self.template:
             placeholder = "{prompt}" if "{prompt}" in self.template else "{}"

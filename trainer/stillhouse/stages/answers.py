@@ -12,7 +12,8 @@ import numpy as np
 import torch
 
 from stillhouse import console, storage
-from stillhouse.corpus.chat.questions import READERS_ROOM, cut_to, has_answer, question_entries, room_after
+from stillhouse.corpus.chat.chat_tokens import GENERATED
+from stillhouse.corpus.chat.questions import READERS_ROOM, Written, has_answer, question_entries, room_after
 from stillhouse.corpus.held_out import refuse_ignored_splits
 from stillhouse.corpus.readers.records import Reader
 from stillhouse.corpus.store import open_store
@@ -28,9 +29,10 @@ from stillhouse.stages.dates import fit_date
 from stillhouse.stages.reading_model import check_ids, config_of, first_reader, fit_max_len, open_tokenizer
 from stillhouse.targets.answers import shards
 from stillhouse.targets.answers.answerer import Answer, Answerer, Question
+from stillhouse.targets.answers.chats import ChatMaker
 from stillhouse.targets.teacher import Teacher
 
-ALL, VALIDATION = "answers.jsonl", "validation.jsonl"
+ALL, VALIDATION, LEFT_OUT = "answers.jsonl", "validation.jsonl", "left_out.json"
 
 
 def write_answers(recipe: Recipe, device: torch.device) -> None:
@@ -48,7 +50,9 @@ def answered(recipe: Recipe) -> Recipe:
         raise UserError("the prompts have not been answered yet; run `stillhouse generate` on this recipe first")
     weights = [source.weight for source in recipe.data.sources]
     sources = [Source(path=str(job.folder / f"train-{n}.jsonl"), weight=weight) for n, weight in enumerate(weights)]
-    validation = [Source(path=str(job.folder / VALIDATION))] if len(job.prompts.rows["val"]) else []
+    if not any(Path(source.path).stat().st_size for source in sources):
+        raise UserError(f"there is nothing to train on: {'; '.join(job.left_out())}")
+    validation = [Source(path=str(job.folder / VALIDATION))] if (job.folder / VALIDATION).stat().st_size else []
     values = {"sources": sources, "validation": validation, "val_size": 0, "limit": None, "ignore_keys": []}
     return recipe.updated({"answers": None} | {f"data.{name}": value for name, value in values.items()})
 
@@ -79,6 +83,10 @@ class AnswerJob:
     def _weights(self) -> tuple[Path, str | None]:
         folder = locate.fetch_model(self.spec)
         return folder, locate.weights_fingerprint(folder)
+
+    @cached_property
+    def _chats(self) -> ChatMaker:
+        return ChatMaker(self.tokenizer, self._readers_tokenizer)
 
     @property
     def _mark(self) -> str:
@@ -112,7 +120,14 @@ class AnswerJob:
                         self._write_chats(draft, answers)
                         storage.seal(draft)
             self._describe(list(answers.values()))
+        for line in self.left_out():
+            console.warn(line)
         return self.folder / ALL
+
+    def left_out(self) -> list[str]:
+        """A line for each reason why answers are not in the chats."""
+        counts = storage.read_json(self.folder / LEFT_OUT) if (self.folder / LEFT_OUT).exists() else {}
+        return [f"{count:,} {reason}" for reason, count in counts.items()]
 
     def _seeds(self) -> dict[int, tuple[int, int]]:
         """For each row that needs an answer: its prompt's hash, and how many copies of the prompt come before it."""
@@ -138,7 +153,7 @@ class AnswerJob:
 
         longest_first = sorted(rows, key=lambda key: (-int(self.prompts.index["size"][rows[key]]), key))
         folder, load = Path(self.recipe.cache_dir) / f"answers-{self._mark}", partial(self._load, device)
-        found = shards.answer_all(folder, longest_first, question, load, self.settings.batch_size)
+        found = shards.answer_all(folder, longest_first, question, self._chats.is_whole, load, self.settings.batch_size)
         return {row: found[key] for row, key in keys.items()}
 
     def _load(self, device: torch.device) -> Answerer:
@@ -157,16 +172,18 @@ class AnswerJob:
         with ExitStack() as stack:
             whole, validation, *train = (stack.enter_context((folder / n).open("w", encoding="utf-8")) for n in names)
             for row in np.union1d(self.prompts.rows["train"], self.prompts.rows["val"]).tolist():
-                chat = json.loads(self.prompts.example(row).text)
-                room = chat.pop(READERS_ROOM, None)
-                if answer := answers.get(row):
-                    text = cut_to(answer.text, room, self._readers_tokenizer) if room else answer.text
-                    ending = {"finish_reason": "length"} if answer.is_cut or text != answer.text else {}
-                    chat["messages"].append({"role": "assistant", "content": text} | ending)
-                line = json.dumps(chat, ensure_ascii=False) + "\n"
-                (validation if row in held else train[index["source"][row]]).write(line)
+                if not (chat := self._chat(row, answers.get(row))):
+                    continue
+                (validation if row in held else train[index["source"][row]]).write(_line(chat))
                 if row not in held or not self.recipe.data.validation:
-                    whole.write(line)
+                    whole.write(_line({name: part for name, part in chat.items() if name != GENERATED}))
+        storage.write_json(folder / LEFT_OUT, self._chats.left_out)
+
+    def _chat(self, row: int, answer: Answer | None) -> Written | None:
+        prompt = self.prompts.example(row)
+        chat = json.loads(prompt.text)
+        room = chat.pop(READERS_ROOM, None)
+        return self._chats.answered(chat, prompt.ids.tolist(), answer, room) if answer else chat
 
     def _describe(self, answers: list[Answer]) -> None:
         if not answers:
@@ -179,3 +196,7 @@ class AnswerJob:
             console.warn(
                 "most answers were cut, so the student seldom learns to stop; raise answers.max_tokens or data.max_len"
             )
+
+
+def _line(chat: Written) -> str:
+    return json.dumps(chat, ensure_ascii=False) + "\n"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from stillhouse.models.tokenizer import CLOCK
 from stillhouse.recipe.roles import CHATS
-from stillhouse.recipe.schema import Recipe
+from stillhouse.recipe.schema import Pretrained, Recipe
 from stillhouse.stages.reading_model import first_reader, open_tokenizer
 from stillhouse.targets.meta import read_meta
 
@@ -22,7 +22,12 @@ def _prints_the_date(recipe: Recipe) -> bool:
     if recipe.reading != CHATS and recipe.data.template != "chat":
         return False
     readers = [first_reader(recipe), *([recipe.answerer] if recipe.answers else [])]
-    return any(CLOCK in str(open_tokenizer(recipe, spec)[0].chat_template) for spec in readers)
+    return any(CLOCK.search(template) for spec in readers for template in _templates(recipe, spec))
+
+
+def _templates(recipe: Recipe, spec: Pretrained) -> list[str]:
+    found = open_tokenizer(recipe, spec)[0].chat_template or ""
+    return list(found.values()) if isinstance(found, dict) else [found]
 
 
 def _stored_days(recipe: Recipe) -> list[str]:

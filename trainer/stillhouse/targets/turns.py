@@ -8,22 +8,22 @@ from typing import TypeVar
 
 from filelock import Timeout
 
-from stillhouse import console, storage
+from stillhouse import storage
 
 T = TypeVar("T")
 
 
-def in_turns(folder: Path, names: Sequence[str], make: Callable[[str], T], label: str, done: int = 0) -> dict[str, T]:
+def in_turns(folder: Path, names: Sequence[str], make: Callable[[str], T], show: Callable[[int], None]) -> dict[str, T]:
     """Calls `make` for each name under that name's lock. It must pass over a piece that another has made meanwhile.
 
     A rank takes its own pieces, then helps with any that are free, then waits for those that others hold.
+    `show` is told about how many all ranks have made.
     """
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     made: dict[str, T] = {}
-    with console.progress(label, done + len(names), done) as update:
-        for candidates, timeout in ((names[rank::ranks], 0), (names[::-1], 0), (names, -1)):
-            for name in (name for name in candidates if name not in made):
-                with suppress(Timeout), storage.lock(folder / name).acquire(timeout):
-                    made[name] = make(name)
-                    update(done + min(len(made) * (ranks if timeout == 0 else 1), len(names)))
+    for candidates, timeout in ((names[rank::ranks], 0), (names[::-1], 0), (names, -1)):
+        for name in (name for name in candidates if name not in made):
+            with suppress(Timeout), storage.lock(folder / name).acquire(timeout):
+                made[name] = make(name)
+                show(min(len(made) * (ranks if timeout == 0 else 1), len(names)))
     return made

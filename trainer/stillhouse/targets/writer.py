@@ -51,7 +51,9 @@ def write_cache(folder: Path, job: CacheJob, needed: Needed | None = None) -> No
     def make(name: str) -> Receipt:
         return _receipt(folder, by_name[name], needed) or _compute(folder, by_name[name], job, plan, rank)
 
-    done |= in_turns(folder, list(by_name), make, f"{job.label} shards", len(done))
+    before = len(done)
+    with console.progress(f"{job.label} shards", before + len(by_name), before) as show:
+        done |= in_turns(folder, list(by_name), make, lambda made: show(before + made))
     with storage.lock(folder / META):
         if not is_finished(folder):
             _finish(folder, job, plan, needed, [done[shard.name] for shard in shards])

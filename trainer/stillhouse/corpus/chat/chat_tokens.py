@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from stillhouse import storage
 from stillhouse.corpus.chat import probes
 from stillhouse.corpus.chat.adapting import adapt
 from stillhouse.corpus.chat.chats import Chat
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>")
 TYPED_CONTROLS = "control tokens encoded as text"
 CUT_ANSWERS = "answers that were cut at a limit, and are not taught to stop there"
+GENERATED = "generated_tokens"  # the key under which the answers stage hands over what a model wrote
 PIECE = 2**15  # characters that are tokenised at once, to see whether a long chat can fit
 SLACK = 64  # tokens that cutting a text into pieces may add, for each cut
 
@@ -41,6 +43,12 @@ class Rendered:
     escaped: bool  # whether the text has stand-ins for control tokens, so that the `Escaper` must encode it
     counts: Counter[str]  # of whatever is unusual about the chat
     is_far_too_long: bool = False  # then it has no spans, and must not be encoded
+    tokens: tuple[list[int], np.ndarray] | None = None  # ids and weights that are known already, in place of the text
+
+
+def with_proof(prompt: list[int], answer: object) -> dict[str, object]:
+    """What a record holds under GENERATED: an answer's ids, and a fingerprint that ties them to their prompt's."""
+    return {"ids": answer, "proof": storage.fingerprint([prompt, answer])}
 
 
 class ChatEncoder:
@@ -61,7 +69,38 @@ class ChatEncoder:
     def render(self, chat: Chat) -> Rendered:
         """Renders a chat and finds its trained spans."""
         counts: Counter[str] = Counter()
-        is_cut, chat = chat.is_cut, self._tidied(chat, counts)
+        tidied = self._tidied(chat, counts)
+        adapted = self._adapted(tidied, counts)
+        text = self.template.render(adapted.messages, adapted.tools)
+        if self._is_far_too_long(text, counts[TYPED_CONTROLS]):
+            return Rendered(text, [], False, counts, is_far_too_long=True)
+        text, spans = self.spans.find(adapted, text, counts)
+        if chat.is_cut and adapted.weights[-1]:
+            counts[CUT_ANSWERS] += 1
+            text, spans = self._without_last_stop(text, spans)
+        return self._escaped(tidied, text, spans, counts)
+
+    def question(self, messages: list[Message], tools: Any = None) -> list[int] | None:
+        """The ids that ask a model for the next answer. None if they are far beyond `max_len`."""
+        counts: Counter[str] = Counter()
+        tidied = self._tidied(Chat(messages, [0.0] * len(messages), tools or []), counts)
+        adapted = self._adapted(tidied, counts)
+        text = self.template.render(adapted.messages, adapted.tools, prompt=True)
+        if self._is_far_too_long(text, counts[TYPED_CONTROLS]):
+            return None
+        return self.encode([self._escaped(tidied, text, [], counts)])[0][0]
+
+    def as_generated(self, chat: Chat, generated: object) -> Rendered | None:
+        """The chat with the very ids that a model wrote as its last answer, if it wrote them after our prompt."""
+        prompt = self.question(chat.messages[:-1], chat.tools)
+        if not (prompt and isinstance(generated, dict) and generated == with_proof(prompt, generated.get("ids"))):
+            return None
+        ids = prompt + generated["ids"]
+        weights = (np.arange(len(ids)) >= len(prompt)).astype(np.float32)
+        return Rendered("", [], False, Counter({CUT_ANSWERS: int(chat.is_cut)}), tokens=(ids, weights))
+
+    def _adapted(self, chat: Chat, counts: Counter[str]) -> Chat:
+        """The chat as the template gets it, with the control tokens in its texts hidden."""
 
         def hide(match: re.Match[str]) -> str:
             if match.group() not in self._numbers:
@@ -69,29 +108,15 @@ class ChatEncoder:
             counts[TYPED_CONTROLS] += 1
             return chr(TYPED + self._numbers[match.group()])
 
-        written = [chat.messages, chat.tools]
-        messages, tools = _map_strings(written, lambda text: self._any_control.sub(hide, text))
-        chat = adapt(Chat(messages, chat.weights, tools), self.template)
-        text = self.template.render(chat.messages, chat.tools)
-        if self._is_far_too_long(text, counts[TYPED_CONTROLS]):
-            return Rendered(text, [], False, counts, is_far_too_long=True)
-        text, spans = self.spans.find(chat, text, counts)
-        if is_cut and chat.weights[-1]:
-            counts[CUT_ANSWERS] += 1
-            text, spans = self._without_last_stop(text, spans)
+        messages, tools = _map_strings([chat.messages, chat.tools], lambda text: self._any_control.sub(hide, text))
+        return adapt(Chat(messages, chat.weights, tools), self.template)
+
+    def _escaped(self, chat: Chat, text: str, spans: list[Span], counts: Counter[str]) -> Rendered:
         if not counts[TYPED_CONTROLS]:
             return Rendered(text, spans, False, counts)
-        if PRIVATE_USE.search(json.dumps(written, ensure_ascii=False, default=str)):
+        if PRIVATE_USE.search(json.dumps([chat.messages, chat.tools], ensure_ascii=False, default=str)):
             raise BadRecord("the chat has both a control token and characters from U+F0000 on; remove either")
         return Rendered(*self._swapped(text, spans), True, counts)
-
-    def question(self, messages: list[Message], tools: Any = None) -> list[int] | None:
-        """The ids that a model reads before it answers, as in training. None if they are far beyond `max_len`."""
-        rendered = self.render(Chat([*messages, probes.ANSWER], [0.0] * len(messages) + [1.0], tools or []))
-        if rendered.is_far_too_long:
-            return None
-        ids, weights = self.encode([rendered])[0]
-        return ids[: np.argmax(weights)]
 
     def _without_last_stop(self, text: str, spans: list[Span]) -> tuple[str, list[Span]]:
         start, end, weight = spans[-1]
@@ -151,6 +176,9 @@ class ChatEncoder:
         texts = ["" if chat.is_far_too_long else chat.text for chat in batch]
         encodings = self.backend.encode_batch(texts, add_special_tokens=False)
         for chat, encoding in zip(batch, encodings, strict=True):
+            if chat.tokens:
+                results.append(chat.tokens)
+                continue
             ids, offsets = self.escaper.encode(chat.text) if chat.escaped else (encoding.ids, encoding.offsets)
             starts, ends = np.array(offsets).reshape(-1, 2).T.copy()
             weights = np.zeros(len(ids), np.float32)

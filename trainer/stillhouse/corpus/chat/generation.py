@@ -23,6 +23,12 @@ if TYPE_CHECKING:
 Show = Callable[[str], object]
 
 
+def stop_ids_of(model: PreTrainedModel) -> list[int]:
+    """Where the model's own generation settings stop."""
+    ids = model.generation_config.eos_token_id
+    return [] if ids is None else torch.tensor(ids, dtype=torch.long).view(-1).tolist()
+
+
 class TextGenerator:
     """Formats prompts for the model, and finds where its answers end."""
 
@@ -53,6 +59,11 @@ class TextGenerator:
     def decode(self, ids: list[int], special: bool = False) -> str:
         ids = self.vocab_map.decode(ids) if self.vocab_map else ids
         return self.tokenizer.decode(ids, skip_special_tokens=not special, clean_up_tokenization_spaces=False)
+
+    def written_after(self, prompt: list[int], ids: list[int]) -> str:
+        """The text of ids that follow a prompt. In a chat it has their special tokens, which may mark its parts."""
+        special, last = bool(self.template), prompt[-1:]  # a first space depends on the token before it
+        return self.decode(last + ids, special)[len(self.decode(last, special)) :]
 
     def trained_bytes(self, example: Example) -> float:
         """The UTF-8 size of the trained text, by its loss weights, without the markers that end turns."""
@@ -89,17 +100,16 @@ class TextGenerator:
         room = min(most, context - len(prompt))
         if room < 1 or not prompt:
             return "(the prompt is empty, or fills the model's context)"
-        return self.write(model, prompt, room, do_sample=False, eos_token_id=self.stop_ids or None)
+        return self.write(model, prompt, room, do_sample=False)
 
     def write(
         self, model: PreTrainedModel, prompt: list[int], most: int, show: Show | None = None, **settings: Any
     ) -> str:
         """Generates up to a stop. `show` gets each piece of the text as soon as it is certain."""
-        before = "" if self.template else self.decode(prompt[-1:])  # a first space depends on the token before it
-        start, shown = len(prompt) - bool(before), 0
+        shown, stops = 0, {*self.stop_ids, *stop_ids_of(model)}
 
         def text_of(ids: Tensor) -> str:
-            return self.decode(ids[0, start:].tolist())[len(before) :]
+            return self.written_after(prompt, [i for i in ids[0, len(prompt) :].tolist() if i not in stops])
 
         def ended(ids: Tensor, *_: object, **__: object) -> Tensor:
             nonlocal shown
@@ -110,7 +120,12 @@ class TextGenerator:
             return torch.tensor([any(marker in written for marker in self.stop_strings)], device=ids.device)
 
         ids = torch.tensor([prompt], device=model.device)
-        settings |= {"use_cache": True, "stop_strings": None, "stopping_criteria": [ended]}
+        settings |= {
+            "use_cache": True,
+            "eos_token_id": sorted(stops) or None,
+            "stop_strings": None,
+            "stopping_criteria": [ended],
+        }
         output = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=most, **settings)
         text = self._up_to_a_stop(text_of(output))
         if show:
@@ -138,9 +153,7 @@ class TextGenerator:
             bos, pad = self.model_ids([self.tokenizer.bos_token_id]), self.model_ids([self.tokenizer.pad_token_id])
             settings.bos_token_id = bos[0] if bos else None
             settings.pad_token_id = pad[0] if pad else None
-        keeps_own = settings.eos_token_id is not None and not self.vocab_map
-        before = torch.tensor(settings.eos_token_id).view(-1).tolist() if keeps_own else []
-        ids = list(dict.fromkeys(self.stop_ids + before))
+        ids = list(dict.fromkeys(self.stop_ids + ([] if self.vocab_map else stop_ids_of(model))))
         if len(ids) == 1:
             settings.eos_token_id = ids[0]
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -13,12 +14,16 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
 
-def _between(text: str, first: str, second: str | None = None) -> str:
+def between(text: str, first: str, second: str | None = None) -> str:
     """What follows `first`, up to `second`. It is empty if either is missing."""
     rest = text.partition(first)[2]
     if second is None:
         return rest
     return rest.partition(second)[0] if second in rest else ""
+
+
+def common_start(one: str, other: str) -> str:
+    return one if one == other else os.path.commonprefix([one, other])  # noqa: RUF071 (these are not paths)
 
 
 def _beginning_in(text: str, header: str) -> str:
@@ -64,10 +69,10 @@ class Markers:
         self.stops = list(dict.fromkeys(filter(None, [*self.stops, self.call_end, self._eos])))
         self.controls += [token for token in unflagged if token in self.stops and token not in self.controls]
 
-        between = _between(self._exchange, ASKED, ANSWERED)
-        header = self._prompts_header(prompted, between)
+        before_answer = between(self._exchange, ASKED, ANSWERED)
+        header = self._prompts_header(prompted, before_answer)
         self._learn_headers(header)
-        after_question = between.partition(header or between or " ")[0]
+        after_question = before_answer.partition(header or before_answer or " ")[0]
         self.closers = [*self.stops, *self.false_ends, self._first_marker(after_question)]
 
     def _first_marker(self, text: str) -> str:
@@ -81,8 +86,8 @@ class Markers:
     def _inside_of_turns(self) -> str:
         """What the template writes between the parts of one turn, where a model must not stop."""
         two_calls = self._render([QUESTION, probes.calling(times=2)])
-        after_reasoning = _between(self._thoughtful, probes.THOUGHT, ANSWERED)
-        return after_reasoning + _between(two_calls, probes.ARGUMENT, probes.ARGUMENT)
+        after_reasoning = between(self._thoughtful, probes.THOUGHT, ANSWERED)
+        return after_reasoning + between(two_calls, probes.ARGUMENT, probes.ARGUMENT)
 
     def _stop_in(self, text: str) -> str:
         """The first marker in the text that follows a turn at which generation can stop, if there is one."""
@@ -90,8 +95,8 @@ class Markers:
         return next((marker for marker in candidates if marker not in self._inside), "")
 
     def _learn_answer_ends(self) -> None:
-        after_last = _between(self._exchange, ANSWERED)
-        after_earlier = _between(self._two_exchanges, ANSWERED, probes.ASKED_AGAIN)
+        after_last = between(self._exchange, ANSWERED)
+        after_earlier = between(self._two_exchanges, ANSWERED, probes.ASKED_AGAIN)
         self.false_ends = []
         if self._eos and self._eos in after_last:
             through_eos = after_last.partition(self._eos)[0] + self._eos
@@ -111,9 +116,9 @@ class Markers:
         self.stops = [self.answer_end, earlier_end]
 
     def _learn_call_end(self) -> None:
-        called = _between(self._render([QUESTION, probes.calling()]), probes.ARGUMENT)
+        called = between(self._render([QUESTION, probes.calling()]), probes.ARGUMENT)
         with_result = self._render([QUESTION, probes.calling(), probes.RESULT])
-        after_call = _between(with_result, probes.ARGUMENT, probes.RETURNED) or called
+        after_call = between(with_result, probes.ARGUMENT, probes.RETURNED) or called
         if known := any_of([*self.stops, self._eos]).search(after_call):
             self.call_end = known.group()
             return
@@ -123,20 +128,20 @@ class Markers:
         candidates = [*own_last, *self._any_added.findall(announcement), self._first_marker(announcement)]
         self.call_end = next((marker for marker in candidates if marker not in self._inside), "")
 
-    def _prompts_header(self, prompted: str, between: str) -> str:
+    def _prompts_header(self, prompted: str, before_answer: str) -> str:
         """As much of the generation prompt as also stands before an answer. It may go on to open a reasoning block."""
         asked = self._render([QUESTION])
-        header = prompted.removeprefix(asked) if prompted.startswith(asked) and prompted != asked else between
-        return _beginning_in(between, header)
+        header = prompted.removeprefix(asked) if prompted.startswith(asked) and prompted != asked else before_answer
+        return _beginning_in(before_answer, header)
 
     def _learn_headers(self, header: str) -> None:
         """The prompt's header comes first. Others stand in its place before an earlier answer, and after a result."""
-        before_earlier = _between(self._two_exchanges, ASKED, ANSWERED)
+        before_earlier = between(self._two_exchanges, ASKED, ANSWERED)
         earlier = before_earlier[before_earlier.rfind(_beginning_in(before_earlier, header)) :]
         resumed = self._render([QUESTION, probes.calling(), probes.RESULT, ANSWER])
-        after_result = _between(resumed, probes.RETURNED, ANSWERED)
+        after_result = between(resumed, probes.RETURNED, ANSWERED)
         self.result_end = self._first_marker(after_result)
         # A call may follow the header without its space.
         self.headers = list(filter(None, [header, header.rstrip(), earlier, after_result]))
-        before_reasoning = _between(self._thoughtful, ASKED, probes.THOUGHT)
+        before_reasoning = between(self._thoughtful, ASKED, probes.THOUGHT)
         self.reasoning_headers = list(filter(None, [header, _beginning_in(before_reasoning, header), *self.headers]))

@@ -4,7 +4,6 @@ Templates seldom mark their turns, and some rewrite earlier ones. So the chat is
 mark inside each text. Where that is the real rendering but for the marks, they give every position at once.
 """
 
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from enum import Enum, auto
 from typing import Any
 
 from stillhouse.corpus.chat.chats import Chat
+from stillhouse.corpus.chat.markers import common_start
 from stillhouse.corpus.chat.messages import Message
 from stillhouse.corpus.chat.template import Template
 
@@ -112,7 +112,7 @@ def _place(passages: list[Passage], chat: Chat, text: str, template: Template, p
         _place(passages[:middle], chat, text, template, prefix)
         _place(passages[middle:], chat, text, template, prefix)
     elif numbers:
-        _extend(passages[0], text, _shared(text, stretches[0]))
+        _extend(passages[0], text, len(common_start(text, stretches[0])))
 
 
 def _with_mark(value: Any, path: tuple[Any, ...], at: int, mark: str) -> Any:
@@ -129,10 +129,5 @@ def _extend(passage: Passage, text: str, position: int) -> None:
     anchor = passage.anchor
     before, after = passage.text[:anchor], passage.text[anchor:]
     shown_before = text[max(position - len(before), 0) : position]
-    passage.start = position - _shared(before[::-1], shown_before[::-1])
-    passage.end = position + _shared(after, text[position : position + len(after)])
-
-
-def _shared(one: str, other: str) -> int:
-    """The length of the common prefix."""
-    return len(one) if one == other else len(os.path.commonprefix([one, other]))  # noqa: RUF071 (these are not paths)
+    passage.start = position - len(common_start(before[::-1], shown_before[::-1]))
+    passage.end = position + len(common_start(after, text[position : position + len(after)]))

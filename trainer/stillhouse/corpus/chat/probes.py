@@ -1,5 +1,7 @@
 """Made-up messages, by which a template's behaviour is learned."""
 
+from collections.abc import Mapping
+
 from stillhouse.corpus.chat.messages import Message
 
 # Words that no template has or treats specially, and that JSON and Python's repr both leave as they are.
@@ -18,10 +20,10 @@ TOOL = {
 }
 
 
-def calling(times: int = 1, numbered: bool = True) -> Message:
+def calling(times: int = 1, numbered: bool = True, arguments: Mapping[str, object] = ARGUMENTS) -> Message:
     """An assistant's turn that calls the tool."""
     calls = []
     for number in range(1, times + 1):
         identity = {"id": f"call{number:05d}"} if numbered else {}
-        calls.append({**identity, "type": "function", "function": {"name": PROBED, "arguments": ARGUMENTS}})
+        calls.append({**identity, "type": "function", "function": {"name": PROBED, "arguments": arguments}})
     return {"role": "assistant", "content": "", "tool_calls": calls}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from stillhouse.corpus.chat.chat_tokens import ChatEncoder
@@ -46,13 +47,13 @@ def question_entries(
 
     A chat's own last answer is left out, unless the chat is held out.
     `other` is the tokenizer and max_len of the model that will read the answered chats, if its tokenizer is another.
-    Its ids then decide the split, so that the split does not depend on who answers.
+    Stored answers are then found by its ids.
     """
     encoder, counts = ChatEncoder(tokenizer, data), reader.counts
     other_encoder = ChatEncoder(other[0], data) if other else None
     ignored = {name.strip().lower() for name in data.ignore_keys}
 
-    def parse(record: Record, source: Source) -> tuple[list[int], list[int], Written] | None:
+    def parse(record: Record, source: Source) -> Entry | None:
         chat = parse_prompt(record, source, ignored)
         last = chat.messages[-1]
         asked = chat.messages[:-1] if last["role"] == "assistant" else chat.messages
@@ -70,24 +71,23 @@ def question_entries(
             counts["records whose own last answer is replaced"] += 1
         keeps_answer = is_answered and isinstance(data, HeldOut)
         written = _written(chat if keeps_answer else Chat(asked, [0.0] * len(asked), chat.tools))
-        return ids, key_ids, written | ({READERS_ROOM: readers_room} if other else {})
+        text = json.dumps(written | ({READERS_ROOM: readers_room} if other else {}), ensure_ascii=False, default=str)
+        return Entry(ids, text=text, key_ids=key_ids, opening=chat.opening, context=chat.context)
 
     for index in range(len(reader.sources)):
-        for record, found in reader.read(index, parse):
-            if found:
-                ids, key_ids, written = found
-                text = json.dumps(written, ensure_ascii=False, default=str)
-                yield Entry(ids, text=text, source=index, file=record.file, line=record.line, key_ids=key_ids)
+        for record, entry in reader.read(index, parse):
+            if entry:
+                yield replace(entry, source=index, file=record.file, line=record.line)
 
 
 def _written(chat: Chat) -> Written:
-    messages = [_message(message, weight) for message, weight in zip(chat.messages, chat.weights, strict=True)]
+    messages = [written_message(message, weight) for message, weight in zip(chat.messages, chat.weights, strict=True)]
     if chat.is_cut:
         messages[-1]["finish_reason"] = "length"
     return {"messages": messages} | ({"tools": chat.tools} if chat.tools else {})
 
 
-def _message(message: Message, weight: float) -> Message:
+def written_message(message: Message, weight: float = 1.0) -> Message:
     written = dict(message)
     if "tool_calls" in message:
         written["tool_calls"] = [_call(**call) for call in message["tool_calls"]]

@@ -10,7 +10,7 @@ import numpy as np
 
 from stillhouse import console
 from stillhouse.corpus.chat import spans
-from stillhouse.corpus.chat.chat_tokens import TYPED_CONTROLS, ChatEncoder, Rendered
+from stillhouse.corpus.chat.chat_tokens import GENERATED, TYPED_CONTROLS, ChatEncoder, Rendered
 from stillhouse.corpus.chat.chats import Chat, parse_record
 from stillhouse.corpus.readers.records import Reader, Record
 from stillhouse.corpus.store import Entry
@@ -92,7 +92,8 @@ class SupervisedEntries:
                 self._unread.add(name)
             which = f"the unread key {name[:60]!r}" if name in self._unread else "further unread keys"
             self.reader.counts[f"messages with {which}"] += count
-        return chat, self.chats.render(chat)
+        generated = record.fields.get(GENERATED)
+        return chat, (generated and self.chats.as_generated(chat, generated)) or self.chats.render(chat)
 
     def _chat(self, chat: Chat, rendered: Rendered, tokens: Tokens) -> tuple[Chat, Tokens] | None:
         counts = self.reader.counts

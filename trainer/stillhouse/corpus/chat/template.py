@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from stillhouse import storage
 from stillhouse.corpus.chat import probes
-from stillhouse.corpus.chat.markers import Markers
+from stillhouse.corpus.chat.markers import Markers, between
 from stillhouse.corpus.chat.messages import REASONING, Message
 from stillhouse.errors import BadRecord, UserError, first_line
-from stillhouse.models.tokenizer import clock_at
+from stillhouse.models.tokenizer import on_day
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -53,7 +53,7 @@ class Template:
     """Renders a few made-up chats to find out how the tokenizer's template behaves."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerFast, date: str | None = None) -> None:
-        self.tokenizer, self._clock = tokenizer, clock_at(date)
+        self.tokenizer, self.date = tokenizer, date
         self.wants_parts = False  # whether content must be a list of parts, as for many vision models
         self.reasoning_key = "reasoning_content"
         self.wants_arguments_text = False  # whether a call's arguments must be JSON text, and not a mapping
@@ -61,7 +61,7 @@ class Template:
 
         exchange = [probes.QUESTION, probes.ANSWER]
         self._learn_content_form()
-        self._learn_reasoning_key()
+        self.keeps_reasoning = self._learn_reasoning_key()
         self.keeps_arguments = self._learn_call_form()
         self.keeps_calls = probes.PROBED in self.attempt([probes.QUESTION, probes.calling()])
         self.keeps_system = probes.PROBED in self.attempt([probes.SYSTEM, *exchange])
@@ -70,6 +70,7 @@ class Template:
         unnumbered = self.attempt([probes.QUESTION, probes.calling(numbered=False)])
         self.needs_ids = self.keeps_calls and probes.PROBED not in unnumbered
         self.markers = Markers(tokenizer, self.attempt)
+        self.prompt_end = between(self.attempt([probes.QUESTION], prompt=True), probes.ASKED)  # after the question
 
     def _learn_content_form(self) -> None:
         exchange = [probes.QUESTION, probes.ANSWER]
@@ -83,13 +84,15 @@ class Template:
         if probes.ANSWERED not in rendered.partition(probes.ASKED)[2]:
             raise UserError("the chat template drops a plain question or its answer; try data.chat_template=chatml")
 
-    def _learn_reasoning_key(self) -> None:
+    def _learn_reasoning_key(self) -> bool:
+        """Whether there is a key under which the template shows reasoning."""
         thoughtful = [probes.QUESTION, probes.ANSWER | {"reasoning_content": probes.THOUGHT}]
         for name in REASONING:
             self.reasoning_key = name
             if probes.THOUGHT in self.attempt(thoughtful):
-                return
+                return True
         self.reasoning_key = "reasoning_content"
+        return False
 
     def _learn_call_form(self) -> bool:
         """Whether there is a form in which the template shows a call with its arguments."""
@@ -105,8 +108,9 @@ class Template:
     def render(self, messages: list[Message], tools: Sequence[object] | None = None, prompt: bool = False) -> str:
         written = [self.written(message) for message in messages]
         try:
+            source = on_day(self.tokenizer.get_chat_template(tools=tools or None), self.date)
             return self.tokenizer.apply_chat_template(
-                written, tools=tools or None, tokenize=False, add_generation_prompt=prompt, **self._clock
+                written, tools=tools or None, tokenize=False, add_generation_prompt=prompt, chat_template=source
             )
         except Exception as error:  # a template is a program, so it can raise anything
             raise BadRecord(

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import inspect
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -11,7 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from stillhouse.corpus.chat.generation import TextGenerator
+from stillhouse.corpus.chat.generation import TextGenerator, stop_ids_of
+from stillhouse.corpus.text.special_tokens import any_of
 from stillhouse.errors import Failure
 from stillhouse.recipe.schema import Answers
 from stillhouse.targets.teacher import Teacher, length_boundary
@@ -31,9 +35,13 @@ class Question:
 
 
 class Answer(NamedTuple):
-    text: str
+    text: str  # with its special tokens, and without its stop
     is_cut: bool
     tokens: int
+    ids: list[int] | None = None  # with its stop
+
+
+Note = Callable[[int, int], None]  # is told how many answers of a batch are unfinished, and how many tokens they have
 
 
 class Answerer:
@@ -44,8 +52,7 @@ class Answerer:
         self.model, self.settings, self.device = model, settings, device
         self._loaded = loaded  # it owns the folder of offloaded weights
         self.words = TextGenerator(tokenizer, None, chats=True)
-        own_stops = torch.tensor(model.generation_config.eos_token_id or [], dtype=torch.long).view(-1).tolist()
-        self.stop_ids = sorted({*self.words.stop_ids, *own_stops})
+        self.stop_ids = sorted({*self.words.stop_ids, *stop_ids_of(model)})
         # The model's own settings, such as a repetition penalty, would change what the recipe asks for.
         model.generation_config = GenerationConfig(eos_token_id=self.stop_ids or None, pad_token_id=0, use_cache=True)
         self.vocabulary = min(max(tokenizer.get_vocab().values()) + 1, len(model.get_output_embeddings().weight))
@@ -53,21 +60,24 @@ class Answerer:
         noise = np.random.default_rng(0).gumbel(size=NOISE_OFFSETS + self.vocabulary).astype(np.float32)
         self._noise = torch.from_numpy(noise).to(device).unfold(0, self.vocabulary, 1)
         self._boundary = length_boundary(model.config.get_text_config().to_dict())
+        # Recurrent models keep their state under other names, and `generate` cannot go on from it.
+        self._can_pause = "past_key_values" in inspect.signature(model.forward).parameters
 
-    def answer(self, questions: list[Question]) -> list[Answer]:
+    def answer(self, questions: list[Question], note: Note) -> list[Answer]:
         """A batch that runs out of memory is halved. So is one in which LongRoPE would let a row change the others."""
         longest = max(len(question.ids) + question.room for question in questions)
         if len(questions) == 1 or not self._boundary or longest <= self._boundary:
             try:
-                return self._batch(questions)
+                return self._batch(questions, note)
             except torch.OutOfMemoryError:
                 if len(questions) == 1:
                     raise Failure(
                         "answering one prompt ran out of memory; lower answers.max_tokens or teacher.max_memory"
                     ) from None
-        return self.answer(questions[: len(questions) // 2]) + self.answer(questions[len(questions) // 2 :])
+        middle = len(questions) // 2
+        return self.answer(questions[:middle], note) + self.answer(questions[middle:], note)
 
-    def _batch(self, questions: list[Question]) -> list[Answer]:
+    def _batch(self, questions: list[Question], note: Note) -> list[Answer]:
         prompts = [question.ids for question in questions]
         ids = pad_sequence(prompts, batch_first=True, padding_side="left").to(self.device)
         mask = pad_sequence(list(map(torch.ones_like, prompts)), batch_first=True, padding_side="left").to(self.device)
@@ -79,19 +89,21 @@ class Answerer:
         active, width, cache = list(range(len(questions))), ids.shape[1], None
         while True:
             drawn = ids.shape[1] - width
-            steps = min(SEGMENT, *(questions[i].room - drawn for i in active))
+            note(len(active), drawn)
+            steps = min(questions[i].room - drawn for i in active)
+            steps = min(steps, SEGMENT) if self._can_pause else steps
             stretch = torch.from_numpy(np.stack([offsets[i][drawn : drawn + steps] for i in active]))
             output = self.model.generate(
                 ids,
                 attention_mask=mask,
-                past_key_values=cache,
                 max_new_tokens=steps,
                 logits_processor=[Sampler(self.settings, self._noise, stretch.to(self.device))],
                 return_dict_in_generate=True,
+                **({} if cache is None else {"past_key_values": cache}),
             )
-            ids, cache = output.sequences, output.past_key_values
+            ids, cache = output.sequences, output.past_key_values if self._can_pause else None
             for i, written in zip(active, ids[:, width:].tolist(), strict=True):
-                if answer := self._finished(written, questions[i].room):
+                if answer := self._finished(written, questions[i]):
                     answers[i] = answer
             rows = [row for row, i in enumerate(active) if i not in answers]
             if not rows:
@@ -103,17 +115,21 @@ class Answerer:
                 if cache is not None:
                     cache.reorder_cache(kept)
 
-    def _finished(self, ids: list[int], room: int) -> Answer | None:
+    def _finished(self, ids: list[int], question: Question) -> Answer | None:
         length = next((place for place, token in enumerate(ids) if token in self.stop_ids), len(ids))
-        if length == len(ids) < room and not self.words.stop_strings:
+        if length == len(ids) < question.room and not self.words.stop_strings:
             return None
-        text = whole = self.words.decode(ids[:length])
-        for marker in self.words.stop_strings:
-            text = text.partition(marker)[0]
-        if length < len(ids) or text != whole:
-            return Answer(text.strip(), False, min(length + 1, len(ids)))
+        text_of = partial(self.words.written_after, question.ids[-1:].tolist())
+        text, any_stop = text_of(ids[:length]), any_of(self.words.stop_strings)
+        if spelled := any_stop.search(text):
+            length = bisect_left(range(length), True, key=lambda count: bool(any_stop.search(text_of(ids[:count]))))
+            return Answer(text[: spelled.start()], False, length, ids[:length])
+        if length < len(ids):
+            # An export stops at its template's tokens, so the student learns one of those.
+            stop = [ids[length]] if ids[length] in self.words.stop_ids else self.words.stop_ids[:1]
+            return Answer(text, False, length + 1, ids[:length] + stop)
         # The limit may fall inside a character.
-        return Answer(text.rstrip("\ufffd").strip(), True, length) if length >= room else None
+        return Answer(text.rstrip("\ufffd"), True, length, ids) if length >= question.room else None
 
 
 class Sampler:
