@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection
+from itertools import pairwise
 
 from stillhouse import bundled
 from stillhouse.errors import UserError
@@ -36,6 +37,17 @@ def with_joined_overrides(arguments: list[str], options: Collection[str]) -> lis
         else:
             joined.append(argument)
     return joined
+
+
+def with_overrides_last(arguments: list[str], valued: Collection[str]) -> list[str]:
+    """So that they may be typed before the recipe. `valued` are the commands' own options that take a value."""
+    others: list[str] = []
+    overrides: list[str] = []
+    for before, argument in pairwise(["", *arguments]):
+        name, equals, _ = argument.partition("=")
+        is_override = equals and name not in valued and before not in valued and not os.path.exists(argument)
+        (overrides if is_override else others).append(argument)
+    return others + overrides
 
 
 def with_command(arguments: list[str], commands: Collection[str]) -> list[str]:

@@ -11,7 +11,7 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from stillhouse import api, arguments, bundled, console
 from stillhouse.errors import UserError
-from stillhouse.exits import reporting_failures
+from stillhouse.exits import ending_by_signal, reporting_failures
 from stillhouse.tasks.lookup import load_recipe
 
 app = typer.Typer(
@@ -33,7 +33,9 @@ def _home(path: Path | None) -> Path | None:
 RecipeFile = Annotated[Path, typer.Argument(metavar="RECIPE", help="A YAML recipe.")]
 Run = Annotated[Path, typer.Argument(help="A run's folder, or one checkpoint's.", callback=_home)]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as optim.lr=3e-4.")]
-CheckpointName = Annotated[str | None, typer.Option(help="A step, `best` or a folder. Default: the newest.")]
+CheckpointName = Annotated[
+    str | None, typer.Option(help="A step, `best` or a folder. Default: the exported one, else the newest.")
+]
 
 
 class Dtype(StrEnum):
@@ -133,7 +135,7 @@ def plan(
 
 @app.command("eval", context_settings=with_overrides)
 def evaluate(run: Run, overrides: Overrides = None, checkpoint: CheckpointName = None) -> None:
-    """Validate a run's newest checkpoint, or a named one."""
+    """Validate a run's model, or a named checkpoint."""
     from stillhouse.commands.evaluate import evaluate
 
     evaluate(run, checkpoint, overrides or ())
@@ -147,7 +149,7 @@ def export(
     to: Annotated[Path | None, typer.Option(help="Default: a folder in the run's.", callback=_home)] = None,
     dtype: Annotated[Dtype, typer.Option(help="The type of the stored weights.")] = Dtype.fp32,
 ) -> None:
-    """Export a run's newest checkpoint, or a named one. The last line is the folder."""
+    """Export a run's model, or a named checkpoint. The last line is the folder."""
     from stillhouse.commands.export import export
 
     if console.is_main():
@@ -176,12 +178,13 @@ def chat(
 def compare(
     runs: Annotated[list[Path], typer.Argument(help="Run folders.")],
     to: Annotated[Path, typer.Option(help="Where the picture goes.", callback=_home)] = Path("compare.png"),
+    everything: Annotated[bool, typer.Option("--all", help="Show every run, key and figure.")] = False,
 ) -> None:
     """Show runs side by side."""
     from stillhouse.commands.compare import compare
 
     if console.is_main():
-        compare([run.expanduser() for run in runs], to)
+        compare([run.expanduser() for run in runs], to, everything)
 
 
 @app.command("trim-vocab", context_settings=with_overrides)
@@ -224,8 +227,11 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR", callback=_home)])
 
 def with_command(typed: list[str]) -> list[str]:
     commands = typer.main.get_group(app).commands
-    options = [name for command in commands.values() for parameter in command.params for name in parameter.opts]
-    return arguments.with_command(arguments.with_joined_overrides(typed, [*options, "--help", "--version"]), commands)
+    parameters = [parameter for command in commands.values() for parameter in command.params]
+    options = [name for parameter in parameters for name in parameter.opts]
+    flags = [name for parameter in parameters if getattr(parameter, "is_flag", False) for name in parameter.opts]
+    joined = arguments.with_joined_overrides(typed, [*options, "--help", "--version"])
+    return arguments.with_command(arguments.with_overrides_last(joined, set(options) - set(flags)), commands)
 
 
 def execute(typed: list[str]) -> None:
@@ -236,5 +242,5 @@ def execute(typed: list[str]) -> None:
 def main() -> None:
     console.quiet_libraries()
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # not every terminal takes UTF-8
-    with reporting_failures():
+    with ending_by_signal(), reporting_failures():
         execute(sys.argv[1:])

@@ -1,6 +1,7 @@
 """How the process ends. A failure is told once, and ends the job promptly."""
 
 import os
+import signal
 import sys
 import time
 import traceback
@@ -8,12 +9,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
+import psutil
+
 from stillhouse import console
 from stillhouse.errors import Failure, first_line
 
 # Most failures strike every rank. The others wait this long for rank 0 to tell it, and for the launcher to end them.
 SECONDS_FOR_RANK_0 = 5
 LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
+signals: list[int] = []  # those that training has put off until it has saved
 
 
 @contextmanager
@@ -37,6 +41,37 @@ def reporting_failures() -> Iterator[None]:
         if any(sign in str(error) for sign in LOST_PEER):
             _leave(f"{rank}stopping, because another rank has failed", 1)
         _leave(f"{traceback.format_exc()}error: {rank}{type(error).__name__}: {first_line(error)}", 1)
+
+
+@contextmanager
+def ending_by_signal() -> Iterator[None]:
+    """After a signal, ends the process as that signal would have, so that a shell's loop stops too."""
+    try:
+        yield
+    except SystemExit as leaving:
+        if leaving.code == 128 + signal.SIGINT:  # what the command line's parser makes of Ctrl-C
+            signals.append(signal.SIGINT)
+        elif leaving.code:
+            raise
+    if not signals:
+        return
+    sys.stdout.flush()
+    if launcher := _launcher():  # it would print a traceback for a worker's signal, and ends quietly on its own
+        os.kill(launcher, signals[0])
+    elif signals[0] == signal.SIGINT:
+        sys.excepthook = lambda *_: None
+        raise KeyboardInterrupt  # Python cleans up, and then ends by the signal
+    else:
+        signal.raise_signal(signals[0])
+
+
+def _launcher() -> int | None:
+    """The process id of the `accelerate launch` that started this one, if it still runs."""
+    with suppress(psutil.Error):
+        parent = psutil.Process().parent()
+        if console.under_launcher() and parent and any("accelerate" in word for word in parent.cmdline()[:3]):
+            return parent.pid
+    return None
 
 
 def leave_process_group() -> None:

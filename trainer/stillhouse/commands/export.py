@@ -1,6 +1,7 @@
 """`export`: a model from a checkpoint."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from stillhouse import console, ownership, storage
@@ -17,6 +18,7 @@ from stillhouse.stages.targets import find_targets
 from stillhouse.stages.tokens import prepare_tokens
 from stillhouse.tasks import lookup
 from stillhouse.training import kept, results
+from stillhouse.training.summary import read_summary
 
 WAY_OUT = "move it, or name an empty folder with --to"
 
@@ -25,12 +27,24 @@ def export(run: Path, name: str | None, folder: Path | None, overrides: Sequence
     checkpoint = results.named_checkpoint(run, name)
     if folder:
         storage.require_empty(folder, "--to")
-    is_newest = not name and [checkpoint] == Checkpoints(run).all()[-1:]
-    suffix = ("" if is_newest else f"-step-{checkpoint.step:08d}") + ("" if dtype == "fp32" else f"-{dtype}")
+    is_the_runs = not name and _is_the_runs_own(checkpoint, run)
+    suffix = ("" if is_the_runs else f"-step-{checkpoint.step:08d}") + ("" if dtype == "fp32" else f"-{dtype}")
     folder = folder or results.home_of(checkpoint) / f"model{suffix}"
     ownership.Export(folder).require_room(WAY_OUT)
     export_checkpoint(checkpoint, folder, overrides, dtype)
+    if folder == run / "model" and (path := run / "summary.json").is_file() and not ownership.is_theirs(path):
+        summary = read_summary(path)
+        if summary["finished"] and summary["exported_step"] != checkpoint.step:
+            ownership.rewrite_json(path, results.with_export(summary, checkpoint))
     console.say(str(folder))
+
+
+def _is_the_runs_own(checkpoint: Checkpoint, run: Path) -> bool:
+    """Whether model/ is the place for it. It is not if a damaged checkpoint was passed over."""
+    newest = Checkpoints(run).all()[-1:]
+    with suppress(OSError, UserError, KeyError):
+        return any(checkpoint.step == found.info.get("export_step", found.step) for found in newest)
+    return False
 
 
 def export_checkpoint(checkpoint: Checkpoint, folder: Path, overrides: Sequence[str] = (), dtype: str = "fp32") -> None:

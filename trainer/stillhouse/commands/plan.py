@@ -107,7 +107,9 @@ def _stages(task: Task, facts: Facts, estimate: memory.Estimate, peak: float, ro
     stages += task.stage_costs(int(facts.tokens * with_target), model)
     loaded = 4 * model.trained + model.frozen_bytes
     exported = 4 * (model.trained + model.frozen)  # in fp32
-    checkpoints = recipe.checkpoint.keep + 3  # with the best, the one before the decay, and the one being written
+    checkpoints = (
+        recipe.checkpoint.keep + 4
+    )  # with the best, the two that a longer run needs, and the one being written
     saved = checkpoints * model.trained * (4 + OPTIMIZER_BYTES[recipe.optim.name])
     return [
         *stages,

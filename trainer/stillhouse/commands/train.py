@@ -13,6 +13,7 @@ from stillhouse.corpus.sampler import Sampler
 from stillhouse.engine import generators, launch_config, process
 from stillhouse.engine.backends.choice import make_backend
 from stillhouse.engine.checkpoints import Checkpoint, Fingerprints, RunInfo
+from stillhouse.engine.meters import release_memory
 from stillhouse.engine.optimizers import make_optimizers, require_optimizer
 from stillhouse.engine.precision import DTYPES
 from stillhouse.engine.ranks import Ranks
@@ -23,19 +24,17 @@ from stillhouse.stages.targets import find_targets, write_targets
 from stillhouse.stages.tokens import prepare_tokens
 from stillhouse.tasks import lookup, student
 from stillhouse.tasks.base import Task, open_task
-from stillhouse.training import changes, fitting, kept, resume, run_folder, shrinking, validation
-from stillhouse.training.loop import Loop, Summary
-from stillhouse.training.results import with_kept_files, write_export
+from stillhouse.training import changes, ending, fitting, kept, resume, run_folder, shrinking, validation
+from stillhouse.training.loop import Loop
 from stillhouse.training.shrinking import Shrinker
-
-WAY_OUT = "move it, and run the same command again"
+from stillhouse.training.summary import Summary
 
 
 def train(recipe: Recipe) -> Summary:
     recipe = _for_this_launch(recipe)
     ranks = Ranks()
     with run_folder.holding(recipe, ranks), process.using_threads(recipe.train.threads), shrinking.advice(recipe):
-        summary = _train(recipe, ranks)
+        summary = ranks.gather(_train(recipe, ranks))[0]
     return json.loads(json.dumps(summary))  # with JSON's types, as the file has them
 
 
@@ -49,7 +48,7 @@ def _train(recipe: Recipe, ranks: Ranks) -> Summary:
     # Answers, tokens, and the teacher's targets.
     if recipe.answers and not (recipe.distils and find_targets(recipe)):
         resume.refuse_early(recipe, candidates)
-        export.require_room(WAY_OUT)
+        export.require_room(ending.WAY_OUT)
         write_answers(recipe, ranks.device)
     if not recipe.distils:
         prepared = _tokens(recipe, candidates)
@@ -57,7 +56,7 @@ def _train(recipe: Recipe, ranks: Ranks) -> Summary:
         prepared = Prepared.from_cache(recipe, cache)
     else:
         resume.refuse_early(recipe, candidates)
-        export.require_room(WAY_OUT)
+        export.require_room(ending.WAY_OUT)
         tokens = prepare_tokens(recipe)
         fitting.rehearse(kind, tokens, ranks)
         prepared = Prepared.from_cache(tokens.recipe, write_targets(tokens, ranks.device))
@@ -86,8 +85,9 @@ def _train(recipe: Recipe, ranks: Ranks) -> Summary:
             run_folder.catch_up_curves(Path(recipe.out))
         if checkpoint:  # it has what the run found out, which the closing lines depend on
             task.inputs = kept.kept_inputs(checkpoint, recipe) or task.inputs
-        return _conclude(task, summary)
-    export.require_room(WAY_OUT)
+        ending.conclude(task, summary)
+        return summary
+    export.require_room(ending.WAY_OUT)
     if checkpoint:
         resume.warn_of_changes(recipe, fingerprints, schedule, checkpoint)
 
@@ -100,20 +100,14 @@ def _train(recipe: Recipe, ranks: Ranks) -> Summary:
     task.recipe = fitting.fit_memory(recipe, task, ranks)
     with process.training_settings(recipe.train, ranks.device), shrinking.advice(task.recipe):
         recipe = _build(task, prepared, ranks, checkpoint, fingerprints["model"])
-        shrinker = Shrinker(task, recipe, asked, ranks, info["hardware"])
-        shrinker.read_notes()
+        trained = _run(task, Shrinker(task, recipe, asked, ranks, info["hardware"]), sampler, start, info)
 
-        # The loop, and the export.
-        optimizers = make_optimizers(task.module, recipe.optim, task.lr_scales)
-        with closing(make_backend(task.module, optimizers, recipe, ranks)) as backend:
-            loop = Loop(task, backend, sampler, schedule, shrinker, info)
-            generators.seed_rank(recipe.seed, ranks.rank, 0)
-            if checkpoint:
-                resume.restore(loop, checkpoint)
-            _announce(loop)
-            run_folder.open_record(loop, checkpoint)
-            summary = _run_and_export(loop, checkpoint)
-    return _conclude(task, summary)
+    # The export, once nothing holds the trained module or its optimizer.
+    del task
+    release_memory()
+    summary = ending.write_results(kind, trained, ranks)
+    ending.conclude(kind(trained.recipe, trained.inputs, ranks.device), summary, trained.health)
+    return summary
 
 
 def _for_this_launch(recipe: Recipe) -> Recipe:
@@ -169,46 +163,25 @@ def _announce(loop: Loop) -> None:
     )
 
 
-def _run_and_export(loop: Loop, checkpoint: Checkpoint | None) -> Summary:
-    out, first_step = Path(loop.recipe.out), loop.step
-    try:
-        with loop.shrinker.noting():
+def _run(task: Task, shrinker: Shrinker, sampler: Sampler, start: resume.Start, info: RunInfo) -> ending.Trained:
+    shrinker.read_notes()
+    recipe, ranks, checkpoint = shrinker.recipe, shrinker.ranks, start.checkpoint
+    optimizers = make_optimizers(task.module, recipe.optim, task.lr_scales)
+    with closing(make_backend(task.module, optimizers, recipe, ranks)) as backend:
+        loop = Loop(task, backend, sampler, start.schedule, shrinker, info)
+        generators.seed_rank(recipe.seed, ranks.rank, 0)
+        if checkpoint:
+            resume.restore(loop, checkpoint)
+        _announce(loop)
+        run_folder.open_record(loop, checkpoint)
+        with run_folder.noting_failure(loop.logbook), shrinker.noting():
             undisturbed = loop.run()
             val = loop.validations.at(loop.step)
             if undisturbed and not val:
                 val = loop.validate()
-        summary = loop.summary(val)
-        # A run that took no step may have its checkpoint in another folder.
-        last = checkpoint if checkpoint and loop.step == first_step else Checkpoint(loop.checkpoints.path(loop.step))
-        with loop.ranks.together(f"writing the results to {out}"):
-            if loop.ranks.main and summary["finished"]:
-                inputs = with_kept_files(loop.task.inputs, last)
-                write_export(type(loop.task), loop.recipe, inputs, last, out / "model", val, WAY_OUT)
-            if loop.ranks.main:
-                ownership.rewrite_json(out / "summary.json", summary)
-    except Exception:
-        if loop.logbook:
-            loop.logbook.close({}, failed=True)
-        raise
-    if loop.logbook:  # the model is out, so nothing from here on can hold it up
-        if loop.shrinker.has_shrunk:
-            run_folder.write_recipe(loop.recipe)
-        if undisturbed:  # after a signal, the launcher allows only seconds
-            run_folder.draw_curves(out)
-        loop.logbook.close(dict(summary))
-    console.say(f"\n{loop.trends.report()}\n")
-    return loop.ranks.gather(summary)[0]
-
-
-def _conclude(task: Task, summary: Summary) -> Summary:
-    """Tells the user where the run stands."""
-    out = Path(task.recipe.out)
-    task.report(summary["val"], summary["val_at_start"] if summary["val"] else {})
-    if summary["finished"]:
-        console.say(f"\nThe model is in {out / 'model'}, and the curves are in {out / 'curves.png'}. To use it:\n")
-        console.say(task.usage(out / "model"))
-    else:
-        as_asked = summary["step"] >= (task.recipe.train.stop_at or summary["steps"])
-        again = "without train.stop_at" if as_asked else "again"
-        console.say(f"Saved at step {summary['step']} of {summary['steps']}. To go on, run the same command {again}")
-    return summary
+    if ranks.main and shrinker.has_shrunk:
+        run_folder.write_recipe(loop.recipe)
+    # A run that took no step may have its checkpoint in another folder.
+    last = checkpoint if checkpoint and checkpoint.step == loop.step else Checkpoint(loop.checkpoints.path(loop.step))
+    summary, health = loop.summary(val), loop.trends.report()
+    return ending.Trained(loop.recipe, task.inputs, summary, last, loop.logbook, health, not undisturbed)

@@ -50,6 +50,9 @@ class RunInfo(TypedDict, total=False):
     higher_is_better: list[str]  # of the validation's metrics
     fitted_warm_up: bool  # whether the warm-up is the default's
     new_defaults: bool  # whether it began with today's defaults, and not with those of release 0.1.0
+    val_metric: str  # the name of the run's main metric
+    val_cost: float | None  # its value, negated if higher is better
+    export_step: int  # in a run's last checkpoint: the step that its model is exported from
 
 
 class Stateful(Protocol):
@@ -73,6 +76,10 @@ class NamedStates:
             self.parts[name].load_state_dict(state[name])
 
 
+def folder_name(step: int) -> str:
+    return f"step-{step:08d}"
+
+
 @dataclass
 class Checkpoint:
     folder: Path
@@ -92,8 +99,16 @@ class Checkpoint:
     def schedule(self) -> Schedule:
         return Schedule(**self.info["schedule"])
 
+    @property
+    def cost(self) -> float:
+        """Lower is better. It is infinite for a step that was not validated."""
+        cost = self.info.get("val_cost", self.info["val_loss"])
+        return cost if cost is not None and math.isfinite(cost) else math.inf
+
     def validated_like(self, other: "Checkpoint") -> bool:
-        """Whether the two losses measure the same thing. Release 0.1.0 recorded only the fingerprint of all data."""
+        """Whether the two costs measure the same thing. Release 0.1.0 recorded only the fingerprint of all data."""
+        if self.info.get("val_metric", "loss") != other.info.get("val_metric", "loss"):
+            return False
         if self.info.get("val_set") and other.info.get("val_set"):
             return self.info["val_set"] == other.info["val_set"]
         return self.info["fingerprints"]["data"] == other.info["fingerprints"]["data"]
@@ -101,6 +116,16 @@ class Checkpoint:
     @property
     def run(self) -> Path:
         return Path(os.path.abspath(self.folder)).parents[1].resolve()  # checkpoints/ may be a link to another disk
+
+    def to_export(self) -> "Checkpoint":
+        """This one, unless its run ended here and chose an earlier one that is still beside it."""
+        if (step := self.info.get("export_step", self.step)) == self.step:
+            return self
+        chosen = self.folder.with_name(folder_name(step))
+        if problem := storage.damage(chosen, thorough=True):
+            console.warn(f"using the last step, since the better one in {chosen} cannot be read: {problem}")
+            return self
+        return Checkpoint(chosen)
 
     def load_weights(self, module: nn.Module) -> None:
         with open_tensors(self.folder) as saved:
@@ -154,22 +179,21 @@ class Checkpoints:
         self._held: set[Path] = set()  # those that pruning has found it may not delete
 
     def path(self, step: int) -> Path:
-        return self.folder / f"step-{step:08d}"
+        return self.folder / folder_name(step)
 
     def all(self) -> list[Checkpoint]:
         """Oldest first, not verified."""
         return [Checkpoint(path) for path in sorted(self.folder.glob("step-*")) if re.fullmatch(r"step-\d+", path.name)]
 
-    def best(self) -> Checkpoint | None:
-        """The one with the lowest loss on the validation set that was used last."""
-        validated: list[tuple[float, Checkpoint]] = []
+    def best(self, up_to: float = math.inf) -> Checkpoint | None:
+        """The one with the best main metric on the validation set that was used last, up to that step."""
+        validated = []
         for checkpoint in self.all():
             with suppress(OSError, UserError, KeyError):
-                loss = checkpoint.info["val_loss"]
-                if loss is not None and math.isfinite(loss):
-                    validated.append((loss, checkpoint))
-        comparable = [pair for pair in validated if pair[1].validated_like(validated[-1][1])]
-        return min(comparable, key=lambda pair: pair[0])[1] if comparable else None
+                if checkpoint.cost < math.inf and checkpoint.step <= up_to:
+                    validated.append(checkpoint)
+        comparable = [checkpoint for checkpoint in validated if checkpoint.validated_like(validated[-1])]
+        return min(comparable, key=lambda checkpoint: checkpoint.cost, default=None)
 
     def newest_sound(self, set_aside: bool) -> Checkpoint | None:
         """None for a run that has never saved. If it has, and nothing sound is left, the user decides what happens."""
@@ -224,9 +248,9 @@ class Checkpoints:
             raise
 
     def prune(self, settings: Checkpointing, branch_step: int | None) -> None:
-        """Keeps the newest, the best, the one that the recipe names, and the one that a longer run would start from."""
-        best = self.best()
-        spared = [best and best.folder, settings.resume_from, branch_step and self.path(branch_step)]
+        """Keeps the newest, the best, the one that the recipe names, and those that a longer run would go on with."""
+        best = [found.folder for found in (self.best(), self.best(branch_step or math.inf)) if found]
+        spared = [*best, settings.resume_from, branch_step and self.path(branch_step)]
         keep = {Path(folder).resolve() for folder in spared if folder}
         for checkpoint in self.all()[: -settings.keep]:
             if checkpoint.folder.resolve() not in keep and checkpoint.folder not in self._held:

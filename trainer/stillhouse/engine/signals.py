@@ -4,9 +4,9 @@ import os
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from threading import Event, current_thread, main_thread
+from threading import current_thread, main_thread
 
-from stillhouse import console
+from stillhouse import console, exits
 
 
 @contextmanager
@@ -15,11 +15,11 @@ def stop_requests() -> Iterator[Callable[[], bool]]:
 
     Repeats are ignored: one Ctrl-C arrives twice, from the terminal and from the launcher.
     """
-    requested, parent = Event(), os.getppid()
+    earlier, parent = len(exits.signals), os.getppid()
     numbers = (signal.SIGTERM, signal.SIGINT) if current_thread() is main_thread() else ()  # only it can have handlers
-    before = {number: signal.signal(number, lambda *_: requested.set()) for number in numbers}
+    before = {number: signal.signal(number, lambda got, _: exits.signals.append(got)) for number in numbers}
     try:
-        yield lambda: requested.is_set() or (console.under_launcher() and os.getppid() != parent)
+        yield lambda: len(exits.signals) > earlier or (console.under_launcher() and os.getppid() != parent)
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)

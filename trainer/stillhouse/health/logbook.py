@@ -37,15 +37,18 @@ def foreign_records(folder: Path) -> list[Path]:
 
 
 class Logbook:
-    def __init__(self, recipe: Recipe, run_id: str, group: str, step: int, origin: Path | None) -> None:
-        """Continues after `step`, from the record of the run folder `origin`, or starts afresh without one."""
+    def __init__(self, recipe: Recipe, run_id: str, group: str, step: int, origin: Path | None, is_new: bool) -> None:
+        """Continues after `step`, from the record of the run folder `origin`, or starts afresh without one.
+
+        A wandb run that `is_new` gets every earlier row.
+        """
         self.folder, self._step, self._warned = Path(recipe.out), step, False
         self._delivered = self.folder / "wandb" / f"delivered-{run_id}"
         with self._harmless():
             self._cut_back(step if origin else -1, origin)
         self._tracking = Tracking(recipe, run_id, group)
         with self._harmless():
-            for row in self._undelivered():
+            for row in step_files.read_rows(self.folder / LOG) if is_new else self._undelivered():
                 self._tracking.log(row)
 
     @contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -34,6 +35,12 @@ def choose_mode(wanted: str) -> str:
         return "disabled" if settings.mode == "disabled" else "offline"
     logged_in = settings.api_key or settings.identity_token_file or read_netrc_auth(host=settings.base_url)
     return "online" if logged_in else "offline"
+
+
+def callers_run_id() -> str | None:
+    """Of the wandb run that the program around us has begun, if any."""
+    run = getattr(sys.modules.get("wandb"), "run", None)
+    return run.id if run else None
 
 
 class Tracking:
@@ -72,10 +79,9 @@ class Tracking:
             init_timeout=INIT_SECONDS,
             finish_timeout=FINISH_SECONDS,
             finish_timeout_raises=True,
+            reinit="create_new",  # or wandb would hand us the run of the program that calls `stillhouse.train`
         )
-        self._tracker = WandBTracker(
-            project, mode=mode, resume="allow" if mode == "online" else None, settings=quiet, **options
-        )
+        self._tracker = WandBTracker(project, mode=mode, resume="allow", settings=quiet, **options)
         self._tracker.start()
         # Rows carry their own step, because with its built-in step wandb would drop the rows that a resume logs again.
         self._tracker.run.define_metric("*", step_metric="step")

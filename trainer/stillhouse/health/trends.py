@@ -155,7 +155,7 @@ class Trends:
     def report(self) -> str:
         shown = {name: _shown(value) for name, value in self.summary().items()}
         return (
-            "loss           {start_loss} at the start, {final_loss} at the end (smoothed {loss_ema}): "
+            "training loss  {start_loss} at the start, {final_loss} at the end (smoothed {loss_ema}): "
             "{loss_verdict} (CV {loss_trend_cv} about its trend)\n"
             "gradient norm  mean {grad_norm_mean}, deviation {grad_norm_std}, median {grad_norm_median}, "
             "from {grad_norm_min} to {grad_norm_max}: {grad_norm_verdict} (CV {grad_norm_trend_cv} about its trend)\n"

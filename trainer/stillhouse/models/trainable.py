@@ -76,6 +76,15 @@ def freeze_unread(model: nn.Module) -> None:
             parameter.requires_grad_(False)
 
 
+def switch_off_dropout(model: PreTrainedModel) -> None:
+    """Of the model's own, and not of a LoRA. `eval()` would switch off gradient checkpointing too."""
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Dropout) and "lora_dropout" not in name:
+            module.p = 0.0
+        for owner in (module, getattr(module, "config", module)):  # either may hold a rate that `forward` reads
+            vars(owner).update({key: 0.0 for key, rate in vars(owner).items() if "drop" in key and type(rate) is float})
+
+
 def recompute_activations(model: PreTrainedModel) -> None:
     if not model.supports_gradient_checkpointing:
         raise UserError(f"{type(model).__name__} has no gradient checkpointing; set train.gradient_checkpointing=false")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from itertools import zip_longest
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -97,7 +97,7 @@ def find_targets(recipe: Recipe, even_outdated: bool = False) -> TargetCache | N
 
 def as_cached(recipe: Recipe, cache: TargetCache) -> Recipe:
     """The recipe with the settings that the cache was made with, where it left them open."""
-    settings = {f"data.{name}": value for name, value in values_before(Data).items()}
+    settings: dict[str, Any] = {f"data.{name}": value for name, value in values_before(Data).items()}
     settings |= {key: value for key, value in cache.meta["identity"].items() if "." in key}
     if recipe.reading == PROMPTS:
         settings["data.max_len"] = cache.meta["prompts"]["max_len"]

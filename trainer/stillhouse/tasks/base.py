@@ -22,6 +22,7 @@ from stillhouse.stages.prepared import Prepared
 from stillhouse.stages.reading_model import check_ids
 from stillhouse.tasks import student
 from stillhouse.tasks.inputs import Inputs
+from stillhouse.tasks.main_metric import MainMetric
 
 # Runs the module over some examples, on all ranks together, and gives each one's summed metrics: [examples, K].
 Measure = Callable[[Examples], Tensor]
@@ -63,7 +64,8 @@ class Task(ABC):
     Recipe: ClassVar[type[schema.Recipe]] = schema.Recipe  # the task's keys, defaults and kind of data
     metric_names: tuple[str, ...] = ("loss",)  # of the columns of `Output.metrics` in a validation
     higher_is_better: ClassVar[tuple[str, ...]] = ()  # of the validation's metrics
-    fits_its_start: ClassVar[bool] = False  # whether `initialise` reads the training examples
+    main_metrics: ClassVar[tuple[MainMetric, ...]] = ()  # the first that a validation has takes the place of its loss
+    fits_its_start: ClassVar[bool] = False  # whether `initialise` reads the training examples, and so makes a model
 
     corpus: Corpus
     validation_set: Examples  # a run may replace it with a sample of itself
@@ -143,6 +145,14 @@ class Task(ABC):
 
     def validation_weight(self) -> float:
         return math.fsum(map(self.validation_set.weight, range(len(self.validation_set))))
+
+    @classmethod
+    def main_metric(cls, val: Metrics) -> MainMetric:
+        return next((metric for metric in cls.main_metrics if metric.key in val), MainMetric())
+
+    def has_regressed(self, start: float, best: float, last: float) -> bool:
+        """Whether to export the best step in place of the last. These are the main metric's costs."""
+        return last - best > (start - best) / 2
 
     def draw(self, path: Path) -> bool:
         """After `eval`, writes a PNG of the model at work, if the task has one. Returns whether it did."""

@@ -1,9 +1,9 @@
 """The training loop. It knows no task and no back end."""
 
+import math
 import time
 from dataclasses import asdict
 from pathlib import Path
-from typing import TypedDict
 
 from stillhouse import console
 from stillhouse.corpus.sampler import Sampler
@@ -20,20 +20,10 @@ from stillhouse.recipe.schema import Recipe, flatten
 from stillhouse.tasks.base import Metrics, Task
 from stillhouse.training.shrinking import Shrinker
 from stillhouse.training.step import Stepper
+from stillhouse.training.summary import Summary
 from stillhouse.training.validation import Validations, validate
 
 EPOCH_LINES = 3  # about how many epochs get a line
-
-
-class Summary(TypedDict):
-    """What summary.json holds."""
-
-    step: int
-    steps: int
-    finished: bool
-    val: Metrics
-    val_at_start: Metrics
-    health: Metrics
 
 
 class Loop:
@@ -78,8 +68,10 @@ class Loop:
         last = min(self.schedule.steps, train.stop_at or self.schedule.steps)
         with stop_requests() as stop_requested, console.progress("training", last, self.step) as show:
             # A signal leaves no time for its step's validation, so the resume makes up for it.
-            if self.step == 0 or (self._is_due(train.eval_every) and self.validations.last_step != self.step):
+            if (self.step == 0 or self._is_due(train.eval_every)) and self.validations.last_step != self.step:
                 self._validate()
+                if self.step == 0 and self.task.fits_its_start and self._is_best():
+                    self._save(needed=True)
             reset_peak_memory(self.ranks.device)
             self.task.module.train()
             clock = time.perf_counter()
@@ -110,7 +102,7 @@ class Loop:
                     self._validate()
                 if outcome.stop or self.step in (last, self.branch_step):
                     self._save(needed=True)
-                elif outcome.save or self._is_due(self.recipe.checkpoint.every):
+                elif outcome.save or self._is_due(self.recipe.checkpoint.every) or self._is_best():
                     self._save(needed=False)
                 if interrupted:
                     return False
@@ -123,8 +115,10 @@ class Loop:
             "step": self.step,
             "steps": self.schedule.steps,
             "finished": self.step >= self.schedule.steps,
+            "exported_step": None,
             "val": val,
             "val_at_start": self.validations.start,
+            "val_at_end": val,
             "health": self.trends.summary(),
         }
 
@@ -147,6 +141,29 @@ class Loop:
 
     def _is_due(self, every: int | None) -> bool:
         return bool(every and self.step % every == 0)
+
+    def _cost(self, val: Metrics) -> float:
+        return self.task.main_metric(val).cost(val)
+
+    def _best_saved(self) -> tuple[float, int]:
+        """The cost and the step of the best checkpoint on this validation set. On every rank."""
+        best = self.checkpoints.best() if self.ranks.main else None
+        metric = self.task.main_metric(self.validations.last).key
+        if best and best.info.get("val_set") == self.info["val_set"] and best.info.get("val_metric", "loss") == metric:
+            return self.ranks.gather((best.cost, best.step))[0]
+        return self.ranks.gather((math.inf, self.step))[0]
+
+    def _is_best(self) -> bool:
+        """Whether this step was validated, and beats every checkpoint."""
+        val = self.validations.at(self.step)
+        return "loss" in val and self._cost(val) < self._best_saved()[0]
+
+    def _step_to_export(self) -> int:
+        best, best_step = self._best_saved()
+        start, last = self._cost(self.validations.start), self._cost(self.validations.at(self.step))
+        # Without a start to measure from, as after a change of the validation set, any loss counts.
+        is_worse = last > best and self.task.has_regressed(start if start < math.inf else best, best, last)
+        return best_step if is_worse else self.step
 
     def _time_to_save(self) -> bool:
         minutes = self.recipe.checkpoint.minutes
@@ -183,12 +200,17 @@ class Loop:
             raise Failure(f"step {self.step} left NaN or inf in the weights, so it was not saved; lower optim.lr")
         if self.logbook:
             self.logbook.sync()
+        val = self.validations.at(self.step)
         facts: RunInfo = {
             "step": self.step,
             "schedule": asdict(self.schedule),
-            "val_loss": self.validations.at(self.step).get("loss"),
+            "val_loss": val.get("loss"),
+            "val_metric": self.task.main_metric(val).key,
+            "val_cost": cost if (cost := self._cost(val)) < math.inf else None,
             "recipe": self.recipe.as_tree(),
         }
+        if self.step == self.schedule.steps:
+            facts["export_step"] = self._step_to_export()
         self.checkpoints.save(self.backend, facts | self.info, self._kept)
         if self.ranks.main:
             self.checkpoints.prune(self.recipe.checkpoint, self.branch_step)

@@ -21,16 +21,18 @@ from stillhouse.tasks.base import Metrics, Task
 from stillhouse.tasks.inputs import VOCAB_MAP, Inputs
 from stillhouse.tasks.lookup import parse_recipe
 from stillhouse.training.kept import kept_inputs
+from stillhouse.training.summary import Summary
 from stillhouse.training.validation import Validations
 
 TOKENIZER_KEYS = ("model.tokenizer", "model.special_tokens", "model.vocab_map", "data.chat_template")
 
 
 def named_checkpoint(run: Path, name: str | None) -> Checkpoint:
-    """`name` is a step, `best`, or a checkpoint's folder. Without one, it is the newest."""
+    """`name` is a step, `best`, or a checkpoint's folder. By default: a finished run's model, or else its newest."""
     own = Checkpoints(run)
     if not name:
-        return open_checkpoint(run)
+        found = open_checkpoint(run)
+        return found if found.folder == run else found.to_export()
     if name == "best" and (best := own.best()):
         return open_checkpoint(best.folder)
     in_the_run = own.path(int(name)) if name.isdigit() else own.folder / name
@@ -117,3 +119,11 @@ def write_export(
         (draft / ownership.CARD).write_text(task.model_card(checkpoint.step, val), "utf-8")
         # Weights may be mapped from their file, and so be read only as they are saved.
         student.require_weights(recipe.model, checkpoint.info["fingerprints"]["model"])
+
+
+def with_export(summary: Summary, checkpoint: Checkpoint) -> Summary:
+    """The summary of a run whose model/ now holds this checkpoint."""
+    val = (
+        summary["val_at_end"] if checkpoint.step == summary["step"] else validations_of(checkpoint).at(checkpoint.step)
+    )
+    return summary | {"exported_step": checkpoint.step, "val": val}

@@ -15,7 +15,8 @@ from stillhouse.errors import UserError
 from stillhouse.health.logbook import LOG, METRICS
 from stillhouse.recipe.schema import Recipe, flatten
 from stillhouse.training import changes
-from stillhouse.training.loop import Loop, Summary
+from stillhouse.training.loop import Loop
+from stillhouse.training.summary import Summary, read_summary
 
 
 def find_candidates(recipe: Recipe, ranks: Ranks) -> list[Checkpoint]:
@@ -30,6 +31,9 @@ def _search(recipe: Recipe) -> list[Checkpoint]:
     own.clear_temporary()
     if not recipe.checkpoint.resume_from:
         newest = own.newest_sound(set_aside=True)
+        if newest and newest.step == 0:  # only its start was saved, so it begins again, with any recipe
+            ownership.discard(newest.folder)
+            return []
         return [newest] if newest else []
     named, candidates = Path(recipe.checkpoint.resume_from), []
     with suppress(UserError):  # the user may have named a checkpoint because none of the run's own is sound
@@ -182,17 +186,23 @@ def finished_summary(
     path = out / "summary.json"
     if not path.exists() or ownership.is_theirs(path) or not ownership.Export(out / "model").is_whole():
         return None
-    summary = storage.read_json(path)
+    summary = read_summary(path)
     updated = summary["health"]["skipped"] < summary["health"]["steps"]
-    return summary if summary["finished"] and summary["step"] == checkpoint.step and updated else None
+    is_exported = summary["exported_step"] is not None
+    return summary if is_exported and summary["step"] == checkpoint.step and updated else None
+
+
+def superseded_checkpoints(out: Path, checkpoint: Checkpoint | None) -> list[Path]:
+    """Those in the run's folder that are of another history than the one that it continues."""
+    own = Checkpoints(out)
+    last = own.path(checkpoint.step).name if checkpoint and checkpoint.run == out.resolve() else ""
+    return [other.folder for other in own.all() if other.folder.name > last]
 
 
 def clear_the_way(recipe: Recipe, checkpoint: Checkpoint | None) -> None:
     """Sets aside what the run's folder holds of another history than the one that it continues."""
     out = Path(recipe.out)
-    own = Checkpoints(out)
-    last = own.path(checkpoint.step).name if checkpoint and checkpoint.run == out.resolve() else ""
-    if others := [other.folder for other in own.all() if other.folder.name > last]:
+    if others := superseded_checkpoints(out, checkpoint):
         aside = storage.unused(out / "superseded")
         (aside / "checkpoints").mkdir(parents=True)
         for name in ("recipe.yaml", "summary.json", "curves.png", METRICS, LOG):

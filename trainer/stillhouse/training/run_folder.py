@@ -14,12 +14,15 @@ from stillhouse.engine.ranks import Ranks
 from stillhouse.errors import UserError, first_line
 from stillhouse.health import logbook
 from stillhouse.health.curves import plot, read_curves
+from stillhouse.health.step_files import read_rows
+from stillhouse.health.tracking import callers_run_id
 from stillhouse.recipe.loading import dump_recipe
 from stillhouse.recipe.schema import Recipe
 from stillhouse.training.loop import Loop
-from stillhouse.training.resume import clear_the_way
+from stillhouse.training.resume import clear_the_way, superseded_checkpoints
 
 WAY_OUT = "move it, or set `out` to a new folder"
+WANDB_ID = "wandb/id.json"
 
 
 @contextmanager
@@ -72,12 +75,23 @@ def side_matter(doing: str) -> Iterator[None]:
         console.warn(f"{doing} failed: {first_line(error)}")
 
 
+@contextmanager
+def noting_failure(record: logbook.Logbook | None) -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        if record:
+            record.close({}, failed=True)
+        raise
+
+
 def open_record(loop: Loop, checkpoint: Checkpoint | None) -> None:
     """Makes the first changes to what the run's folder holds. Call it once nothing can be refused any more."""
     recipe, out = loop.recipe, Path(loop.recipe.out)
     with loop.ranks.together(f"writing to {out}"):
         if loop.ranks.main:
-            loop.info["wandb_id"] = _wandb_id(recipe, checkpoint)
+            continued = _wandb_run_to_continue(loop, checkpoint)
+            loop.info["wandb_id"] = continued or _new_wandb_id(out)
             ownership.Export(out / "model").adopt()
             clear_the_way(recipe, checkpoint)
             loop.checkpoints.prune(recipe.checkpoint, loop.branch_step)  # a kill may have come just after a save
@@ -85,7 +99,7 @@ def open_record(loop: Loop, checkpoint: Checkpoint | None) -> None:
             write_recipe(recipe)
             group = f"{recipe.task}-{loop.task.corpus.fingerprint[:8]}"
             origin = checkpoint.run if checkpoint else None
-            loop.logbook = logbook.Logbook(recipe, loop.info["wandb_id"], group, loop.step, origin)
+            loop.logbook = logbook.Logbook(recipe, loop.info["wandb_id"], group, loop.step, origin, not continued)
 
 
 def write_recipe(recipe: Recipe) -> None:
@@ -107,16 +121,31 @@ def catch_up_curves(out: Path) -> None:
         draw_curves(out)
 
 
-def _wandb_id(recipe: Recipe, checkpoint: Checkpoint | None) -> str:
-    """Call it before the recipe is written."""
-    out = Path(recipe.out)
-    if checkpoint and checkpoint.run == out.resolve():
-        return checkpoint.info["wandb_id"]
-    path = out / "wandb" / "id.json"
-    with suppress(OSError):  # the same run, killed before its first checkpoint
-        if (out / "recipe.yaml").read_bytes() == dump_recipe(recipe).encode() and not ownership.is_theirs(path):
-            return storage.read_json(path)
-    run_id = os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:8]
-    with side_matter(f"writing {path}"), ownership.rewriting(path, if_theirs="leave") as draft:
+def _wandb_run_to_continue(loop: Loop, checkpoint: Checkpoint | None) -> str | None:
+    """Its id. wandb cannot take rows back, so a run that leaves some of its steps behind becomes a new one there."""
+    out = Path(loop.recipe.out)
+    noted = _noted_wandb_id(out)
+    if not checkpoint:
+        with suppress(OSError):  # the same run, killed before its first checkpoint
+            return noted if (out / "recipe.yaml").read_bytes() == dump_recipe(loop.recipe).encode() else None
+        return None
+    if checkpoint.run != out.resolve() or superseded_checkpoints(out, checkpoint):
+        return None
+    if checkpoint.schedule != loop.schedule and any(row["step"] > loop.step for row in read_rows(out / logbook.LOG)):
+        return None
+    return noted or checkpoint.info["wandb_id"]
+
+
+def _new_wandb_id(out: Path) -> str:
+    """The one in WANDB_RUN_ID, unless this folder or the calling program has used it."""
+    taken = (_noted_wandb_id(out), callers_run_id())
+    wanted = os.environ.get("WANDB_RUN_ID")
+    run_id = wanted if wanted and wanted not in taken else uuid.uuid4().hex[:8]
+    with side_matter(f"writing {out / WANDB_ID}"), ownership.rewriting(out / WANDB_ID, if_theirs="leave") as draft:
         draft.write_text(storage.json_text(run_id))
     return run_id
+
+
+def _noted_wandb_id(out: Path) -> str | None:
+    path = out / WANDB_ID
+    return storage.read_json(path) if path.is_file() and not ownership.is_theirs(path) else None

@@ -44,10 +44,10 @@ class Conversation:
         write = partial(self.words.write, self.model, prompt, min(most, self.context - len(prompt)), **sampling)
         if not self._reader:
             show(text)
-            write(show)
+            write(show=show)
             return
         stream = Stream(self._reader, self.words.decode(prompt, special=True), show, show_reasoning)
-        write(stream.add)
+        write(show=stream.add)
         self._turns += [question, stream.finish()]
 
     def _with_history(self, question: Message, most: int) -> list[int] | None:

@@ -43,6 +43,7 @@ from stillhouse.tasks.distill_hidden.saving import report_saving
 from stillhouse.tasks.distill_hidden.tokenizers import OTHER_TOKENIZER, bridge_for, other_tokenizer, refuse_foreign_ids
 from stillhouse.tasks.distill_hidden.usage import STUDENT_FITS_FP16, overflowed, usage
 from stillhouse.tasks.inputs import Inputs
+from stillhouse.tasks.main_metric import MainMetric
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerFast
@@ -76,6 +77,8 @@ class DistillHidden(Task):
         "pooled_r2",
         "pooled_cosine",
     )
+    # Where most of what a pipeline reads is padding or a fixed instruction, `r2` says little of the prompt.
+    main_metrics = (MainMetric("prompt_r2", "R² of the prompts' tokens", True), MainMetric("r2", "R²", True))
     fits_its_start = True
 
     recipe: DistillHiddenRecipe
@@ -206,6 +209,7 @@ class DistillHidden(Task):
         attention.install()
         if not self.recipe.trains_student:
             return
+        trainable.switch_off_dropout(self.module.tower)  # the ridge start is fitted to its states without any
         # A pack has no attention mask, and holds the teacher's own ids.
         if self.recipe.train.packing and self.module.reading.padding != "masked" and not self._bridge:
             self.module.packed = tower.enable_packing(self.module.tower, self.recipe.train.batch_tokens)
@@ -292,6 +296,12 @@ class DistillHidden(Task):
         if self.corpus.splits["probe"] and ((thorough and self.recipe.downstream) or self._overrides_without_consumer):
             val |= self._downstream.decode_probes(self.module, self.tokenizer)
         return val
+
+    def has_regressed(self, start: float, best: float, last: float) -> bool:
+        """Training through the consumer gives up some R² on purpose, so then the unexplained share must double."""
+        if self.phase:
+            return 1 + last > 2 * (1 + best)
+        return super().has_regressed(start, best, last)
 
     def draw(self, path: Path) -> bool:
         return self._downstream.draw_probes(self.module, path)
