@@ -1,6 +1,7 @@
 """Things that go wrong at a chosen step, on a chosen rank."""
 
 import errno
+import gc
 import os
 import signal
 import time
@@ -15,6 +16,7 @@ from stillhouse.corpus import store
 from stillhouse.corpus.batching import deal
 from stillhouse.corpus.sampler import Draw
 from stillhouse.engine import checkpoints
+from stillhouse.training import results
 from stillhouse.training.memory import Estimate
 from stillhouse.training.step import Stepper
 
@@ -141,3 +143,14 @@ def spoiled_example(step, rank, factor):
             yield
 
     return _during(step, spoil)
+
+
+def card_reported_at_export():
+    write = results.write_export
+
+    def reported(*given):
+        weights = [thing for thing in gc.get_objects() if type(thing) is torch.nn.Parameter]
+        print(f"{sum(weight.is_cuda for weight in weights)} trained tensors are on the card")
+        write(*given)
+
+    return patch.object(results, "write_export", reported)

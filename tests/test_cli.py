@@ -1,9 +1,11 @@
 """The command line and the recipe, and the mistakes that people make with them."""
 
+import io
 import json
 import re
 import subprocess
 import sys
+import time
 import tomllib
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,11 +13,12 @@ from types import SimpleNamespace
 import jsonschema
 import pytest
 import yaml
+from rich.console import Console
 
 import reference
 import tiny
-from harness import MAIN, finish, launch, refusal, run, start
-from stillhouse import bundled, cli
+from harness import MAIN, finish, launch, refusal, resolved, run, start
+from stillhouse import bundled, cli, console
 from stillhouse.tasks.lookup import load_recipe, recipe_schema
 
 
@@ -232,3 +235,25 @@ def test_the_time_left_follows_a_new_pace(monkeypatch, capsys):
             now += 1 if step <= 90 else 60
             show(step, new_pace=step == 91)
     assert capsys.readouterr().out.splitlines()[-1] == "training: 92/100, 0:08:00 left"
+
+
+@pytest.mark.parametrize(
+    "typed", ["seed=7 RECIPE", "--seed 7 RECIPE", "train seed=7 RECIPE", "seed=7 train RECIPE", "seed=1 RECIPE seed=7"]
+)
+def test_an_override_may_come_before_the_recipe(world, typed):
+    run(*(world.sft if word == "RECIPE" else word for word in typed.split()))
+    assert (resolved("run")["task"], resolved("run")["seed"]) == ("sft", 7)
+
+
+def test_the_value_of_an_option_is_no_override():
+    assert cli.with_command(["chat", "--system", "a=b", "run"]) == ["chat", "--system", "a=b", "run"]
+
+
+def test_the_progress_bar_shows_the_time_left_in_80_columns(monkeypatch):
+    screen = Console(file=io.StringIO(), force_terminal=True, width=80, color_system=None)
+    monkeypatch.setattr(console, "terminal", screen)
+    with console.progress("training", 100_000) as show:
+        for step in (1, 2, 3):
+            time.sleep(0.01)
+            show(step, "loss 0.002338, gradient norm 0.0363, 21,633 tokens/s")
+    assert re.search(r"training .* 3/100000 +\d+:\d\d:\d\d loss 0.002338", screen.file.getvalue())

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import tiny
-from harness import MAIN, assert_identical, folder_from, run, summary
+from harness import MAIN, assert_identical, folder_from, inspected, run, summary
+from stillhouse.corpus.chat.template import CHATML
 from test_gpu import on_one_card
 from test_gpu_targets import FP16
 
@@ -56,3 +57,21 @@ def test_chat_answers_on_the_card_from_an_export_in_fp16(world):
         for each in (environment, os.environ)
     )
     assert on_the_card == on_the_cpu != "\n"
+
+
+def test_a_reasoning_teachers_own_ids_are_trained_and_a_recurrent_one_answers_on_the_card(world):
+    words, question = tiny.tokenizer(CHATML.replace("assistant\\n'", "assistant\\n<think>'")), "Tide?"
+    Path("asked.txt").write_text(question)
+    prompt = words.apply_chat_template([{"role": "user", "content": question}], add_generation_prompt=True)["input_ids"]
+    script = words("The moon comes first.</think>High.<|im_end|>").input_ids
+    tiny.save(Path("thinker"), tiny.scripted(words, prompt, script), words)
+    tiny.save(Path("mamba"), tiny.model("mamba", tie_word_embeddings=False))
+    recipe = [world.sft, "answers.temperature=0", "answers.max_tokens=40", "data.val_size=0"]
+    thinking = [*recipe, "teacher.name=thinker", "model.name=thinker", "data.sources=asked.txt", "cache_dir=card"]
+    thinking += ["answers.precision=fp16", "train.precision=fp16", "train.loss_scale=128"]
+    recurrent = ["generate", *recipe, "teacher.name=mamba", f"data.sources={world.prompts}", "data.limit=3"]
+    recurrent += ["answers.precision=fp32"]
+    outputs = on_one_card("single_gpu", {"thinking": thinking, "recurrent": [*recurrent, "cache_dir=card"]})
+    assert [example["ids"] for example in inspected(*thinking)] == [prompt + script]
+    on_the_cpu = folder_from(*recurrent, "cache_dir=cpu")
+    assert Path(outputs["recurrent"].splitlines()[-1]).read_bytes() == on_the_cpu.read_bytes()

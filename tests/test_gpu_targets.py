@@ -93,7 +93,7 @@ def test_a_t5_student_trains_in_fp16_as_it_does_in_fp32(world, config):
     recipe = [world.distill_hidden, "model.name=loud", "model.lora.rank=2"]
     on_one_card(config, {"train": [*recipe, *FP16]})
     run(*recipe, "out=cpu")
-    assert column("run", "loss") == pytest.approx(column("cpu", "loss"), rel=0.1)  # dropout differs
+    assert column("run", "loss") == pytest.approx(column("cpu", "loss"), rel=0.1)  # the adapter's dropout differs
 
 
 def test_the_printed_lines_work_on_the_card_for_a_student_that_overflows_fp16():
@@ -142,3 +142,21 @@ def test_a_model_with_our_own_bpe_is_exported_from_the_card_with_its_bos(world):
     on_one_card("single_gpu", {"train": [world.pretrain, *FP16, "model.tokenizer=null", "model.bpe_size=400"]})
     words = AutoTokenizer.from_pretrained("run/model")
     assert words.decode(words("Once").input_ids) == "<|bos|>Once"
+
+
+@pytest.mark.parametrize("config", ["single_gpu", "zero2_offload"])
+def test_a_spoiled_encoder_is_exported_from_its_start_with_the_card_free(world, config):
+    recipe = [world.distill_hidden, *FP16, "model.lora.rank=2", "optim.lr=0.1", "train.steps=6", "adapter.width=4096"]
+    output = on_one_card(config, {"train": [*recipe, {"card_reported_at_export": {}}]})["train"]
+    assert summary("run")["exported_step"] == 0
+    assert summary("run")["val"] == summary("run")["val_at_start"]
+    assert "0 trained tensors are on the card" in output
+
+
+def test_a_denoiser_that_is_stored_in_bf16_is_run_and_named_so_after_training_in_fp16():
+    whole = diffusers.DiffusionPipeline.from_pretrained(tiny_pipelines.save_whole_sdxl("whole"), dtype=torch.bfloat16)
+    whole.save_pretrained("pipe")
+    downstream = "downstream={steps: 2, sampling: {num_inference_steps: 2, height: 16, width: 16}}"
+    recipe = [write_recipe(Path(), "pipe", "clip+"), *FP16, downstream, "train.batch_tokens=160"]
+    assert on_one_card("single_gpu", {"train": recipe})["train"].count("dtype=torch.bfloat16") == 2
+    assert not any(column("run", "skipped"))

@@ -34,6 +34,7 @@ UNDOCUMENTED = {
     ZERO_MODULE: "check_grad_overflow check_overflow ipg_buckets extra_large_param_to_reduce params_already_reduced "
     "all_grad_tensors override_loss_scale single_partition_of_fp32_groups",
     "transformers.integrations.sdpa_attention": "use_gqa_in_sdpa",
+    "transformers.core_model_loading": "revert_weight_conversion",
     "wandb.sdk.lib.wbauth": "read_netrc_auth",
     "peft.tuners.lora.layer": "lora_A lora_B lora_dropout scaling base_layer disable_adapters merged",
 }

@@ -50,6 +50,8 @@ FAMILIES = {
     "phi": DECODER,
     "qwen3_5_text": DECODER | LINEAR_ATTENTION | {"layer_types": ["linear_attention", "full_attention"]},
     "qwen3_moe": DECODER | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "glm4_moe": DECODER
+    | {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "first_k_dense_replace": 0},
     "mamba": RECURRENT,
     "falcon_mamba": RECURRENT,
     "mamba2": RECURRENT | {"num_heads": 4, "head_dim": 16, "n_groups": 1, "chunk_size": 8},

@@ -55,7 +55,7 @@ def test_a_cache_of_misread_examples_is_only_the_start_of_a_right_one(world, as_
 
 def test_what_the_release_read_rightly_is_checked_once_and_kept():
     shutil.copytree(RELEASED, ".", dirs_exist_ok=True)
-    assert "read once more" in run("prepare", "sft.yaml")
-    output = run("prepare", "sft.yaml")
+    assert "read once more" in run("prepare", "sft.yaml", "data.split_by=tokens")
+    output = run("prepare", "sft.yaml", "data.split_by=tokens")
     assert "read once more" not in output
     assert (RELEASED / output.splitlines()[-1]).is_dir()

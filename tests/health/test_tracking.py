@@ -1,11 +1,16 @@
 import json
+import re
+import time
 from pathlib import Path
 
 import pytest
 import wandb
 from wandb.proto.wandb_internal_pb2 import Record
 
+import faults
+import stillhouse
 from harness import column, launch_many, run, summary
+from stillhouse.health import logbook
 from stillhouse.health.tracking import choose_mode
 
 BLOCK, HEADER = 32768, 7
@@ -44,6 +49,7 @@ def test_a_resumed_run_on_two_ranks_is_one_wandb_run_with_every_row(world):
     found = [record for file in sorted(Path("run/wandb").glob("offline-run-*/*.wandb")) for record in records(file)]
     starts = [record.run for record in found if record.HasField("run")]
     assert len({start.run_id for start in starts}) == 1
+    assert all(start.resume for start in starts)
     assert list(starts[0].tags) == ["sft", "mine"]
     assert starts[0].run_group[:4] == "sft-"
     assert values(starts[0].config.update)["optim.lr"] == 3e-3
@@ -55,6 +61,37 @@ def test_a_resumed_run_on_two_ranks_is_one_wandb_run_with_every_row(world):
     ] == [2, 4, 6]
     final = values(item for record in found for item in record.summary.update)
     assert final["val/loss"] == summary("run")["val"]["loss"]
+
+
+def rows_of(run_id):
+    files = sorted(Path("run/wandb").glob(f"offline-run-*-{run_id}/*.wandb"))
+    rows = [values(record.history.item) for file in files for record in records(file) if record.HasField("history")]
+    return [(row["step"], row["lr"]) for row in rows if "loss" in row]
+
+
+def test_a_run_that_is_made_longer_is_a_new_wandb_run_without_the_old_decay(world, monkeypatch):
+    monkeypatch.setattr(logbook, "RESEND_ROWS", 1)
+    recipe, noted = [world.sft, "log.wandb.mode=offline"], Path("run/wandb/id.json")
+    run(*recipe, "train.steps=10")
+    short = json.loads(noted.read_text())
+    with faults.exception(9, 0), pytest.raises(ValueError, match="planted"):  # before it has a checkpoint of its own
+        run(*recipe, "train.steps=15")
+    time.sleep(1)  # wandb names its folders by the second
+    run(*recipe, "train.steps=15")
+    assert rows_of(json.loads(noted.read_text())) == list(enumerate(column("run", "lr"), 1))
+    assert len(rows_of(short)) == 10
+
+
+def test_the_callers_own_wandb_run_is_left_alone(world, monkeypatch):
+    monkeypatch.setenv("WANDB_RUN_ID", "theirs")
+    with wandb.init(mode="offline", dir="theirs") as theirs:
+        stillhouse.train(world.sft, ["log.wandb.mode=offline"])
+        assert wandb.run is theirs
+        theirs.log({"own": 1})
+    (file,) = Path("theirs/wandb").glob("offline-run-*/*.wandb")
+    rows = [values(record.history.item) for record in records(file) if record.HasField("history")]
+    assert [("own" in row, "loss" in row) for row in rows] == [(True, False)]
+    assert len(rows_of("*")) == 4
 
 
 @pytest.mark.parametrize("method", ["start", "log"])
@@ -115,4 +152,22 @@ def test_compare_shows_what_differs_even_of_unfinished_runs(world):
     assert table["step"] == ["3", "4"]
     assert table["final val/loss"][1] == f"{summary('fast')['val']['loss']:.4g}"
     assert "seed" not in table
+    assert re.search(r"^slow: validation loss \w+ from [\d.]+ to [\d.]+ \(unfinished, step 3\)$", output, re.M)
+    assert output.count("unfinished") == 1
     assert all(Path(name).read_bytes().startswith(b"\x89PNG") for name in ("compare.png", "fast/curves.png"))
+
+
+def test_compare_fits_a_screen_unless_asked_for_more(world):
+    names = [f"a-rather-long-name-{n}" for n in range(8)]
+    for n, name in enumerate(names):
+        keys = [
+            f"{key}={(n + 1) / 1000}"
+            for key in ("optim.lr", "optim.eps", "optim.weight_decay", "optim.clip", "adapter.dropout")
+        ]
+        run(world.distill_hidden, f"out={name}", *keys)
+    lines, everything = run("compare", *names).splitlines(), run("compare", *names, "--all")
+    assert len(lines) <= 24
+    assert max(len(line.rstrip()) for line in lines) <= 80
+    assert lines[0].startswith(f"{max(names, key=lambda name: summary(name)['val']['r2'])}: R² ")
+    assert all(f"{name}: R²" in everything for name in names)
+    assert "best val/first_cosine" in everything

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import pytest
 import torch
 import yaml
 from accelerate import cpu_offload
+from safetensors.torch import save_file
 from transformers import AutoModel, AutoModelForCausalLM
 
 import tiny
@@ -269,14 +271,29 @@ def test_a_teacher_that_overflows_fp16_is_proved_in_fp32_and_loaded_in_bf16():
     for weight in loud.layers[1].mlp.parameters():
         weight.data *= 700
     loud.save_pretrained("pipe/text_encoder")
+    with_denoiser_in(torch.float16)
     assert "dtype=torch.bfloat16" in run(recipe, "teacher.precision=fp16")
 
 
-def test_fp16_is_advised_only_for_a_student_that_ran_in_it():
-    recipe = [recipe_for("ZImage"), "teacher.precision=fp16", "train.precision=fp16", "train.steps=1"]
-    assert "dtype=torch.float16" in run(*recipe, "out=quiet")
-    assert "dtype=torch.bfloat16" in run(*recipe, "train.precision=fp32", "out=untried")
+def with_denoiser_in(dtype):
+    Path("pipe/transformer").mkdir()
+    weights = {"norm": torch.ones(2), "weight": torch.ones(8, 8, dtype=dtype)}
+    save_file(weights, "pipe/transformer/diffusion_pytorch_model.safetensors")
+    save_file({"weight": torch.ones(8, 8).half()}, "pipe/transformer/diffusion_pytorch_model.fp16.safetensors")
 
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16, None])
+def test_the_printed_lines_name_the_denoisers_type_and_never_guess_fp16(stored):
+    recipe = [recipe_for("ZImage"), "teacher.precision=fp16", "train.precision=fp16", "train.steps=1"]
+    if stored:
+        with_denoiser_in(stored)
+    assert re.findall(r"dtype=([\w.]+)", run(*recipe)) == [str(stored or torch.bfloat16)] * 2
+
+
+@pytest.mark.parametrize("more", [[], ["model.lora.rank=2", "train.precision=fp32"]], ids=["frozen", "lora"])
+def test_fp16_is_not_advised_for_a_student_that_overflows_it(more):
+    recipe = [recipe_for("ZImage"), "teacher.precision=fp16", "train.precision=fp16", "train.steps=1", *more]
+    with_denoiser_in(torch.float16)
     tiny.loud(AutoModelForCausalLM.from_pretrained("student")).save_pretrained("student")
     first, again = run(*recipe), run(*recipe)
     for text in (first, again, (folder_from("export", "run", "--to", "later") / "README.md").read_text()):
@@ -352,3 +369,55 @@ def test_a_pipelines_folder_as_a_plain_teacher_gets_a_note(world):
     tiny_pipelines.save_text_parts("pipe", "ZImage")
     assert "With teacher.pipeline" in run("cache", world.distill_hidden, "teacher.name=pipe")
     assert inspected(world.distill_hidden, "teacher.name=pipe")[0]["weights"][0] == 1
+
+
+@pytest.mark.parametrize("form", ["peft", "kohya"])
+def test_a_loras_denoiser_half_applies_after_the_swap_and_the_rest_is_named(form):
+    folder = tiny_pipelines.save_whole_sdxl("pipe")
+    run(tiny_pipelines.write_recipe(Path(), folder, "clip+"))
+    encoder = AutoModel.from_pretrained("run/model", trust_remote_code=True)
+    pipe = diffusers.DiffusionPipeline.from_pretrained(folder, text_encoder_2=encoder)
+    plain = tiny_pipelines.paint(pipe)
+
+    def lora(layer, prefix, width):
+        down, up = torch.randn(2, 2, width, generator=torch.Generator().manual_seed(0))
+        if form == "peft":
+            return {f"{prefix[0]}.{layer}.lora_A.weight": down, f"{prefix[0]}.{layer}.lora_B.weight": up.T}
+        name = f"{prefix[1]}_{layer.replace('.', '_')}"
+        return {f"{name}.lora_down.weight": down, f"{name}.lora_up.weight": up.T, f"{name}.alpha": torch.tensor(2.0)}
+
+    denoisers = lora("mid_block.attentions.0.transformer_blocks.0.attn1.to_v", ("unet", "lora_unet"), 8)
+    encoders = lora("text_model.encoder.layers.1.self_attn.q_proj", ("text_encoder_2", "lora_te2"), 32)
+    pipe.load_lora_weights(dict(denoisers))
+    wanted = tiny_pipelines.paint(pipe)
+    pipe.unload_lora_weights()
+    with pytest.warns(UserWarning, match="2 weights of this LoRA are unused.*text_encoder_2"):
+        pipe.load_lora_weights(denoisers | encoders, adapter_name="style")
+    pipe.set_adapters("style", 1.0)
+    assert torch.equal(tiny_pipelines.paint(pipe), wanted)
+    assert not torch.equal(wanted, plain)
+
+
+def test_downstream_runs_the_denoiser_in_the_type_that_it_is_stored_in(monkeypatch):
+    diffusers.DiffusionPipeline.from_pretrained(
+        tiny_pipelines.save_whole_sdxl("whole"), dtype=torch.bfloat16
+    ).save_pretrained("pipe")
+    seen, forward = set(), diffusers.UNet2DConditionModel.forward
+    monkeypatch.setattr(
+        diffusers.UNet2DConditionModel, "forward", lambda self, *a, **k: seen.add(self.dtype) or forward(self, *a, **k)
+    )
+    downstream = "downstream={steps: 1, sampling: {num_inference_steps: 2, height: 16, width: 16}}"
+    run(
+        tiny_pipelines.write_recipe(Path(), "pipe", "clip+"),
+        downstream,
+        "train.precision=fp16",
+        "train.batch_tokens=160",
+    )
+    assert seen == {torch.bfloat16}
+
+
+def test_a_pipelines_run_is_judged_by_its_prompts_tokens():
+    output = run(recipe_for("Flux", "text_encoder_2"))
+    start, now = (f"{summary('run')[name]['prompt_r2']:.4g}" for name in ("val_at_start", "val"))
+    for text in (output, run("compare", "run")):
+        assert re.search(rf"R² of the prompts' tokens (rose from {start} to|is) {now}", text)

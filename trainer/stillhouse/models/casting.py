@@ -9,29 +9,44 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from stillhouse.errors import UserError
-
-# An encoder's adapters compute in fp32, and their statistics do not survive rounding.
-KEPT_IN_FP32 = ("adapter.", "pooler.")
+from stillhouse.models.modeling_stillhouse import StillhouseEncoder
 
 
-def cast_export(folder: Path, dtype: torch.dtype) -> None:
+def cast_export(folder: Path, dtype: torch.dtype, trust_remote_code: bool = False) -> None:
     """Rewrites each transformers model in a draft of an export. A LoRA's own folder stays as it is."""
     for config in folder.rglob("config.json"):
-        size = sum(_cast_file(file, dtype) for file in sorted(config.parent.glob("model*.safetensors")))
-        _write(config, _with_dtype(json.loads(config.read_bytes()), str(dtype).removeprefix("torch.")))
+        files, settings = sorted(config.parent.glob("model*.safetensors")), json.loads(config.read_bytes())
+        kept = _kept_in_fp32(config.parent, settings, dtype, trust_remote_code) if files else set()
+        size = sum(_cast_file(file, dtype, kept) for file in files)
+        _write(config, _with_dtype(settings, str(dtype).removeprefix("torch.")))
         if (index := config.with_name("model.safetensors.index.json")).exists():
             listing = json.loads(index.read_bytes())
             listing["metadata"]["total_size"] = size
             _write(index, listing)
 
 
-def _cast_file(file: Path, dtype: torch.dtype) -> int:
+def _kept_in_fp32(folder: Path, settings: dict[str, Any], dtype: torch.dtype, trust_remote_code: bool) -> set[str]:
+    """The stored names of what transformers keeps in fp32 when it loads this model, such as a router's bias."""
+    import transformers
+    from transformers.core_model_loading import revert_weight_conversion
+
+    if not (names := settings.get("architectures")):  # a user's own task wrote it
+        return set()
+    auto = "AutoModelForCausalLM" if "AutoModelForCausalLM" in settings.get("auto_map", ()) else "AutoModel"
+    kind = getattr(transformers, names[0], None) or getattr(transformers, auto)
+    kind = StillhouseEncoder if names[0] == StillhouseEncoder.__name__ else kind
+    model = kind.from_pretrained(folder, dtype=dtype, device_map="meta", trust_remote_code=trust_remote_code)
+    kept = {name: tensor for name, tensor in model.state_dict().items() if tensor.dtype == torch.float32}
+    return {*kept, *revert_weight_conversion(model, dict(kept))}
+
+
+def _cast_file(file: Path, dtype: torch.dtype, kept: set[str]) -> int:
     """Returns the bytes of its tensors."""
     with safe_open(file, "pt") as opened:
         metadata = opened.metadata()
     tensors = {}
     for name, tensor in load_file(file).items():
-        is_cast = tensor.is_floating_point() and not name.startswith(KEPT_IN_FP32)
+        is_cast = tensor.is_floating_point() and name not in kept
         # It is a copy either way, since the original is mapped from the file that we write over.
         tensors[name] = tensor.to(dtype if is_cast else tensor.dtype, copy=True)
         if tensors[name].isinf().sum() > tensor.isinf().sum():

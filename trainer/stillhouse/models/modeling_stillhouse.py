@@ -10,6 +10,7 @@ import importlib
 import math
 import shutil
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -486,12 +487,24 @@ class StillhouseEncoder(PreTrainedModel, TextEncoder):
         adapters = adapters or {name: Adapter(AdapterShape(**shape)) for name, shape in config.adapters.items()}
         self.adapter, self.pooler = adapters.get("adapter"), adapters.get("pooler")
         self.add_hook_points()
+        if "projection_dim" in config.teacher:  # as CLIP's has
+            self.encoder = _clip_layer_names(self.reading.depth)
         for module in self.modules() if student else ():
             module._is_hf_initialized = True  # type: ignore[assignment]  # or `post_init` would draw new weights
         self.post_init()  # type: ignore[operator]
 
     def get_input_embeddings(self) -> nn.Module:
         return self.student.get_input_embeddings()
+
+    def load_adapter(self, *arguments: Any, **options: Any) -> Any:
+        """A pipeline hands over the part of a LoRA that is for the teacher's layers. The student has others."""
+        names = list(options.get("adapter_state_dict") or ())
+        if not names or not all(name.startswith("encoder.") for name in names):
+            return super().load_adapter(*arguments, **options)
+        part = (self.config.pipeline or {}).get("component", "text encoder")
+        unused = f"{len(names)} weights of this LoRA are unused, such as {names[0]}"
+        warnings.warn(f"{unused}: they are for the {part} that was replaced. Its other parts apply", stacklevel=2)
+        return None
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> StillhouseEncoder:
         """`.half()` and `.to(dtype)` leave the adapters in fp32."""
@@ -593,6 +606,16 @@ class StillhouseEncoder(PreTrainedModel, TextEncoder):
         self.save_bridge(save_directory)
         if self.tokenizer is not None:
             self.tokenizer.save_pretrained(save_directory)
+
+
+def _clip_layer_names(depth: int) -> nn.Module:
+    """Empty modules, named as CLIP's layers are. diffusers raises on a LoRA for CLIP unless it finds those names."""
+    parts = {"self_attn": ("q_proj", "k_proj", "v_proj", "out_proj"), "mlp": ("fc1", "fc2")}
+
+    def layer() -> nn.Module:
+        return nn.ModuleDict({part: nn.ModuleDict({name: nn.Identity() for name in parts[part]}) for part in parts})
+
+    return nn.ModuleDict({"layers": nn.ModuleList(layer() for _ in range(depth))})
 
 
 def _new_student(student: dict[str, Any]) -> PreTrainedModel:

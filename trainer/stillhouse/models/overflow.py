@@ -6,6 +6,7 @@ transformers loads their weights in fp32. That is not enough in training: autoca
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -25,6 +26,21 @@ def keep_in_fp32(model: PreTrainedModel) -> None:
         if name.rpartition(".")[2] in names and isinstance(linear, nn.Linear):
             linear.forward = partial(_linear_in_fp32, linear)  # type: ignore[method-assign]
             layer.forward = partial(_without_autocast, layer.forward)
+
+
+def fits_fp16(model: nn.Module, run: Callable[[], object]) -> bool:
+    """Whether all that its layers put out during `run` is within fp16's range."""
+    fits = []
+
+    def check(_: nn.Module, __: object, output: object) -> None:
+        if isinstance(output, Tensor) and output.is_floating_point():
+            fits.append(bool(output.half().isfinite().all()))
+
+    with ExitStack() as hooks, torch.no_grad():
+        for layer in model.modules():
+            hooks.enter_context(layer.register_forward_hook(check))
+        run()
+    return all(fits)
 
 
 def _linear_in_fp32(linear: nn.Linear, x: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from stillhouse import console
 from stillhouse.corpus.chat.generation import TextGenerator
 from stillhouse.corpus.examples import Example, Sample, iterate, read_all
 from stillhouse.engine.ranks import Ranks
-from stillhouse.models import causal, loading, locate, trainable
+from stillhouse.models import causal, loading, locate, side_files, trainable
 from stillhouse.models.kernels import attention, losses
 from stillhouse.models.kernels.head import TokenLoss, chunked_loss
 from stillhouse.models.kernels.norm import use_lean_norms
@@ -208,12 +208,15 @@ class CausalLm(Task):
                 self.module.token_rows.add_to_adapter(model, folder / "adapter")
         if self.tokenizer:
             self.generator.save(model, folder)
+            side_files.copy_vocabularies(self.recipe.model, self.tokenizer, folder)
         settings = model.generation_config
         if not loading.is_quantized(self.config):  # merging into quantized weights would round the LoRA away
             model = self._peft.merge_and_unload() if self._peft else model
             # transformers loads generation settings that it then refuses to save, so we write them ourselves.
             model.generation_config = type(settings)()
             model.save_pretrained(folder)
+            side_files.forget_draft_layers(folder)
+            side_files.copy_processors(self.recipe.model, folder)
         settings.to_json_file(folder / GENERATION_CONFIG)
         add_older_keys(folder)
 

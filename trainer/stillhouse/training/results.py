@@ -115,7 +115,7 @@ def write_export(
     with ownership.Export(folder).replacing(way_out) as draft:
         task.export(draft)
         if dtype != torch.float32:
-            cast_export(draft, dtype)
+            cast_export(draft, dtype, recipe.model.trust_remote_code)
         (draft / ownership.CARD).write_text(task.model_card(checkpoint.step, val), "utf-8")
         # Weights may be mapped from their file, and so be read only as they are saved.
         student.require_weights(recipe.model, checkpoint.info["fingerprints"]["model"])

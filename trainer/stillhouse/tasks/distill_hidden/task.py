@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from stillhouse import console, storage
-from stillhouse.corpus.examples import Corpus, Example
+from stillhouse.corpus.examples import Corpus, Example, Sample, read_all
 from stillhouse.corpus.sampler import Sampler, Share
 from stillhouse.engine.precision import DTYPES
 from stillhouse.engine.ranks import Ranks
@@ -41,7 +41,7 @@ from stillhouse.tasks.distill_hidden.recipe import DistillHiddenRecipe
 from stillhouse.tasks.distill_hidden.ridge import fit_once, fit_start
 from stillhouse.tasks.distill_hidden.saving import report_saving
 from stillhouse.tasks.distill_hidden.tokenizers import OTHER_TOKENIZER, bridge_for, other_tokenizer, refuse_foreign_ids
-from stillhouse.tasks.distill_hidden.usage import STUDENT_FITS_FP16, overflowed, usage
+from stillhouse.tasks.distill_hidden.usage import PRECISION, pipeline_precision, usage
 from stillhouse.tasks.inputs import Inputs
 from stillhouse.tasks.main_metric import MainMetric
 
@@ -221,15 +221,22 @@ class DistillHidden(Task):
 
     def run_stages(self, prepared: Prepared, ranks: Ranks) -> dict[str, object]:
         recipe, wanted = self.recipe, self.recipe.adapter.cache_features
+        if prepared.pipeline:
+            precision = pipeline_precision(self._targets, self._student_fits_fp16)
+            self.inputs = replace(self.inputs, targets=self.inputs.targets | {PRECISION: precision})
         if prepared.cache and self._wants_features:
             corpus, layers = self._for_features(prepared.cache), recipe.adapter.layers
             bridged = Bridged(self._bridge, self.module.reading) if self._bridge else None
             self._features = cache_features(recipe, corpus, layers, self.config, ranks, wanted is True, bridged)
         if self._features:
             self.module.drop_student()
-        fits = recipe.train.precision == "fp16" and not (self._features and overflowed(self._features.meta))
-        self.inputs = replace(self.inputs, targets=self.inputs.targets | {STUDENT_FITS_FP16: fits})
         return {"adapter.cache_features": bool(self._features)}
+
+    def _student_fits_fp16(self) -> bool:
+        examples = read_all(Sample(self.corpus.splits["train"], 1))
+        return overflow.fits_fp16(
+            self.module.tower, lambda: self.module.features(examples, self.module.lay_out(examples))
+        )
 
     def _for_features(self, cache: TargetCache) -> Corpus:
         """The examples with weights at the positions whose features the adapters need."""

@@ -1,12 +1,14 @@
 """The lines that load an export, which a run prints and its model card holds."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from stillhouse.engine.precision import DTYPES
+from stillhouse.targets.pipeline.denoiser_type import stored_precision
 
-STUDENT_FITS_FP16 = "student_fits_fp16"  # the key under which a run keeps whether it saw that
+PRECISION = "pipeline_precision"  # the key under which a run keeps what `pipeline_precision` found
 
 
 def usage(folder: Path, targets: dict[str, Any]) -> str:
@@ -16,7 +18,7 @@ def usage(folder: Path, targets: dict[str, Any]) -> str:
             'states = encoder.encode(["a red kite over the harbour"])'
             f"  # one [tokens, {targets['width']}] tensor per text"
         )
-    dtype = DTYPES[_precision(targets)]
+    dtype = DTYPES[targets.get(PRECISION) or _without_fp16(targets["teacher_mode"])]
     revision = f", revision={_quoted(pipeline['revision'])}" if pipeline["revision"] else ""
     lines = [
         "import torch",
@@ -31,15 +33,17 @@ def usage(folder: Path, targets: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def overflowed(meta: dict[str, Any]) -> bool:
-    """Whether the model that wrote a cache overflowed fp16."""
-    return any("overflowing" in event for event in meta.get("events", ()))
+def pipeline_precision(targets: dict[str, Any], student_fits_fp16: Callable[[], bool]) -> str:
+    """What to load the pipeline in: its denoiser's own type, unless that is fp16 and an encoder overflows it."""
+    stored = stored_precision(targets["pipeline"]["name"], targets["pipeline"]["revision"])
+    teacher_overflowed = any("overflowing" in event for event in targets["events"])
+    if stored == "fp16" and not teacher_overflowed and student_fits_fp16():
+        return stored
+    return _without_fp16(stored or targets["teacher_mode"])
 
 
-def _precision(targets: dict[str, Any]) -> str:
-    """The teacher's, but fp16 only if both models ran in it without overflowing."""
-    is_safe = not overflowed(targets) and targets.get(STUDENT_FITS_FP16, True)
-    return "bf16" if targets["teacher_mode"] == "fp16" and not is_safe else targets["teacher_mode"]
+def _without_fp16(precision: str) -> str:
+    return "bf16" if precision == "fp16" else precision
 
 
 def _quoted(text: object) -> str:

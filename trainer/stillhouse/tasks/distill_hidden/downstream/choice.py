@@ -28,7 +28,7 @@ def consumer_bytes(recipe: DistillHiddenRecipe, pipeline: dict[str, Any] | None,
     if not (recipe.teacher.pipeline if pipeline else recipe.teacher.name):
         raise UserError(f"downstream runs a part of the teacher; set teacher.{'pipeline' if pipeline else 'name'}")
     if pipeline:
-        return denoiser_bytes(recipe.teacher, Findings(**pipeline), dtype)
+        return denoiser_bytes(recipe.teacher, Findings(**pipeline))
     return decoder_bytes(recipe.teacher, dtype)
 
 
@@ -39,7 +39,5 @@ def load_consumer(
     with torch.random.fork_rng([device] if device.type == "cuda" else []):  # so that a resume draws the same dropout
         if "pipeline" in meta:
             assert recipe.downstream
-            return Denoiser(
-                recipe.teacher, Findings(**meta["pipeline"]), special, recipe.downstream.sampling, dtype, device
-            )
+            return Denoiser(recipe.teacher, Findings(**meta["pipeline"]), special, recipe.downstream.sampling, device)
         return Decoder(recipe.teacher, meta["identity"].get("weights"), dtype, device)

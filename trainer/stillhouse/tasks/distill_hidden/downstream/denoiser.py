@@ -18,21 +18,26 @@ from torch import Tensor
 
 from stillhouse import storage
 from stillhouse.corpus.examples import Example
+from stillhouse.engine.precision import DTYPES
 from stillhouse.errors import UserError
 from stillhouse.models import locate
 from stillhouse.models.modeling_stillhouse import Layer, Reading, StillhouseConfig, TextEncoder
 from stillhouse.recipe.schema import Teacher
 from stillhouse.targets.pipeline import calling
+from stillhouse.targets.pipeline.denoiser_type import DENOISERS, stored_precision
 from stillhouse.targets.pipeline.observer import Findings, text_first
 from stillhouse.targets.pipeline.parts import fetch_parts
 from stillhouse.targets.pipeline.recorder import AlwaysGrad
 from stillhouse.targets.shard import Targets, key_of
 from stillhouse.tasks.distill_hidden.downstream.consumer import teachers
 
-DENOISERS = ("transformer", "unet", "prior")
+
+def denoiser_dtype(spec: Teacher) -> torch.dtype:
+    """Never the training's: some denoisers overflow fp16, whatever their encoders do."""
+    return DTYPES[stored_precision(fetch_parts(spec).name, spec.revision) or "bf16"]
 
 
-def denoiser_bytes(spec: Teacher, found: Findings, dtype: torch.dtype) -> float:
+def denoiser_bytes(spec: Teacher, found: Findings) -> float:
     """The weights of all parts but the encoder that is replaced. A call's activations come on top."""
     import diffusers
 
@@ -44,7 +49,7 @@ def denoiser_bytes(spec: Teacher, found: Findings, dtype: torch.dtype) -> float:
         if library == "diffusers" and (config := parts.root / name / "config.json").is_file():
             with torch.device("meta"), calling.quiet_diffusers():
                 parameters += getattr(diffusers, kind).from_config(storage.read_json(config)).num_parameters()
-    return parameters * dtype.itemsize
+    return parameters * denoiser_dtype(spec).itemsize
 
 
 class Call(NamedTuple):
@@ -65,7 +70,6 @@ class Denoiser:
         found: Findings,
         special: list[Example],
         sampling: dict[str, Any],
-        dtype: torch.dtype,
         device: torch.device,
     ) -> None:
         """`special` has the empty and negative prompts, which always get the teacher's states."""
@@ -73,6 +77,7 @@ class Denoiser:
         from diffusers.utils import logging
 
         self.parts, self.arguments = fetch_parts(spec), found.arguments | sampling
+        dtype = denoiser_dtype(spec)
         self.encoder = Lookup(found, special, dtype, device)
         logging.disable_progress_bar()
         with calling.quiet_diffusers():
