@@ -84,7 +84,7 @@ def test_a_run_that_is_made_longer_is_a_new_wandb_run_without_the_old_decay(worl
 
 def test_the_callers_own_wandb_run_is_left_alone(world, monkeypatch):
     monkeypatch.setenv("WANDB_RUN_ID", "theirs")
-    with wandb.init(mode="offline", dir="theirs") as theirs:
+    with wandb.init(mode="offline", id="theirs", dir=Path("theirs").resolve()) as theirs:
         stillhouse.train(world.sft, ["log.wandb.mode=offline"])
         assert wandb.run is theirs
         theirs.log({"own": 1})

@@ -52,11 +52,11 @@ def test_a_routers_bias_stays_in_fp32(world, dtype):
         layer.mlp.gate.e_score_correction_bias.copy_(bias)
     run(world.sft, f"model.name={tiny.save(Path('base'), model)}")
     folder = folder_from("export", "run", "--dtype", dtype)
-    whole = [name for name, tensor in tensors_in(folder).items() if tensor.dtype == torch.float32]
-    assert [name.rpartition(".")[2] for name in whole] == ["e_score_correction_bias"] * 2
-    assert torch.equal(
-        AutoModelForCausalLM.from_pretrained(folder).model.layers[0].mlp.gate.e_score_correction_bias, bias
-    )
+    loaded = AutoModelForCausalLM.from_pretrained(folder)
+    whole = {name.partition(":")[2] for name, tensor in tensors_in(folder).items() if tensor.dtype == torch.float32}
+    assert whole == {name for name, tensor in loaded.state_dict().items() if tensor.dtype == torch.float32}
+    assert loaded.lm_head.weight.element_size() == 2
+    assert torch.equal(loaded.model.layers[0].mlp.gate.e_score_correction_bias, bias)
     assert json.loads((folder / "config.json").read_text())["num_mtp_layers"] == 0
 
 

@@ -387,7 +387,7 @@ def test_a_loras_denoiser_half_applies_after_the_swap_and_the_rest_is_named(form
         return {f"{name}.lora_down.weight": down, f"{name}.lora_up.weight": up.T, f"{name}.alpha": torch.tensor(2.0)}
 
     denoisers = lora("mid_block.attentions.0.transformer_blocks.0.attn1.to_v", ("unet", "lora_unet"), 8)
-    encoders = lora("text_model.encoder.layers.1.self_attn.q_proj", ("text_encoder_2", "lora_te2"), 32)
+    encoders = lora("text_model.encoder.layers.1.self_attn.out_proj", ("text_encoder_2", "lora_te2"), 32)
     pipe.load_lora_weights(dict(denoisers))
     wanted = tiny_pipelines.paint(pipe)
     pipe.unload_lora_weights()

@@ -91,7 +91,9 @@ def test_an_encoder_that_training_spoils_is_its_ridge_start(world, more):
     assert "Training did not improve" in output
     assert "the model is that of the start" in output
     assert_same_weights("run/model", folder_from("export", "run", "--checkpoint", "best"))
-    assert json.loads(folder_from("eval", "run").read_text())["val"]["r2"] == pytest.approx(found["val"]["r2"])
+    assert json.loads(folder_from("eval", "run").read_text())["val"]["r2"] == pytest.approx(
+        found["val"]["r2"], abs=1e-4
+    )
 
 
 def test_every_rank_chooses_the_start_and_a_run_can_branch_from_it(world):

@@ -39,15 +39,15 @@ def with_joined_overrides(arguments: list[str], options: Collection[str]) -> lis
     return joined
 
 
-def with_overrides_last(arguments: list[str], valued: Collection[str]) -> list[str]:
-    """So that they may be typed before the recipe. `valued` are the commands' own options that take a value."""
-    others: list[str] = []
-    overrides: list[str] = []
+def with_command_and_recipe_first(arguments: list[str], valued: Collection[str]) -> list[str]:
+    """So that overrides may be typed before them. `valued` are the commands' own options that take a value."""
+    words: list[str] = []
+    settings: list[str] = []
     for before, argument in pairwise(["", *arguments]):
-        name, equals, _ = argument.partition("=")
-        is_override = equals and name not in valued and before not in valued and not os.path.exists(argument)
-        (overrides if is_override else others).append(argument)
-    return others + overrides
+        is_option = argument.startswith("-") or before in valued
+        is_override = "=" in argument and not os.path.exists(argument)
+        (settings if is_option or is_override else words).append(argument)
+    return arguments if "--" in arguments else words + settings
 
 
 def with_command(arguments: list[str], commands: Collection[str]) -> list[str]:

@@ -231,7 +231,7 @@ def with_command(typed: list[str]) -> list[str]:
     options = [name for parameter in parameters for name in parameter.opts]
     flags = [name for parameter in parameters if getattr(parameter, "is_flag", False) for name in parameter.opts]
     joined = arguments.with_joined_overrides(typed, [*options, "--help", "--version"])
-    return arguments.with_command(arguments.with_overrides_last(joined, set(options) - set(flags)), commands)
+    return arguments.with_command(arguments.with_command_and_recipe_first(joined, set(options) - set(flags)), commands)
 
 
 def execute(typed: list[str]) -> None:

@@ -53,6 +53,7 @@ def ending_by_signal() -> Iterator[None]:
             signals.append(signal.SIGINT)
         elif leaving.code:
             raise
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # a launcher passes one rank's on to the others, as they leave
     if not signals:
         return
     sys.stdout.flush()

@@ -69,7 +69,10 @@ def _hold_out(prompts: np.ndarray, size: int | None, salt: np.uint64) -> np.ndar
     distinct, examples = np.unique(prompts, return_counts=True)
     size = min(DEFAULT_VAL_SIZE, len(distinct) // 10) if size is None else size
     if size >= len(distinct):
-        raise UserError(f"data.val_size is {size}, but the data has only {len(distinct)} distinct prompts; lower it")
+        raise UserError(
+            f"data.val_size is {size}, but the data has only {len(distinct)} distinct examples; lower it. "
+            "Those with the same prompt count as one"
+        )
     ranking = np.lexsort((scramble(distinct, salt), examples > 1))  # prompts that occur once come first
     return distinct[ranking[:size]]
 

@@ -67,11 +67,7 @@ class Loop:
         train, stepper = self.recipe.train, Stepper(self.task, self.backend, self.guard, self.shrinker)
         last = min(self.schedule.steps, train.stop_at or self.schedule.steps)
         with stop_requests() as stop_requested, console.progress("training", last, self.step) as show:
-            # A signal leaves no time for its step's validation, so the resume makes up for it.
-            if (self.step == 0 or self._is_due(train.eval_every)) and self.validations.last_step != self.step:
-                self._validate()
-                if self.step == 0 and self.task.fits_its_start and self._is_best():
-                    self._save(needed=True)
+            self._begin()
             reset_peak_memory(self.ranks.device)
             self.task.module.train()
             clock = time.perf_counter()
@@ -109,6 +105,15 @@ class Loop:
                 clock += time.perf_counter() - paused
         self._require_an_update()  # a checkpoint may already be at the last step
         return True
+
+    def _begin(self) -> None:
+        # A signal leaves no time for its step's validation, so the resume makes up for it.
+        if (self.step == 0 or self._is_due(self.recipe.train.eval_every)) and self.validations.last_step != self.step:
+            self._validate()
+        # A fitted start, or the step that a branch begins from, may turn out to be the best.
+        is_a_model = self.step > 0 or self.task.fits_its_start
+        if is_a_model and self._is_best() and not self.ranks.gather(self.checkpoints.path(self.step).exists())[0]:
+            self._save(needed=True)
 
     def summary(self, val: Metrics) -> Summary:
         return {

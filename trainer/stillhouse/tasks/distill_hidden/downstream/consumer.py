@@ -43,7 +43,8 @@ def divergences(
     for batch in consumer.batches(examples):
         leaves = [{name: x.detach().requires_grad_() for name, x in states[i].items()} for i in batch]
         values = consumer.compare([examples[i] for i in batch], leaves, step)[:, 0]
-        (values.sum() * grad_scale).backward()  # scaled, or 16-bit gradients would vanish inside the consumer
+        with torch.autocast(values.device.type, enabled=False):  # the consumer may be in another type
+            (values.sum() * grad_scale).backward()  # scaled, or 16-bit gradients would vanish inside the consumer
         for i, value, own in zip(batch, values.detach(), leaves, strict=True):
             gradients = [torch.zeros_like(x) if x.grad is None else x.grad / grad_scale for x in own.values()]
             found[i] = _WithGradients.apply(value, gradients, *states[i].values())
