@@ -19,7 +19,7 @@ class Data(Section):
     )
     val_size: Amount | None = key(
         None,
-        "Examples held out; 0 for none. Default: a tenth, up to 128; for text, [windows](pretraining.md#validation).",
+        "Prompts held out; 0 for none. Default: a tenth, up to 128; for text, [windows](pretraining.md#validation).",
         shapes=ALL_READINGS,
     )
     seed: Amount = key(0, "Seeds the split and the choice that `limit` makes.", shapes=(PROMPTS, CHATS))

@@ -187,10 +187,11 @@ class Guard(Section):
 
 class Checkpointing(Section):
     every: Amount | None = key(
-        None, "Steps between checkpoints; 0 for none by step. Default: `train.eval_every`, as given or 100."
+        None,
+        "Steps between checkpoints; 0 for only each new best. Default: `train.eval_every`, as given or 100.",
     )
     minutes: Positive | None = key(30.0, "Also save when this long has passed since the last checkpoint.")
-    keep: Count = key(2, "How many of the newest to keep, beside the best and the one before the decay.")
+    keep: Count = key(2, "How many of the newest to keep, beside the best and those that a longer run needs.")
     resume_from: Location | None = key(None, "A checkpoint folder to start from, instead of the run's newest.")
     allow_changes: bool = key(False, "Resume although the recipe or the data changed.")
 
