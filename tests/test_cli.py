@@ -246,7 +246,7 @@ def test_an_override_may_come_before_the_recipe(world, typed):
 
 
 def test_the_value_of_an_option_is_no_override():
-    assert cli.with_command(["chat", "--system", "a=b", "run"]) == ["chat", "--system", "a=b", "run"]
+    assert cli.with_command(["chat", "--system", "a=b", "run"]) == ["chat", "run", "--system", "a=b"]
 
 
 def test_the_progress_bar_shows_the_time_left_in_80_columns(monkeypatch):

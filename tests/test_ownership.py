@@ -131,6 +131,10 @@ def test_what_the_user_put_in_an_export_outlives_exporting_again_and_training_lo
     if released:
         for notes in list(Path("run").rglob(storage.NOTES)):
             shutil.rmtree(notes)
+        as_released = {
+            key: value for key, value in summary("run").items() if key not in ("exported_step", "val_at_end")
+        }
+        Path("run/summary.json").write_text(storage.json_text(as_released))
     if linked:
         Path("run/model").rename("disk")
         Path("run/model").symlink_to("../disk")

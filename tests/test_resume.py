@@ -64,14 +64,18 @@ def runs(world, tmp_path_factory):
             *more,
         ]
 
+    def as_often(case):
+        """These tiny encoders soon overfit, and only runs that validate the same steps can find the same best one."""
+        return ["train.eval_every=3"] if CASES[case][0] == "distill_hidden" else []
+
     def results(config):
         if config not in done:
             folder, cases = tmp_path_factory.mktemp(config), PLAN[config]
-            first = {f"{case} whole": command(case, "unbroken") for case in cases}
+            first = {f"{case} whole": command(case, "unbroken", *as_often(case)) for case in cases}
             first |= {
                 f"{case} begun": command(case, "resumed", "train.stop_at=7", "train.eval_every=3") for case in cases
             }
-            second = {f"{case} again": command(case, "resumed", "train.stop_at=10") for case in cases}
+            second = {f"{case} again": command(case, "resumed", "train.stop_at=10", *as_often(case)) for case in cases}
             second |= {f"{case} ended": command(case, "resumed", "train.eval_every=0") for case in cases}
             done[config] = None  # if a launch fails, the other cases do not repeat it
             done[config] = folder, launch_many(config, first, folder) | launch_many(config, second, folder)

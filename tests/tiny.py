@@ -29,7 +29,14 @@ LINEAR_ATTENTION = {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
 }
-RECURRENT = {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4, "initializer_range": 0.3}
+STATE = {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4, "initializer_range": 0.3}
+RECURRENT = {
+    "mamba": STATE,
+    "falcon_mamba": STATE,
+    "mamba2": STATE | {"num_heads": 4, "head_dim": 16, "n_groups": 1, "chunk_size": 8},
+    "rwkv": STATE,
+    "recurrent_gemma": DECODER | {"num_hidden_layers": 3, "lru_width": 32, "pad_token_id": 0},
+}
 FAMILIES = {
     "llama": DECODER | {"tie_word_embeddings": True},
     "gpt2": {
@@ -52,16 +59,13 @@ FAMILIES = {
     "qwen3_moe": DECODER | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
     "glm4_moe": DECODER
     | {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "first_k_dense_replace": 0},
-    "mamba": RECURRENT,
-    "falcon_mamba": RECURRENT,
-    "mamba2": RECURRENT | {"num_heads": 4, "head_dim": 16, "n_groups": 1, "chunk_size": 8},
     "t5": {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4, "pad_token_id": 0},
     "bert": {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4},
 }
 
 
 def config(family, **settings):
-    return transformers.AutoConfig.for_model(family, **(COMMON | FAMILIES[family] | settings))
+    return transformers.AutoConfig.for_model(family, **(COMMON | (FAMILIES | RECURRENT)[family] | settings))
 
 
 def model(family="llama", seed=0, **settings):

@@ -57,7 +57,7 @@ def test_a_routers_bias_stays_in_fp32(world, dtype):
     assert whole == {name for name, tensor in loaded.state_dict().items() if tensor.dtype == torch.float32}
     assert loaded.lm_head.weight.element_size() == 2
     assert torch.equal(loaded.model.layers[0].mlp.gate.e_score_correction_bias, bias)
-    assert json.loads((folder / "config.json").read_text())["num_mtp_layers"] == 0
+    assert json.loads((folder / "config.json").read_text())["num_nextn_predict_layers"] == 0
 
 
 def test_a_t5_students_feed_forward_output_stays_in_fp32_in_fp16(world):

@@ -214,11 +214,12 @@ def test_a_released_cache_is_the_start_of_a_grown_one(computed, task, file, line
 
 def test_a_released_job_that_was_killed_is_finished_from_its_shards(computed):
     shutil.copytree(RELEASED, ".", dirs_exist_ok=True)
-    folder = folder_from("cache", "distill_hidden.yaml")
+    command = ["cache", "distill_hidden.yaml", "data.split_by=tokens"]
+    folder = folder_from(*command)
     expected = by_text(folder)
     for name in ("meta.json", "val_00000.safetensors"):
         (folder / name).unlink()
-    assert folder_from("cache", "distill_hidden.yaml") == folder
+    assert folder_from(*command) == folder
     assert len(computed) == 2
     torch.testing.assert_close(by_text(folder), expected, atol=0.02, rtol=0.02)
 

@@ -130,14 +130,14 @@ def test_a_mistake_in_the_sampling_arguments_shows_before_the_first_step(mistake
     recipe = tiny_pipelines.write_recipe(Path(), folder, "t5", pipeline_args={"max_sequence_length": 32})
     downstream = f"downstream={json.dumps({'steps': 1, 'sampling': SAMPLING | mistake})}"
     assert "downstream.sampling" in refusal(recipe, downstream, "train.steps=4", "checkpoint.every=1")
-    assert not list(Path("run").glob("checkpoints/step-*"))
+    assert [path.name for path in Path("run").glob("checkpoints/step-*")] == ["step-00000000"]
 
 
 def test_a_teacher_whose_config_has_generation_settings_is_exported(world):
     layers = {f"{side}_{key}": 2 for side in ("encoder", "decoder") for key in ("layers", "attention_heads", "ffn_dim")}
     config = transformers.BartConfig(vocab_size=tiny.VOCABULARY, d_model=32, init_std=0.2, **layers)
     tiny.save(Path("bart"), transformers.BartForConditionalGeneration(config))
-    run(world.distill_hidden, "teacher.name=bart", "downstream.steps=1")
+    run(world.distill_hidden, "teacher.name=bart", "downstream.steps=1", "data.split_by=tokens")
     assert load_encoder("run").encode("a kite")[0].shape[1] == 32
     found = verdict("run", "downstream.steps=0")
     assert found["kl"] < found["mean_predictor"]["kl"]

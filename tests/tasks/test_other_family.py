@@ -169,7 +169,14 @@ def test_plain_text_is_cut_and_framed_for_the_student(world):
 def test_a_shorter_context_cuts_and_counts(world):
     output = run(world.distill_logits, other_student(max_position_embeddings=48))
     assert "examples cut to the student's context" in output
-    assert "no example has a trained token" in refusal(world.distill_logits, other_student(max_position_embeddings=4))
+    Path("one.jsonl").write_text('{"prompt": "Who is there?", "completion": "A fox."}')
+    recipe = [
+        world.distill_logits,
+        other_student(max_position_embeddings=4),
+        "data.sources=one.jsonl",
+        "data.val_size=0",
+    ]
+    assert "no example has a trained token" in refusal(*recipe, "out=other")
 
 
 def test_a_low_share_gets_a_warning_before_the_teacher_runs(world):

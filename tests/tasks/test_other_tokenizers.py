@@ -116,7 +116,7 @@ def test_a_frozen_student_is_not_given_another_familys_ids(world):
 
 def test_a_student_from_a_config_is_trained(world):
     config = json.dumps({"model_type": "llama", **tiny.DECODER})
-    recipe = [world.distill_hidden, "model.name=null", f"model.config={config}"]
+    recipe = [world.distill_hidden, "model.name=null", f"model.config={config}", "data.val_size=0"]
     run(*recipe, "out=trained")
     run(*recipe, "out=frozen", "adapter.train_student=false")
     name = "model.safetensors:student.layers.0.mlp.up_proj.weight"

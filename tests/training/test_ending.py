@@ -72,6 +72,20 @@ def test_a_run_that_overfits_exports_its_best_step_everywhere(overfitting):
     assert f"to {losses[best]:.4g} (step {best}, then worse)" in run("compare", "run").splitlines()[0]
 
 
+def test_the_best_step_is_found_although_a_signal_cut_its_validation(overfitting):
+    run(*overfitting, "out=whole")
+    with faults.signalled(summary("whole")["exported_step"], "SIGTERM"):
+        run(*overfitting)
+    run(*overfitting)
+    assert_identical("whole", "run")
+    assert not list(Path("run/checkpoints").glob("foreign-*"))
+
+
+def test_a_longer_run_still_has_the_best_step_from_before_the_decay(overfitting):
+    run(*overfitting, "train.steps=60", "train.eval_every=30", "checkpoint.keep=1")
+    assert [checkpoint.step for checkpoint in Checkpoints(Path("run")).all()] == [30, 48, 60]
+
+
 @pytest.mark.parametrize(("last", "regressed"), [(4.9, False), (5.0, False), (5.1, True), (float("inf"), True)])
 def test_the_last_step_may_give_back_half_of_the_gain(last, regressed):
     assert Task.has_regressed(None, start=6.0, best=4.0, last=last) == regressed

@@ -12,12 +12,12 @@ from typing import NoReturn
 import psutil
 
 from stillhouse import console
+from stillhouse.engine.signals import received
 from stillhouse.errors import Failure, first_line
 
 # Most failures strike every rank. The others wait this long for rank 0 to tell it, and for the launcher to end them.
 SECONDS_FOR_RANK_0 = 5
 LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
-signals: list[int] = []  # those that training has put off until it has saved
 
 
 @contextmanager
@@ -50,20 +50,20 @@ def ending_by_signal() -> Iterator[None]:
         yield
     except SystemExit as leaving:
         if leaving.code == 128 + signal.SIGINT:  # what the command line's parser makes of Ctrl-C
-            signals.append(signal.SIGINT)
+            received.append(signal.SIGINT)
         elif leaving.code:
             raise
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # a launcher passes one rank's on to the others, as they leave
-    if not signals:
+    if not received:
         return
     sys.stdout.flush()
     if launcher := _launcher():  # it would print a traceback for a worker's signal, and ends quietly on its own
-        os.kill(launcher, signals[0])
-    elif signals[0] == signal.SIGINT:
+        os.kill(launcher, received[0])
+    elif received[0] == signal.SIGINT:
         sys.excepthook = lambda *_: None
         raise KeyboardInterrupt  # Python cleans up, and then ends by the signal
     else:
-        signal.raise_signal(signals[0])
+        signal.raise_signal(received[0])
 
 
 def _launcher() -> int | None:

@@ -221,8 +221,11 @@ class Checkpoints:
             with _tidying(leftover):
                 storage.remove_private(leftover)
 
-    def save(self, backend: Backend, info: RunInfo, kept: dict[str, bytes]) -> None:
-        """On every rank. `kept` has the files of the run's small inputs, on rank 0."""
+    def save(self, backend: Backend, info: RunInfo, kept: dict[str, bytes], again: bool = False) -> None:
+        """On every rank. `kept` has the files of the run's small inputs, on rank 0.
+
+        With `again`, it replaces the checkpoint of this step that the run has resumed from.
+        """
         ranks, final = backend.ranks, self.path(info["step"])
         draft, doing = storage.temporary(final), f"saving {final} (earlier checkpoints are intact; is the disk full?)"
         try:
@@ -238,7 +241,7 @@ class Checkpoints:
                         (draft / KEPT / name).write_bytes(content)
                     storage.write_json(draft / "run.json", {"version": VERSION, **info})
                     storage.seal(draft)
-                    if not storage.is_free(final):
+                    if not (storage.is_free(final) or (again and ownership.discard(final))):
                         self.set_aside(final, "foreign")
                     storage.commit(draft, final)
         except Failure:

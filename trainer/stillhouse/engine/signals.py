@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from threading import current_thread, main_thread
 
-from stillhouse import console, exits
+from stillhouse import console
+
+received: list[int] = []  # the signals that training has put off until it has saved
 
 
 @contextmanager
@@ -15,11 +17,11 @@ def stop_requests() -> Iterator[Callable[[], bool]]:
 
     Repeats are ignored: one Ctrl-C arrives twice, from the terminal and from the launcher.
     """
-    earlier, parent = len(exits.signals), os.getppid()
+    earlier, parent = len(received), os.getppid()
     numbers = (signal.SIGTERM, signal.SIGINT) if current_thread() is main_thread() else ()  # only it can have handlers
-    before = {number: signal.signal(number, lambda got, _: exits.signals.append(got)) for number in numbers}
+    before = {number: signal.signal(number, lambda got, _: received.append(got)) for number in numbers}
     try:
-        yield lambda: len(exits.signals) > earlier or (console.under_launcher() and os.getppid() != parent)
+        yield lambda: len(received) > earlier or (console.under_launcher() and os.getppid() != parent)
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)

@@ -7,7 +7,7 @@ from stillhouse import console, ownership
 from stillhouse.engine.checkpoints import Checkpoint
 from stillhouse.engine.meters import is_out_of_memory
 from stillhouse.engine.ranks import Ranks
-from stillhouse.errors import Failure, first_line
+from stillhouse.errors import Failure, first_line, is_write_error
 from stillhouse.health.logbook import Logbook
 from stillhouse.recipe.schema import Recipe
 from stillhouse.tasks.base import Task
@@ -52,13 +52,15 @@ def _export(kind: type[Task], trained: Trained) -> Summary:
     inputs = results.with_kept_files(trained.inputs, checkpoint)
     try:
         results.write_export(kind, trained.recipe, inputs, checkpoint, out / "model", summary["val"], WAY_OUT)
-    except Exception as error:  # whatever it was, the training must not seem lost
-        failure = type(error) if isinstance(error, Failure) else Failure
-        cause = str(error) if isinstance(error, Failure) else f"{type(error).__name__}: {first_line(error)}"
-        raise failure(
-            f"the export failed: {'it ran out of memory' if is_out_of_memory(error) else cause}\n"
-            f"The training is finished and saved. To export it, run `stillhouse export {out}`"
-        ) from error
+    except Exception as error:
+        way_on = f"The training is finished and saved. To export it, run `stillhouse export {out}`"
+        if isinstance(error, Failure):
+            raise type(error)(f"{error}\n{way_on}") from error
+        if isinstance(error, RuntimeError | MemoryError) or is_write_error(error):
+            cause = "it ran out of memory" if is_out_of_memory(error) else first_line(error)
+            raise Failure(f"the export failed: {cause}\n{way_on}") from error
+        error.add_note(way_on)  # a bug keeps its traceback
+        raise
     return summary
 
 

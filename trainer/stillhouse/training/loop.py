@@ -108,12 +108,15 @@ class Loop:
 
     def _begin(self) -> None:
         # A signal leaves no time for its step's validation, so the resume makes up for it.
-        if (self.step == 0 or self._is_due(self.recipe.train.eval_every)) and self.validations.last_step != self.step:
+        is_due = self.step == 0 or self._is_due(self.recipe.train.eval_every)
+        is_missing = is_due and self.validations.last_step != self.step
+        if is_missing:
             self._validate()
-        # A fitted start, or the step that a branch begins from, may turn out to be the best.
+        # That step may turn out to be the best. So may a fitted start, or the step that a branch begins from.
+        is_saved = self.ranks.gather(self.checkpoints.path(self.step).exists())[0]
         is_a_model = self.step > 0 or self.task.fits_its_start
-        if is_a_model and self._is_best() and not self.ranks.gather(self.checkpoints.path(self.step).exists())[0]:
-            self._save(needed=True)
+        if is_a_model and (is_missing or not is_saved) and self._is_best():
+            self._save(needed=True, again=is_saved)
 
     def summary(self, val: Metrics) -> Summary:
         return {
@@ -197,7 +200,7 @@ class Loop:
         if shown := [f"{name} {value:.4g}" for name, value in val.items() if isinstance(value, float)]:
             console.say(f"Validation at step {self.step}: {', '.join(shown[:4])}")
 
-    def _save(self, needed: bool) -> None:
+    def _save(self, needed: bool, again: bool = False) -> None:
         """Unless it is `needed`, nothing is saved during a run of skipped steps, which may be about to end the job."""
         if self.guard.memory.skips_in_a_row and not needed:
             return
@@ -216,7 +219,7 @@ class Loop:
         }
         if self.step == self.schedule.steps:
             facts["export_step"] = self._step_to_export()
-        self.checkpoints.save(self.backend, facts | self.info, self._kept)
+        self.checkpoints.save(self.backend, facts | self.info, self._kept, again)
         if self.ranks.main:
             self.checkpoints.prune(self.recipe.checkpoint, self.branch_step)
         self._saved_at = time.monotonic()

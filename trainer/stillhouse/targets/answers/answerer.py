@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -59,14 +58,16 @@ class Answerer:
         # The largest of logits plus Gumbel noise is a sample. Each token takes its noise from a stretch of this table.
         noise = np.random.default_rng(0).gumbel(size=NOISE_OFFSETS + self.vocabulary).astype(np.float32)
         self._noise = torch.from_numpy(noise).to(device).unfold(0, self.vocabulary, 1)
-        self._boundary = length_boundary(model.config.get_text_config().to_dict())
-        # Recurrent models keep their state under other names, and `generate` cannot go on from it.
-        self._can_pause = "past_key_values" in inspect.signature(model.forward).parameters
+        config = model.config.get_text_config()
+        self._boundary = length_boundary(config.to_dict())
+        # Such models may read their padding, and `generate` goes on wrongly from a state that it has handed out.
+        self._is_recurrent = not hasattr(config, "num_attention_heads") or "recurrent" in getattr(
+            config, "block_types", ()
+        )
 
     def answer(self, questions: list[Question], note: Note) -> list[Answer]:
-        """A batch that runs out of memory is halved. So is one in which LongRoPE would let a row change the others."""
-        longest = max(len(question.ids) + question.room for question in questions)
-        if len(questions) == 1 or not self._boundary or longest <= self._boundary:
+        """A batch that runs out of memory is halved. So is one in which a row would change the others."""
+        if len(questions) == 1 or self._go_together(questions):
             try:
                 return self._batch(questions, note)
             except torch.OutOfMemoryError:
@@ -76,6 +77,12 @@ class Answerer:
                     ) from None
         middle = len(questions) // 2
         return self.answer(questions[:middle], note) + self.answer(questions[middle:], note)
+
+    def _go_together(self, questions: list[Question]) -> bool:
+        if self._is_recurrent:  # so that they need neither padding nor a pause
+            return len({(len(question.ids), question.room) for question in questions}) == 1
+        longest = max(len(question.ids) + question.room for question in questions)
+        return not self._boundary or longest <= self._boundary  # beyond it, LongRoPE scales every row
 
     def _batch(self, questions: list[Question], note: Note) -> list[Answer]:
         prompts = [question.ids for question in questions]
@@ -91,17 +98,17 @@ class Answerer:
             drawn = ids.shape[1] - width
             note(len(active), drawn)
             steps = min(questions[i].room - drawn for i in active)
-            steps = min(steps, SEGMENT) if self._can_pause else steps
+            steps = steps if self._is_recurrent else min(steps, SEGMENT)
             stretch = torch.from_numpy(np.stack([offsets[i][drawn : drawn + steps] for i in active]))
             output = self.model.generate(
                 ids,
                 attention_mask=mask,
+                past_key_values=cache,
                 max_new_tokens=steps,
                 logits_processor=[Sampler(self.settings, self._noise, stretch.to(self.device))],
                 return_dict_in_generate=True,
-                **({} if cache is None else {"past_key_values": cache}),
             )
-            ids, cache = output.sequences, output.past_key_values if self._can_pause else None
+            ids, cache = output.sequences, output.past_key_values
             for i, written in zip(active, ids[:, width:].tolist(), strict=True):
                 if answer := self._finished(written, questions[i]):
                     answers[i] = answer
