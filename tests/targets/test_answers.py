@@ -67,7 +67,7 @@ def test_an_answer_depends_on_neither_batch_nor_order(recipe, family):
 
 
 @pytest.mark.parametrize("family", tiny.RECURRENT)
-def test_a_recurrent_teacher_answers_in_batches_as_transformers_does_alone(recipe, family):
+def test_a_recurrent_teacher_answers_as_under_transformers(recipe, family):
     folder = tiny.save(Path(family), tiny.model(family, tie_word_embeddings=False))
     found = chats(*recipe, f"teacher.name={folder}", "answers.temperature=0", "data.limit=4", "data.val_size=0")
     assert [answer for _, answer in found] == [greedy(folder, question["content"]) for question, _ in found]

@@ -60,7 +60,7 @@ class Answerer:
         self._noise = torch.from_numpy(noise).to(device).unfold(0, self.vocabulary, 1)
         config = model.config.get_text_config()
         self._boundary = length_boundary(config.to_dict())
-        # Such models may read their padding, and `generate` goes on wrongly from a state that it has handed out.
+        # Some of these read their padding or mix rows, and `generate` goes on wrongly from their state after a pause.
         self._is_recurrent = not hasattr(config, "num_attention_heads") or "recurrent" in getattr(
             config, "block_types", ()
         )
@@ -79,10 +79,9 @@ class Answerer:
         return self.answer(questions[:middle], note) + self.answer(questions[middle:], note)
 
     def _go_together(self, questions: list[Question]) -> bool:
-        if self._is_recurrent:  # so that they need neither padding nor a pause
-            return len({(len(question.ids), question.room) for question in questions}) == 1
+        """Beyond its boundary, LongRoPE scales every row."""
         longest = max(len(question.ids) + question.room for question in questions)
-        return not self._boundary or longest <= self._boundary  # beyond it, LongRoPE scales every row
+        return not self._is_recurrent and (not self._boundary or longest <= self._boundary)
 
     def _batch(self, questions: list[Question], note: Note) -> list[Answer]:
         prompts = [question.ids for question in questions]
