@@ -150,7 +150,7 @@ def test_a_spoiled_encoder_is_exported_from_its_start_with_the_card_free(world, 
     output = on_one_card(config, {"train": [*recipe, {"card_reported_at_export": {}}]})["train"]
     assert summary("run")["exported_step"] == 0
     assert summary("run")["val"] == summary("run")["val_at_start"]
-    assert "0 trained tensors are on the card" in output
+    assert "0 trained tensors are on the card" in output.splitlines()
 
 
 def test_a_denoiser_that_is_stored_in_bf16_is_run_and_named_so_after_training_in_fp16():

@@ -1,6 +1,5 @@
 """The model that a run hands over is its best one, and the run says how it did."""
 
-import gc
 import json
 import os
 import re
@@ -24,6 +23,7 @@ from stillhouse.engine.checkpoints import Checkpoints
 from stillhouse.models.trainable import add_lora, switch_off_dropout
 from stillhouse.recipe.schema import Lora
 from stillhouse.tasks.base import Task
+from stillhouse.tasks.lookup import task_class
 
 DIVERGING = ["optim.lr=0.5", "train.steps=6"]
 
@@ -157,17 +157,17 @@ def test_a_loras_own_dropout_stays_on():
     assert {layer.p for layer in model.modules() if isinstance(layer, torch.nn.Dropout)} == {0.0, 0.3}
 
 
-def test_the_export_runs_once_the_trained_model_is_gone(world, monkeypatch):
-    built, alive, build = [], [], Sft.build
+@pytest.mark.parametrize("task", ["sft", "distill_hidden", "distill_logits"])
+def test_the_export_runs_once_the_trained_model_is_gone(world, task, monkeypatch):
+    built, alive, build = [], [], task_class(task).build
 
     def watched(self):
-        gc.collect()
         alive.extend(reference() is not None for reference in built)
         build(self)
         built.extend(map(weakref.ref, self.module.parameters()))
 
-    monkeypatch.setattr(Sft, "build", watched)
-    run(world.sft, "model.lora.rank=2")
+    monkeypatch.setattr(task_class(task), "build", watched)
+    run(getattr(world, task), "model.lora.rank=2")
     assert alive
     assert not any(alive)
 

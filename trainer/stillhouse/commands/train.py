@@ -103,7 +103,7 @@ def _train(recipe: Recipe, ranks: Ranks) -> Summary:
         trained = _run(task, Shrinker(task, recipe, asked, ranks, info["hardware"]), sampler, start, info)
 
     # The export, once nothing holds the trained module or its optimizer.
-    del task
+    del task, sampler  # its examples may be read through the task
     release_memory()
     summary = ending.write_results(kind, trained, ranks)
     ending.conclude(kind(trained.recipe, trained.inputs, ranks.device), summary, trained.health)
