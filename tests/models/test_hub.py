@@ -8,11 +8,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+import torch
 from huggingface_hub import constants
+from safetensors.torch import save
 
 import tiny
 from harness import assert_identical, inspected, refusal, run
 from stillhouse.models import locate
+from stillhouse.targets.pipeline import denoiser_type
 
 COMMIT = "a" * 40
 TEMPLATE = "{% for m in messages %}{{ m.role }} says {{ m.content }}<|im_end|>{% endfor %}"
@@ -71,6 +74,7 @@ def snapshot(monkeypatch, request):
         tiny.model().save_pretrained(folder, max_shard_size="40KB")
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files = {file.name: file.read_bytes() for file in folder.iterdir()} | {"merges.txt": b"#version"}
+        server.files |= request.param if isinstance(getattr(request, "param", None), dict) else {}
         threading.Thread(target=server.serve_forever).start()
         address = f"http://127.0.0.1:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
@@ -127,3 +131,24 @@ def test_a_mirror_that_cannot_list_files_gives_the_same_run(world, snapshot, lis
     run(world.sft, "model.name=some/model", "out=mirrored")
     run(world.sft, "model.name=served", "out=local")
     assert_identical("mirrored", "local")
+
+
+DENOISER = "transformer/diffusion_pytorch_model"
+PIPELINE = {"model_index.json": b'{"transformer": ["diffusers", "AutoModel"]}'}
+WHOLE = {f"{DENOISER}.safetensors": save({"weight": torch.ones(4).half()})}
+SHARDED = {
+    f"{DENOISER}.safetensors.index.json": b'{"weight_map": {"weight": "first.safetensors"}}',
+    "transformer/first.safetensors": save({"weight": torch.ones(4).bfloat16()}),
+}
+
+
+@pytest.mark.parametrize(
+    ("snapshot", "stored"),
+    [(PIPELINE | WHOLE, "fp16"), (PIPELINE | SHARDED, "bf16"), (PIPELINE, None)],
+    indirect=["snapshot"],
+)
+def test_a_denoisers_type_is_read_on_the_hub_without_keeping_its_weights(snapshot, stored):
+    denoiser_type._count_on_the_hub.cache_clear()
+    locate.download("some/model", None, ["model_index.json"])
+    assert denoiser_type.stored_precision("some/model", None) == stored
+    assert not list(snapshot.rglob("*.safetensors"))

@@ -46,12 +46,13 @@ def _count_on_disk(file: Path) -> Counter[str]:
 
 @cache
 def _count_on_the_hub(name: str, commit: str, part: str) -> Counter[str]:
-    from huggingface_hub import hf_hub_download, parse_safetensors_file_metadata
+    from huggingface_hub import HfApi, hf_hub_download
 
     file = f"{WEIGHTS}.safetensors"
     with suppress(Exception):  # only sharded weights have an index
         index = hf_hub_download(name, f"{part}/{file}.index.json", revision=commit)
         file = min(storage.read_json(Path(index))["weight_map"].values())
     with suppress(Exception):  # there may be no network, and the HTTP client raises its own exception types
-        return Counter(parse_safetensors_file_metadata(name, f"{part}/{file}", revision=commit).parameter_count)
+        header = HfApi().parse_safetensors_file_metadata(name, f"{part}/{file}", revision=commit)
+        return Counter(header.parameter_count)
     return Counter()
