@@ -20,4 +20,10 @@ if [ "$config" = cpu ]; then  # the launcher would choose as many, and warn that
     cores='import os, psutil; print(min(len(os.sched_getaffinity(0)), max(psutil.cpu_count(False) or 0, 2)))'
     export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$(python -c "$cores")}
 fi
-exec accelerate launch --quiet --config_file "$file" "$root/trainer/main.py" "$@"
+# This is `accelerate launch`, but that exits with 130 after Ctrl-C, and a shell's loop stops only for the signal itself.
+launch='
+from accelerate.commands.launch import main
+from stillhouse.exits import ending_by_signal
+with ending_by_signal():
+    main()'
+exec python -c "$launch" --quiet --config_file "$file" "$root/trainer/main.py" "$@"

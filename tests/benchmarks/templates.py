@@ -81,8 +81,8 @@ CHATS = {
 }
 
 
-def tokenizer_for(template):
-    words = tiny.tokenizer(template, specials=("<BOS>", "<PAD>", "<EOS>"))
+def tokenizer_for(template, **settings):
+    words = tiny.tokenizer(template, specials=("<BOS>", "<PAD>", "<EOS>"), **settings)
     words.add_tokens(sorted(set(MARKER.findall(template))), special_tokens=True)
     return words
 

@@ -39,7 +39,7 @@ def test_all_answers_to_a_prompt_are_on_one_side(world, more):
 
 
 def test_chats_that_open_with_the_same_greeting_are_split_by_what_follows(world):
-    chats = [("Hi", "Hello.", f"Question {n // 2}?", f"Answer {n}.") for n in range(40)]
+    chats = [("Hi", f"Hello {n}.", f"Question {n // 2}?", f"Answer {n}.") for n in range(40)]
     train, val = lines_of(world.sft, write_chats(chats), "data.val_size=3")
     assert len(val) == 6
     assert not {line // 2 for line in train} & {line // 2 for line in val}
@@ -86,6 +86,18 @@ def test_a_run_keeps_the_day_that_it_began_on(world, on_day):
     assert "strftime_now" in Path("run/model/chat_template.jinja").read_text()
     for more, day in ((["cache_dir=new"], "02 Mar 2031"), (["data.date=2020-12-24"], "24 Dec 2020")):
         assert tiny.tokenizer().decode(inspected(*recipe, *more)[0]["ids"]).startswith(f"Today: {day}\n")
+
+
+def test_the_day_is_kept_too_where_only_a_student_of_another_family_prints_it(world, on_day):
+    tiny.save(Path("other"), tiny.model(), tiny.tokenizer(DATED, files=("chats.jsonl",)))
+    recipe = [world.distill_logits, "model.name=other", "cache_dir=cache"]
+    run(*recipe, "out=whole")
+    run(*recipe, "train.stop_at=2")
+    shutil.rmtree("cache")
+    on_day(2)
+    run(*recipe)
+    assert resolved("run")["data"]["date"] == "2031-03-01"
+    assert_identical("whole", "run")
 
 
 def test_yesterdays_answers_and_targets_are_not_made_again(world, on_day, monkeypatch):

@@ -119,8 +119,8 @@ def trained_text(words, *recipe):
     return words.decode([i for i, weight in zip(example["ids"], example["weights"], strict=True) if weight])
 
 
-def student_with(template):
-    words = tokenizer_for(template)
+def student_with(template, **settings):
+    words = tokenizer_for(template, **settings)
     tiny.save(Path("student"), tiny.model(vocab_size=len(words), max_position_embeddings=4096), words)
     return words
 
@@ -162,12 +162,23 @@ def test_the_students_template_writes_the_teachers_call(recipe, has_response_tem
     assert found == f"<think>\nAsk.\n</think>\n\n{call}<|im_end|>"
 
 
-def test_a_malformed_call_is_left_out_unless_its_ids_are_trained(recipe):
+def test_a_malformed_call_is_left_out_and_counted(recipe):
     words, text = tokenizer_for(TEMPLATES["qwen3"]), '<tool_call>\n{"name": "tide", "arguments": {days}}<|im_end|>'
     teacher_that_writes(words, text, {"messages": [ASK], "tools": TOOLS})
-    assert trained_text(words, *recipe) == text
-    student_with(CHATML)
-    assert "1 answers were left out, as a tool call" in run("generate", *recipe, "model.name=student")
+    output = run("generate", *recipe)
+    assert "1 answers were left out, as a tool call" in output
+    assert not Path(output.splitlines()[-1]).read_bytes()
+
+
+@pytest.mark.parametrize("student", ["llama3_1", "gptoss"])
+def test_a_student_of_another_family_is_matched_with_a_teacher_that_reasons(recipe, student):
+    answer = "High water comes at noon, and again at midnight."
+    teacher_that_writes(
+        tokenizer_for(TEMPLATES["qwen3"]), f"<think>\nThe moon comes first.\n</think>\n\n{answer}<|im_end|>"
+    )
+    student_with(TEMPLATES[student], files=("chats.jsonl",))
+    output = run(*recipe, "task=distill_logits", "model.name=student", "train.steps=1", "log.wandb.mode=disabled")
+    assert int(re.search(r"(\d+)% of its trained tokens are matched", output)[1]) > 70
 
 
 @pytest.mark.parametrize("text", ["[THINK]Add them[/THINK]Four.", "    return a + b\n"])

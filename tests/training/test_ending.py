@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -122,6 +123,8 @@ def test_a_run_that_saved_only_its_start_begins_again_with_any_recipe(world):
     with faults.exception(2, 0), pytest.raises(ValueError, match="planted"):
         run(world.distill_hidden)
     assert [checkpoint.step for checkpoint in Checkpoints(Path("run")).all()] == [0]
+    refusal(world.distill_hidden, "teacher.name=./nowhere")
+    assert [checkpoint.step for checkpoint in Checkpoints(Path("run")).all()] == [0]
     assert "Resuming" not in run(world.distill_hidden, "optim.lr=1e-4")
     assert not Path("run/superseded").exists()
 
@@ -187,8 +190,24 @@ def test_a_failed_export_leaves_a_summary_and_names_the_way_on(world, monkeypatc
 
 
 def launcher(config):
+    """What precedes the recipe."""
+    if config == "run.sh":
+        shutil.copytree(bundled.ROOT / "launch", "launch")
+        Path("launch/setup.sh").write_text(f'root="{bundled.ROOT}"; PATH="{Path(sys.executable).parent}:$PATH"')
+        return ["launch/run.sh", "--config", "cpu"]
+    if not config:
+        return [sys.executable, MAIN]
     file = bundled.ROOT / f"accelerate_configs/{config}.yaml"
-    return ["-m", "accelerate.commands.launch", "--config_file", file, "--main_process_port", free_port()]
+    return [
+        sys.executable,
+        "-m",
+        "accelerate.commands.launch",
+        "--config_file",
+        file,
+        "--main_process_port",
+        free_port(),
+        MAIN,
+    ]
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
@@ -197,6 +216,7 @@ def launcher(config):
     [
         (None, signal.SIGINT, "all", -signal.SIGINT),
         (None, signal.SIGTERM, "all", -signal.SIGTERM),
+        ("run.sh", signal.SIGINT, "all", -signal.SIGINT),
         ("cpu", signal.SIGINT, "all", 130),
         ("cpu", signal.SIGTERM, "a worker", 143),
         ("cpu_ddp", signal.SIGINT, "all", 130),
@@ -204,7 +224,7 @@ def launcher(config):
     ],
 )
 def test_a_signal_ends_the_program_as_itself_after_saving(world, config, number, whom, status):
-    command = [sys.executable, *(launcher(config) if config else []), MAIN, world.sft, "train.steps=100000"]
+    command = [*launcher(config), world.sft, "train.steps=100000"]
     environment = {name: value for name, value in os.environ.items() if name != "ACCELERATE_USE_CPU"}
     environment |= {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
     options = {"env": environment, "start_new_session": True, "text": True, "stderr": subprocess.STDOUT}

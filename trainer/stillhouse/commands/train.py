@@ -59,7 +59,8 @@ def _train(recipe: Recipe, ranks: Ranks) -> Summary:
         export.require_room(ending.WAY_OUT)
         tokens = prepare_tokens(recipe)
         fitting.rehearse(kind, tokens, ranks)
-        prepared = Prepared.from_cache(tokens.recipe, write_targets(tokens, ranks.device))
+        with_its_date = tokens.recipe.updated({"data.date": recipe.data.date})  # the student may need it
+        prepared = Prepared.from_cache(with_its_date, write_targets(tokens, ranks.device))
     task = open_task(kind, prepared, ranks.device)
 
     # The schedule, and the checkpoint to go on from.

@@ -37,6 +37,6 @@ def texts_of(reader: Reader, data: Data) -> Iterator[Entry]:
     for index in range(len(reader.sources)):
         for record, text in reader.read(index, lambda record, source: only_text(record, source, COLUMNS).strip()):
             if text:
-                yield Entry([], text=text, source=index, file=record.file, line=record.line, opening=text)
+                yield Entry([], text=text, source=index, file=record.file, line=record.line, prompts=[text])
             else:
                 reader.counts["empty prompts skipped"] += 1

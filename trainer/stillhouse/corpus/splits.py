@@ -10,14 +10,20 @@ from stillhouse.recipe.data import Data
 
 ROLES = ("pool", "empty", "neg", "probe", "val")
 DEFAULT_VAL_SIZE = 128
-MOST_CHATS_OF_A_PROMPT = 32  # an opening that more chats share is a greeting or an instruction, and not their prompt
+MOST_CHATS_OF_A_PROMPT = 32  # a message that more chats share is a greeting or an instruction, and not their prompt
 
 
-def prompt_keys(openings: np.ndarray, contexts: np.ndarray) -> np.ndarray:
-    """What each example's prompt is known by, from hashes of its first question and of all before its last answer."""
-    _, opening_of, chats = np.unique(openings, return_inverse=True, return_counts=True)
-    is_greeting = chats[opening_of] > min(MOST_CHATS_OF_A_PROMPT, len(openings) // 2)
-    return np.where(is_greeting, contexts, openings)
+def prompt_keys(candidates: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Each example's first candidate for its prompt that is no greeting, or else its last.
+
+    `candidates` are hashes, one example's after another's, and `counts` says how many each example has.
+    """
+    _, places, chats = np.unique(candidates, return_inverse=True, return_counts=True)
+    is_usable = chats[places] <= min(MOST_CHATS_OF_A_PROMPT, len(counts) // 2)
+    ends = counts.cumsum()
+    is_usable[ends - 1] = True
+    usable = np.flatnonzero(is_usable)
+    return candidates[usable[usable.searchsorted(ends - counts)]]
 
 
 def split_rows(

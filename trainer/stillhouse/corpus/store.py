@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -52,9 +52,7 @@ class Entry:
     file: int = 0
     line: int = 0
     key_ids: list[int] | None = None  # what its copies are found by, if not by `ids`
-    # Before any template: its first question, and all that its last answer follows. Plain text has neither.
-    opening: str | None = None
-    context: str | None = None
+    prompts: Sequence[str] = ()  # the texts that the split may know it by, the likeliest first; by default its key
 
 
 Entries = Callable[[Reader, Data], Iterable[Entry]]
@@ -155,7 +153,7 @@ def _val_entries(reader: Reader, data: Data, entries: Entries, first_file: int) 
 def _write_entries(folder: Path, entries: Iterable[Entry]) -> tuple[int, np.ndarray]:
     """Writes the store's .bin files. Returns the largest token id, and the key of each entry's prompt."""
     start = text_start = largest_id = 0
-    openings, contexts = array("Q"), array("Q")
+    candidates, counts = array("Q"), array("q")
     with ExitStack() as stack:
         names = ("index", "ids", "weights", "texts")
         index, id_file, weight_file, text_file = (
@@ -166,8 +164,9 @@ def _write_entries(folder: Path, entries: Iterable[Entry]) -> tuple[int, np.ndar
             ids, text = np.asarray(entry.ids, "<u4"), entry.text.encode()
             key_ids = ids if entry.key_ids is None else np.asarray(entry.key_ids, "<u4")
             key = _hash(key_ids.tobytes())
-            openings.append(key if entry.opening is None else _hash(entry.opening.encode()))
-            contexts.append(openings[-1] if entry.context is None else _hash(entry.context.encode()))
+            own = [_hash(prompt.encode()) for prompt in dict.fromkeys(entry.prompts)] or [key]
+            candidates.extend(own)
+            counts.append(len(own))
             weight = float(len(ids))
             if entry.weights is not None:
                 weights = entry.weights.astype("<f4")
@@ -182,7 +181,7 @@ def _write_entries(folder: Path, entries: Iterable[Entry]) -> tuple[int, np.ndar
             text_start += len(text)
             largest_id = max(largest_id, int(ids.max()))
             update(count, "examples")
-    return largest_id, prompt_keys(np.asarray(openings, np.uint64), np.asarray(contexts, np.uint64))
+    return largest_id, prompt_keys(np.asarray(candidates), np.asarray(counts))
 
 
 def _hash(content: bytes) -> int:

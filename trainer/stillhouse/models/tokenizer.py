@@ -47,6 +47,11 @@ def load_tokenizer(
     return tokenizer
 
 
+def reads_the_clock(tokenizer: PreTrainedTokenizerFast) -> bool:
+    found = tokenizer.chat_template or ""
+    return any(map(CLOCK.search, found.values() if isinstance(found, dict) else [found]))
+
+
 def on_day(template: str, day: str | None) -> str:
     """The chat template as it reads on that day. It is rewritten, since transformers lets no function be passed in."""
     if not day or day == "auto":

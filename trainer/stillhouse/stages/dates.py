@@ -1,33 +1,45 @@
 """Fixing the day that a chat template prints, so that the same sources always give the same tokens."""
 
+from __future__ import annotations
+
 from datetime import date
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from stillhouse.models.tokenizer import CLOCK
+from stillhouse.models.tokenizer import reads_the_clock
+from stillhouse.recipe.data import Data
 from stillhouse.recipe.roles import CHATS
-from stillhouse.recipe.schema import Pretrained, Recipe
+from stillhouse.recipe.schema import Recipe
 from stillhouse.stages.reading_model import first_reader, open_tokenizer
 from stillhouse.targets.meta import read_meta
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
 
 def fit_date(recipe: Recipe) -> Recipe:
-    """`auto` becomes the day of the work that is stored already, so that none of it is done again; or else today."""
-    if recipe.data.date != "auto":
-        return recipe
-    day = min(_stored_days(recipe), default=date.today().isoformat()) if _prints_the_date(recipe) else None
-    return recipe.updated({"data.date": day})
+    """`auto` becomes the day of the work that is stored already, so that none of it is done again; or else today.
+
+    Where no template prints a date there is none, so that it changes no fingerprint.
+    """
+    if not (recipe.data.date and _prints_the_date(recipe)):
+        return recipe.updated({"data.date": None})
+    if recipe.data.date == "auto":
+        return recipe.updated({"data.date": min(_stored_days(recipe), default=date.today().isoformat())})
+    return recipe
+
+
+def students_date(data: Data, student: PreTrainedTokenizerFast) -> str | None:
+    """For a student of another family, whose template may print the date although the teacher's does not."""
+    has_none = not data.date and data.split_by == "prompt"  # a run that is split by tokens never had one
+    return date.today().isoformat() if has_none and reads_the_clock(student) else data.date
 
 
 def _prints_the_date(recipe: Recipe) -> bool:
     if recipe.reading != CHATS and recipe.data.template != "chat":
         return False
     readers = [first_reader(recipe), *([recipe.answerer] if recipe.answers else [])]
-    return any(CLOCK.search(template) for spec in readers for template in _templates(recipe, spec))
-
-
-def _templates(recipe: Recipe, spec: Pretrained) -> list[str]:
-    found = open_tokenizer(recipe, spec)[0].chat_template or ""
-    return list(found.values()) if isinstance(found, dict) else [found]
+    return any(reads_the_clock(open_tokenizer(recipe, spec)[0]) for spec in readers)
 
 
 def _stored_days(recipe: Recipe) -> list[str]:

@@ -98,6 +98,8 @@ def find_targets(recipe: Recipe, even_outdated: bool = False) -> TargetCache | N
 def as_cached(recipe: Recipe, cache: TargetCache) -> Recipe:
     """The recipe with the settings that the cache was made with, where it left them open."""
     settings: dict[str, Any] = {f"data.{name}": value for name, value in values_before(Data).items()}
+    if recipe.data.date != "auto":  # it may be for the student's template alone
+        settings["data.date"] = recipe.data.date
     settings |= {key: value for key, value in cache.meta["identity"].items() if "." in key}
     if recipe.reading == PROMPTS:
         settings["data.max_len"] = cache.meta["prompts"]["max_len"]

@@ -228,6 +228,8 @@ def _describe(tokens: Tokens) -> None:
     console.say(
         f"Data: {train:,} {'examples' if tokens.store else 'windows'} with {corpus.train_tokens:,} tokens to {use}"
     )
+    if tokens.recipe.data.date and tokens.store:
+        console.say(f"  The chat template's date is {tokens.recipe.data.date} (data.date)")
     if tokens.store:
         for reason, count in tokens.store.meta["counts"].items():
             if reason.endswith("skipped in data.validation"):

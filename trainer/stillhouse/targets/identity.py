@@ -127,6 +127,8 @@ def differences(recipe: Recipe, want: dict[str, Any], meta: dict[str, Any]) -> d
     for key, value in want.items():
         if key == "data.split_by" and key not in have and not recipe.given(key) and not can_be_made(want):
             continue  # without its teacher and sources, a cache cannot be split anew
+        if key == "data.date" and key not in have:
+            continue  # the teacher's template prints none
         if key == "data.max_len" and not recipe.given(key) and have.get(key) == meta.get("context"):
             continue  # the default shrank to fit the teacher
         if key == "teacher.component" and key in have and recipe.teacher.pipeline and not value:

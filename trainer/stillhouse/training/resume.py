@@ -31,10 +31,7 @@ def _search(recipe: Recipe) -> list[Checkpoint]:
     own.clear_temporary()
     if not recipe.checkpoint.resume_from:
         newest = own.newest_sound(set_aside=True)
-        if newest and newest.step == 0:  # only its start was saved, so it begins again, with any recipe
-            ownership.discard(newest.folder)
-            return []
-        return [newest] if newest else []
+        return [newest] if newest and newest.step else []  # with only its start saved, it begins again with any recipe
     named, candidates = Path(recipe.checkpoint.resume_from), []
     with suppress(UserError):  # the user may have named a checkpoint because none of the run's own is sound
         newest = own.newest_sound(set_aside=True)
@@ -202,6 +199,8 @@ def superseded_checkpoints(out: Path, checkpoint: Checkpoint | None) -> list[Pat
 def clear_the_way(recipe: Recipe, checkpoint: Checkpoint | None) -> None:
     """Sets aside what the run's folder holds of another history than the one that it continues."""
     out = Path(recipe.out)
+    if not checkpoint and [found.folder for found in Checkpoints(out).all()] == [start := Checkpoints(out).path(0)]:
+        ownership.discard(start)
     if others := superseded_checkpoints(out, checkpoint):
         aside = storage.unused(out / "superseded")
         (aside / "checkpoints").mkdir(parents=True)

@@ -37,15 +37,11 @@ class Chat:
     is_cut: bool = False  # whether a limit on tokens ended the last answer
 
     @property
-    def opening(self) -> str:
-        """The user's first message."""
-        return next((message["content"].strip() for message in self.messages if message["role"] == "user"), "")
-
-    @property
-    def context(self) -> str:
-        """The texts of all that comes before the last answer."""
-        asked = self.messages[:-1] if self.messages[-1]["role"] == "assistant" else self.messages
-        return "\n".join(message["content"].strip() for message in asked)
+    def prompts(self) -> list[str]:
+        """Each of the user's messages, and then all that the model is told, as one text."""
+        told = [message for message in self.messages if message["role"] != "assistant"]
+        questions = [message["content"].strip() for message in told if message["role"] == "user"]
+        return [*questions, "\n".join(message["content"].strip() for message in told)]
 
 
 def parse_record(record: Record, source: Source, ignored: Collection[str] = ()) -> Chat | str:

@@ -72,7 +72,7 @@ def question_entries(
         keeps_answer = is_answered and isinstance(data, HeldOut)
         written = _written(chat if keeps_answer else Chat(asked, [0.0] * len(asked), chat.tools))
         text = json.dumps(written | ({READERS_ROOM: readers_room} if other else {}), ensure_ascii=False, default=str)
-        return Entry(ids, text=text, key_ids=key_ids, opening=chat.opening, context=chat.context)
+        return Entry(ids, text=text, key_ids=key_ids, prompts=chat.prompts)
 
     for index in range(len(reader.sources)):
         for record, entry in reader.read(index, parse):

@@ -59,8 +59,8 @@ class SupervisedEntries:
 
     def __iter__(self) -> Iterator[Entry]:
         for index, record, chat, (ids, weights) in self.examples():
-            entry = Entry(ids, weights, source=index, file=record.file, line=record.line)
-            yield replace(entry, opening=chat.opening, context=chat.context) if chat else entry
+            prompts = chat.prompts if chat else ()
+            yield Entry(ids, weights, source=index, file=record.file, line=record.line, prompts=prompts)
         for reason, advice in ADVICE.items():
             if count := self.reader.counts[reason]:
                 console.warn(f"{count:,} {reason}. {advice}")

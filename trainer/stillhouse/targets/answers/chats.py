@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from stillhouse.corpus.chat.chat_tokens import GENERATED, with_proof
 from stillhouse.corpus.chat.messages import Message
 from stillhouse.corpus.chat.questions import Written, cut_to, written_message
-from stillhouse.corpus.chat.responses import ResponseReader, message_of
+from stillhouse.corpus.chat.responses import ResponseReader
 from stillhouse.corpus.chat.template import Template
 from stillhouse.targets.answers.answerer import Answer
 
@@ -53,15 +53,13 @@ class ChatMaker:
 
     def _message(self, chat: Written, prompt_ids: list[int], answer: Answer) -> Message | None:
         prompt = self.answerers.decode(prompt_ids, clean_up_tokenization_spaces=False)
-        reasoning, rest = self.responses.split_reasoning(prompt, answer.text)
+        reasoning, _ = self.responses.split_reasoning(prompt, answer.text)
         stop = self.answerers.decode(answer.ids[-1:]) if answer.ids and not answer.is_cut else ""
         try:
             message = self.responses.read(prompt, answer.text, stop, chat.get("tools", []))
         except ValueError:
-            if not self.are_alike:
-                self.left_out[UNREADABLE_CALL] += 1
-                return None
-            message = message_of(reasoning, rest, [])  # its ids are trained, so nothing has to understand it
+            self.left_out[UNREADABLE_CALL] += 1
+            return None
         has_reasoned = reasoning is not None or "reasoning_content" in message
         if has_reasoned and not (message["content"].strip() or "tool_calls" in message):
             self.left_out[ONLY_REASONING] += 1

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
@@ -47,16 +49,29 @@ class Side:
         return [*before, END] if sum(map(len, before)) == length else before
 
 
-def align(theirs: Pieces, ours: Pieces) -> dict[int, int]:
+def align(theirs: Pieces, ours: Pieces, parts: Sequence[str] = ()) -> dict[int, int]:
     """For each of our tokens that starts where one of theirs does, the index of theirs.
 
-    Nothing is matched from the first byte on in which the two texts differ.
+    The texts are matched for as long as they agree: from their start, and again from each of the `parts` that both
+    have, such as the reasoning and the answer, which each template marks in its own way.
     """
     (their_text, their_starts), (our_text, our_starts) = _starts(theirs), _starts(ours)
-    differences = (place for place, (a, b) in enumerate(zip(their_text, our_text, strict=False)) if a != b)
-    same = next(differences, min(len(their_text), len(our_text)))
     by_start = {start: index for index, start in enumerate(their_starts)}
-    return {index: by_start[start] for index, start in enumerate(our_starts) if start < same and start in by_start}
+    places = [(their_text.rfind(part), our_text.rfind(part)) for part in (p.strip().encode() for p in parts) if part]
+    pairs: dict[int, int] = {}
+    for their_place, our_place in [(0, 0), *(pair for pair in places if -1 not in pair)]:
+        end = our_place + _agreeing(their_text[their_place:], our_text[our_place:])
+        shift = their_place - our_place
+        first = our_place if their_place or our_place else -math.inf  # leading bytes lie before 0
+        starts = ((index, start + shift) for index, start in enumerate(our_starts) if first <= start < end)
+        pairs |= {index: by_start[start] for index, start in starts if start in by_start}
+    return pairs
+
+
+def _agreeing(one: bytes, other: bytes) -> int:
+    """The length of the common beginning."""
+    differences = (place for place, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differences, min(len(one), len(other)))
 
 
 def _starts(pieces: Pieces) -> tuple[bytes, list[int]]:

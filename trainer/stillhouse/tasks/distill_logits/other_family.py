@@ -65,9 +65,8 @@ def _stored(prepared: Prepared, teacher: Side, student: Side, context: int | Non
     # A cache names the token store that it was made from, so the checks before the teacher runs find the same folder.
     examples = (prepared.cache and prepared.cache.meta.get("corpus")) or prepared.corpus.fingerprint
     tokenizer = student.tokenizer
-    mark = storage.fingerprint(
-        [VERSION, examples, tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, student.ends, context]
-    )
+    inputs = [VERSION, examples, tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, student.ends, context]
+    mark = storage.fingerprint([*inputs, day] if (day := prepared.recipe.data.date) else inputs)
     folder = Path(prepared.recipe.cache_dir) / f"student-tokens-{mark}"
     with storage.build_once(folder) as missing:
         if missing:

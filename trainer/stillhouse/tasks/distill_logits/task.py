@@ -23,6 +23,7 @@ from stillhouse.models.kernels.head import TokenLoss
 from stillhouse.models.vocab.vocab_map import VocabMap
 from stillhouse.recipe.roles import CHATS
 from stillhouse.recipe.schema import Recipe
+from stillhouse.stages.dates import students_date
 from stillhouse.stages.prepared import Prepared
 from stillhouse.stages.reading_model import check_ids
 from stillhouse.targets import sampling
@@ -68,7 +69,10 @@ class DistillLogits(CausalLm):
         if _is_of_another_family(self.recipe, prepared.tokenizer, ours):
             chats = self.recipe.reading == CHATS
             sides = Side(prepared.tokenizer, chats, is_teacher=True), Side(self.tokenizer, chats, is_teacher=False)
-            corpus = students_corpus(prepared, *sides, loading.context_length(self.config))
+            self.recipe = self.recipe.updated(
+                {"data.date": students_date(self.recipe.data, self.tokenizer) if chats else None}
+            )
+            corpus = students_corpus(replace(prepared, recipe=self.recipe), *sides, loading.context_length(self.config))
             self._classes = shared_classes(*sides, (prepared.vocabulary, size))
             self._rows = torch.arange(prepared.vocabulary)
             self.metric_names = (*DistillLogits.metric_names, "matched")

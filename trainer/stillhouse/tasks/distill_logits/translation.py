@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from itertools import groupby
+from collections.abc import Iterable
+from itertools import chain, compress, groupby, repeat
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from stillhouse.tasks.distill_logits.alignment import Side, align
 
 # `partner` is the row of the teacher's targets that predicts the same text as this token, or -1.
 TOKEN = np.dtype([("id", "<u4"), ("weight", "<f4"), ("partner", "<i4")])
+Span = tuple[slice, slice, list[str]]  # of the teacher's tokens and of the student's, and the texts that it holds
 
 
 class Translator:
@@ -33,13 +35,16 @@ class Translator:
         rendered = self._chats.render(chat)
         self.counts.update(rendered.counts)
         ids, weights = self._chats.encode([rendered])[0]
-        return self._aligned(theirs, (ids, weights), list(zip(_runs(theirs[1]), _runs(weights), strict=False)))
+        trained = compress(chat.messages, chat.weights)
+        parts = chain(([turn.get("reasoning_content", ""), turn["content"]] for turn in trained), repeat([]))
+        return self._aligned(theirs, (ids, weights), zip(_runs(theirs[1]), _runs(weights), parts, strict=False))
 
     def text(self, theirs: Tokens) -> np.ndarray:
         """Encodes each document in the teacher's ids again, with the student's own tokens between documents."""
         documents, their_ids = self._documents, theirs[0]
         ids: list[int] = []
-        spans, place = [], 0
+        spans: list[Span] = []
+        place = 0
         for is_control, run in groupby(their_ids, self.teacher.is_control):
             members = list(run)
             if is_control and not ids:
@@ -51,18 +56,18 @@ class Translator:
                 text = b"".join(self.teacher.bytes[i] for i in members).decode(errors="ignore")
                 own = documents.spelling.encode(text, add_special_tokens=False).ids
                 # Each span includes the token that ends its document.
-                spans.append((slice(place, place + len(members) + 1), slice(len(ids), len(ids) + len(own) + 1)))
+                spans.append((slice(place, place + len(members) + 1), slice(len(ids), len(ids) + len(own) + 1), []))
                 ids += own
             place += len(members)
         return self._aligned(theirs, (ids, (np.arange(len(ids)) > 0).astype(np.float32)), spans)
 
-    def _aligned(self, theirs: Tokens, ours: Tokens, spans: list[tuple[slice, slice]]) -> np.ndarray:
+    def _aligned(self, theirs: Tokens, ours: Tokens, spans: Iterable[Span]) -> np.ndarray:
         tokens = np.zeros(len(ours[0]), TOKEN)
         tokens["id"], tokens["weight"], tokens["partner"] = *ours, -1
         is_target = theirs[1] != 0
         rows = np.where(is_target, is_target.cumsum() - 1, -1)
-        for their_span, our_span in spans:
-            pairs = align(self.teacher.pieces(theirs[0][their_span]), self.student.pieces(ours[0][our_span]))
+        for their_span, our_span, parts in spans:
+            pairs = align(self.teacher.pieces(theirs[0][their_span]), self.student.pieces(ours[0][our_span]), parts)
             tokens["partner"][our_span][list(pairs)] = rows[their_span][list(pairs.values())]
         return tokens
 
