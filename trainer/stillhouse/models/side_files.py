@@ -39,7 +39,9 @@ def copy_processors(spec: Model, folder: Path) -> None:
         return
     if "text_config" in ours:
         with suppress(UserError):  # without a network, those on this disk will do
-            locate.complete(spec.name, spec.revision, tuple(str(Path(spec.subfolder or "", n)) for n in PROCESSORS))
+            locate.complete(
+                spec.name, spec.revision, tuple(Path(spec.subfolder or "", n).as_posix() for n in PROCESSORS)
+            )
     _copy(PROCESSORS, base, folder)
 
 
