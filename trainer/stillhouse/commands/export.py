@@ -7,8 +7,9 @@ from pathlib import Path
 from stillhouse import console, ownership, storage
 from stillhouse.corpus.examples import Corpus
 from stillhouse.engine.checkpoints import Checkpoint, Checkpoints
+from stillhouse.engine.meters import is_out_of_memory
 from stillhouse.engine.precision import DTYPES
-from stillhouse.errors import UserError
+from stillhouse.errors import Failure, UserError
 from stillhouse.models import locate
 from stillhouse.recipe.roles import TEXT
 from stillhouse.recipe.schema import Recipe
@@ -52,7 +53,12 @@ def export_checkpoint(checkpoint: Checkpoint, folder: Path, overrides: Sequence[
     kind = lookup.task_class(recipe.task)
     inputs = results.inputs_of(checkpoint, recipe, overrides) or kind.gather_inputs(_look_up_again(recipe, checkpoint))
     val = results.validations_of(checkpoint).at(checkpoint.step)
-    results.write_export(kind, recipe, inputs, checkpoint, folder, val, WAY_OUT, DTYPES[dtype])
+    try:
+        results.write_export(kind, recipe, inputs, checkpoint, folder, val, WAY_OUT, DTYPES[dtype])
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise Failure("the export ran out of host memory; it takes 4 bytes a parameter") from None
 
 
 def _look_up_again(recipe: Recipe, checkpoint: Checkpoint) -> Prepared:

@@ -197,7 +197,8 @@ class Loop:
         self.validations.add(self.step, val)
         if self.logbook and val:
             self.logbook.write(self.step, flatten(val, "val/", "/") | {"val_set": self.info["val_set"]})
-        if shown := [f"{name} {value:.4g}" for name, value in val.items() if isinstance(value, float)]:
+        names = sorted(val, key=lambda name: name != self.task.main_metric(val).key)
+        if shown := [f"{name} {val[name]:.4g}" for name in names if isinstance(val[name], float)]:
             console.say(f"Validation at step {self.step}: {', '.join(shown[:4])}")
 
     def _save(self, needed: bool, again: bool = False) -> None:

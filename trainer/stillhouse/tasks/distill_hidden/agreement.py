@@ -45,8 +45,8 @@ SUMS = (
     "pooled_cosine",
 )
 SHOWN = {
-    "r2": "R²",
     "prompt_r2": "prompt's R²",
+    "r2": "R²",
     "padding_r2": "padding's R²",
     "pooled_r2": "pooled R²",
     "cosine": "cosine",
