@@ -8,9 +8,11 @@ from pathlib import Path
 import pytest
 
 import tiny
-from harness import assert_identical, folder_from, inspected, resolved, run
+from harness import assert_identical, folder_from, inspected, refusal, resolved, run
+from stillhouse.corpus.chat import template
 from stillhouse.corpus.chat.template import CHATML
 from stillhouse.corpus.store import TokenStore
+from stillhouse.models import tokenizer
 from stillhouse.stages import dates
 from stillhouse.targets.teacher import Teacher
 
@@ -116,6 +118,14 @@ def test_a_stored_run_keeps_its_split_without_its_cache_and_a_new_one_does_not()
     assert "Resuming" in run("sft.yaml")
     run("sft.yaml", "out=new")
     assert [resolved(out)["data"]["split_by"] for out in ("runs/sft", "new")] == ["tokens", "prompt"]
+
+
+def test_a_run_without_a_fixed_day_is_refused_when_its_split_has_moved(world, on_day, monkeypatch):
+    recipe = [world.sft, "model.name=dated", "cache_dir=cache", "data.split_by=tokens", "data.date=null"]
+    run(*recipe, "train.stop_at=2")
+    shutil.rmtree("cache")
+    monkeypatch.setattr(template, "on_day", lambda source, _: tokenizer.on_day(source, "2020-12-24"))
+    assert "its validation set" in refusal(*recipe)
 
 
 def test_a_stored_cache_serves_a_new_run_without_its_sources():

@@ -97,6 +97,8 @@ def _train(recipe: Recipe, ranks: Ranks) -> Summary:
     info["val_windows"] = fitting.validation_windows(recipe, task, schedule.steps, checkpoint)
     recipe = fitting.fit_validation(recipe, task, schedule.steps, info["val_windows"])
     info["val_set"] = validation.validation_fingerprint(task)
+    if checkpoint:
+        resume.require_same_split(recipe, info, checkpoint)
     recipe = fitting.fit_device(recipe, ranks, info["hardware"], checkpoint)
     task.recipe = fitting.fit_memory(recipe, task, ranks)
     with process.training_settings(recipe.train, ranks.device), shrinking.advice(task.recipe):

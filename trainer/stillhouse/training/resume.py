@@ -165,6 +165,13 @@ def warn_of_changes(recipe: Recipe, fingerprints: Fingerprints, schedule: Schedu
         console.warn("going on although the run has changed:" + "".join(f"\n  {line}" for line in found))
 
 
+def require_same_split(recipe: Recipe, info: RunInfo, checkpoint: Checkpoint) -> None:
+    """Under a template that prints the date, a split by tokens comes out otherwise each day, with one fingerprint."""
+    has_moved = checkpoint.info.get("val_set", info["val_set"]) != info["val_set"]
+    if recipe.data.split_by == "tokens" and has_moved and not recipe.checkpoint.allow_changes:
+        raise changes.refuse(["its validation set; put the run's own tokens-… folder back into cache_dir"], checkpoint)
+
+
 def has_other_data(checkpoint: Checkpoint, info: RunInfo) -> bool:
     """Then the data is read from its start, and `train.epochs` counts from there."""
     old = checkpoint.info
