@@ -145,6 +145,7 @@ def write_targets(tokens: Tokens, device: torch.device) -> TargetCache:
     header = {
         "fingerprint": begun["fingerprint"] if begun else mark,
         "identity": settings,
+        "reading": tokens.store.meta.get("reading", 1) if tokens.store else 1,  # else it is checked at its next use
         "names": identity.names(recipe),
         "prompts": {"template": recipe.data.template, "max_len": recipe.data.max_len, "padding": spec.padding},
         "corpus": tokens.corpus.fingerprint,
