@@ -26,4 +26,4 @@ from accelerate.commands.launch import main
 from stillhouse.exits import ending_by_signal
 with ending_by_signal():
     main()'
-exec python -c "$launch" --quiet --config_file "$file" "$root/trainer/main.py" "$@"
+exec python -P -c "$launch" --quiet --config_file "$file" "$root/trainer/main.py" "$@"
