@@ -218,6 +218,7 @@ def launcher(config):
         (None, signal.SIGINT, "all", -signal.SIGINT),
         (None, signal.SIGTERM, "all", -signal.SIGTERM),
         ("run.sh", signal.SIGINT, "all", -signal.SIGINT),
+        ("run.sh", signal.SIGTERM, "a worker", 143),
         ("cpu", signal.SIGINT, "all", 130),
         ("cpu", signal.SIGTERM, "a worker", 143),
         ("cpu_ddp", signal.SIGINT, "all", 130),

@@ -70,7 +70,7 @@ def _launcher() -> int | None:
     """The process id of the `accelerate launch` that started this one, if it still runs."""
     with suppress(psutil.Error):
         parent = psutil.Process().parent()
-        if console.under_launcher() and parent and any("accelerate" in word for word in parent.cmdline()[:3]):
+        if console.under_launcher() and parent and "accelerate" in " ".join(parent.cmdline()):
             return parent.pid
     return None
 
