@@ -44,7 +44,7 @@ def _is_the_runs_own(checkpoint: Checkpoint, run: Path) -> bool:
     """Whether model/ is the place for it. It is not if a damaged checkpoint was passed over."""
     newest = Checkpoints(run).all()[-1:]
     with suppress(OSError, UserError, KeyError):
-        return any(checkpoint.step == found.info.get("export_step", found.step) for found in newest)
+        return any(checkpoint.step == found.export_step for found in newest)
     return False
 
 

@@ -100,6 +100,16 @@ class Checkpoint:
         return Schedule(**self.info["schedule"])
 
     @property
+    def export_step(self) -> int:
+        """Its own, unless its run ended here and chose an earlier one."""
+        return self.info.get("export_step", self.step)
+
+    @property
+    def metric(self) -> str:
+        """The name of what `cost` measures."""
+        return self.info.get("val_metric", "loss")
+
+    @property
     def cost(self) -> float:
         """Lower is better. It is infinite for a step that was not validated."""
         cost = self.info.get("val_cost", self.info["val_loss"])
@@ -107,7 +117,7 @@ class Checkpoint:
 
     def validated_like(self, other: "Checkpoint") -> bool:
         """Whether the two costs measure the same thing. Release 0.1.0 recorded only the fingerprint of all data."""
-        if self.info.get("val_metric", "loss") != other.info.get("val_metric", "loss"):
+        if self.metric != other.metric:
             return False
         if self.info.get("val_set") and other.info.get("val_set"):
             return self.info["val_set"] == other.info["val_set"]
@@ -118,10 +128,10 @@ class Checkpoint:
         return Path(os.path.abspath(self.folder)).parents[1].resolve()  # checkpoints/ may be a link to another disk
 
     def to_export(self) -> "Checkpoint":
-        """This one, unless its run ended here and chose an earlier one that is still beside it."""
-        if (step := self.info.get("export_step", self.step)) == self.step:
+        """The checkpoint of `export_step`, if that is still sound."""
+        if self.export_step == self.step:
             return self
-        chosen = self.folder.with_name(folder_name(step))
+        chosen = self.folder.with_name(folder_name(self.export_step))
         if problem := storage.damage(chosen, thorough=True):
             console.warn(f"using the last step, since the better one in {chosen} cannot be read: {problem}")
             return self

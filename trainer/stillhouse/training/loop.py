@@ -157,7 +157,7 @@ class Loop:
         """The cost and the step of the best checkpoint on this validation set. On every rank."""
         best = self.checkpoints.best() if self.ranks.main else None
         metric = self.task.main_metric(self.validations.last).key
-        if best and best.info.get("val_set") == self.info["val_set"] and best.info.get("val_metric", "loss") == metric:
+        if best and best.info.get("val_set") == self.info["val_set"] and best.metric == metric:
             return self.ranks.gather((best.cost, best.step))[0]
         return self.ranks.gather((math.inf, self.step))[0]
 

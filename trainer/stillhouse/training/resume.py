@@ -206,8 +206,10 @@ def superseded_checkpoints(out: Path, checkpoint: Checkpoint | None) -> list[Pat
 def clear_the_way(recipe: Recipe, checkpoint: Checkpoint | None) -> None:
     """Sets aside what the run's folder holds of another history than the one that it continues."""
     out = Path(recipe.out)
-    if not checkpoint and [found.folder for found in Checkpoints(out).all()] == [start := Checkpoints(out).path(0)]:
-        ownership.discard(start)
+    own = Checkpoints(out)
+    has_only_its_start = own.all() == [Checkpoint(own.path(0))]
+    if has_only_its_start and not checkpoint:
+        ownership.discard(own.path(0))
     if others := superseded_checkpoints(out, checkpoint):
         aside = storage.unused(out / "superseded")
         (aside / "checkpoints").mkdir(parents=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, AnyStr
 
 from stillhouse.corpus.chat import probes
 from stillhouse.corpus.chat.probes import ANSWER, ANSWERED, ASKED, QUESTION
@@ -22,8 +22,10 @@ def between(text: str, first: str, second: str | None = None) -> str:
     return rest.partition(second)[0] if second in rest else ""
 
 
-def common_start(one: str, other: str) -> str:
-    return one if one == other else os.path.commonprefix([one, other])  # noqa: RUF071 (these are not paths)
+def common_start(one: AnyStr, other: AnyStr) -> AnyStr:
+    if one == other:
+        return one
+    return one[: len(os.path.commonprefix([one, other]))]  # noqa: RUF071 (these are not paths)
 
 
 def _beginning_in(text: str, header: str) -> str:

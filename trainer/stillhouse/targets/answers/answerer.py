@@ -61,9 +61,8 @@ class Answerer:
         config = model.config.get_text_config()
         self._boundary = length_boundary(config.to_dict())
         # Some of these read their padding or mix rows, and `generate` goes on wrongly from their state after a pause.
-        self._is_recurrent = not hasattr(config, "num_attention_heads") or "recurrent" in getattr(
-            config, "block_types", ()
-        )
+        has_attention = hasattr(config, "num_attention_heads")
+        self._is_recurrent = not has_attention or "recurrent" in getattr(config, "block_types", ())
 
     def answer(self, questions: list[Question], note: Note) -> list[Answer]:
         """A batch that runs out of memory is halved. So is one in which a row would change the others."""

@@ -8,6 +8,7 @@ from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from stillhouse.corpus.chat.generation import TextGenerator
+from stillhouse.corpus.chat.markers import common_start
 from stillhouse.models.kernels.classes import Classes
 from stillhouse.models.vocab.token_bytes import CONTROL, token_bytes
 
@@ -60,18 +61,12 @@ def align(theirs: Pieces, ours: Pieces, parts: Sequence[str] = ()) -> dict[int, 
     places = [(their_text.rfind(part), our_text.rfind(part)) for part in (p.strip().encode() for p in parts) if part]
     pairs: dict[int, int] = {}
     for their_place, our_place in [(0, 0), *(pair for pair in places if -1 not in pair)]:
-        end = our_place + _agreeing(their_text[their_place:], our_text[our_place:])
+        end = our_place + len(common_start(their_text[their_place:], our_text[our_place:]))
         shift = their_place - our_place
         first = our_place if their_place or our_place else -math.inf  # leading bytes lie before 0
         starts = ((index, start + shift) for index, start in enumerate(our_starts) if first <= start < end)
         pairs |= {index: by_start[start] for index, start in starts if start in by_start}
     return pairs
-
-
-def _agreeing(one: bytes, other: bytes) -> int:
-    """The length of the common beginning."""
-    differences = (place for place, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    return next(differences, min(len(one), len(other)))
 
 
 def _starts(pieces: Pieces) -> tuple[bytes, list[int]]:
