@@ -97,9 +97,7 @@ def discard(folder: Path) -> bool:
     for path in folder.rglob("*"):
         if path != manifest and (path.is_symlink() or not path.is_dir()):
             entry = listed.get(str(path.relative_to(folder)))
-            # No write, copy or move can set a file's ctime back, so this spares reading gigabytes.
-            untouched = path.lstat().st_ctime_ns < manifest.stat().st_mtime_ns
-            if not (entry and (untouched or _is_unchanged(path, entry))):
+            if not (entry and _is_unchanged(path, entry)):
                 return False
     doomed = storage.temporary(folder.with_name(f"{folder.name}.old"))
     storage.remove_private(doomed)

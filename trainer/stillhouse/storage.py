@@ -10,7 +10,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from itertools import chain, count
@@ -25,6 +25,7 @@ from stillhouse.errors import Failure, UserError, first_line, is_write_error
 MANIFEST = "manifest.json"
 NOTES = ".stillhouse"  # a hidden folder for what we must remember about the files beside it
 PRIVATE = re.compile(rf"\..+\.(tmp|spool)|{re.escape(NOTES)}")  # the names that only we use
+STAGE = re.compile(r"[a-z-]+(-[0-9a-f]{16})+(-\d+)?")  # the name of a stage's folder in cache_dir
 REMEMBER_DIGESTS_FROM = 4 * 2**20
 
 
@@ -218,17 +219,23 @@ def lock(path: Path) -> FileLock:
     return FileLock(locks / path.name)
 
 
-@contextmanager
-def build_once(folder: Path) -> Iterator[bool]:
-    """Yields whether the caller must build this sealed folder. Other ranks and jobs wait here until it has."""
+def build_once(folder: Path, write: Callable[[Path], None]) -> bool:
+    """Has `write` fill an empty draft, which is sealed and becomes `folder`. Returns False if that was there already.
+
+    Other ranks and jobs wait here until it is.
+    """
     if folder.exists() and not damage(folder):
-        yield False
-        return
+        return False
     with lock(folder):
         if folder.exists() and (problem := damage(folder)):
             aside = set_aside(folder, folder.with_name(f"damaged-{folder.name}"))
             console.warn(f"{folder} is damaged ({problem}); moved it to {aside}, and making it again")
-        yield not folder.exists()
+        if folder.exists():
+            return False
+        with atomic(folder, folder=True) as draft:
+            write(draft)
+            seal(draft)
+    return True
 
 
 def remove_if_empty(folder: Path) -> None:

@@ -109,15 +109,13 @@ def open_store(
     names = reader.names + val_reader.names
 
     def build(folder: Path, mark: str) -> None:
-        with storage.build_once(folder) as missing:
-            if not missing:
-                return
-            with storage.atomic(folder, folder=True) as draft:
-                meta = _write(draft, reader, val_reader, data, entries, is_prompts=identity["reading"] == "prompts")
-                meta |= {"files": names, "probes": list(data.probes), "identity": identity}
-                header = {"version": VERSION, "reading": rereading.READING, "fingerprint": mark}
-                storage.write_json(draft / "meta.json", header | meta)
-                storage.seal(draft)
+        def write(draft: Path) -> None:
+            meta = _write(draft, reader, val_reader, data, entries, is_prompts=identity["reading"] == "prompts")
+            meta |= {"files": names, "probes": list(data.probes), "identity": identity}
+            header = {"version": VERSION, "reading": rereading.READING, "fingerprint": mark}
+            storage.write_json(draft / "meta.json", header | meta)
+
+        storage.build_once(folder, write)
 
     mark = storage.fingerprint([VERSION, identity])
     return TokenStore(rereading.current_folder(cache_dir, "tokens", mark, data.sources, build), names)

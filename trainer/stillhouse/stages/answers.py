@@ -114,11 +114,7 @@ class AnswerJob:
                 console.say(f"  {count:,} {reason}")
             answers = self._answers(device)
             release_memory()
-            with storage.build_once(self.folder) as missing:
-                if missing:
-                    with storage.atomic(self.folder, folder=True) as draft:
-                        self._write_chats(draft, answers)
-                        storage.seal(draft)
+            storage.build_once(self.folder, partial(self._write_chats, answers=answers))
             self._describe(list(answers.values()))
         for line in self.left_out():
             console.warn(line)

@@ -20,12 +20,12 @@ CHUNK = 8192
 def token_table(recipe: Recipe, weights: str | None, width: int) -> Tensor:
     """[vocabulary, width]. `weights` is the teacher's fingerprint, as its cache has it."""
     folder = Path(recipe.cache_dir) / f"embeddings-{storage.fingerprint([weights, width])}"
-    with storage.build_once(folder) as missing:
-        if missing:
-            table = _main_directions(_teachers_embeddings(recipe, weights), width)
-            with storage.atomic(folder, folder=True) as draft:
-                save_file({"table": table.half()}, draft / FILE)
-                storage.seal(draft)
+
+    def write(draft: Path) -> None:
+        table = _main_directions(_teachers_embeddings(recipe, weights), width)
+        save_file({"table": table.half()}, draft / FILE)
+
+    storage.build_once(folder, write)
     return load_file(folder / FILE)["table"].float()
 
 

@@ -9,11 +9,13 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, TextIO
 
 import zstandard
 
+from stillhouse.corpus.readers.our_files import without_ours
 from stillhouse.errors import UserError, first_line
 from stillhouse.recipe.source import Source
 
@@ -68,7 +70,9 @@ def find_files(source: Source) -> list[Path]:
     found = []
     for match in matches:
         found += _walk(match) if match.is_dir() else [match]
-    files = sorted({file for file in found if format_of(file) in FORMATS and file.is_file()})
+    readable = sorted({file for file in found if format_of(file) in FORMATS and file.is_file()})
+    top = path if path.is_dir() else Path(*takewhile(lambda part: glob.escape(part) == part, path.parts))
+    files = without_ours(readable, top)
     if not files:
         raise UserError(f"{path} holds no file that we read ({SUPPORTED})")
     return files

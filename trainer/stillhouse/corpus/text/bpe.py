@@ -25,28 +25,28 @@ def train_bpe(cache_dir: Path, reader: Reader, size: int) -> Path:
 
     It is trained on the beginning of each source, in proportion to the source's weight.
     """
-    from transformers import PreTrainedTokenizerFast
-
     weights = [source.weight or 1.0 for source in reader.sources]
     folder = cache_dir / f"bpe-{storage.fingerprint([reader.fingerprint(), weights, size])}"
-    with storage.build_once(folder) as missing:
-        if missing:
-            console.say(f"Training a BPE of {size:,} tokens")
-            bpe = Tokenizer(models.BPE())
-            bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-            bpe.decoder = decoders.ByteLevel()
-            alphabet = pre_tokenizers.ByteLevel.alphabet()
-            trainer = trainers.BpeTrainer(
-                vocab_size=size, special_tokens=[BOS, EOS], initial_alphabet=alphabet, show_progress=False
-            )
-            bpe.train_from_iterator(list(_sample(reader, weights)), trainer)
-            reader.require_unchanged()
-            if bpe.get_vocab_size() < size:
-                console.warn(f"the text has only enough pairs for {bpe.get_vocab_size():,} tokens")
-            with storage.atomic(folder, folder=True) as draft:
-                PreTrainedTokenizerFast(tokenizer_object=bpe, bos_token=BOS, eos_token=EOS).save_pretrained(draft)
-                storage.seal(draft)
+    storage.build_once(folder, lambda draft: _train(reader, weights, size).save_pretrained(draft))
     return folder
+
+
+def _train(reader: Reader, weights: list[float], size: int) -> PreTrainedTokenizerFast:
+    from transformers import PreTrainedTokenizerFast
+
+    console.say(f"Training a BPE of {size:,} tokens")
+    bpe = Tokenizer(models.BPE())
+    bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    bpe.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=size, special_tokens=[BOS, EOS], initial_alphabet=alphabet, show_progress=False
+    )
+    bpe.train_from_iterator(list(_sample(reader, weights)), trainer)
+    reader.require_unchanged()
+    if bpe.get_vocab_size() < size:
+        console.warn(f"the text has only enough pairs for {bpe.get_vocab_size():,} tokens")
+    return PreTrainedTokenizerFast(tokenizer_object=bpe, bos_token=BOS, eos_token=EOS)
 
 
 def for_export(tokenizer: PreTrainedTokenizerFast) -> PreTrainedTokenizerFast:

@@ -51,27 +51,23 @@ def prepare_token_files(
 
     def build(folder: Path, mark: str) -> None:
         spool_folder = cache_dir / f".text-{mark}-{rereading.READING}.spool"
-        with storage.build_once(folder) as missing:
-            if missing:
-                spool_folder.mkdir(exist_ok=True)
-                with storage.atomic(folder, folder=True) as draft:
-                    if data.validation:
-                        meta = _write_with_validation(draft, spool_folder, reader, val_reader, data, tokenizer)
-                    else:
-                        meta = _write(draft, spool_folder, reader, data, tokenizer)
-                    reader.require_unchanged()
-                    tokenizer.save_pretrained(draft / "tokenizer")
-                    meta |= {
-                        "tokenizer": tokenizer_mark,
-                        "vocab_size": len(tokenizer),
-                        "dtype": id_type(len(tokenizer)),
-                    }
-                    header = {"version": VERSION, "reading": rereading.READING, "fingerprint": mark}
-                    storage.write_json(draft / "meta.json", {**header, **meta, "identity": identity})
-                    storage.seal(draft)
-            if spool_folder.exists():
-                with storage.lock(spool_folder):
-                    storage.remove_private(spool_folder)
+
+        def write(draft: Path) -> None:
+            spool_folder.mkdir(exist_ok=True)
+            if data.validation:
+                meta = _write_with_validation(draft, spool_folder, reader, val_reader, data, tokenizer)
+            else:
+                meta = _write(draft, spool_folder, reader, data, tokenizer)
+            reader.require_unchanged()
+            tokenizer.save_pretrained(draft / "tokenizer")
+            meta |= {"tokenizer": tokenizer_mark, "vocab_size": len(tokenizer), "dtype": id_type(len(tokenizer))}
+            header = {"version": VERSION, "reading": rereading.READING, "fingerprint": mark}
+            storage.write_json(draft / "meta.json", {**header, **meta, "identity": identity})
+
+        storage.build_once(folder, write)
+        if spool_folder.exists():
+            with storage.lock(spool_folder):
+                storage.remove_private(spool_folder)
 
     return rereading.current_folder(cache_dir, "text", storage.fingerprint([VERSION, identity]), data.sources, build)
 

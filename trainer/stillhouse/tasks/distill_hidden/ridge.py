@@ -143,12 +143,12 @@ def fit_start(module: EncoderLoss, batches: Iterable[list[Example]], most_target
 def fit_once(module: EncoderLoss, fit: Callable[[], None], cache_dir: Path, inputs: list[object]) -> None:
     """Loads the start that was fitted to the same `inputs`. If there is none yet, it is fitted and stored."""
     folder = cache_dir / f"ridge-{storage.fingerprint([VERSION, *inputs])}"
-    with storage.build_once(folder) as missing:
-        if missing:
-            fit()
-            with storage.atomic(folder, folder=True) as draft:
-                for name, adapter in module.adapters.items():
-                    save_file(fitted_tensors(adapter), draft / FILES[name])
-                storage.seal(draft)
+
+    def write(draft: Path) -> None:
+        fit()
+        for name, adapter in module.adapters.items():
+            save_file(fitted_tensors(adapter), draft / FILES[name])
+
+    storage.build_once(folder, write)
     for name, adapter in module.adapters.items():
         adapter.load_state_dict(load_file(folder / FILES[name]), strict=False)

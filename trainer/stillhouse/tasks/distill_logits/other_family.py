@@ -68,13 +68,13 @@ def _stored(prepared: Prepared, teacher: Side, student: Side, context: int | Non
     inputs = [VERSION, examples, tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, student.ends, context]
     mark = storage.fingerprint([*inputs, day] if (day := prepared.recipe.data.date) else inputs)
     folder = Path(prepared.recipe.cache_dir) / f"student-tokens-{mark}"
-    with storage.build_once(folder) as missing:
-        if missing:
-            with storage.atomic(folder, folder=True) as draft:
-                translator = Translator(teacher, student, prepared.recipe.data, prepared.recipe.reading == CHATS)
-                _write(draft, prepared, translator, context)
-                storage.seal(draft)
-    if missing or prepared.cache:
+
+    def write(draft: Path) -> None:
+        translator = Translator(teacher, student, prepared.recipe.data, prepared.recipe.reading == CHATS)
+        _write(draft, prepared, translator, context)
+
+    is_new = storage.build_once(folder, write)
+    if is_new or prepared.cache:
         _describe(storage.read_json(folder / "meta.json"))
     return folder
 
