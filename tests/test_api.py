@@ -145,7 +145,9 @@ def test_a_task_from_scratch_resumes_with_its_state_and_exports_from_elsewhere(w
     sys.path.remove(str(Path.cwd()))
     del sys.modules["bigrams"]
     monkeypatch.chdir("unbroken")
-    assert (folder_from("export", "../run", "--to", "again") / "starts.txt").read_text() == "2"
+    assert "bigrams:Bigrams" in refusal("export", "../run", "--to", "again")
+    assert "bigrams" not in sys.modules
+    assert (folder_from("export", "../run", "--to", "again", "--trust-remote-code") / "starts.txt").read_text() == "2"
 
 
 @pytest.mark.parametrize(
@@ -188,7 +190,7 @@ def test_a_recipe_cannot_be_changed_in_place(world):
 def test_a_new_key_of_a_source_changes_no_fingerprint_until_it_is_set():
     class Later(Source):
         comment: str = roles.key("", "It shapes nothing.")
-        encoding: str = roles.key("utf-8", "It shapes all.", shapes=roles.ALL_READINGS, only_if_set=True)
+        encoding: str = roles.key("utf-8", "It shapes all.", shapes=roles.ALL_READINGS, unstated="utf-8")
 
     today = roles.cache_settings(Source(path="a"), roles.CHATS)
     assert roles.cache_settings(Later(path="a", comment="mine"), roles.CHATS) == today

@@ -160,3 +160,20 @@ def test_a_denoiser_that_is_stored_in_bf16_is_run_and_named_so_after_training_in
     recipe = [write_recipe(Path(), "pipe", "clip+"), *FP16, downstream, "train.batch_tokens=160"]
     assert on_one_card("single_gpu", {"train": recipe})["train"].count("dtype=torch.bfloat16") == 2
     assert not any(column("run", "skipped"))
+
+
+def test_a_cache_that_shrinks_and_is_carried_trains_on_the_card(world):
+    Path("fewer.txt").write_text("".join(world.prompts.read_text().splitlines(True)[::2]))
+    recipe = [world.distill_hidden, "cache_dir=cache", *FP16]
+    commands = {
+        "whole": ["cache", *recipe],
+        "fewer": ["cache", *recipe, "data.sources=fewer.txt", "teacher.cache=carried"],
+        "train": [*recipe, "teacher={cache: carried}", "data={}", "cache_dir=home"],
+        "export": ["export", "run", "--to", "again"],
+    }
+    outputs = on_one_card("single_gpu", commands)
+    carried = TargetCache("carried")
+    assert "0 new" in outputs["fewer"]
+    assert sum(file["examples"] for file in carried.meta["files"]) == len(carried)
+    (on_the_card,), (on_the_cpu,) = (load_encoder("again", device).encode("a fox") for device in ("cuda", "cpu"))
+    torch.testing.assert_close(on_the_card.cpu(), on_the_cpu, atol=1e-3, rtol=1e-3)

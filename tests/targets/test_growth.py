@@ -214,14 +214,13 @@ def test_a_released_cache_is_the_start_of_a_grown_one(computed, task, file, line
 
 def test_a_released_job_that_was_killed_is_finished_from_its_shards(computed):
     shutil.copytree(RELEASED, ".", dirs_exist_ok=True)
-    command = ["cache", "distill_hidden.yaml", "data.split_by=tokens"]
-    folder = folder_from(*command)
+    (folder,) = (folder for folder in Path("cache").glob("targets-*") if not (folder / "head.safetensors").exists())
     expected = by_text(folder)
     for name in ("meta.json", "val_00000.safetensors"):
         (folder / name).unlink()
-    assert folder_from(*command) == folder
+    finished = folder_from("cache", "distill_hidden.yaml")
     assert len(computed) == 2
-    torch.testing.assert_close(by_text(folder), expected, atol=0.02, rtol=0.02)
+    torch.testing.assert_close(by_text(finished), expected, atol=0.02, rtol=0.02)
 
 
 def test_a_shard_names_its_targets_and_their_codecs():

@@ -21,7 +21,9 @@ from stillhouse.corpus.chat.responses import ResponseReader
 from stillhouse.corpus.chat.template import CHATML, Template
 from stillhouse.corpus.text.special_tokens import any_of
 from stillhouse.recipe.data import Data
-from stillhouse.targets.meta import read_checked, write_checked
+from stillhouse.stages.answers import AnswerJob
+from stillhouse.targets.meta import write_checked
+from stillhouse.tasks.lookup import load_recipe
 
 FILES = sorted(Path(find_spec("trl").origin).with_name("chat_templates").glob("*.jinja"))
 TEMPLATES = {file.stem: file.read_text("utf-8") for file in FILES if not file.stem.endswith("_training")}
@@ -217,7 +219,9 @@ def test_a_stored_answer_that_lost_its_spaces_is_written_again(recipe):
     teacher_that_writes(tiny.tokenizer(), "    pass<|im_end|>")
     run("generate", *recipe)
     (shard,) = Path("cache").glob("answers-*/*.json")
-    flattened = {key: [text.strip(), cut, n] for key, (text, cut, n, _) in read_checked(shard)["answers"].items()}
-    write_checked(shard.with_name("old.json"), {"version": 1, "answers": flattened})
+    stored = json.loads(shard.read_text())["answers"]
+    flattened = {key: [text.strip(), cut, n] for key, (text, cut, n, _) in stored.items()}
+    first_format = Path("cache", f"answers-{AnswerJob(load_recipe(Path(recipe[0]), recipe[1:]))._weights_mark}")
+    write_checked(first_format / "old.json", {"version": 1, "answers": flattened})
     shard.unlink()
     assert last_message(*recipe, "data.seed=1")["content"] == "    pass"

@@ -12,6 +12,7 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 from stillhouse import api, arguments, bundled, console
 from stillhouse.errors import UserError
 from stillhouse.exits import ending_by_signal, reporting_failures
+from stillhouse.recipe.schema import Recipe
 from stillhouse.tasks.lookup import load_recipe
 
 app = typer.Typer(
@@ -36,12 +37,23 @@ Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...",
 CheckpointName = Annotated[
     str | None, typer.Option(help="A step, `best` or a folder. Default: the exported one, else the newest.")
 ]
+Trust = Annotated[
+    bool, typer.Option("--trust-remote-code", help="Let the run's own code run: its task's module, or its model's.")
+]
 
 
 class Dtype(StrEnum):
     fp32 = "fp32"
     bf16 = "bf16"
     fp16 = "fp16"
+
+
+def _ready(file: Path, overrides: list[str] | None) -> Recipe:
+    """For the commands that run stages and resume nothing."""
+    recipe = load_recipe(file, overrides or ())
+    from stillhouse.stages.order import pinned
+
+    return pinned(recipe)
 
 
 def _show_version(is_asked: bool) -> None:
@@ -69,7 +81,7 @@ def train(file: RecipeFile, overrides: Overrides = None) -> None:
 @app.command(context_settings=with_overrides)
 def generate(file: RecipeFile, overrides: Overrides = None) -> None:
     """Only answer the prompts. The last line is a JSONL file of chats."""
-    recipe = load_recipe(file, overrides or ())
+    recipe = _ready(file, overrides)
     from stillhouse.commands.generate import generate
 
     generate(recipe)
@@ -78,7 +90,7 @@ def generate(file: RecipeFile, overrides: Overrides = None) -> None:
 @app.command(context_settings=with_overrides)
 def prepare(file: RecipeFile, overrides: Overrides = None) -> None:
     """Only tokenise. The last line is the folder."""
-    recipe = load_recipe(file, overrides or ())
+    recipe = _ready(file, overrides)
     from stillhouse.stages.tokens import prepare_tokens
 
     console.say(str(prepare_tokens(recipe).folder))
@@ -93,7 +105,7 @@ def cache(
     ] = None,
 ) -> None:
     """Only write the teacher's targets. The last line is the folder."""
-    recipe = load_recipe(file, overrides or ())
+    recipe = _ready(file, overrides)
     from stillhouse.commands.cache import cache
 
     cache(recipe, to_pt)
@@ -107,7 +119,7 @@ def inspect(
     count: Annotated[int, typer.Option(min=0, help="How many examples to show.")] = 3,
 ) -> None:
     """Show examples with their trained tokens coloured, and the data's statistics."""
-    recipe = load_recipe(file, overrides or ())
+    recipe = _ready(file, overrides)
     from stillhouse.commands.inspect import inspect
 
     if console.is_main():
@@ -121,24 +133,24 @@ def plan(
     gpu_memory: Annotated[str | None, typer.Option(help="Plan for a card of this size, such as 6GiB.")] = None,
 ) -> None:
     """Estimate the memory and disk of each stage, and find settings that fit."""
-    recipe = load_recipe(file, overrides or ())
     try:
         card: int | None = TypeAdapter(ByteSize).validate_python(gpu_memory) if gpu_memory else None
     except ValidationError:
         card = 0
     if card is not None and card < 2**29:
         raise UserError(f"--gpu-memory {gpu_memory} is not the size of a card; write it with its unit, such as 6GiB")
+    recipe = _ready(file, overrides)
     from stillhouse.commands.plan import plan
 
     plan(recipe, card)
 
 
 @app.command("eval", context_settings=with_overrides)
-def evaluate(run: Run, overrides: Overrides = None, checkpoint: CheckpointName = None) -> None:
+def evaluate(run: Run, overrides: Overrides = None, checkpoint: CheckpointName = None, trusted: Trust = False) -> None:
     """Validate a run's model, or a named checkpoint."""
     from stillhouse.commands.evaluate import evaluate
 
-    evaluate(run, checkpoint, overrides or ())
+    evaluate(run, checkpoint, overrides or (), trusted)
 
 
 @app.command(context_settings=with_overrides)
@@ -148,12 +160,13 @@ def export(
     checkpoint: CheckpointName = None,
     to: Annotated[Path | None, typer.Option(help="Default: a folder in the run's.", callback=_home)] = None,
     dtype: Annotated[Dtype, typer.Option(help="The type of the stored weights.")] = Dtype.fp32,
+    trusted: Trust = False,
 ) -> None:
     """Export a run's model, or a named checkpoint. The last line is the folder."""
     from stillhouse.commands.export import export
 
     if console.is_main():
-        export(run, checkpoint, to, overrides or (), dtype.value)
+        export(run, checkpoint, to, overrides or (), dtype.value, trusted)
 
 
 @app.command()
@@ -166,12 +179,13 @@ def chat(
         float | None, typer.Option(min=0, help="0 takes the likeliest token. Default: the model's own setting.")
     ] = None,
     whole: Annotated[bool, typer.Option("--whole", help="Read all of the input as one message.")] = False,
+    trusted: Trust = False,
 ) -> None:
     """Talk to a run's model, a line at a time. A pretrained model continues each line."""
     from stillhouse.commands.chat import chat
 
     if console.is_main():
-        chat(run, checkpoint, system, max_tokens, temperature, whole)
+        chat(run, checkpoint, system, max_tokens, temperature, whole, trusted)
 
 
 @app.command()
@@ -200,7 +214,7 @@ def trim_vocab(
     ] = None,
 ) -> None:
     """Cut a model and its tokenizer down to the recipe's data."""
-    recipe = load_recipe(file, overrides or ())
+    recipe = _ready(file, overrides)
     from stillhouse.commands.trim_vocab import trim_vocab
 
     if console.is_main():

@@ -3,10 +3,9 @@
 The proof is a checksum: in the manifest of a folder, or in a note beside a lone file.
 """
 
-import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -76,10 +75,7 @@ def remove(path: Path) -> None:
 
 def _listed(manifest: Path) -> dict[str, Any]:
     """A manifest's files, by their names in its folder."""
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        files = dict(json.loads(manifest.read_bytes())["files"])
-        return {name: entry for name, entry in files.items() if not os.path.isabs(name) and ".." not in name}
-    return {}
+    return storage.read_manifest(manifest) or {}
 
 
 def _is_unchanged(path: Path, entry: dict[str, Any]) -> bool:
@@ -96,7 +92,7 @@ def discard(folder: Path) -> bool:
         return False
     for path in folder.rglob("*"):
         if path != manifest and (path.is_symlink() or not path.is_dir()):
-            entry = listed.get(str(path.relative_to(folder)))
+            entry = listed.get(path.relative_to(folder).as_posix())
             if not (entry and _is_unchanged(path, entry)):
                 return False
     doomed = storage.temporary(folder.with_name(f"{folder.name}.old"))
@@ -123,7 +119,7 @@ class Export:
     def adopt(self) -> None:
         """Gives an export of release 0.1.0 a manifest, while the files that show it to be ours are still beside it."""
         if self._is_released and (names := self.ours()):
-            files = {name: storage.manifest_entry(self.folder / name) | {"adopted": True} for name in names}
+            files = {name: {**storage.manifest_entry(self.folder / name), "adopted": True} for name in names}
             storage.write_json(self.manifest, {"files": files})
 
     def ours(self) -> list[str]:
@@ -137,7 +133,7 @@ class Export:
         if not self.folder.is_dir():
             return [self.folder] if os.path.lexists(self.folder) else []
         ours, listed = self.ours(), _listed(self.manifest)
-        names = (str(path.relative_to(self.folder)) for path in sorted(self.folder.rglob("*")))
+        names = (path.relative_to(self.folder).as_posix() for path in sorted(self.folder.rglob("*")))
         wanted = (name for name in names if name in listed or released.EXPORTED.fullmatch(name))
         return [self.folder / name for name in wanted if name not in ours and Path(name).name != CARD]
 

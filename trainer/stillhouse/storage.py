@@ -18,9 +18,11 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
+from typing_extensions import TypedDict
 
-from stillhouse import console
+from stillhouse import console, stored_json
 from stillhouse.errors import Failure, UserError, first_line, is_write_error
+from stillhouse.stored_json import Inside
 
 MANIFEST = "manifest.json"
 NOTES = ".stillhouse"  # a hidden folder for what we must remember about the files beside it
@@ -31,6 +33,15 @@ REMEMBER_DIGESTS_FROM = 4 * 2**20
 
 def fingerprint(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def free_fingerprint(first: str, is_taken: Callable[[str], bool], preferred: str | None = None) -> str:
+    """`first`, unless an outdated folder has taken it. Then it is the next of a series that depends on `first` alone.
+
+    `preferred` is that of a run's own data, which the run keeps.
+    """
+    series = [first, *(fingerprint([first, number]) for number in range(2, 100))]
+    return preferred if preferred in series else next(mark for mark in series if not is_taken(mark))
 
 
 def digest(path: Path) -> str:
@@ -171,44 +182,51 @@ def write_json(path: Path, value: Any) -> None:
         draft.write_text(json_text(value))
 
 
-def read_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except ValueError as error:
-        raise UserError(f"{path} is not valid JSON ({error}); restore it or delete it") from None
+def read_json(path: Path, kind: Any = Any, newest: int | None = None) -> Any:
+    """Refuses content that is not of the type `kind`, or is of a format version after `newest`."""
+    return stored_json.parse(path.read_bytes(), kind, path, newest)
 
 
-def check_version(meta: dict[str, Any], supported: int, folder: Path) -> None:
-    if meta["version"] > supported:
-        raise UserError(
-            f"{folder} has format version {meta['version']}, and we read up to {supported}; upgrade stillhouse"
-        )
+class Checksum(TypedDict):
+    bytes: int
+    sha256: str
 
 
-def manifest_entry(file: Path) -> dict[str, Any]:
+class Manifest(TypedDict):
+    files: dict[Inside, Checksum]
+
+
+def read_manifest(path: Path) -> dict[str, Checksum] | None:
+    """The files that it lists, or None if it is missing or damaged."""
+    with suppress(OSError, UserError):
+        return read_json(path, Manifest)["files"]
+    return None
+
+
+def manifest_entry(file: Path) -> Checksum:
     return {"bytes": file.stat().st_size, "sha256": read_digest(file)}
 
 
 def seal(folder: Path, manifest: str = MANIFEST) -> None:
     """Records the size and checksum of every file in a folder."""
     files = sorted(path for path in folder.rglob("*") if path.is_file())
-    entries = {str(f.relative_to(folder)): manifest_entry(f) for f in files}
+    entries = {file.relative_to(folder).as_posix(): manifest_entry(file) for file in files}
     write_json(folder / manifest, {"files": entries})
 
 
 def damage(folder: Path, thorough: bool = False) -> str | None:
     """What is wrong with a sealed folder, if anything. `thorough` reads even files that seem untouched."""
-    try:
-        for name, entry in json.loads((folder / MANIFEST).read_bytes())["files"].items():
-            path = folder / name
-            if not path.is_file():
-                return f"{name} is missing"
-            if path.stat().st_size != entry["bytes"]:
-                return f"{name} has {path.stat().st_size} bytes instead of {entry['bytes']}"
-            if (read_digest if thorough else digest)(path) != entry["sha256"]:
-                return f"{name} does not match its checksum"
-    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError):
+    listed = read_manifest(folder / MANIFEST)
+    if not listed:
         return f"{MANIFEST} is missing or unreadable"
+    for name, entry in listed.items():
+        path = folder / name
+        if not path.is_file():
+            return f"{name} is missing"
+        if path.stat().st_size != entry["bytes"]:
+            return f"{name} has {path.stat().st_size} bytes instead of {entry['bytes']}"
+        if (read_digest if thorough else digest)(path) != entry["sha256"]:
+            return f"{name} does not match its checksum"
     return None
 
 

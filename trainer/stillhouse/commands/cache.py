@@ -7,9 +7,7 @@ from stillhouse.engine.process import using_threads
 from stillhouse.engine.ranks import Ranks
 from stillhouse.errors import UserError
 from stillhouse.recipe.schema import Recipe
-from stillhouse.stages.answers import write_answers
-from stillhouse.stages.targets import find_targets, write_targets
-from stillhouse.stages.tokens import prepare_tokens
+from stillhouse.stages.order import prepare
 
 
 def cache(recipe: Recipe, pt_folder: Path | None) -> None:
@@ -20,9 +18,8 @@ def cache(recipe: Recipe, pt_folder: Path | None) -> None:
     ranks = Ranks()
     ranks.check_shared(Path(recipe.teacher.cache or recipe.cache_dir))
     with using_threads(recipe.train.threads):
-        if not (targets := find_targets(recipe)):
-            write_answers(recipe, ranks.device)
-            targets = write_targets(prepare_tokens(recipe), ranks.device)
+        targets = prepare(recipe, ranks.device).cache
+    assert targets
     if pt_folder and ranks.main:
         targets.to_pt(pt_folder)
     console.say(str(pt_folder or targets.folder))

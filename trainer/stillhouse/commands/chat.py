@@ -18,33 +18,40 @@ from stillhouse.engine.checkpoints import Checkpoint, Checkpoints
 from stillhouse.engine.precision import DTYPES, native_precision
 from stillhouse.engine.ranks import Ranks
 from stillhouse.errors import UserError
-from stillhouse.models import loading
+from stillhouse.models import loading, own_code
 from stillhouse.models.tokenizer import load_tokenizer
 from stillhouse.models.vocab.vocab_map import FILE_NAME, VocabMap
 from stillhouse.recipe.data import Data
+from stillhouse.recipe.loading import read_recipe_file
 from stillhouse.recipe.roles import CHATS, PROMPTS
 from stillhouse.recipe.schema import Pretrained, Recipe
 from stillhouse.tasks.inputs import GENERATION_CONFIG
-from stillhouse.tasks.lookup import load_recipe
 from stillhouse.training import results
+from stillhouse.training.stored_recipe import parse_stored, recipe_of
 
 NOT_A_LANGUAGE_MODEL = "{} is a text encoder, which writes no text; `stillhouse eval` shows how close it is"
 NOT_UTF_8 = "the input is not UTF-8; save it as UTF-8, or pipe it through iconv"
 
 
 def chat(
-    run: Path, name: str | None, system: str | None, max_tokens: int, temperature: float | None, whole: bool
+    run: Path,
+    name: str | None,
+    system: str | None,
+    max_tokens: int,
+    temperature: float | None,
+    whole: bool,
+    trusted: bool,
 ) -> None:
     console.use_stderr()
-    model, recipe = _find(run, name)
+    model, recipe = _find(run, name, trusted)
     if recipe and recipe.reading == PROMPTS:
         raise UserError(NOT_A_LANGUAGE_MODEL.format(run))
     with tempfile.TemporaryDirectory() as scratch:
         if isinstance(model, Checkpoint):
             console.say(f"Using the checkpoint of step {model.step:,}")
-            export_checkpoint(model, Path(scratch, "model"))
+            export_checkpoint(model, Path(scratch, "model"), trusted)
             model = Path(scratch, "model")
-        conversation = _open(model, recipe, system)
+        conversation = _open(model, recipe, system, trusted)
         for message in _messages(whole):
             try:
                 conversation.reply(message, max_tokens, temperature, console.stream, console.aside)
@@ -55,28 +62,31 @@ def chat(
             console.stream("\n")
 
 
-def _find(run: Path, name: str | None) -> tuple[Path | Checkpoint, Recipe | None]:
+def _find(run: Path, name: str | None, trusted: bool) -> tuple[Path | Checkpoint, Recipe | None]:
     """An export, or else a checkpoint; and the recipe, unless the export has been taken out of its run."""
     export = next((folder for folder in (run / "model", run) if (folder / GENERATION_CONFIG).is_file()), None)
     if (run / "adapter.safetensors").is_file() or (run / "modeling_stillhouse.py").is_file():
         raise UserError(NOT_A_LANGUAGE_MODEL.format(run))
     if name or not export:
         checkpoint = results.named_checkpoint(run, name)
-        return checkpoint, results.recipe_of(checkpoint, ())
+        return checkpoint, recipe_of(checkpoint, (), trusted, loads=())
     home = export.resolve().parent
     if checkpoints := Checkpoints(home).all():
-        return export, results.recipe_of(checkpoints[-1], ())
-    return export, load_recipe(home / "recipe.yaml") if (home / "summary.json").is_file() else None
+        return export, recipe_of(checkpoints[-1], (), trusted, loads=())
+    if (home / "summary.json").is_file():
+        return export, parse_stored(read_recipe_file(home / "recipe.yaml"), (), home, trusted)
+    return export, None
 
 
-def _open(folder: Path, recipe: Recipe | None, system: str | None) -> Conversation:
+def _open(folder: Path, recipe: Recipe | None, system: str | None, trusted: bool) -> Conversation:
     if not (folder / "tokenizer.json").is_file():
         raise UserError("the export has no tokenizer to read your text with, as after training on token files")
-    spec = Pretrained(name=str(folder), trust_remote_code=bool(recipe and recipe.model.trust_remote_code))
+    own_code.require_trust(folder, trusted)
+    spec = Pretrained(name=str(folder), trust_remote_code=recipe.model.trust_remote_code if recipe else trusted)
     tokenizer = load_tokenizer(folder, trust_remote_code=spec.trust_remote_code)
     map_file = folder / FILE_NAME
     # A folder from trim-vocab has a map too, but its tokenizer gives the new ids already.
-    needs_map = map_file.is_file() and len(storage.read_json(map_file)) < len(tokenizer)
+    needs_map = map_file.is_file() and len(storage.read_json(map_file, dict[str, int])) < len(tokenizer)
     vocab_map = VocabMap(map_file, tokenizer) if needs_map else None
     chats = recipe.reading == CHATS if recipe else bool(tokenizer.chat_template)
     if system and not chats:
@@ -84,7 +94,7 @@ def _open(folder: Path, recipe: Recipe | None, system: str | None) -> Conversati
 
     device = Ranks().device
     dtype = torch.float32 if device.type == "cpu" else DTYPES[native_precision(device)]
-    model = loading.load_exported_lm(folder, spec, dtype, device)
+    model = loading.load_exported_lm(folder, spec, recipe.model if recipe else None, dtype, device)
     return Conversation(model, TextGenerator(tokenizer, vocab_map, chats), recipe.data if recipe else Data(), system)
 
 

@@ -190,5 +190,5 @@ def _figures_of(run: Run, everything: bool) -> dict[str, Any]:
 def _maximised(run: Run) -> list[str]:
     """The metrics for which higher is better."""
     checkpoints = Checkpoints(run.folder).all()
-    noted = checkpoints[-1].info.get("higher_is_better", []) if checkpoints and run.kind is Task else []
+    noted = checkpoints[-1].info["higher_is_better"] if checkpoints and run.kind is Task else []
     return [*run.kind.higher_is_better, *noted]

@@ -21,26 +21,30 @@ from stillhouse.engine.ranks import Ranks
 from stillhouse.errors import UserError
 from stillhouse.recipe.roles import TEXT
 from stillhouse.recipe.schema import Recipe
-from stillhouse.stages.answers import AnswerJob, write_answers
+from stillhouse.stages.answers import AnswerJob
+from stillhouse.stages.begun import Begun
+from stillhouse.stages.order import find_cached, pinned, prepare
 from stillhouse.stages.prepared import Prepared
-from stillhouse.stages.targets import find_targets, write_targets
 from stillhouse.stages.tokens import prepare_tokens
 from stillhouse.tasks import lookup
 from stillhouse.tasks.base import Metrics, Task, open_task
 from stillhouse.tasks.inputs import Inputs
 from stillhouse.training import changes, fitting, kept, results, shrinking
+from stillhouse.training.stored_recipe import recipe_of
 from stillhouse.training.validation import validate, validation_fingerprint
 
 
-def evaluate(run: Path, name: str | None, overrides: Sequence[str]) -> None:
+def evaluate(run: Path, name: str | None, overrides: Sequence[str], trusted: bool = False) -> None:
     ranks, checkpoint = Ranks(), results.named_checkpoint(run, name)
-    recipe = results.recipe_of(checkpoint, ["train.precision=auto", "train.threads=auto", *overrides])
+    recipe = pinned(recipe_of(checkpoint, ["train.precision=auto", "train.threads=auto", *overrides], trusted))
     recipe = fitting.fit_device(recipe, ranks, changes.hardware(ranks), checkpoint)
     inputs = results.inputs_of(checkpoint, recipe, overrides)
     names_a_file = any(override.removeprefix("--").startswith("data.validation") for override in overrides)
     with process.training_settings(recipe.train, ranks.device), shrinking.advice(recipe):
         if names_a_file and recipe.data.validation:
-            task, start = _on_the_users_set(recipe, inputs, checkpoint, ranks)
+            task, start = _on_the_users_set(
+                recipe, inputs, checkpoint, ranks, _own_data(recipe, inputs, checkpoint, trusted)
+            )
             is_own_set = False
         else:
             task, is_own_set = _on_the_recipes_set(recipe, inputs, checkpoint, ranks)
@@ -50,7 +54,7 @@ def evaluate(run: Path, name: str | None, overrides: Sequence[str]) -> None:
     task.report(val, start)
     if ranks.main:
         result = {"step": checkpoint.step, "val": val, "val_at_start": start}
-        path = results.home_of(checkpoint) / f"eval-step-{checkpoint.step:08d}.json"
+        path = checkpoint.home / f"eval-step-{checkpoint.step:08d}.json"
         if not is_own_set:
             result["sources"] = [source.path for source in recipe.data.validation or recipe.data.sources]
             path = storage.unused(path.with_stem(f"{path.stem}-{validation_fingerprint(task)[:8]}"))
@@ -71,9 +75,9 @@ def _on_the_recipes_set(
     recipe: Recipe, inputs: Inputs | None, checkpoint: Checkpoint, ranks: Ranks
 ) -> tuple[Task, bool]:
     """Also returns whether that is the set on which the run was validated."""
-    prepared = _prepare(recipe, inputs, ranks.device)
+    prepared = prepare(recipe, ranks.device, _begun(recipe, inputs, checkpoint))
     if recipe.model.bpe_size and not inputs:
-        kept.require_same_bpe(checkpoint, prepared.corpus.fingerprint)
+        kept.require_same_bpe(checkpoint, prepared.corpus.fingerprint, recipe)
     task = open_task(lookup.task_class(recipe.task), prepared, ranks.device, inputs)
     if not task.validation_set and not recipe.data.probes:
         raise UserError("this run has no validation set; name one with data.validation=FILE")
@@ -84,16 +88,16 @@ def _on_the_recipes_set(
             "the data or the teacher is not what this run had, so these metrics do not compare with its own; "
             "data.validation=FILE scores a whole file"
         )
-    elif windows := checkpoint.info.get("val_windows"):
+    elif windows := checkpoint.info["val_windows"]:
         task.validation_set = Sample(task.validation_set, windows)
     return task, same_data
 
 
 def _on_the_users_set(
-    recipe: Recipe, inputs: Inputs | None, checkpoint: Checkpoint, ranks: Ranks
+    recipe: Recipe, inputs: Inputs | None, checkpoint: Checkpoint, ranks: Ranks, own: Prepared | None
 ) -> tuple[Task, Metrics]:
     """Also returns how the run's first weights score on that set. The run's own sources need not be here."""
-    kind, own = lookup.task_class(recipe.task), _own_data(recipe, inputs, checkpoint)
+    kind = lookup.task_class(recipe.task)
     if not inputs and own:
         inputs = kind.gather_inputs(own)
     if not inputs and (kind.fits_its_start or recipe.model.bpe_size):
@@ -102,7 +106,8 @@ def _on_the_users_set(
         key = "pipeline" if inputs and "pipeline" in inputs.targets else "name"
         raise UserError(f"scoring another file needs the teacher; add teacher.{key}=NAME")
 
-    prepared = _prepare(recipe.model_copy(update={"data": held_out(recipe.data)}), inputs, ranks.device)
+    begun = replace(_begun(recipe, inputs, checkpoint), data=None)
+    prepared = prepare(recipe.updated({"data": held_out(recipe.data)}), ranks.device, begun)
     if inputs and inputs.targets.get("weights") not in (None, prepared.known_of_targets().get("weights")):
         console.warn("the teacher's weights are not those that this run learned from")
     task = open_task(kind, prepared, ranks.device, inputs)
@@ -125,17 +130,17 @@ def _on_the_users_set(
     return task, start
 
 
-def _own_data(recipe: Recipe, inputs: Inputs | None, checkpoint: Checkpoint) -> Prepared | None:
+def _own_data(recipe: Recipe, inputs: Inputs | None, checkpoint: Checkpoint, trusted: bool) -> Prepared | None:
     """What the run was trained on, if that is at hand without running the teacher or tokenising a corpus."""
-    recipe = recipe.updated({"data.validation": results.recipe_of(checkpoint, []).data.validation})
-    found = None
+    as_stored = recipe_of(checkpoint, [f"task={recipe.task}"], trusted, loads=())
+    recipe, begun = recipe.updated({"data.validation": as_stored.data.validation}), _begun(recipe, inputs, checkpoint)
     with console.silenced():
-        if recipe.distils:
-            found = Prepared.from_cache(recipe, cache) if (cache := find_targets(recipe, even_outdated=True)) else None
-        elif recipe.reading != TEXT and all(map(is_available, (*recipe.data.sources, *recipe.data.validation))):
-            if recipe.answers and not AnswerJob(recipe).is_finished():
+        found = find_cached(recipe, begun)
+        has_sources = all(map(is_available, (*recipe.data.sources, *recipe.data.validation)))
+        if not recipe.distils and recipe.reading != TEXT and has_sources:
+            if recipe.answers and not AnswerJob(recipe, begun).is_finished():
                 return None
-            found = Prepared.from_tokens(prepare_tokens(recipe, inputs.marked_tokenizer if inputs else None))
+            found = Prepared.from_tokens(prepare_tokens(recipe, begun))
     return found if found and found.corpus.fingerprint == checkpoint.info["fingerprints"]["data"] else None
 
 
@@ -157,13 +162,9 @@ def _warn_of_overlap(scored: Examples, trained: Examples) -> None:
         console.warn(f"the run was trained on {len(seen):,} of these {len(scored):,} examples, which flatters it")
 
 
-def _prepare(recipe: Recipe, inputs: Inputs | None, device: torch.device) -> Prepared:
-    if recipe.distils and (cache := find_targets(recipe)):
-        return Prepared.from_cache(recipe, cache)
-    write_answers(recipe, device)
-    if recipe.distils:
-        return Prepared.from_cache(recipe, write_targets(prepare_tokens(recipe), device))
-    return Prepared.from_tokens(prepare_tokens(recipe, inputs.marked_tokenizer if inputs else None))
+def _begun(recipe: Recipe, inputs: Inputs | None, checkpoint: Checkpoint) -> Begun:
+    tokenizer = inputs.marked_tokenizer if inputs and not recipe.distils else None
+    return Begun(checkpoint.info["fingerprints"]["data"], tokenizer)
 
 
 def _score(task: Task, checkpoint: Checkpoint, ranks: Ranks, thorough: bool) -> Metrics:

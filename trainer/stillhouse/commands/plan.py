@@ -19,9 +19,10 @@ from stillhouse.models.kernels.head import chunk_tokens
 from stillhouse.recipe.roles import TEXT
 from stillhouse.recipe.schema import Recipe
 from stillhouse.stages import answers
+from stillhouse.stages.order import find_cached
 from stillhouse.stages.prepared import Prepared
 from stillhouse.stages.reading_model import config_of, first_reader, fit_max_len, open_tokenizer
-from stillhouse.stages.targets import find_targets, teacher_width
+from stillhouse.stages.targets import teacher_width
 from stillhouse.stages.tokens import prepare_tokens
 from stillhouse.targets import job, planning, teacher
 from stillhouse.tasks import lookup, student
@@ -133,12 +134,8 @@ def _warn_of_the_host(stages: list[StageCost], cache_dir: Path) -> None:
 
 def _facts(recipe: Recipe) -> Facts:
     data = recipe.data
-    if recipe.distils and (cache := find_targets(recipe)):
-        found = Prepared.from_cache(recipe, cache)
-        corpus = found.corpus
-        return Facts(
-            found.recipe, cache.meta["tokens"], corpus.longest, found.vocabulary, corpus, found.teacher_width, found
-        )
+    if found := find_cached(recipe):
+        return _of_prepared(found)
     if recipe.reading == TEXT and data.train_tokens and not holds_token_files(data):  # a stream takes hours to read
         recipe = fit_max_len(recipe)
         vocabulary = recipe.model.bpe_size or len(open_tokenizer(recipe, first_reader(recipe))[0])
@@ -146,7 +143,10 @@ def _facts(recipe: Recipe) -> Facts:
         return Facts(recipe, data.train_tokens + (data.val_tokens or 0), recipe.data.max_len, vocabulary, None, width)
     if recipe.answers and not (answering := answers.AnswerJob(recipe)).is_finished():
         return _before_answers(answering)
-    found = Prepared.from_tokens(prepare_tokens(recipe))
+    return _of_prepared(Prepared.from_tokens(prepare_tokens(recipe)))
+
+
+def _of_prepared(found: Prepared) -> Facts:
     corpus = found.corpus
     return Facts(found.recipe, corpus.all_tokens, corpus.longest, found.vocabulary, corpus, found.teacher_width, found)
 

@@ -4,6 +4,7 @@ import json
 import os
 from contextlib import closing
 from pathlib import Path
+from typing import cast
 
 import torch
 from accelerate.utils import set_seed
@@ -12,16 +13,15 @@ from stillhouse import console, ownership
 from stillhouse.corpus.sampler import Sampler
 from stillhouse.engine import generators, launch_config, process
 from stillhouse.engine.backends.choice import make_backend
-from stillhouse.engine.checkpoints import Checkpoint, Fingerprints, RunInfo
+from stillhouse.engine.checkpoints import Checkpoint
 from stillhouse.engine.meters import release_memory
 from stillhouse.engine.optimizers import make_optimizers, require_optimizer
 from stillhouse.engine.precision import DTYPES
 from stillhouse.engine.ranks import Ranks
+from stillhouse.engine.run_info import Fingerprints, RunInfo
 from stillhouse.recipe.schema import Recipe
-from stillhouse.stages.answers import write_answers
+from stillhouse.stages.order import pinned, prepare
 from stillhouse.stages.prepared import Prepared
-from stillhouse.stages.targets import find_targets, write_targets
-from stillhouse.stages.tokens import prepare_tokens
 from stillhouse.tasks import lookup, student
 from stillhouse.tasks.base import Task, open_task
 from stillhouse.training import changes, ending, fitting, kept, resume, run_folder, shrinking, validation
@@ -30,52 +30,50 @@ from stillhouse.training.shrinking import Shrinker
 from stillhouse.training.summary import Summary
 
 
-def train(recipe: Recipe) -> Summary:
-    recipe = _for_this_launch(recipe)
+def train(written: Recipe) -> Summary:
+    _require_support(written)
+    if os.environ.get("WANDB_SWEEP_ID"):  # a sweep's trials all get the same recipe
+        written = written.updated({"out": str(Path(written.out, os.environ.get("WANDB_RUN_ID", "")))})
     ranks = Ranks()
-    with run_folder.holding(recipe, ranks), process.using_threads(recipe.train.threads), shrinking.advice(recipe):
-        summary = ranks.gather(_train(recipe, ranks))[0]
+    with run_folder.holding(written, ranks), process.using_threads(written.train.threads), shrinking.advice(written):
+        summary = ranks.gather(_train(written, ranks))[0]
     return json.loads(json.dumps(summary))  # with JSON's types, as the file has them
 
 
-def _train(recipe: Recipe, ranks: Ranks) -> Summary:
-    kind, export = lookup.task_class(recipe.task), ownership.Export(Path(recipe.out, "model"))
-    candidates = resume.find_candidates(recipe, ranks)
-    if not resume.has_new_defaults(candidates):
-        recipe = recipe.with_released_defaults()
-    recipe = resume.with_its_split(recipe, candidates)
+def _train(written: Recipe, ranks: Ranks) -> Summary:
+    kind, export = lookup.task_class(written.task), ownership.Export(Path(written.out, "model"))
+    candidates = resume.find_candidates(written, ranks)
+    recipe = _resolve(written, candidates)
+    begun = resume.begun_with(recipe, candidates)
+    if recipe.distils or recipe.answers:
+        resume.refuse_early(recipe, candidates)
 
-    # Answers, tokens, and the teacher's targets.
-    if recipe.answers and not (recipe.distils and find_targets(recipe)):
-        resume.refuse_early(recipe, candidates)
+    def before_teacher(tokenised: Prepared) -> None:
         export.require_room(ending.WAY_OUT)
-        write_answers(recipe, ranks.device)
-    if not recipe.distils:
-        prepared = _tokens(recipe, candidates)
-    elif cache := find_targets(recipe):
-        prepared = Prepared.from_cache(recipe, cache)
-    else:
-        resume.refuse_early(recipe, candidates)
-        export.require_room(ending.WAY_OUT)
-        tokens = prepare_tokens(recipe)
-        fitting.rehearse(kind, tokens, ranks)
-        with_its_date = tokens.recipe.updated({"data.date": recipe.data.date})  # the student may need it
-        prepared = Prepared.from_cache(with_its_date, write_targets(tokens, ranks.device))
+        fitting.require_room_in_a_step(written)
+        fitting.rehearse(kind, tokenised, ranks)
+
+    prepared = prepare(recipe, ranks.device, begun, before_teacher)
+    if candidates and recipe.model.bpe_size and recipe.checkpoint.allow_changes and not begun.tokenizer:
+        kept.require_same_bpe(candidates[0], prepared.corpus.fingerprint, recipe)
     task = open_task(kind, prepared, ranks.device)
 
     # The schedule, and the checkpoint to go on from.
+    fitting.require_room_in_a_step(written)
     recipe = fitting.fit_batch(task.recipe)
     sampler = Sampler(task.mix(), recipe.train.batch_tokens, recipe.seed, recipe.train.epochs)
-    fingerprints: Fingerprints = {"data": task.corpus.fingerprint, "model": student.weights_fingerprint(recipe.model)}
-    start = resume.plan_start(recipe, sampler, fingerprints, candidates)
+    fingerprints = cast(Fingerprints, {"data": task.corpus.fingerprint} | student.fingerprints(recipe.model))
+    inputs = changes.RunInputs(fingerprints, task.inputs, recipe.trusts_code)
+    written_keys = resume.written_keys(written, candidates)
+    usual_warm_up = None if "optim.warmup_steps" in written_keys else written.optim.warmup_steps
+    start = resume.plan_start(recipe, usual_warm_up, sampler, inputs, candidates)
     recipe, schedule, checkpoint = start.recipe, start.schedule, start.checkpoint
     info: RunInfo = {
         "fingerprints": fingerprints,
         "hardware": changes.hardware(ranks),
         "shares": [share.tokens for share in sampler.mix],
         "directory": str(Path.cwd()),
-        "fitted_warm_up": not recipe.given("optim.warmup_steps"),
-        "new_defaults": resume.has_new_defaults(candidates),
+        "written": written_keys,
         "higher_is_better": list(kind.higher_is_better),
     }
     if summary := ranks.gather(resume.finished_summary(recipe, schedule, checkpoint, info))[0]:
@@ -90,7 +88,7 @@ def _train(recipe: Recipe, ranks: Ranks) -> Summary:
         return summary
     export.require_room(ending.WAY_OUT)
     if checkpoint:
-        resume.warn_of_changes(recipe, fingerprints, schedule, checkpoint)
+        resume.warn_of_changes(recipe, inputs, schedule, checkpoint)
 
     # Fitting to the run's length, and to the device.
     asked = recipe.train
@@ -113,27 +111,23 @@ def _train(recipe: Recipe, ranks: Ranks) -> Summary:
     return summary
 
 
-def _for_this_launch(recipe: Recipe) -> Recipe:
-    """Refuses what this installation and launch cannot do, and takes over what they decide."""
+def _require_support(recipe: Recipe) -> None:
+    """Refuses what this installation and launch cannot do."""
     student.require_model(recipe)
     require_optimizer(recipe.optim)
     launch_config.check_deepspeed(recipe)
+    launch_config.launch_precision(recipe)
+
+
+def _resolve(written: Recipe, candidates: list[Checkpoint]) -> Recipe:
+    """Each key has its written value, else the one that the run began with, else today's default."""
+    recipe = resume.as_begun(written, candidates[0]) if candidates else written
+    with console.silenced():
+        _require_support(recipe)
     values: dict[str, object] = {"train.precision": launch_config.launch_precision(recipe) or "auto"}
-    if os.environ.get("WANDB_SWEEP_ID"):  # a sweep's trials all get the same recipe
-        values["out"] = str(Path(recipe.out, os.environ.get("WANDB_RUN_ID", "")))
     if recipe.checkpoint.every is None:
         values["checkpoint.every"] = recipe.train.eval_every
-    return recipe.updated(values)
-
-
-def _tokens(recipe: Recipe, candidates: list[Checkpoint]) -> Prepared:
-    """A run that trained its own tokenizer goes on with that one, whatever has become of the text."""
-    begun = resume.with_own_bpe(recipe, candidates)
-    inputs = kept.kept_inputs(begun, recipe) if begun else None
-    tokens = prepare_tokens(recipe, inputs.marked_tokenizer if inputs else None)
-    if begun and not inputs and recipe.checkpoint.allow_changes:
-        kept.require_same_bpe(begun, tokens.corpus.fingerprint)
-    return Prepared.from_tokens(tokens)
+    return pinned(recipe.updated(values))
 
 
 def _build(task: Task, prepared: Prepared, ranks: Ranks, checkpoint: Checkpoint | None, weights: str | None) -> Recipe:

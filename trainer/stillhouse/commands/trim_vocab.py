@@ -36,6 +36,7 @@ def trim_vocab(recipe: Recipe, folder: Path, size: int | None, keep: Path | None
     if not recipe.data.sources:
         raise UserError("trim-vocab reads the data, so it needs data.sources")
     storage.require_empty(folder, "--to")
+    student.refuse_adapter(spec)
     tokenizer = open_tokenizer(recipe, spec)[0]
     bpe, wanted = Bpe(tokenizer), _kept_by_request(tokenizer, keep)
     used = _count_tokens(recipe, tokenizer)

@@ -16,7 +16,7 @@ COMPARED_CHARACTERS = 2**13
 class HeldOut(Data):
     """Settings under which every example of the sources is kept, with all of its targets."""
 
-    whole: bool = key(False, "", shapes=(PROMPTS, CHATS), only_if_set=True)
+    whole: bool = key(False, "", shapes=(PROMPTS, CHATS), unstated=False)
 
 
 def held_out(data: Data) -> HeldOut:

@@ -8,18 +8,20 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
+from typing import Any, NotRequired
 
 import numpy as np
 import torch
+from typing_extensions import TypedDict
 
-from stillhouse import console, storage
-from stillhouse.corpus import rereading
+from stillhouse import console, migrations, storage, stored_json
 from stillhouse.corpus.examples import SPLITS, Corpus, Example, Examples, Subset
 from stillhouse.corpus.held_out import HeldOut, held_out
 from stillhouse.corpus.readers.records import Reader
 from stillhouse.corpus.splits import ROLES, prompt_keys, split_rows
 from stillhouse.errors import UserError
 from stillhouse.recipe.data import Data
+from stillhouse.stored_json import Fingerprint, Total
 
 VERSION = 1
 ROW = np.dtype(
@@ -63,18 +65,35 @@ def map_file(path: Path, dtype: str | np.dtype) -> np.ndarray:
     return np.memmap(path, dtype, "r") if path.stat().st_size else np.empty(0, dtype)
 
 
+class Meta(TypedDict):
+    version: Total
+    reading: NotRequired[Total]
+    fingerprint: Fingerprint
+    sources: list[tuple[Total, Total]]
+    longest: Total
+    largest_id: Total
+    counts: dict[str, Total]
+    files: list[str]
+    probes: list[str]
+
+
+def read_meta(folder: Path) -> dict[str, Any]:
+    return storage.read_json(folder / "meta.json", Meta, VERSION)
+
+
 class TokenStore:
-    def __init__(self, folder: Path, file_names: list[str] | None = None) -> None:
+    def __init__(self, folder: Path, file_names: list[str] | None = None, probes: list[str] | None = None) -> None:
         """`file_names` are the sources' present names, for when they have moved since the store was made."""
-        self.folder = folder
-        self.meta = storage.read_json(folder / "meta.json")
-        storage.check_version(self.meta, VERSION, folder)
-        self.file_names = file_names or self.meta["files"]
+        self.folder, self.meta = folder, read_meta(folder)
+        self.file_names, self.probes = file_names or self.meta["files"], probes or self.meta["probes"]
         self.index = np.asarray(map_file(folder / "index.bin", ROW))  # a plain array is much quicker to index
         self._ids = np.asarray(map_file(folder / "ids.bin", "<u4"))
         self._weights = np.asarray(map_file(folder / "weights.bin", "<f4"))
         self._texts = np.asarray(map_file(folder / "texts.bin", "u1"))
         self.rows = {split: np.asarray(np.load(folder / f"{split}.npy", mmap_mode="r")) for split in SPLITS}
+        found = _sizes(self.index, self.rows, len(self.meta["sources"]) or 1) | {"largest_id": int(self._ids.max())}
+        if wrong := [key for key, value in found.items() if self.meta[key] != value]:
+            raise stored_json.altered(folder / "meta.json", f"{wrong[0]} cannot be right")
 
     def example(self, row: int) -> Example:
         entry = self.index[row]
@@ -86,7 +105,7 @@ class TokenStore:
             source = f"{self.file_names[entry['file']]}:{entry['line']}"
         else:
             if kind == "probe":  # a probe's `line` is its position among the recipe's probes
-                kind = self.meta["probes"][entry["line"]]
+                kind = self.probes[entry["line"]]
             source = f"recipe ({kind})"
         ids = torch.from_numpy(self._ids[tokens].astype(np.int64))
         weights = torch.tensor(self._weights[tokens]) if len(self._weights) else None
@@ -100,25 +119,41 @@ class TokenStore:
 
 
 def open_store(
-    cache_dir: Path, identity: Mapping[str, object], reader: Reader, data: Data, entries: Entries
+    cache_dir: Path,
+    identity: Mapping[str, object],
+    reader: Reader,
+    data: Data,
+    entries: Entries,
+    own: str | None = None,
+    is_current: Callable[[TokenStore], bool] = lambda store: True,
 ) -> TokenStore:
-    """The store with this identity, which is made from `entries` if it is not there yet."""
+    """The store with this identity, which is made from `entries` if it is not there yet, or is outdated.
+
+    `own` is the fingerprint of the one that the run has been trained on so far.
+    """
     val_reader = Reader(held_out(data), reader.documents)
     if data.validation:
         identity = {**identity, "validation": val_reader.fingerprint()}
     names = reader.names + val_reader.names
 
-    def build(folder: Path, mark: str) -> None:
-        def write(draft: Path) -> None:
-            meta = _write(draft, reader, val_reader, data, entries, is_prompts=identity["reading"] == "prompts")
-            meta |= {"files": names, "probes": list(data.probes), "identity": identity}
-            header = {"version": VERSION, "reading": rereading.READING, "fingerprint": mark}
-            storage.write_json(draft / "meta.json", header | meta)
+    def opened(mark: str) -> TokenStore:
+        return TokenStore(cache_dir / f"tokens-{mark}", names, list(data.probes))
 
-        storage.build_once(folder, write)
+    def is_outdated(mark: str) -> bool:
+        folder = cache_dir / f"tokens-{mark}"
+        if storage.damage(folder):
+            return False
+        return not (migrations.is_read_as_today(read_meta(folder)) and is_current(opened(mark)))
 
-    mark = storage.fingerprint([VERSION, identity])
-    return TokenStore(rereading.current_folder(cache_dir, "tokens", mark, data.sources, build), names)
+    def write(draft: Path) -> None:
+        meta = _write(draft, reader, val_reader, data, entries, is_prompts=identity["reading"] == "prompts")
+        meta |= {"files": names, "probes": list(data.probes), "identity": identity}
+        header = {"version": VERSION, "reading": migrations.READING, "fingerprint": mark}
+        storage.write_json(draft / "meta.json", header | meta)
+
+    mark = storage.free_fingerprint(storage.fingerprint([VERSION, identity]), is_outdated, own)
+    storage.build_once(cache_dir / f"tokens-{mark}", write)
+    return opened(mark)
 
 
 def _write(
@@ -194,10 +229,14 @@ def _write_splits(
     rows = split_rows(index, prompts if data.split_by == "prompt" else index["key"], data, counts, unique)
     for split in SPLITS:
         np.save(folder / f"{split}.npy", rows[split])
+    return _sizes(index, rows, len(data.sources)) | {"counts": dict(+counts)}  # unary plus drops the zeros
+
+
+def _sizes(index: np.ndarray, rows: dict[str, np.ndarray], source_count: int) -> dict[str, object]:
+    """Each source's training examples and tokens, and the size of the longest example."""
     sources, sizes = index["source"][rows["train"]], index["size"][rows["train"]]
-    used_rows = np.concatenate(list(rows.values()))
+    examples, tokens = (np.bincount(sources, weights, source_count).astype(int) for weights in (None, sizes))
     return {
-        "sources": [[int((sources == i).sum()), int(sizes[sources == i].sum())] for i in range(len(data.sources))],
-        "longest": int(index["size"][used_rows].max()),
-        "counts": dict(+counts),  # unary plus drops the zeros
+        "sources": np.stack([examples, tokens], 1).tolist(),
+        "longest": int(index["size"][np.concatenate(list(rows.values()))].max()),
     }

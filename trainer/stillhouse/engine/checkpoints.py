@@ -5,10 +5,10 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol, TypedDict
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -16,43 +16,13 @@ from torch import nn
 from stillhouse import console, ownership, storage
 from stillhouse.engine import generators
 from stillhouse.engine.backends.plain import Backend
+from stillhouse.engine.run_info import VERSION, RunInfo, read_run_info
 from stillhouse.engine.schedule import Schedule
 from stillhouse.engine.tensors import open_tensors, save_tensors
 from stillhouse.errors import Failure, UserError, first_line
-from stillhouse.recipe.data import Data
-from stillhouse.recipe.roles import values_before
 from stillhouse.recipe.schema import Checkpointing
 
-VERSION = 2
 KEPT = "kept"  # the folder in a checkpoint for the run's small inputs
-
-
-Fingerprints = dict[str, str | None]  # of the `data`, and of the pretrained `model`
-Hardware = dict[str, str | int]  # the `device`, the number of `ranks`, and the `back end`
-
-
-class RunInfo(TypedDict, total=False):
-    """What run.json holds. Format 1 has nothing from `val_set` on."""
-
-    version: int
-    step: int
-    recipe: dict[str, Any]
-    schedule: dict[str, Any]
-    fingerprints: Fingerprints
-    hardware: Hardware
-    shares: list[float]  # the tokens that each part of the mix gives to an epoch
-    directory: str  # where the run was launched
-    wandb_id: str
-    val_loss: float | None
-    parts: list[str]  # only in format 1: the names of the states, in the order of their files
-    val_set: str  # the fingerprint of the validation set
-    val_windows: int | None  # the size of its sample, for text
-    higher_is_better: list[str]  # of the validation's metrics
-    fitted_warm_up: bool  # whether the warm-up is the default's
-    new_defaults: bool  # whether it began with today's defaults, and not with those of release 0.1.0
-    val_metric: str  # the name of the run's main metric
-    val_cost: float | None  # its value, negated if higher is better
-    export_step: int  # in a run's last checkpoint: the step that its model is exported from
 
 
 class Stateful(Protocol):
@@ -86,10 +56,7 @@ class Checkpoint:
 
     @cached_property
     def info(self) -> RunInfo:
-        info = storage.read_json(self.folder / "run.json")
-        storage.check_version(dict(info), VERSION, self.folder)
-        info["recipe"]["data"] = values_before(Data) | info["recipe"]["data"]
-        return info
+        return read_run_info(self.folder)
 
     @property
     def step(self) -> int:
@@ -97,35 +64,41 @@ class Checkpoint:
 
     @property
     def schedule(self) -> Schedule:
-        return Schedule(**self.info["schedule"])
+        return Schedule(*(self.info["schedule"][field.name] for field in fields(Schedule)))
 
     @property
     def export_step(self) -> int:
         """Its own, unless its run ended here and chose an earlier one."""
-        return self.info.get("export_step", self.step)
+        return self.info["export_step"]
 
     @property
     def metric(self) -> str:
         """The name of what `cost` measures."""
-        return self.info.get("val_metric", "loss")
+        return self.info["val_metric"]
 
     @property
     def cost(self) -> float:
         """Lower is better. It is infinite for a step that was not validated."""
-        cost = self.info.get("val_cost", self.info["val_loss"])
+        cost = self.info["val_cost"]
         return cost if cost is not None and math.isfinite(cost) else math.inf
 
     def validated_like(self, other: "Checkpoint") -> bool:
-        """Whether the two costs measure the same thing. Release 0.1.0 recorded only the fingerprint of all data."""
+        """Whether the two costs measure the same thing. Without a `val_set`, all of the data must be the same."""
         if self.metric != other.metric:
             return False
-        if self.info.get("val_set") and other.info.get("val_set"):
+        if self.info["val_set"] and other.info["val_set"]:
             return self.info["val_set"] == other.info["val_set"]
         return self.info["fingerprints"]["data"] == other.info["fingerprints"]["data"]
 
     @property
     def run(self) -> Path:
         return Path(os.path.abspath(self.folder)).parents[1].resolve()  # checkpoints/ may be a link to another disk
+
+    @property
+    def home(self) -> Path:
+        """Where results from it go: its run's folder, or the one that it lies in."""
+        parent = self.folder.parent
+        return parent.parent if parent.name == "checkpoints" else parent
 
     def to_export(self) -> "Checkpoint":
         """The checkpoint of `export_step`, if that is still sound."""
@@ -199,7 +172,7 @@ class Checkpoints:
         """The one with the best main metric on the validation set that was used last, up to that step."""
         validated = []
         for checkpoint in self.all():
-            with suppress(OSError, UserError, KeyError):
+            with suppress(OSError, UserError):
                 if checkpoint.cost < math.inf and checkpoint.step <= up_to:
                     validated.append(checkpoint)
         comparable = [checkpoint for checkpoint in validated if checkpoint.validated_like(validated[-1])]

@@ -4,15 +4,16 @@ import math
 from dataclasses import dataclass
 
 from stillhouse.recipe.schema import Optim
+from stillhouse.stored_json import Total
 
 
 @dataclass(frozen=True)
 class Schedule:
     kind: str
     peak: float
-    steps: int
-    warmup_steps: int
-    decay_after: int  # the last step that does not depend on the run's length
+    steps: Total
+    warmup_steps: Total
+    decay_after: Total  # the last step that does not depend on the run's length
 
     @classmethod
     def of(cls, optim: Optim, steps: int) -> "Schedule":

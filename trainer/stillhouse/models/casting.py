@@ -33,7 +33,7 @@ def _kept_in_fp32(folder: Path, settings: dict[str, Any], dtype: torch.dtype, tr
     if not (names := settings.get("architectures")):  # a user's own task wrote it
         return set()
     auto = "AutoModelForCausalLM" if "AutoModelForCausalLM" in settings.get("auto_map", ()) else "AutoModel"
-    kind = getattr(transformers, names[0], None) or getattr(transformers, auto)
+    kind = getattr(transformers, names[0], None) or getattr(transformers, auto)  # `save_pretrained` wrote the name
     kind = StillhouseEncoder if names[0] == StillhouseEncoder.__name__ else kind
     model = kind.from_pretrained(folder, dtype=dtype, device_map="meta", trust_remote_code=trust_remote_code)
     kept = {name: tensor for name, tensor in model.state_dict().items() if tensor.dtype == torch.float32}

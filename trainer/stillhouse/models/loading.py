@@ -7,7 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from stillhouse import storage
 from stillhouse.errors import UserError, first_line
+from stillhouse.models import locate, own_code
+from stillhouse.models.refusing import refusing
 from stillhouse.recipe.hints import did_you_mean, nearest
 from stillhouse.recipe.schema import Pretrained
 
@@ -38,15 +41,8 @@ def hide_progress_bars() -> None:
 def load_config(folder: Path, spec: Pretrained) -> PreTrainedConfig:
     from transformers import AutoConfig
 
-    try:
+    with refusing(f"{spec.name}: cannot load its config"), own_code.naming_it(folder):
         return AutoConfig.from_pretrained(folder, trust_remote_code=spec.trust_remote_code)
-    except (ValueError, OSError) as error:
-        if "trust_remote_code" in str(error):
-            raise UserError(
-                f"{spec.name} needs Python code of its own; "
-                "if you trust it, set trust_remote_code: true beside its name"
-            ) from None
-        raise UserError(f"{spec.name}: cannot load its config: {first_line(error)}") from None
 
 
 def new_config(
@@ -102,7 +98,8 @@ def require_exportable(model: PreTrainedModel, spec: Pretrained) -> None:
 def load_generation_config(file: Path) -> GenerationConfig:
     from transformers import GenerationConfig
 
-    return GenerationConfig.from_pretrained(file.parent, file.name)
+    with refusing(f"{file} has no generation settings"):
+        return GenerationConfig.from_pretrained(file.parent, file.name)
 
 
 def plain_attention(config: PreTrainedConfig) -> str | None:
@@ -133,18 +130,22 @@ def load_causal_lm(folder: Path, spec: Pretrained, dtype: torch.dtype | str, **p
     return _load(AutoModelForCausalLM, folder, spec, dtype, placement)
 
 
-def load_exported_lm(folder: Path, spec: Pretrained, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
-    """An export that holds only a LoRA is loaded onto the quantized model that it names."""
-    from peft import AutoPeftModelForCausalLM
+def load_exported_lm(
+    folder: Path, spec: Pretrained, base: Pretrained | None, dtype: torch.dtype, device: torch.device
+) -> PreTrainedModel:
+    """An export that holds only a LoRA is loaded onto its quantized `base`, by default the one that it names."""
+    from peft import PeftModel
 
     placement = {"device_map": {"": device}}
     if (folder / "config.json").is_file():
         return load_causal_lm(folder, spec, dtype, **placement)
-    hide_progress_bars()
-    model = AutoPeftModelForCausalLM.from_pretrained(
-        folder / "adapter", trust_remote_code=spec.trust_remote_code, **placement
-    ).get_base_model()
-    model.generation_config = load_generation_config(folder / "generation_config.json")
+    own_code.refuse_importing_adapter(folder / "adapter")
+    with refusing(f"{folder}: cannot load its LoRA"):
+        named = storage.read_json(folder / "adapter" / locate.ADAPTER_CONFIG)["base_model_name_or_path"]
+        base = base or Pretrained(name=named, trust_remote_code=spec.trust_remote_code)
+        model = load_causal_lm(locate.fetch_model(base), base, "auto", **placement)
+        model = PeftModel.from_pretrained(model, folder / "adapter").get_base_model()
+        model.generation_config = load_generation_config(folder / "generation_config.json")
     return model
 
 
@@ -195,9 +196,8 @@ def _load(
     dtype: torch.dtype | str,
     placement: dict[str, object],
 ) -> PreTrainedModel:
-    from safetensors import SafetensorError
-
     hide_progress_bars()
+    own_code.refuse_importing_adapter(folder)
     options = {
         "attn_implementation": plain_attention(load_config(folder, spec)),
         "trust_remote_code": spec.trust_remote_code,
@@ -206,12 +206,10 @@ def _load(
     }
     if spec.quantize:
         options["quantization_config"] = _quantization(spec.quantize, dtype)
-    try:
+    with refusing(f"{spec.name}: cannot load the model"), own_code.naming_it(folder):
         model, report = auto_class.from_pretrained(
             folder, dtype=dtype, output_loading_info=True, **options, **placement
         )
-    except (ValueError, OSError, SafetensorError) as error:
-        raise UserError(f"{spec.name}: cannot load the model: {first_line(error)}") from None
     missing = sorted(name for name in report["missing_keys"] if "pooler" not in name)
     if missing:
         raise UserError(

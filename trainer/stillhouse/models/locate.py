@@ -1,12 +1,16 @@
 """Finding a model's files, on this disk or on the hub, and fingerprinting them."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
+
+from typing_extensions import TypedDict
 
 from stillhouse import storage
 from stillhouse.errors import UserError, first_line
-from stillhouse.models import unlisted
+from stillhouse.models import own_code, unlisted
 from stillhouse.recipe.schema import Pretrained
 
 # The vocabulary files of slow tokenizers. tokenizer.json holds the same information.
@@ -27,6 +31,12 @@ WEIGHT_FILES = {
     "pytorch_model*.bin": "pytorch_model.bin.index.json",
 }
 USUAL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES, "model.safetensors", "pytorch_model.bin")
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_FILES = (ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin")
+
+
+class Stops(TypedDict, total=False):
+    eos_token_id: int | list[int] | None
 
 
 def on_disk(name: str, revision: str | None) -> Path | None:
@@ -124,7 +134,7 @@ def fetch_model(spec: Pretrained, weights: bool = True) -> Path:
     assert spec.name
     root = on_disk(spec.name, spec.revision)
     if not (root and local_model(spec)):
-        if Path(spec.name, "adapter_config.json").exists():
+        if Path(spec.name, ADAPTER_CONFIG).exists():
             raise UserError(
                 f"{spec.name} is only a LoRA; name the merged model, which is the folder above it in an export"
             )
@@ -134,7 +144,7 @@ def fetch_model(spec: Pretrained, weights: bool = True) -> Path:
     if not (folder / "config.json").exists():
         raise UserError(f"{spec.name} has no {part / 'config.json'}; name a transformers model, or set its subfolder")
 
-    wanted = [str(part / "generation_config.json")]
+    wanted = [str(part / name) for name in ("generation_config.json", ADAPTER_CONFIG)]
     if spec.trust_remote_code:
         wanted.append("*.py")
     complete(spec.name, spec.revision, tuple(wanted))
@@ -145,6 +155,8 @@ def fetch_model(spec: Pretrained, weights: bool = True) -> Path:
         lacks_index = len(files) > 1 and files[0].match(pattern) and not (folder / index).exists()
         if not files or lacks_index:
             download(spec.name, spec.revision, [str(part / pattern), str(part / index)])
+    if (folder / ADAPTER_CONFIG).is_file():
+        complete(spec.name, spec.revision, tuple(str(part / name) for name in ADAPTER_FILES))
     if not weight_files(folder):
         raise UserError(f"{folder} has no complete set of weights ({' or '.join(WEIGHT_FILES)})")
     return folder
@@ -216,13 +228,57 @@ def fetch_tokenizer(spec: Pretrained) -> Path:
     return place
 
 
+def has_some_weights(folder: Path) -> bool:
+    """Also a part of a set, or a download that is under way."""
+    return any(file.suffix != ".json" for pattern in WEIGHT_FILES for file in folder.glob(f"{pattern}*"))
+
+
+def _settings(folder: Path) -> dict[str, Any]:
+    config = storage.read_json(folder / "config.json", dict[str, Any])
+    return {name: value for name, value in config.items() if name not in ("_name_or_path", "transformers_version")}
+
+
+def config_fingerprint(folder: Path) -> str:
+    return storage.fingerprint(_settings(folder))
+
+
 def weights_fingerprint(folder: Path) -> str | None:
     files = weight_files(folder)
-    if not files:
-        return None
-    config = storage.read_json(folder / "config.json")
-    settings = {name: value for name, value in config.items() if name not in ("_name_or_path", "transformers_version")}
-    return storage.fingerprint([settings, [storage.digest(file) for file in files]])
+    return storage.fingerprint([_settings(folder), [storage.digest(file) for file in files]]) if files else None
+
+
+def additions_fingerprint(folder: Path, spec: Pretrained) -> str | None:
+    """Of what else transformers loads from a model's folder: an adapter, files that the config names, and its code."""
+    config = _settings(folder)
+    named = [config.get("transformers_weights"), *config.get("configuration_files", ())]
+    files = [folder / str(name) for name in named if name]
+    if (folder / ADAPTER_CONFIG).is_file():
+        files += [folder / name for name in ADAPTER_FILES]
+    return _of_files(files + own_code.files(folder, spec.trust_remote_code))
+
+
+def _of_files(files: list[Path]) -> str | None:
+    digests = [[file.name, storage.digest(file)] for file in files if file.is_file()]
+    return storage.fingerprint(digests) if digests else None
+
+
+def generation_fingerprint(folder: Path, spec: Pretrained) -> str:
+    """Of what decides a model's answers, beside its weights and its tokenizer."""
+    return storage.fingerprint([additions_fingerprint(folder, spec), stop_ids(folder)])
+
+
+def commit_of(spec: Pretrained) -> str | None:
+    """That of a model from the hub, whose snapshot is named after it."""
+    snapshot = on_disk(spec.name, spec.revision) if spec.name else None
+    return snapshot.name if snapshot else None
+
+
+def stop_ids(folder: Path) -> list[int]:
+    """Where the model's generation settings stop. Without them its config says so, which is in its fingerprint."""
+    with suppress(OSError, UserError):  # transformers passes over a malformed file too
+        ids = storage.read_json(folder / "generation_config.json", Stops).get("eos_token_id")
+        return [ids] if isinstance(ids, int) else sorted(ids or ())
+    return []
 
 
 def require_weights(folder: Path, fingerprint: str | None) -> None:
@@ -236,3 +292,8 @@ def tokenizer_fingerprint(place: Path, with_named_templates: bool = False) -> st
     if with_named_templates:
         marks += [[file.name, storage.digest(file)] for file in sorted(place.glob(NAMED_TEMPLATES))]
     return storage.fingerprint(marks)
+
+
+def tokenizer_code_fingerprint(place: Path, spec: Pretrained) -> str | None:
+    is_its_own = spec.trust_remote_code and own_code.named_in(place / "tokenizer_config.json")
+    return _of_files(own_code.files(place, True)) if is_its_own else None

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import importlib
 import math
+import re
 import shutil
 import sys
 import warnings
@@ -621,9 +622,21 @@ def _clip_layer_names(depth: int) -> nn.Module:
 def _new_student(student: dict[str, Any]) -> PreTrainedModel:
     if not student["module"].startswith("transformers."):
         raise ValueError("this encoder's student has code of its own; load it with stillhouse.load_encoder")
-    kind = getattr(importlib.import_module(student["module"]), student["class"])
-    config_kind = getattr(importlib.import_module(f"transformers.{student['config_module']}"), student["config_class"])
+    if student["attention"] not in (None, "eager"):  # any other may name a kernel to download
+        raise ValueError(f"this encoder's student cannot have {student['attention']!r} as its attention")
+    kind = _class_in_transformers(student["module"], student["class"], PreTrainedModel)
+    config_module = f"transformers.{student['config_module']}"
+    config_kind = _class_in_transformers(config_module, student["config_class"], PreTrainedConfig)
     return kind(config_kind(**student["config"], attn_implementation=student["attention"]))
+
+
+def _class_in_transformers(module: str, name: str, base: type) -> Any:
+    """The names are from a config, which may be anyone's. So they can stand only for a model's or a config's class."""
+    is_a_models = re.fullmatch(r"transformers\.models\.\w+\.(modeling|configuration)_\w+", module)
+    found = getattr(importlib.import_module(module), name, None) if is_a_models else None
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise ValueError(f"this encoder's config names {module}.{name}, which is no {base.__name__} of transformers")
+    return found
 
 
 # A saved pipeline names each part's module, and loads it from a file of that name in the part's folder.

@@ -10,7 +10,9 @@ from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from stillhouse.errors import UserError, first_line
+from stillhouse.errors import UserError
+from stillhouse.models import own_code
+from stillhouse.models.refusing import refusing
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerFast
@@ -29,21 +31,20 @@ def load_tokenizer(
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     has_config = any((place / name).exists() for name in ("tokenizer_config.json", "config.json"))
-    try:
+    with refusing(f"{place}: cannot load the tokenizer"), own_code.naming_it(place):
         if has_config:
             tokenizer = AutoTokenizer.from_pretrained(place, trust_remote_code=trust_remote_code, config=config)
         else:
             file = place if place.is_file() else place / "tokenizer.json"
             tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(file))
-    except Exception as error:  # the tokenizers library raises plain Exception
-        raise UserError(f"{place}: cannot load the tokenizer: {first_line(error)}") from None
+        # A saved tokenizer.json may carry padding and truncation, which its backend would apply without being asked.
+        tokenizer.backend_tokenizer.no_padding()
+        tokenizer.backend_tokenizer.no_truncation()
+        tokenizer.decode(tokenizer("a").input_ids)  # some settings are first read here
     for role, token in (special_tokens or {}).items():
         if token not in tokenizer.get_vocab():
             raise UserError(f"model.special_tokens.{role}: {token!r} is not in the tokenizer's vocabulary")
         tokenizer.add_special_tokens({f"{role}_token": token})
-    # A saved tokenizer.json may carry padding and truncation, which its backend would apply without being asked.
-    tokenizer.backend_tokenizer.no_padding()
-    tokenizer.backend_tokenizer.no_truncation()
     return tokenizer
 
 

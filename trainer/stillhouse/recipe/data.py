@@ -28,14 +28,14 @@ class Data(Section):
         "What the [split](validation.md#without-it) knows an example by.",
         Affects.INPUT,
         shapes=(PROMPTS, CHATS),
-        before="tokens",
+        unstated="tokens",
     )
     date: Auto | Day | None = key(
         "auto",
         "The day that a [template prints](chats.md#dates) as today, such as 2026-01-31.",
         Affects.INPUT,
         shapes=(PROMPTS, CHATS),
-        before=None,
+        unstated=None,
     )
     limit: Count | None = key(None, "Keep this many training examples.", shapes=ALL_READINGS)
     bad_records: Literal["error", "skip"] = key(
@@ -63,22 +63,22 @@ class Data(Section):
         "template",
         "Hand a turn's reasoning to the chat template, or write it into the answer between `<think>` tags.",
         shapes=(CHATS,),
-        only_if_set=True,
+        unstated="template",
     )
     ignore_keys: Annotated[list[str], OneOrMany] = key(
-        [], "Keys of chats or their turns to pass over, such as `label` or `images`.", shapes=(CHATS,), only_if_set=True
+        [], "Keys of chats or their turns to pass over, such as `label` or `images`.", shapes=(CHATS,), unstated=[]
     )
     own_tokens: Annotated[list[str], OneOrMany] = key(
         [],
         "Added tokens that messages and texts may write. Other special tokens in a message are plain text.",
         shapes=(CHATS, TEXT, TOKEN_FILES),
-        only_if_set=True,
+        unstated=[],
     )
     formatted: Auto | bool = key(
         "auto",
         "Whether plain texts keep their special tokens. `auto`: those that start or end with one do.",
         shapes=(CHATS, TEXT, TOKEN_FILES),
-        only_if_set=True,
+        unstated="auto",
     )
     train_tokens: Count | None = key(
         None, "Tokens of text to train on. Default: all, or as much as keeps the weights.", shapes=(TEXT, TOKEN_FILES)

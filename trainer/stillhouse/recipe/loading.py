@@ -2,8 +2,9 @@
 
 import copy
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import reduce
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,16 @@ def validate(tree: dict[str, Any], schema: type[Recipe], origin: str) -> Recipe:
     except ValidationError as error:
         known = [name for name, _ in roles.fields(schema)]
         raise UserError(f"{origin}: " + "\n  ".join(_explain(error, known))) from None
+
+
+def with_stored(recipe: Recipe, values: Mapping[str, object], origin: str) -> Recipe:
+    """As `Recipe.updated`, for values from a stored folder. They are checked as if they had been written."""
+    tree = recipe.as_tree()
+    for name, value in values.items():
+        section, member = name.split(".")
+        tree[section][member] = value
+    checked = validate(tree, type(recipe), origin)
+    return recipe.updated({name: attrgetter(name)(checked) for name in values})
 
 
 def dump_recipe(recipe: Recipe) -> str:

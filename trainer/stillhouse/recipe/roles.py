@@ -29,9 +29,9 @@ class Affects(Enum):
 class Role:
     affects: Affects | None = None  # by default what the key's section does, and at the top level TRAJECTORY
     shapes: tuple[str, ...] = ()  # the readings whose stored tokens or targets depend on the key
-    # A key that is newer than a stored format must set this, or its default would change every fingerprint.
-    only_if_set: bool = False
-    before: object = REQUIRED  # instead, for a key whose default is not what older runs and caches had: their value
+    # What a stored run or cache had, if it does not mention the key. Fingerprints leave this value out, so a new key
+    # orphans no store. It never changes, whatever becomes of the default.
+    unstated: object = REQUIRED
     is_path: bool = False  # it may be a path, relative to where the run was launched
 
 
@@ -70,18 +70,18 @@ def role_of(recipe: BaseModel, name: str) -> Role:
     return replace(nearest_first[0], affects=affects)
 
 
-def values_before(section: type[BaseModel]) -> dict[str, object]:
-    """What a stored run or cache had for these keys of a section, if it does not say."""
+def unstated_values(section: type[BaseModel]) -> dict[str, object]:
     roles = {name: _role(field) for name, field in section.model_fields.items()}
-    return {name: role.before for name, role in roles.items() if role.before is not REQUIRED}
+    return {name: role.unstated for name, role in roles.items() if role.unstated is not REQUIRED}
+
+
+def shaping(section: BaseModel, reading: str) -> dict[str, Any]:
+    """The keys of a section that shape stored tokens or targets, with their values."""
+    names = {name for name, field in type(section).model_fields.items() if reading in _role(field).shapes}
+    return section.model_dump(mode="json", include=names)
 
 
 def cache_settings(section: BaseModel, reading: str) -> dict[str, Any]:
-    """The keys of a section that go into a fingerprint, with their values."""
-    names = set()
-    for name, field in type(section).model_fields.items():
-        role = _role(field)
-        goes_without_saying = field.default if role.only_if_set else role.before
-        if reading in role.shapes and getattr(section, name) != goes_without_saying:
-            names.add(name)
-    return section.model_dump(mode="json", include=names)
+    """Those of them that go into a fingerprint."""
+    unstated = unstated_values(type(section))
+    return {name: value for name, value in shaping(section, reading).items() if value != unstated.get(name, REQUIRED)}

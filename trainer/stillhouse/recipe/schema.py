@@ -1,11 +1,13 @@
 """The typed recipe. docs/recipe.md is generated from the descriptions here."""
 
+import copy
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     ByteSize,
     Field,
+    PrivateAttr,
     field_validator,
     model_validator,
 )
@@ -25,6 +27,8 @@ from stillhouse.recipe.section import (
     Share,
     Weight,
 )
+
+LENGTHS = ("train.steps", "train.epochs")
 
 
 class Pretrained(Section):
@@ -80,7 +84,7 @@ class Teacher(Pretrained):
     )
     component: str | None = key(None, "Which of the pipeline's text encoders to replace. Default: the largest.")
     pipeline_args: dict[str, Any] = key(
-        {}, "Arguments that you will call the pipeline with.", shapes=(PROMPTS,), only_if_set=True
+        {}, "Arguments that you will call the pipeline with.", shapes=(PROMPTS,), unstated={}
     )
     layers: Annotated[list[int], OneOrMany, Field(min_length=1)] = key(
         [-1], "Indices into `hidden_states`, concatenated; -1 is `last_hidden_state`.", shapes=ALL_READINGS
@@ -240,10 +244,9 @@ class Recipe(Section):
     distils: ClassVar[bool] = False  # whether it trains on a teacher's cached targets
     needs_teachers_head: ClassVar[bool] = False  # whether those are the head's inputs, stored with the head
     DEFAULTS: ClassVar[dict[str, Any]] = {"train.epochs": 1.0}  # in place of the fields' own
-    RELEASED_DEFAULTS: ClassVar[dict[str, Any]] = {}  # what release 0.1.0 had, for the defaults that have changed
     foreign_sections: ClassVar[tuple[str, ...]] = ()  # other tasks' sections, which it accepts and does not read
 
-    _given: frozenset[str] = frozenset()
+    _written: dict[str, Any] = PrivateAttr(default_factory=dict)
 
     @property
     def reading(self) -> str:
@@ -255,6 +258,11 @@ class Recipe(Section):
         """Whether the model's own weights, or a LoRA on them, are trained."""
         return True
 
+    @property
+    def trusts_code(self) -> bool:
+        """Whether a tokenizer's own code may run. A run keeps one, which may be the student's or the teacher's."""
+        return self.model.trust_remote_code or self.teacher.trust_remote_code
+
     def own_cache_keys(self) -> dict[str, Any]:
         """The task's own keys that shape a teacher's cache, by their dotted names."""
         return {}
@@ -264,7 +272,7 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        self._given = frozenset(flatten(self.model_dump(exclude_unset=True)))
+        self._written = self.model_dump(mode="json", exclude_unset=True)
         has_teacher = bool(self.teacher.name or self.teacher.pipeline or self.teacher.cache)
         makes_token_files = self.reading == TEXT and not self.distils
         if self.distils and not has_teacher:
@@ -308,21 +316,18 @@ class Recipe(Section):
 
     def with_defaults(self) -> Self:
         """With the task's defaults for the keys that the user left out."""
-        return self._filled_with(self.defaults(), bool(self.train.steps or self.train.epochs))
-
-    def with_released_defaults(self) -> Self:
-        """For a run that began before the defaults changed."""
-        has_length = bool(self.train.epochs) or self.given("train.steps")
-        return self._filled_with(self.RELEASED_DEFAULTS, has_length)
-
-    def _filled_with(self, defaults: Mapping[str, object], has_length: bool) -> Self:
-        lengths = ("train.steps", "train.epochs")
-        missing = [name for name in defaults if not (has_length if name in lengths else self.given(name))]
+        has_length = bool(self.train.steps or self.train.epochs)
+        defaults = self.defaults()
+        missing = [name for name in defaults if not (has_length if name in LENGTHS else self.given(name))]
         return self.updated({name: defaults[name] for name in missing})
 
+    def written(self) -> dict[str, Any]:
+        """What it was made from, without any default."""
+        return copy.deepcopy(self._written)
+
     def given(self, name: str) -> bool:
-        """Whether the user wrote this dotted key, or one below it."""
-        return any(f"{written}.".startswith(f"{name}.") for written in self._given)
+        """Whether that has this dotted key, or one below it."""
+        return any(f"{written}.".startswith(f"{name}.") for written in flatten(self._written))
 
     def updated(self, values: Mapping[str, object]) -> Self:
         """A copy with other values for some dotted keys. They do not count as given."""

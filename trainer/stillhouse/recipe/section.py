@@ -6,11 +6,19 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
+
+def _without_nul(path: str) -> str:
+    if "\0" in path:
+        raise ValueError("no path has a NUL character")
+    return path
+
+
 Auto = Literal["auto"]
 Precision = Literal["fp32", "bf16", "fp16"]
 Quantize = Literal["8bit", "4bit"]
-Location = Annotated[str, Field(min_length=1), AfterValidator(os.path.expanduser)]
+Location = Annotated[str, Field(min_length=1), AfterValidator(_without_nul), AfterValidator(os.path.expanduser)]
 Day = Annotated[str, AfterValidator(lambda text: date.fromisoformat(text).isoformat())]
+Commit = Annotated[str, Field(pattern="^[0-9a-f]{40}$")]
 Count = Annotated[int, Field(gt=0)]
 Amount = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import model_validator
 
 from stillhouse.recipe.roles import ALL_READINGS, REQUIRED, TEXT, Affects, key
-from stillhouse.recipe.section import Amount, Auto, Location, Positive, Section
+from stillhouse.recipe.section import Amount, Auto, Commit, Location, Positive, Section
 
 
 class Source(Section):
@@ -13,6 +13,13 @@ class Source(Section):
     name: str | None = key(None, "The hub data set's configuration.", shapes=ALL_READINGS)
     split: str | None = key(None, "The hub data set's split. Default: `train`.", shapes=ALL_READINGS)
     revision: str | None = key(None, "The hub data set's branch, tag or commit.", shapes=ALL_READINGS)
+    commit: Commit | None = key(
+        None,
+        "The commit that `revision` stands for. Default: the hub's, when the run begins.",
+        Affects.INPUT,
+        shapes=ALL_READINGS,
+        unstated=None,
+    )
     weight: Positive | None = key(None, "Share of the mix. Default: by size, or equal up to `data.train_tokens`.")
     columns: dict[Literal["prompt", "completion", "text", "messages"], str] = key(
         {}, "Which column holds what.", shapes=ALL_READINGS
@@ -22,16 +29,16 @@ class Source(Section):
     )
     txt: Auto | Literal["lines", "files"] = key("auto", "Whether each line or each whole .txt file is a record.")
     header: Auto | Amount = key(
-        "auto", "The line of a table's header; `false` if it has none.", shapes=ALL_READINGS, only_if_set=True
+        "auto", "The line of a table's header; `false` if it has none.", shapes=ALL_READINGS, unstated="auto"
     )
     quotes: Auto | bool = key(
         "auto",
         "Whether `\"` encloses a table's cells, or is part of their text.",
         shapes=ALL_READINGS,
-        only_if_set=True,
+        unstated="auto",
     )
     dtype: Auto | Literal["uint16", "uint32", "int64"] = key(
-        "auto", "The type of the ids in token files that another tool wrote.", shapes=(TEXT,), only_if_set=True
+        "auto", "The type of the ids in token files that another tool wrote.", shapes=(TEXT,), unstated="auto"
     )
 
     @model_validator(mode="before")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cached_property, partial
 from pathlib import Path
@@ -25,6 +26,7 @@ from stillhouse.recipe import schema
 from stillhouse.recipe.roles import CHATS, cache_settings
 from stillhouse.recipe.schema import Recipe
 from stillhouse.recipe.source import Source
+from stillhouse.stages.begun import AFRESH, Begun
 from stillhouse.stages.dates import fit_date
 from stillhouse.stages.reading_model import check_ids, config_of, first_reader, fit_max_len, open_tokenizer
 from stillhouse.targets.answers import shards
@@ -35,17 +37,17 @@ from stillhouse.targets.teacher import Teacher
 ALL, VALIDATION, LEFT_OUT = "answers.jsonl", "validation.jsonl", "left_out.json"
 
 
-def write_answers(recipe: Recipe, device: torch.device) -> None:
+def write_answers(recipe: Recipe, device: torch.device, begun: Begun = AFRESH) -> None:
     """Answers the prompts that have no answer yet, if the recipe asks for answers."""
     if recipe.answers and recipe.data.sources:
-        AnswerJob(recipe).write(device)
+        AnswerJob(recipe, begun).write(device)
 
 
-def answered(recipe: Recipe) -> Recipe:
+def answered(recipe: Recipe, begun: Begun = AFRESH) -> Recipe:
     """The recipe that reads the answered chats in place of the prompts. Those are already split and limited."""
     if not recipe.answers or not recipe.data.sources:
         return recipe
-    job = AnswerJob(recipe)
+    job = AnswerJob(recipe, begun)
     if not job.is_finished():
         raise UserError("the prompts have not been answered yet; run `stillhouse generate` on this recipe first")
     weights = [source.weight for source in recipe.data.sources]
@@ -58,8 +60,9 @@ def answered(recipe: Recipe) -> Recipe:
 
 
 class AnswerJob:
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, begun: Begun = AFRESH) -> None:
         assert recipe.answers
+        self._resumes = bool(begun.data)
         refuse_ignored_splits(recipe.data)
         self.recipe, self.settings, self.spec = fit_date(fit_max_len(recipe)), recipe.answers, recipe.answerer
         self.config = config_of(self.spec)
@@ -89,15 +92,25 @@ class AnswerJob:
         return ChatMaker(self.tokenizer, self._readers_tokenizer)
 
     @property
-    def _mark(self) -> str:
-        """Of all that decides an answer, beside its question."""
+    def _weights_mark(self) -> str:
+        """Of the model's weights and tokenizer, and of how it is sampled."""
         settings = {name: value for name, value in self.settings.identity().items() if name not in ("by", "max_tokens")}
         return storage.fingerprint([self._weights[1], self.spec.quantize, self._tokenizer_mark, settings])
 
-    @property
+    @cached_property
+    def _mark(self) -> str:
+        """Of all that decides an answer, beside its question."""
+        return storage.fingerprint([self._weights_mark, locate.generation_fingerprint(self._weights[0], self.spec)])
+
+    @cached_property
     def folder(self) -> Path:
-        mark = storage.fingerprint([self._mark, self.settings.max_tokens, self.prompts.meta["fingerprint"]])
-        return Path(self.recipe.cache_dir) / f"chats-{mark}"
+        def chats_of(model: str) -> Path:
+            mark = storage.fingerprint([model, self.settings.max_tokens, self.prompts.meta["fingerprint"]])
+            return Path(self.recipe.cache_dir) / f"chats-{mark}"
+
+        # A run goes on with chats whose name does not cover the stop tokens.
+        is_its_own = self._resumes and not storage.damage(chats_of(self._weights_mark))
+        return chats_of(self._weights_mark if is_its_own else self._mark)
 
     def is_finished(self) -> bool:
         return bool(locate.local_model(self.spec)) and not storage.damage(self.folder)
@@ -122,7 +135,7 @@ class AnswerJob:
 
     def left_out(self) -> list[str]:
         """A line for each reason why answers are not in the chats."""
-        counts = storage.read_json(self.folder / LEFT_OUT) if (self.folder / LEFT_OUT).exists() else {}
+        counts = storage.read_json(self.folder / LEFT_OUT, dict[str, int]) if (self.folder / LEFT_OUT).exists() else {}
         return [f"{count:,} {reason}" for reason, count in counts.items()]
 
     def _seeds(self) -> dict[int, tuple[int, int]]:
@@ -148,9 +161,24 @@ class AnswerJob:
             return Question(self.prompts.example(row).ids, self.room(row), [self.settings.seed, *seeds[row]])
 
         longest_first = sorted(rows, key=lambda key: (-int(self.prompts.index["size"][rows[key]]), key))
-        folder, load = Path(self.recipe.cache_dir) / f"answers-{self._mark}", partial(self._load, device)
-        found = shards.answer_all(folder, longest_first, question, self._chats.is_whole, load, self.settings.batch_size)
+        folder = Path(self.recipe.cache_dir) / f"answers-{self._mark}-{storage.fingerprint(longest_first)}"
+        shards.take_over(folder, longest_first, self._earlier_folders(folder))
+        found = shards.answer_all(
+            folder, longest_first, question, partial(self._load, device), self.settings.batch_size
+        )
         return {row: found[key] for row, key in keys.items()}
+
+    def _earlier_folders(self, folder: Path) -> dict[Path, Callable[[Answer], bool]]:
+        """Those with this model's answers, each with the test of whether one of them can be used."""
+        others = [other for other in sorted(folder.parent.glob(f"answers-{self._mark}-*")) if other != folder]
+        earlier: dict[Path, Callable[[Answer], bool]] = dict.fromkeys(others, lambda answer: True)
+        # This one does not say which stop tokens, adapter or code the model had.
+        if self._resumes or not locate.additions_fingerprint(self._weights[0], self.spec):
+            stop_ids = set(locate.stop_ids(self._weights[0]))
+            earlier[folder.with_name(f"answers-{self._weights_mark}")] = partial(
+                self._chats.is_whole, stop_ids=stop_ids
+            )
+        return earlier
 
     def _load(self, device: torch.device) -> Answerer:
         """A student is loaded as a teacher is."""

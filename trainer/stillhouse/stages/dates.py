@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from stillhouse import storage
+from stillhouse.errors import UserError
 from stillhouse.models.tokenizer import reads_the_clock
 from stillhouse.recipe.data import Data
 from stillhouse.recipe.roles import CHATS
 from stillhouse.recipe.schema import Recipe
 from stillhouse.stages.reading_model import first_reader, open_tokenizer
-from stillhouse.targets.meta import read_meta
+from stillhouse.targets.meta import META, PLAN
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -45,5 +48,9 @@ def _prints_the_date(recipe: Recipe) -> bool:
 def _stored_days(recipe: Recipe) -> list[str]:
     folders = [folder for kind in ("tokens", "targets") for folder in Path(recipe.cache_dir).glob(f"{kind}-*")]
     folders += [Path(recipe.teacher.cache)] if recipe.teacher.cache else []
-    identities = [(read_meta(folder) or {}).get("identity", {}) for folder in folders]
-    return [day for identity in identities if (day := identity.get("date") or identity.get("data.date"))]
+    days = []
+    for file in (folder / name for folder in folders for name in (META, PLAN)):
+        with suppress(OSError, UserError, LookupError, TypeError, ValueError, AttributeError):  # most have no date
+            identity = storage.read_json(file)["identity"]
+            days.append(date.fromisoformat(identity.get("date") or identity["data.date"]).isoformat())
+    return days

@@ -1,6 +1,7 @@
 """The teacher's input embeddings, cut to their main directions, as a feature for the adapter."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,9 +18,11 @@ FILE = "table.safetensors"
 CHUNK = 8192
 
 
-def token_table(recipe: Recipe, weights: str | None, width: int) -> Tensor:
-    """[vocabulary, width]. `weights` is the teacher's fingerprint, as its cache has it."""
-    folder = Path(recipe.cache_dir) / f"embeddings-{storage.fingerprint([weights, width])}"
+def token_table(recipe: Recipe, identity: dict[str, Any], width: int) -> Tensor:
+    """[vocabulary, width]. `identity` is that of the teacher's cache."""
+    weights, additions = identity.get("weights"), identity.get("additions")
+    mark = storage.fingerprint([weights, width, additions] if additions else [weights, width])
+    folder = Path(recipe.cache_dir) / f"embeddings-{mark}"
 
     def write(draft: Path) -> None:
         table = _main_directions(_teachers_embeddings(recipe, weights), width)

@@ -19,6 +19,7 @@ from stillhouse.targets.cache import TargetCache
 from stillhouse.targets.job import CacheJob
 from stillhouse.targets.meta import is_finished
 from stillhouse.targets.reuse import Needed, find_donors, useful_shards
+from stillhouse.targets.schema import FEATURES_KIND
 from stillhouse.targets.shard import Targets
 from stillhouse.targets.teacher import Teacher
 from stillhouse.targets.writer import write_cache
@@ -78,12 +79,14 @@ def cache_features(
     model, precision = locate.fetch_model(recipe.model), recipe.train.precision
     weights = locate.weights_fingerprint(model)
     identity: dict[str, object] = {
-        "task": "features",
+        "task": FEATURES_KIND,
         "cache": corpus.fingerprint,
         "weights": weights,
         "teacher.layers": layers,
         "teacher.precision": precision,
     }
+    if additions := locate.additions_fingerprint(model, recipe.model):
+        identity["additions"] = additions
     if bridged:
         identity["outputs"] = storage.fingerprint(
             [BRIDGE_VERSION, bridged.bridge.texts, bridged.bridge.context, asdict(bridged.reading)]
@@ -102,8 +105,8 @@ def cache_features(
     )
     needed, size = Needed(job.corpus), 0
     if not insist and not folder.exists():
-        reusable = (home / receipt["name"] for home, receipt in useful_shards(job.donors, needed))
-        size = job.bytes_needed(needed.missing(reusable))
+        linked = (shard.path for shard in useful_shards(job.donors, needed) if shard.is_whole)
+        size = job.bytes_needed(needed.missing(linked))
     if not ranks.gather(not size or size < DISK_SHARE * storage.free_bytes(folder))[0]:
         console.say(f"The student runs in every step: its features would take {console.size(size)} of disk")
         return None

@@ -10,9 +10,11 @@ from torch import Tensor
 from stillhouse.corpus.examples import Corpus, Sample, first_use, iterate
 from stillhouse.models.tokenizer import load_tokenizer
 from stillhouse.recipe.schema import Recipe
+from stillhouse.stages.begun import AFRESH, Begun
 from stillhouse.stages.reading_model import config_of, first_reader
 from stillhouse.stages.targets import as_cached, teacher_width
 from stillhouse.stages.tokens import Tokens
+from stillhouse.stored_json import LARGEST_SIZE
 from stillhouse.targets.cache import TargetCache
 from stillhouse.targets.pipeline.observer import Findings
 
@@ -32,28 +34,31 @@ class Prepared:
     teacher_width: int = 0
     cache: TargetCache | None = None
     pipeline: Findings | None = None
+    begun: Begun = AFRESH
 
     @classmethod
-    def from_tokens(cls, tokens: Tokens) -> Prepared:
+    def from_tokens(cls, tokens: Tokens, begun: Begun = AFRESH) -> Prepared:
         recipe, corpus, tokenizer = tokens.recipe, tokens.corpus, tokens.tokenizer
         if recipe.distils:
             teacher = config_of(first_reader(recipe))
             vocabulary = teacher.get_text_config().vocab_size
             found = tokens.observer.findings if tokens.observer else None
             width = found.width if found else teacher_width(recipe, teacher)
-            return cls(recipe, corpus, tokenizer, vocabulary, teacher_width=width, pipeline=found)
+            return cls(recipe, corpus, tokenizer, vocabulary, teacher_width=width, pipeline=found, begun=begun)
         vocabulary = len(tokenizer) if tokenizer else corpus.largest_id + 1
         return cls(recipe, corpus, tokenizer, vocabulary, tokens.tokenizer_mark)
 
     @classmethod
-    def from_cache(cls, recipe: Recipe, cache: TargetCache) -> Prepared:
+    def from_cache(cls, recipe: Recipe, cache: TargetCache, begun: Begun = AFRESH) -> Prepared:
         meta, folder = cache.meta, cache.tokenizer_folder
         tokenizer = load_tokenizer(folder, trust_remote_code=recipe.teacher.trust_remote_code) if folder else None
         # A cache of version 1 has only the config, which leaves out its class's default.
         vocabulary = meta.get("vocabulary") or (meta["teacher"]["config"] or {}).get("vocab_size")
-        vocabulary = vocabulary or (len(cache.head().weight) if "head" in meta else meta["largest_id"] + 1)
+        if not (isinstance(vocabulary, int) and 0 < vocabulary <= LARGEST_SIZE):
+            vocabulary = len(cache.head().weight) if "head" in meta else meta["largest_id"] + 1
         found = Findings(**meta["pipeline"]) if "pipeline" in meta else None
-        return cls(as_cached(recipe, cache), cache.corpus(), tokenizer, vocabulary, None, meta["width"], cache, found)
+        corpus, width = cache.corpus(), meta["width"]
+        return cls(as_cached(recipe, cache), corpus, tokenizer, vocabulary, None, width, cache, found, begun)
 
     def known_of_targets(self) -> dict[str, Any]:
         """What is known of the teacher's targets without their statistics."""

@@ -37,7 +37,9 @@ def open_tokenizer(recipe: Recipe, spec: Pretrained, place: Path | None = None) 
     tokenizer = load_tokenizer(place, special, spec.trust_remote_code)
     if recipe.reading == CHATS:
         choose_template(tokenizer, recipe.data.chat_template)
-    return tokenizer, storage.fingerprint([locate.tokenizer_fingerprint(place), special, tokenizer.chat_template])
+    inputs = [locate.tokenizer_fingerprint(place), special, tokenizer.chat_template]
+    code = locate.tokenizer_code_fingerprint(place, spec)
+    return tokenizer, storage.fingerprint([*inputs, code] if code else inputs)
 
 
 def fit_max_len(recipe: Recipe) -> Recipe:

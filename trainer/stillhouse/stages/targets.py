@@ -2,35 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import asdict
-from itertools import zip_longest
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from stillhouse import console, storage
-from stillhouse.corpus import rereading
-from stillhouse.corpus.examples import SPLITS, Corpus, iterate
+from stillhouse import console, migrations, storage
 from stillhouse.corpus.held_out import HeldOut, refuse_ignored_splits
 from stillhouse.engine.meters import release_memory
 from stillhouse.engine.precision import native_precision
 from stillhouse.errors import UserError
 from stillhouse.models import loading, locate, tower
-from stillhouse.recipe.data import Data
-from stillhouse.recipe.roles import PROMPTS, values_before
+from stillhouse.recipe import roles
+from stillhouse.recipe.loading import with_stored
 from stillhouse.recipe.schema import Recipe
+from stillhouse.stages.begun import AFRESH, Begun
 from stillhouse.stages.reading_model import check_ids, config_of, first_reader, open_tokenizer
-from stillhouse.stages.tokens import Tokens, prepare_tokens, with_the_pipelines_length
-from stillhouse.targets import identity, sampling
+from stillhouse.stages.tokens import Tokens, with_the_pipelines_length
+from stillhouse.targets import identity, pt, sampling
 from stillhouse.targets.cache import TargetCache
+from stillhouse.targets.finding import Search
+from stillhouse.targets.identity import Identity
 from stillhouse.targets.job import CacheJob
-from stillhouse.targets.meta import is_finished, read_meta
+from stillhouse.targets.meta import META, is_finished
 from stillhouse.targets.pipeline.parts import teacher_model
 from stillhouse.targets.pipeline.teacher import PipelineTeacher
-from stillhouse.targets.reuse import find_donors, mixed_lengths
-from stillhouse.targets.shard import key_of
+from stillhouse.targets.reuse import Donor, find_donors, mixed_lengths
+from stillhouse.targets.self_check import gives_stored_targets
 from stillhouse.targets.teacher import Teacher
 from stillhouse.targets.writer import write_cache
 
@@ -40,43 +40,30 @@ if TYPE_CHECKING:
 NAMING = 1  # goes into a cache's fingerprint, which checkpoints hold, so it stays the same when the format changes
 
 
-def finished_cache(recipe: Recipe, even_outdated: bool = False) -> Path | None:
-    """The folder of a whole cache that matches the recipe, ours or a `.pt` one."""
-    wanted = identity.wanted(recipe)
-    folder = identity.find_cache(recipe, wanted, even_outdated)
-    meta = (read_meta(folder) if folder else None) or {}
-    if not folder or "identity" not in meta:
-        return folder
-    if not is_finished(folder):
-        return None
-    can_check = identity.can_be_made(wanted) and not any(map(rereading.is_on_the_hub, recipe.data.sources))
-    if can_check and not even_outdated and rereading.was_read_rightly(folder, meta) is None:
-        with console.silenced():
-            corpus = prepare_tokens(recipe).corpus
-        rereading.remember(folder, _have_the_same_examples(TargetCache(folder).corpus(with_targets=False), corpus))
-        return finished_cache(recipe)
-    return folder
-
-
-def _have_the_same_examples(one: Corpus, other: Corpus) -> bool:
-    def contents(corpus: Corpus) -> Iterator[object]:
-        for split in SPLITS:
-            for example in iterate(corpus.splits[split]) if split in corpus.splits else ():
-                yield split, key_of(example), None if example.weights is None else example.weights.tolist()
-
-    return all(a == b for a, b in zip_longest(contents(one), contents(other)))
-
-
-def find_targets(recipe: Recipe, even_outdated: bool = False) -> TargetCache | None:
-    """The recipe's cache, or None if the teacher has yet to run.
-
-    With `even_outdated`, it may be one that an earlier release got wrong, as a run of that release had it.
-    """
+def find_targets(recipe: Recipe, begun: Begun = AFRESH) -> TargetCache | None:
+    """The recipe's whole cache, ours or a `.pt` one, or None if the teacher has yet to run."""
     refuse_ignored_splits(recipe.data)
-    folder = finished_cache(recipe, even_outdated)
-    if not folder and identity.is_complete(recipe):
+    named, search = recipe.teacher.cache, Search(recipe, begun.data)
+    folder = Path(named) if named and pt.holds_one(Path(named)) else search.find()
+    if identity.is_complete(recipe) and not (folder and (pt.holds_one(folder) or is_finished(folder))):
         return None
-    cache = TargetCache(folder or recipe.teacher.cache or "")  # it says what is wrong with one that is not whole
+    cache = TargetCache(folder or named or "")  # it says what is wrong with one that is not whole
+    _require_served(recipe, cache)
+    if mixed_lengths(cache.meta):
+        console.warn(
+            f"in {cache.folder}, long examples may have changed the targets of short ones in their batches; "
+            "run `cache` where the teacher and the sources are"
+        )
+    train = cache.corpus(with_targets=False).splits["train"]
+    if "pipeline" in cache.meta and not search.recheck.agrees(cache.meta["pipeline"], train):
+        raise UserError(
+            f"with the installed diffusers, the pipeline does not read prompts as it did when {cache.folder} was made. "
+            "Install the version that made it; or run `cache` where the teacher and the sources are, and train anew"
+        )
+    return cache
+
+
+def _require_served(recipe: Recipe, cache: TargetCache) -> None:
     if cache.meta["identity"]["task"] != identity.cache_kind(recipe):
         raise UserError(f"{cache.folder} has no output head, so it serves only task: distill_hidden")
     fixed = cache.meta["identity"].get("distill.temperature")
@@ -85,34 +72,33 @@ def find_targets(recipe: Recipe, even_outdated: bool = False) -> TargetCache | N
             f"{cache.folder} holds samples that were drawn at distill.temperature={fixed:g}; "
             "use that, or cache again where the teacher and the sources are"
         )
-    if "version" not in cache.meta and recipe.data.validation:
+    if cache.is_pt and recipe.data.validation:
         raise UserError(f"{cache.folder} is a .pt cache, which has its own validation set; remove data.validation")
-    if mixed_lengths(cache.meta):
-        console.warn(
-            f"in {cache.folder}, long examples may have changed the targets of short ones in their batches; "
-            "run `cache` where the teacher and the sources are"
-        )
-    return cache
 
 
 def as_cached(recipe: Recipe, cache: TargetCache) -> Recipe:
-    """The recipe with the settings that the cache was made with, where it left them open."""
-    settings: dict[str, Any] = {f"data.{name}": value for name, value in values_before(Data).items()}
-    if recipe.data.date != "auto":  # it may be for the student's template alone
-        settings["data.date"] = recipe.data.date
-    settings |= {key: value for key, value in cache.meta["identity"].items() if "." in key}
-    if recipe.reading == PROMPTS:
-        settings["data.max_len"] = cache.meta["prompts"]["max_len"]
+    """The recipe with the settings that the cache was made with. Only the keys that shape a cache are taken."""
+    unstated = {key: value for key, value in identity.UNSTATED.items() if not recipe.given(key)}
+    stored = {key: unstated[key] for key in ("data.split_by", "data.date") if key in unstated} | cache.meta["identity"]
+    if recipe.reading == roles.PROMPTS:
+        stored["data.max_len"] = cache.meta["prompts"]["max_len"]
+    settings = {key: stored[key] for key in _describing_keys(recipe) if key in stored}
     if "pipeline" in cache.meta:
         recipe = with_the_pipelines_length(recipe, settings["data.max_len"])
-    return recipe.updated(settings)
+    return with_stored(recipe, settings, str(cache.folder / META))
+
+
+def _describing_keys(recipe: Recipe) -> list[str]:
+    own = [key for key, _ in roles.fields(type(recipe)) if key.count(".") == 1 and roles.role_of(recipe, key).shapes]
+    sections = {"teacher", "data", *(key.partition(".")[0] for key in recipe.own_cache_keys())}
+    return [*(key for key in own if key.partition(".")[0] in sections), "teacher.batch_size", "teacher.component"]
 
 
 def teacher_width(recipe: Recipe, config: PreTrainedConfig) -> int:
     return config.get_text_config().hidden_size * len(recipe.teacher.layers)
 
 
-def write_targets(tokens: Tokens, device: torch.device) -> TargetCache:
+def write_targets(tokens: Tokens, device: torch.device, begun: Begun = AFRESH) -> TargetCache:
     """Runs the teacher over whatever the cache still lacks."""
     recipe = tokens.recipe
     spec, observer = teacher_model(recipe.teacher), tokens.observer
@@ -123,30 +109,36 @@ def write_targets(tokens: Tokens, device: torch.device) -> TargetCache:
         sampling.require_small_ids(config.get_text_config().vocab_size)
     weights = locate.fetch_model(spec)
 
-    wanted = identity.wanted(recipe)
+    search = Search(recipe, begun.data)
+    found = search.find()
     _require_same_inputs(tokens)
-    named = [Path(spec.cache)] if spec.cache else []
-    folder = identity.find_cache(recipe, wanted)
-    begun = read_meta(folder) if folder else None
-    settings = begun["identity"] if begun else wanted
+    settings = search.metas[found]["identity"] if found else search.wanted.fingerprinted()
     if observer:
         settings = settings | {"outputs": [observer.reading.layers, observer.reading.pooled]}
-    candidates = [*named, *sorted(Path(recipe.cache_dir).glob("targets-*"))]
-    donors = find_donors(candidates, settings)
-    precision = donors[0].meta["identity"]["teacher.precision"] if donors else native_precision(device)
-    settings = {"teacher.precision": precision} | settings
-    mark = storage.fingerprint([NAMING, settings])
-    metas = {candidate: read_meta(candidate) or {} for candidate in candidates}
-    if any(meta.get("fingerprint") == mark and identity.is_outdated(other, meta) for other, meta in metas.items()):
-        mark = rereading.corrected(mark)
-    if not folder:
-        is_free = named and not metas[named[0]]  # a named cache never changes, so a grown one goes to cache_dir
-        folder = named[0] if is_free else Path(recipe.cache_dir) / f"targets-{mark}"
+    donors = find_donors(search.metas, settings)
+    unproven = [] if donors or found else _unproven_donors(search, settings)
+    precisions = (donor.meta["identity"]["teacher.precision"] for donor in (*donors, *unproven))
+    settings = {"teacher.precision": next(precisions, native_precision(device))} | settings
+
+    @cache
+    def load() -> Teacher:
+        precision = settings["teacher.precision"]
+        if observer:
+            teacher: Teacher = PipelineTeacher(weights, observer, precision, device, settings["weights"])
+        else:
+            teacher = Teacher(weights, spec, precision, device, recipe.needs_teachers_head, settings["weights"])
+        if Identity.of_recipe(recipe).content("additions") != search.wanted.content("additions"):
+            raise UserError(f"the model in {weights} changed while this job ran; run the command again")
+        return teacher
+
+    donors += [donor for donor in unproven if gives_stored_targets(load(), TargetCache(donor.folder))]
+    mark = search.metas[found]["fingerprint"] if found else _new_fingerprint(search, settings)
+    folder = found or _new_folder(search, mark)
     header = {
-        "fingerprint": begun["fingerprint"] if begun else mark,
+        "fingerprint": mark,
         "identity": settings,
-        "reading": tokens.store.meta.get("reading", 1) if tokens.store else 1,  # else it is checked at its next use
-        "names": identity.names(recipe),
+        "inputs": search.wanted.recorded(),
+        "reading": migrations.READING,
         "prompts": {"template": recipe.data.template, "max_len": recipe.data.max_len, "padding": spec.padding},
         "corpus": tokens.corpus.fingerprint,
         "vocabulary": config.get_text_config().vocab_size,
@@ -154,12 +146,6 @@ def write_targets(tokens: Tokens, device: torch.device) -> TargetCache:
     }
     if observer:
         header["pipeline"] = asdict(observer.findings)
-
-    def load() -> Teacher:
-        precision = settings["teacher.precision"]
-        if observer:
-            return PipelineTeacher(weights, observer, precision, device, settings["weights"])
-        return Teacher(weights, spec, precision, device, recipe.needs_teachers_head, settings["weights"])
 
     width = observer.findings.width if observer else teacher_width(recipe, config)
     others = [donor for donor in donors if donor.folder != folder]
@@ -170,8 +156,31 @@ def write_targets(tokens: Tokens, device: torch.device) -> TargetCache:
     else:
         job.with_head = recipe.needs_teachers_head
     write_cache(folder, job)
+    load.cache_clear()
     release_memory()
     return TargetCache(folder)
+
+
+def _unproven_donors(search: Search, settings: dict[str, Any]) -> list[Donor]:
+    """Finished caches of these weights which do not say whether they were made with this adapter or code."""
+    folders = [folder for folder, meta in search.metas.items() if search.may_be_of_another_teacher(meta)]
+    return find_donors(filter(is_finished, folders), settings | {"additions": None})
+
+
+def _new_fingerprint(search: Search, settings: dict[str, Any]) -> str:
+    def is_taken(mark: str) -> bool:
+        metas = search.metas.items()
+        return any(meta["fingerprint"] == mark and search.is_outdated(folder, meta) for folder, meta in metas)
+
+    return storage.free_fingerprint(storage.fingerprint([NAMING, settings]), is_taken, search.own)
+
+
+def _new_folder(search: Search, mark: str) -> Path:
+    """A named cache never changes, so a grown one goes to cache_dir."""
+    named = search.recipe.teacher.cache
+    return (
+        Path(named) if named and Path(named) not in search.metas else Path(search.recipe.cache_dir, f"targets-{mark}")
+    )
 
 
 def _require_same_inputs(tokens: Tokens) -> None:

@@ -12,13 +12,12 @@ from stillhouse.corpus.chat.supervised import SupervisedEntries
 from stillhouse.corpus.examples import Corpus
 from stillhouse.corpus.held_out import HeldOut, held_out, refuse_ignored_splits
 from stillhouse.corpus.prompts import prompt_entries
-from stillhouse.corpus.readers.files import find_files
+from stillhouse.corpus.readers.files import find_files, is_on_the_hub
 from stillhouse.corpus.readers.records import Reader
-from stillhouse.corpus.rereading import is_on_the_hub
 from stillhouse.corpus.store import Entries, TokenStore, open_store
 from stillhouse.corpus.text import windows
 from stillhouse.corpus.text.bpe import train_bpe
-from stillhouse.corpus.text.token_files import prepare_token_files
+from stillhouse.corpus.text.token_files import prepare_token_files, read_meta
 from stillhouse.errors import UserError
 from stillhouse.models import locate
 from stillhouse.models.tokenizer import PromptFormat, load_tokenizer
@@ -27,12 +26,14 @@ from stillhouse.recipe.roles import PROMPTS, TEXT, cache_settings
 from stillhouse.recipe.schema import Pretrained, Recipe
 from stillhouse.recipe.source import Source
 from stillhouse.stages.answers import answered
+from stillhouse.stages.begun import AFRESH, Begun
 from stillhouse.stages.dates import fit_date
-from stillhouse.stages.reading_model import Marked, config_of, first_reader, fit_max_len, open_tokenizer
+from stillhouse.stages.reading_model import config_of, first_reader, fit_max_len, open_tokenizer
 from stillhouse.targets.pipeline import report
 from stillhouse.targets.pipeline.observer import Observer
 from stillhouse.targets.pipeline.parts import INDEX
 from stillhouse.targets.pipeline.prompts import pipeline_entries, with_sampled_padding
+from stillhouse.targets.pipeline.recheck import reads_alike
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -50,11 +51,8 @@ class Tokens:
     observer: Observer | None = None  # for `teacher.pipeline`
 
 
-def prepare_tokens(recipe: Recipe, own: Marked | None = None) -> Tokens:
-    """Tokenises the sources unless that has been done, and tells the user about them.
-
-    `own` is a tokenizer that the run has kept, to use in place of the recipe's.
-    """
+def prepare_tokens(recipe: Recipe, begun: Begun = AFRESH) -> Tokens:
+    """Tokenises the sources unless that has been done, and tells the user about them."""
     if not recipe.data.sources:
         raise UserError("data.sources is missing, so there is nothing to tokenise")
     refuse_ignored_splits(recipe.data)
@@ -66,7 +64,7 @@ def prepare_tokens(recipe: Recipe, own: Marked | None = None) -> Tokens:
             console.say(f"All of data.validation is scored, so {key} has no effect")
     for key in [] if isinstance(recipe.data, HeldOut) else _unused_keys(recipe):
         console.warn(f"{key} has no effect on task: {recipe.task}")
-    tokens = _through_the_pipeline(recipe) if recipe.teacher.pipeline else tokenise(fit_max_len(recipe), own)
+    tokens = _through_the_pipeline(recipe, begun) if recipe.teacher.pipeline else tokenise(fit_max_len(recipe), begun)
     if recipe.reading == PROMPTS and recipe.teacher.name and _is_a_pipeline(recipe.teacher):
         console.say(
             f"Note: {recipe.teacher.name} is a pipeline. With teacher.pipeline in place of teacher.name, "
@@ -98,14 +96,14 @@ def _unused_keys(recipe: Recipe) -> list[str]:
     return unused + [f"{section}.{key}" for section in recipe.foreign_sections for key in changed.get(section) or {}]
 
 
-def tokenise(recipe: Recipe, own: Marked | None = None) -> Tokens:
+def tokenise(recipe: Recipe, begun: Begun = AFRESH) -> Tokens:
     recipe = fit_date(recipe)
     if recipe.answers:
-        return replace(tokenise(answered(recipe), own), recipe=recipe)
+        return replace(tokenise(answered(recipe, begun), begun), recipe=recipe)
     data = recipe.data
     if not windows.holds_token_files(data):
         reader = Reader(data, documents=recipe.reading != PROMPTS)
-        return _text(recipe, reader, own) if recipe.reading == TEXT else _examples(recipe, reader, own)
+        return _text(recipe, reader, begun) if recipe.reading == TEXT else _examples(recipe, reader, begun)
     if recipe.reading != TEXT:
         raise UserError(
             f"{data.sources[0].path} holds token files, which are for task: pretrain, "
@@ -114,10 +112,10 @@ def tokenise(recipe: Recipe, own: Marked | None = None) -> Tokens:
     return _ready_made(recipe, first_reader(recipe), Path(data.sources[0].path))
 
 
-def _examples(recipe: Recipe, reader: Reader, own: Marked | None) -> Tokens:
+def _examples(recipe: Recipe, reader: Reader, begun: Begun) -> Tokens:
     """Prompts or chats, in a token store."""
     data = recipe.data
-    tokenizer, mark = own or open_tokenizer(recipe, first_reader(recipe))
+    tokenizer, mark = begun.tokenizer or open_tokenizer(recipe, first_reader(recipe))
     identity = {"reading": recipe.reading, "sources": reader.fingerprint(), "tokenizer": mark}
     identity |= cache_settings(data, recipe.reading)
     identity.pop("chat_template", None)  # the tokenizer's mark has its content
@@ -132,11 +130,11 @@ def _examples(recipe: Recipe, reader: Reader, own: Marked | None) -> Tokens:
             remap = VocabMap(recipe.model.vocab_map, tokenizer).pieces
             identity["vocab_map"] = storage.digest(Path(recipe.model.vocab_map))
         entries = partial(SupervisedEntries, tokenizer=tokenizer, remap=remap)
-    store = open_store(Path(recipe.cache_dir), identity, reader, data, entries)
+    store = open_store(Path(recipe.cache_dir), identity, reader, data, entries, begun.data)
     return Tokens(recipe, store.folder, store.corpus(), tokenizer, mark, reader, store)
 
 
-def _through_the_pipeline(recipe: Recipe) -> Tokens:
+def _through_the_pipeline(recipe: Recipe, begun: Begun) -> Tokens:
     """Prompts as `teacher.pipeline` gives them to its encoder, in a token store."""
     observer = Observer(recipe.teacher)
     found, reading = observer.findings, observer.reading
@@ -146,7 +144,12 @@ def _through_the_pipeline(recipe: Recipe) -> Tokens:
     tokenizer, mark = open_tokenizer(recipe, observer.model)
     identity = {"reading": PROMPTS, "sources": reader.fingerprint(), **cache_settings(data, PROMPTS)}
     identity["pipeline"] = [observer.parts.fingerprint(), found.component, found.arguments, found.reading, found.sample]
-    store = open_store(Path(recipe.cache_dir), identity, reader, data, partial(pipeline_entries, observer=observer))
+
+    def is_current(store: TokenStore) -> bool:
+        return reads_alike(observer, store.corpus().splits["train"])
+
+    entries = partial(pipeline_entries, observer=observer)
+    store = open_store(Path(recipe.cache_dir), identity, reader, data, entries, is_current=is_current)
     corpus = store.corpus() if isinstance(data, HeldOut) else with_sampled_padding(store.corpus(), reading)
     return Tokens(recipe, store.folder, corpus, tokenizer, mark, reader, store, observer)
 
@@ -160,11 +163,12 @@ def with_the_pipelines_length(recipe: Recipe, max_len: int) -> Recipe:
     return recipe.updated({"data.max_len": max_len})
 
 
-def _text(recipe: Recipe, reader: Reader, own: Marked | None) -> Tokens:
+def _text(recipe: Recipe, reader: Reader, begun: Begun) -> Tokens:
     """Plain text, in train.bin and val.bin."""
     data, spec, cache_dir = recipe.data, first_reader(recipe), Path(recipe.cache_dir)
     if any(map(is_on_the_hub, data.sources)) and not data.train_tokens and not isinstance(data, HeldOut):
         raise UserError("a hub data set is streamed and may be endless; set data.train_tokens")
+    own = begun.tokenizer
     if recipe.model.bpe_size and not own:
         sampler = Reader(data, documents=True)  # its own, so that skipped records are not counted twice
         own = open_tokenizer(recipe, spec, train_bpe(cache_dir, sampler, recipe.model.bpe_size))
@@ -173,18 +177,21 @@ def _text(recipe: Recipe, reader: Reader, own: Marked | None) -> Tokens:
         console.warn(
             "the tokenizer has no BOS or EOS, so documents run into each other; name them in model.special_tokens"
         )
-    folder = prepare_token_files(cache_dir, reader, data, tokenizer, mark)
     whole = data.model_copy(update={"val_size": None}) if data.validation else data
-    return Tokens(recipe, folder, windows.open_token_files(folder, whole, len(tokenizer)), tokenizer, mark, reader)
+    opened = partial(windows.open_token_files, data=whole, vocabulary=len(tokenizer))
+    folder = prepare_token_files(
+        cache_dir, reader, data, tokenizer, mark, is_own=lambda found: opened(found).fingerprint == begun.data
+    )
+    return Tokens(recipe, folder, opened(folder), tokenizer, mark, reader)
 
 
 def _ready_made(recipe: Recipe, spec: Pretrained, folder: Path) -> Tokens:
-    sealed = (folder / storage.MANIFEST).is_file() and ((folder / "tokenizer").is_dir() or windows.read_meta(folder))
+    sealed = (folder / storage.MANIFEST).is_file() and ((folder / "tokenizer").is_dir() or read_meta(folder))
     if sealed and (problem := storage.damage(folder)):
         raise UserError(f"{folder} is damaged ({problem}); copy it again, or name the text as the source instead")
     named = spec.tokenizer or (spec.name and locate.find_tokenizer(spec))
     tokenizer = open_tokenizer(recipe, spec)[0] if named else None
-    if windows.read_meta(folder) and (folder / "tokenizer").is_dir():
+    if read_meta(folder) and (folder / "tokenizer").is_dir():
         theirs = load_tokenizer(folder / "tokenizer")
         if tokenizer and tokenizer.get_vocab() != theirs.get_vocab():
             raise UserError(
@@ -237,7 +244,7 @@ def _describe(tokens: Tokens) -> None:
             else:
                 console.say(f"  {count:,} {reason}")
         return
-    meta = windows.read_meta(tokens.folder)
+    meta = read_meta(tokens.folder)
     for source in meta.get("sources", []):
         share = source["train_tokens"] / meta["train_tokens"]
         console.say(f"  {source['path']}: {share:.1%} of the tokens, in {source['train_documents']:,} documents")

@@ -1,26 +1,30 @@
 """Reading a finished teacher cache, ours or a `.pt` one."""
 
+import math
 import shutil
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, lru_cache
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors.torch import load_file
 from torch import Tensor
 
-from stillhouse import storage
+from stillhouse import storage, stored_json
 from stillhouse.corpus.examples import SPLITS, Corpus, Example, Examples, Subset, first_use
-from stillhouse.errors import UserError
+from stillhouse.errors import UserError, first_line
 from stillhouse.models.kernels.head import Head
 from stillhouse.targets import pt
-from stillhouse.targets.meta import LOGITS_KIND, META, damaged_files, read_meta
-from stillhouse.targets.shard import Shard
-from stillhouse.targets.view import INDEX, LABELS, View
+from stillhouse.targets.consistency import contradiction
+from stillhouse.targets.meta import META, PLAN, damaged_files, read_meta
+from stillhouse.targets.schema import LOGITS_KIND
+from stillhouse.targets.shard import HEAD, UNREADABLE, Shard
+from stillhouse.targets.view import INDEX, View
 
-VERSION = 2
 OPEN_PT_SHARDS = 512
 
 
@@ -29,35 +33,32 @@ class TargetCache:
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = folder = Path(folder).expanduser()
-        if not (folder / "meta.json").is_file():
-            if (folder / "plan.json").exists():
+        if not (folder / META).is_file():
+            if (folder / PLAN).exists():
                 raise UserError(f"{folder} is not finished; run `cache` again")
             raise UserError(f"{folder} holds no teacher cache")
-        self.meta = read_meta(folder) or {}
-        if not self.meta or "identity" in self.meta:
-            self._require_whole()
-            self.index = np.load(folder / INDEX, mmap_mode="r")
-        elif "shards" in self.meta:
-            self.meta, self.index = pt.describe(folder, self.meta)
-        else:
-            raise UserError(f"{folder}/meta.json does not describe a teacher cache")
-        files = self.meta["files"]
-        # A shard's header is small, so all of them stay open. A `.pt` shard keeps its texts and a memory map.
-        self._shard = cache(lambda number: Shard(self.folder / files[number]["name"]))
-        self._pt_shard = lru_cache(OPEN_PT_SHARDS)(lambda number: pt.PtShard(self.folder / files[number]["name"]))
-        self._view = View(folder, self._shard) if LABELS in self.meta.get("extras", ()) else None
-        # Without a view, each shard belongs to one split, and the shards hold the examples in order.
-        self._starts = [0, *accumulate(file["examples"] for file in files)]
+        self.is_pt = pt.holds_one(folder)
+        with self._reading():
+            self.meta, self.index = pt.describe(folder) if self.is_pt else _open_whole(folder)
+            files = self.meta["files"]
+            # A shard's header is small, so all of them stay open. A `.pt` shard keeps its texts and a memory map.
+            self._shard = cache(lambda number: Shard(self.folder / files[number]["name"]))
+            self._pt_shard = lru_cache(OPEN_PT_SHARDS)(lambda number: pt.PtShard(self.folder / files[number]["name"]))
+            self._view = View(folder, self._shard) if self.meta.get("version") == 2 else None
+            # Without a view, each shard belongs to one split, and the shards hold the examples in order.
+            self._starts = [0, *accumulate(file["examples"] for file in files)]
+            self._id_limit = min(self.meta["largest_id"] + 1, self.meta.get("vocabulary", math.inf))
+            counts = [self._count(split) for split in SPLITS]
+            if problem := contradiction(folder, self.meta, self.index, counts, self.read(0)):
+                raise stored_json.altered(folder / META, problem)
 
-    def _require_whole(self) -> None:
-        if self.meta:
-            storage.check_version(self.meta, VERSION, self.folder)
-        damaged = damaged_files(self.folder, self.meta) if "files" in self.meta else [META]
-        if damaged:
-            raise UserError(
-                f"{self.folder / damaged[0]} is missing or damaged; "
-                "run `cache` where the teacher and the sources are, or copy it again"
-            )
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        """Files with sound checksums may still not be ours, since anyone can write a checksum."""
+        try:
+            yield
+        except UNREADABLE as error:
+            raise stored_json.altered(self.folder, f"{type(error).__name__}: {first_line(error)}") from error
 
     def __len__(self) -> int:
         return len(self.index)
@@ -69,13 +70,18 @@ class TargetCache:
         return map(self.read, range(len(self)))
 
     def read(self, index: int, with_targets: bool = True) -> Example:
+        with self._reading():
+            example = self._read(index, with_targets)
+            if example.ids.numpy().max() >= self._id_limit:
+                raise ValueError(f"{example.source} has a token beyond the cache's vocabulary")
+        return example
+
+    def _read(self, index: int, with_targets: bool) -> Example:
         if self._view:
             return self._view.example(index, with_targets)
         number = bisect_right(self._starts, index) - 1
         row = index - self._starts[number]
-        if self.meta["files"][number]["name"].endswith(".safetensors"):
-            return self._shard(number).labelled(row, with_targets)
-        return self._pt_shard(number)[row]
+        return self._pt_shard(number)[row] if self.is_pt else self._shard(number).labelled(row, with_targets)
 
     def corpus(self, change: Callable[[int, Example], Example] | None = None, with_targets: bool = True) -> Corpus:
         """The cache as a corpus. If given, `change(index, example)` transforms each example as it is read."""
@@ -99,7 +105,7 @@ class TargetCache:
     def first_use(self, marked: Tensor) -> tuple[str, int] | None:
         """The source and the id of the first token for which `marked[id]` holds."""
         by_shard = (self._shard(number).read("ids").long() for number in range(len(self.meta["files"])))
-        # This is much quicker than reading the examples. A shared shard may also hold some that we do not use.
+        # This is much quicker than reading the examples. A shard may also hold rows that we do not use.
         if not any(marked[ids[ids < len(marked)]].any() for ids in by_shard):
             return None
         return first_use(self.corpus(with_targets=False), marked)
@@ -110,7 +116,7 @@ class TargetCache:
         return folder if folder.is_dir() else None
 
     def head(self) -> Head:
-        tensors = load_file(self.folder / "head.safetensors")
+        tensors = load_file(self.folder / HEAD)
         return Head(tensors["weight"], tensors.get("bias"), **self.meta["head"])
 
     def to_pt(self, folder: Path) -> None:
@@ -125,3 +131,13 @@ class TargetCache:
             pt.write_pt(draft, self.corpus().splits, self.meta)
             if self.tokenizer_folder:
                 shutil.copytree(self.tokenizer_folder, draft / "tokenizer")
+
+
+def _open_whole(folder: Path) -> tuple[dict[str, Any], np.ndarray]:
+    meta = read_meta(folder) or {}
+    if damaged := damaged_files(folder, meta) if "files" in meta else [META]:
+        raise UserError(
+            f"{folder / damaged[0]} is missing or damaged; "
+            "run `cache` where the teacher and the sources are, or copy it again"
+        )
+    return meta, np.load(folder / INDEX, mmap_mode="r")

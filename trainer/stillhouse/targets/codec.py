@@ -10,6 +10,7 @@ SINK_NORM = 4  # a token whose norm is over this many times the median counts as
 ID_BITS, LEVEL_BITS = 20, 12  # of each 32-bit word of a sample
 LEAST_LOG_P = -30.0
 LEVEL_STEP = (-LEAST_LOG_P) ** 0.5 / (2**LEVEL_BITS - 1)
+SHARED_PARTS = ("mean", "std")  # of what `encode` makes; every other tensor has a row for each row of y
 
 Read = Callable[[str, slice], Tensor]  # fetches some rows of one of the tensors that `encode` made
 

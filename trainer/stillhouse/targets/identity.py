@@ -1,66 +1,127 @@
-"""Deciding whether a cache matches a recipe, and finding one that does."""
+"""What a cache is made from. A recipe and a stored cache each give one, and the two are compared."""
 
+import posixpath
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from stillhouse.corpus import rereading
 from stillhouse.corpus.chat.template import read_template
-from stillhouse.corpus.held_out import held_out
-from stillhouse.corpus.readers.files import is_available
+from stillhouse.corpus.held_out import HeldOut, held_out
+from stillhouse.corpus.readers.files import is_available, is_on_the_hub
 from stillhouse.corpus.readers.records import Reader
 from stillhouse.corpus.text.windows import holds_token_files
-from stillhouse.errors import UserError
+from stillhouse.migrations import NOTHING
 from stillhouse.models import locate
 from stillhouse.recipe import roles
 from stillhouse.recipe.data import Data
-from stillhouse.recipe.schema import Recipe
+from stillhouse.recipe.schema import Pretrained, Recipe, Teacher
+from stillhouse.recipe.source import Source
 from stillhouse.storage import digest, fingerprint
-from stillhouse.targets.meta import HIDDEN_KIND, LOGITS_KIND, is_finished, read_meta
-from stillhouse.targets.pipeline.parts import local_parts
-from stillhouse.targets.reuse import mixed_lengths
+from stillhouse.targets.pipeline.parts import fetch_parts, local_parts
+from stillhouse.targets.schema import HIDDEN_KIND, LOGITS_KIND
 
-CONTENT = {
-    "weights": "the teacher's weights",
-    "tokenizer": "the teacher's tokenizer",
-    "sources": "the content of data.sources",
-    "validation": "the content of data.validation",
-    "answerer": "the student that answered",
+# Those without a dot go into the cache's fingerprint. The others are compared only where their whole cannot be.
+INPUTS = {
     "pipeline": "the pipeline's class, settings or tokenizers",
+    "weights": "the teacher's weights",
+    "weights.config": "the teacher's config",
+    "weights.commit": "the teacher's commit on the hub",
+    "additions": "the teacher's adapter or own code",
+    "tokenizer": "the teacher's tokenizer",
+    "sources": "data.sources",
+    "validation": "data.validation",
+    "commits": "the data set's commit on the hub",
+    "answerer": "the student that answered",
+    "generation": "the stop tokens, adapter or own code of the model that answered",
 }
-# These only choose among examples. A cache that differs in nothing else is the start of a grown one.
-VIEW_KEYS = (
-    "sources",
-    "validation",
-    "answers",
-    "answerer",
-    "data.val_size",
-    "data.seed",
-    "data.split_by",
-    "data.date",
-    "data.limit",
-    "data.negatives",
-    "data.probes",
-    "data.whole",
-)
-# A recipe that leaves these open accepts what a cache has.
-OPEN_KEYS = ("teacher.precision", "teacher.batch_size", "data.date")
+LISTS = ("sources", "validation")  # each source of these is an input of its own
+UNSTATED: dict[str, Any] = {
+    **{f"data.{name}": value for name, value in roles.unstated_values(HeldOut).items()},
+    **{f"teacher.{name}": value for name, value in roles.unstated_values(Teacher).items()},
+    "teacher.batch_size": None,
+    "answers": None,
+}
 PIPELINE_DECIDES = ("teacher.layers", "teacher.padding", "data.template", "data.max_len")
-# When the weights or sources are not on this disk to fingerprint, these recipe keys are compared instead.
-NAMED_BY = {"weights": "teacher.name", "sources": "data.sources", "validation": "data.validation"}
+
+
+@dataclass(frozen=True)
+class Input:
+    """One that is on this disk is compared by its content, and any other by its name."""
+
+    content: str | None
+    name: Any = None
+
+    def is_met_by(self, recorded: "Input") -> bool:
+        return self.content == recorded.content if self.content else _plain(self.name) == _plain(recorded.name)
+
+
+@dataclass(frozen=True)
+class Identity:
+    settings: dict[str, Any]  # by their dotted keys
+    inputs: dict[str, Input]
+
+    @classmethod
+    def of_cache(cls, meta: dict[str, Any]) -> "Identity":
+        settings = UNSTATED | {key: value for key, value in meta["identity"].items() if key not in INPUTS}
+        if not settings["data.date"]:  # its template prints none, so it serves any day
+            del settings["data.date"]
+        return cls(settings, {key: Input(found["content"], found["name"]) for key, found in meta["inputs"].items()})
+
+    @classmethod
+    def of_recipe(cls, recipe: Recipe) -> "Identity":
+        """It lacks what the recipe leaves to the cache."""
+        settings, inputs = _settings(recipe), _teacher_inputs(recipe.teacher) | _answerers_inputs(recipe)
+        for key, data in (("sources", recipe.data), ("validation", held_out(recipe.data))):
+            if data.sources or is_complete(recipe):
+                inputs |= _source_inputs(key, recipe, data)
+        inputs |= _commits(recipe.data)
+        if _names_a_file(template := settings.get("data.chat_template")):
+            file = Path(settings.pop("data.chat_template")).expanduser()
+            settings |= {"data.chat_template": read_template(file)} if file.is_file() else {}
+            inputs["template"] = Input(NOTHING if file.is_file() else None, template)  # its content is in `settings`
+        else:
+            inputs["template"] = Input(NOTHING)
+        found = cls(settings, inputs)
+        if not (found.can_be_made or recipe.given("data.split_by")):  # then it cannot be split anew
+            settings.pop("data.split_by", None)
+        return found
+
+    @property
+    def can_be_made(self) -> bool:
+        """Whether the teacher and the sources are on this disk."""
+        needed = ("weights", "tokenizer", "sources", "validation")
+        return all(self.content(key) for key in needed) and self.content("weights") != NOTHING
+
+    def content(self, key: str) -> str | None:
+        return self.inputs[key].content if key in self.inputs else None
+
+    def differences(self, cached: "Identity") -> dict[str, str]:
+        """A line for each key that both have, in which a cache is not what this recipe asks for."""
+        found = {
+            key: f"{key}: {cached.settings[key]!r} in the cache, {value!r} in the recipe"
+            for key, value in self.settings.items()
+            if cached.settings.get(key, value) != value
+        }
+        shared = {key: (ours, cached.inputs[key]) for key, ours in self.inputs.items() if key in cached.inputs}
+        verified = {key for key, (ours, theirs) in shared.items() if ours.content and ours.is_met_by(theirs)}
+        for key, (ours, theirs) in shared.items():
+            if not (key in LISTS or key.partition(".")[0] in verified or ours.is_met_by(theirs)):
+                found[key] = _describe(key, ours, theirs)
+        return found
+
+    def fingerprinted(self) -> dict[str, Any]:
+        """meta.json's `identity`."""
+        settings = {key: value for key, value in self.settings.items() if value != UNSTATED.get(key, ...)}
+        contents = {key: self.content(key) for key in INPUTS if "." not in key}
+        return settings | {key: content for key, content in contents.items() if content not in (None, NOTHING)}
+
+    def recorded(self) -> dict[str, Any]:
+        """meta.json's `inputs`."""
+        return {key: asdict(found) for key, found in self.inputs.items()}
 
 
 def cache_kind(recipe: Recipe) -> str:
     return LOGITS_KIND if recipe.needs_teachers_head else HIDDEN_KIND
-
-
-def names(recipe: Recipe) -> dict[str, object]:
-    spec = recipe.teacher
-    teacher = "/".join(filter(None, (spec.name or spec.pipeline, spec.subfolder or spec.component, spec.revision)))
-    found: dict[str, object] = {"teacher.name": teacher}
-    for key, sources in (("data.sources", recipe.data.sources), ("data.validation", recipe.data.validation)):
-        if sources:
-            found[key] = [source.model_dump(exclude={"weight"}, exclude_defaults=True) for source in sources]
-    return found
 
 
 def is_complete(recipe: Recipe) -> bool:
@@ -68,149 +129,157 @@ def is_complete(recipe: Recipe) -> bool:
     return bool((recipe.teacher.name or recipe.teacher.pipeline) and recipe.data.sources)
 
 
-def wanted(recipe: Recipe) -> dict[str, Any]:
-    """The identity that a cache must have, as far as the recipe and this disk tell. An absent key matches anything."""
+def _settings(recipe: Recipe) -> dict[str, Any]:
     settings = {
         f"{section}.{name}": value
         for section in ("teacher", "data")
-        for name, value in roles.cache_settings(getattr(recipe, section), recipe.reading).items()
+        for name, value in roles.shaping(getattr(recipe, section), recipe.reading).items()
     }
-    if is_complete(recipe):
-        settings |= recipe.own_cache_keys()
-    else:  # the recipe relies on an existing cache, so only the keys that it sets must match
-        settings = {key: value for key, value in settings.items() if recipe.given(key)}
-    settings = {key: value for key, value in settings.items() if not (key in OPEN_KEYS and value == "auto")}
+    settings |= {} if recipe.reading == roles.TEXT else {"data.whole": isinstance(recipe.data, HeldOut)}
+    settings |= recipe.own_cache_keys() | {"answers": recipe.answers and recipe.answers.identity()}
     if recipe.teacher.batch_size == 1:
         settings["teacher.batch_size"] = 1
-    template = settings.get("data.chat_template")
-    if template and "{" not in template and Path(template).expanduser().is_file():
-        settings["data.chat_template"] = read_template(Path(template).expanduser())
-    spec, parts = recipe.teacher, local_parts(recipe.teacher)
-    if spec.pipeline:
-        settings = {key: value for key, value in settings.items() if key not in PIPELINE_DECIDES}
-        settings["teacher.component"] = spec.component
-        if parts:
-            spec = parts.model(spec)
-            settings["teacher.component"] = spec.subfolder
-    model, tokenizer = locate.local_model(spec), locate.local_tokenizer(spec)
-    content = {
-        "pipeline": parts and parts.fingerprint(),
-        "weights": model and locate.weights_fingerprint(model),
-        "tokenizer": tokenizer and locate.tokenizer_fingerprint(tokenizer, with_named_templates=True),
-        "sources": sources_fingerprint(recipe, recipe.data),
-        "validation": sources_fingerprint(recipe, held_out(recipe.data)),
-        "answers": recipe.answers and recipe.answers.identity(),
-        "answerer": _answering_student(recipe),
-    }
-    return {"task": cache_kind(recipe)} | settings | {key: mark for key, mark in content.items() if mark}
+    if recipe.teacher.pipeline and (component := _as_a_model(recipe.teacher).subfolder or recipe.teacher.component):
+        settings["teacher.component"] = component
+
+    left_open = [key for key in ("teacher.precision", "data.date") if settings.get(key) == "auto"]
+    left_open += PIPELINE_DECIDES if recipe.teacher.pipeline else ()
+    left_open += () if is_complete(recipe) else (key for key in settings if not recipe.given(key))
+    return {"task": cache_kind(recipe)} | {key: value for key, value in settings.items() if key not in left_open}
 
 
-def _answering_student(recipe: Recipe) -> str | None:
-    """Its fingerprint, or its name if it is not on this disk."""
-    if recipe.answerer is not recipe.model:
-        return None
-    model, tokenizer = locate.local_model(recipe.model), locate.local_tokenizer(recipe.model)
-    if not (model and tokenizer):
-        return recipe.model.name
-    return fingerprint(
-        [locate.weights_fingerprint(model), locate.tokenizer_fingerprint(tokenizer), recipe.model.quantize]
-    )
+def _as_a_model(teacher: Teacher) -> Teacher:
+    parts = local_parts(teacher)
+    return parts.model(teacher) if parts else teacher
 
 
-def differences(recipe: Recipe, want: dict[str, Any], meta: dict[str, Any]) -> dict[str, str]:
-    """A line for each key in which a cache differs from the identity that is wanted."""
-    have, found = meta["identity"], {}
-    if is_complete(recipe):  # newer keys are in an identity only if they were set
-        want = want | {key: None for key in have if "." in key and key not in (*want, *OPEN_KEYS)}
-    if "pipeline" in meta and not recipe.teacher.name:
-        want = {key: value for key, value in want.items() if key not in PIPELINE_DECIDES}
-    for key, value in want.items():
-        if key == "data.split_by" and key not in have and not recipe.given(key) and not can_be_made(want):
-            continue  # without its teacher and sources, a cache cannot be split anew
-        if key == "data.date" and key not in have:
-            continue  # the teacher's template prints none
-        if key == "data.max_len" and not recipe.given(key) and have.get(key) == meta.get("context"):
-            continue  # the default shrank to fit the teacher
-        if key == "teacher.component" and key in have and recipe.teacher.pipeline and not value:
-            continue  # the pipeline is not here to say which is its largest encoder
-        if have.get(key) == value:
-            continue
-        if key in CONTENT:
-            found[key] = f"{CONTENT[key]}: not the same"
-        else:
-            found[key] = f"{key}: {have.get(key)!r} in the cache, {value!r} in the recipe"
-    if is_complete(recipe) and "validation" in have and not recipe.data.validation:
-        found["validation"] = "data.validation: set in the cache, and not in the recipe"
-    if is_complete(recipe) and "answers" in have and not recipe.answers:
-        found["answers"] = "answers: set in the cache, and not in the recipe"
-    for content, key in NAMED_BY.items():
-        theirs, ours = meta["names"].get(key), names(recipe).get(key)
-        # A folder that the user named is trusted, but cannot serve a validation set that it never had.
-        is_trusted = recipe.teacher.cache and (content in have or not ours)
-        if content not in want and not is_trusted and theirs != ours:
-            found[content] = f"{key}: {theirs!r} in the cache, {ours!r} in the recipe"
-    return found
+def _teacher_inputs(teacher: Teacher) -> dict[str, Input]:
+    if not (teacher.name or teacher.pipeline):
+        return {}
+    name_parts = (teacher.name or teacher.pipeline, teacher.subfolder or teacher.component, teacher.revision)
+    name = "/".join(filter(None, name_parts))
+    inputs = {"pipeline": Input(NOTHING, name)}
+    if teacher.pipeline:
+        parts = fetch_parts(teacher) if _is_a_folder(teacher.pipeline) else local_parts(teacher)
+        inputs["pipeline"] = Input(parts.fingerprint() if parts else None, name)
+
+    spec = _as_a_model(teacher)
+    place, origin = locate.local_tokenizer(spec), spec.tokenizer or spec.name
+    content = place and locate.tokenizer_fingerprint(place, with_named_templates=True)
+    inputs["tokenizer"] = Input(content or (NOTHING if _is_a_folder(origin) else None), spec.tokenizer)
+    return inputs | _weights_inputs(spec, name, place)
 
 
-def find_cache(recipe: Recipe, want: dict[str, Any], even_outdated: bool = False) -> Path | None:
-    """The folder of a matching cache, finished or not. Raises if `teacher.cache` names one that cannot grow into it."""
-    replaces_outdated = can_be_made(want) and not even_outdated
-    if recipe.teacher.cache:
-        folder = Path(recipe.teacher.cache)
-        meta = read_meta(folder)
-        if not meta:
-            return None
-        found = differences(recipe, want, meta) if "identity" in meta else {}
-        if not found and not (replaces_outdated and is_outdated(folder, meta)):
-            return folder
-        if not (is_complete(recipe) and found.keys() <= set(VIEW_KEYS)):
-            raise UserError(
-                f"the cache in {folder} does not match the recipe:\n  "
-                + "\n  ".join(found.values())
-                + "\nChange the recipe, or name another folder in teacher.cache."
-            )
-    metas = {}
-    for folder in sorted(Path(recipe.cache_dir).glob("targets-*")):
-        meta = read_meta(folder) or {}
-        if "identity" in meta and not (replaces_outdated and is_outdated(folder, meta)):
-            metas[folder] = meta
-    matches = [folder for folder, meta in metas.items() if not differences(recipe, want, meta)]
-    identities = [metas[folder]["identity"] for folder in matches]
-    contents = {(identity["weights"], identity["sources"]) for identity in identities}
-    if len(contents) > 1:
-        listing = ", ".join(map(str, matches))
-        raise UserError(
-            "the teacher or the sources are not on this disk, and several caches could be theirs; "
-            f"set teacher.cache to one of {listing}"
+def _weights_inputs(spec: Teacher, name: str, tokenizer: Path | None) -> dict[str, Input]:
+    folder, is_local = locate.local_model(spec), _is_a_folder(spec.name)
+    if not folder:
+        return {"weights": Input(NOTHING if is_local else None, name)}
+    weights = locate.weights_fingerprint(folder)
+    inputs = {"weights": Input(weights, name), "weights.config": Input(locate.config_fingerprint(folder))}
+    if not is_local:
+        inputs["weights.commit"] = Input(locate.commit_of(spec))
+    if weights:
+        return inputs | {"additions": Input(_additions(folder, tokenizer, spec) or NOTHING)}
+
+    # A folder without its weights may be a copy under way. Only a pipeline is of use without its encoder's.
+    is_deliberate = bool(spec.cache or spec.pipeline) and not locate.has_some_weights(folder)
+    if is_local and not is_deliberate:
+        return {"weights": Input(NOTHING, name)}
+    if spec.cache and spec.pipeline:  # the cache stands for the encoder, wherever the rest is now
+        return {"weights.config": inputs["weights.config"]}
+    return inputs
+
+
+def _additions(folder: Path, tokenizer: Path | None, spec: Pretrained) -> str | None:
+    found = [
+        locate.additions_fingerprint(folder, spec),
+        tokenizer and locate.tokenizer_code_fingerprint(tokenizer, spec),
+    ]
+    return fingerprint(found) if any(found) else None
+
+
+def _answerers_inputs(recipe: Recipe) -> dict[str, Input]:
+    if not recipe.answers:
+        return {}
+    spec, inputs = recipe.answerer, {}
+    folder, tokenizer = locate.local_model(spec), locate.local_tokenizer(spec)
+    weights = folder and locate.weights_fingerprint(folder)
+    if folder and weights:
+        inputs["generation"] = Input(locate.generation_fingerprint(folder, spec))
+    if spec is recipe.model:
+        inputs["answerer"] = Input(None, spec.name)
+    if spec is recipe.model and weights and tokenizer:
+        content = fingerprint([weights, locate.tokenizer_fingerprint(tokenizer), spec.quantize])
+        inputs["answerer"] = Input(content, spec.name)
+    return inputs
+
+
+def _source_inputs(key: str, recipe: Recipe, data: Data) -> dict[str, Input]:
+    """The list, which has a fingerprint only if all of it is here, and each of its sources."""
+    sources = [source.model_copy(update={"commit": None}) for source in data.sources]
+    is_text = recipe.reading == roles.TEXT
+    here = [source for source in sources if is_available(source)]
+    weights = [source.weight for source in sources]
+    if is_text and holds_token_files(data):
+        digests = [digest(file) for file in sorted(Path(sources[0].path).glob("*.bin"))]
+        parts: list[Any] = [digests if sources[0].dtype == "auto" else [digests, sources[0].dtype]]
+        whole = fingerprint(parts[0])
+    else:
+        documents = is_text or (recipe.reading == roles.CHATS and not recipe.answers)
+        parts = Reader(data.model_copy(update={"sources": here}), documents).contents()
+        whole = fingerprint([fingerprint(parts), weights]) if is_text else fingerprint(parts)
+
+    inputs = {key: Input(NOTHING if not sources else whole if here == sources else None)}
+    inputs[f"{key}.count"] = Input(None, len(sources))
+    inputs |= {f"{key}.weights": Input(None, weights)} if is_text else {}
+    for number, source in enumerate(sources):
+        # A missing folder, such as data/prompts, looks like a hub id.
+        is_verified = source in here and not is_on_the_hub(source)
+        inputs[f"{key}.{number}"] = Input(
+            fingerprint(parts[here.index(source)]) if is_verified else None, _name(source)
         )
-    return min(matches, key=lambda folder: _preference(folder, metas[folder]), default=None)
+    return inputs
 
 
-def can_be_made(want: dict[str, Any]) -> bool:
-    """Whether the teacher and the sources are on this disk."""
-    return {"weights", "tokenizer", "sources"} <= want.keys()
+def _name(source: Source) -> dict[str, Any]:
+    return source.model_dump(mode="json", exclude={"weight"}, exclude_defaults=True)
 
 
-def is_outdated(folder: Path, meta: dict[str, Any]) -> bool:
-    """Whether a cache of an earlier release is known to have wrong targets or misread examples."""
-    return "identity" in meta and (mixed_lengths(meta) or rereading.was_read_rightly(folder, meta) is False)
+def _commits(data: Data) -> dict[str, Input]:
+    commits = [source.commit for source in (*data.sources, *data.validation) if source.commit]
+    return {"commits": Input(fingerprint(commits) if commits else None)}
 
 
-def _preference(folder: Path, meta: dict[str, Any]) -> tuple[bool, bool, float]:
-    """Finished caches first, then those split by prompt, then the oldest, so that a run keeps the one that it has."""
-    unfinished = not is_finished(folder)
-    plan = folder / "plan.json"
-    return unfinished, "data.split_by" not in meta["identity"], plan.stat().st_mtime if plan.exists() else 0
+def _is_a_folder(name: str | None) -> bool:
+    return bool(name and Path(name).exists())
 
 
-def sources_fingerprint(recipe: Recipe, data: Data) -> str | None:
-    """A fingerprint of the sources' content, or None if they are not on this disk."""
-    if not data.sources or not all(map(is_available, data.sources)):
-        return None
-    if recipe.reading != roles.TEXT:
-        return Reader(data, documents=recipe.reading == roles.CHATS and not recipe.answers).fingerprint()
-    if holds_token_files(data):
-        source = data.sources[0]
-        digests = [digest(file) for file in sorted(Path(source.path).glob("*.bin"))]
-        return fingerprint(digests if source.dtype == "auto" else [digests, source.dtype])
-    return fingerprint([Reader(data, documents=True).fingerprint(), [source.weight for source in data.sources]])
+def _names_a_file(template: str | None) -> bool:
+    return bool(template and template != "chatml" and "{" not in template)
+
+
+def _plain(name: Any) -> Any:
+    """The same for the ways to write one path."""
+    if isinstance(name, dict):
+        return name | {"path": _plain(name.get("path"))}
+    return posixpath.normpath(name.replace("\\", "/")) if isinstance(name, str) else name
+
+
+def _describe(key: str, ours: Input, theirs: Input) -> str:
+    whole, _, part = key.partition(".")
+    what = INPUTS.get(key) or (f"data.{key}" if whole in LISTS else "data.chat_template")
+    if part in ("count", "weights"):
+        return f"the {part} of data.{whole}: {theirs.name} in the cache, {ours.name} in the recipe"
+    if not ours.content:
+        return f"{what}: {_shown(ours)} is not on this disk, and the cache was made from {_shown(theirs)}"
+    if not theirs.content and whole in LISTS:
+        return f"{what}: this cache can verify {_shown(ours)} only together with all of its other sources"
+    if key == "weights" and ours.content == NOTHING:
+        return f"{what}: {ours.name} has no complete set of them"
+    return f"{what}: not the same"
+
+
+def _shown(found: Input) -> str:
+    if isinstance(found.name, dict):
+        return ", ".join(str(value) if key == "path" else f"{key}: {value}" for key, value in found.name.items())
+    return str(found.name or "the teacher's own")

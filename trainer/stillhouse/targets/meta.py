@@ -2,17 +2,19 @@
 
 import json
 import math
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from stillhouse import storage
-from stillhouse.targets import statistics
+from stillhouse import migrations, storage
+from stillhouse.errors import UserError
+from stillhouse.stored_json import NewerFormat
+from stillhouse.targets import schema, statistics
 from stillhouse.targets.shard import Shard
 
+VERSION = 2
 PLAN, META = "plan.json", "meta.json"
-# A cache's kind is stored under the name of the built-in task that reads it.
-HIDDEN_KIND, LOGITS_KIND = "distill_hidden", "distill_logits"
 
 
 def _without_checksum(content: dict[str, Any]) -> dict[str, Any]:
@@ -30,24 +32,39 @@ def write_checked(path: Path, content: dict[str, Any]) -> None:
     storage.write_json(path, _without_checksum(content) | {"checksum": _checksum(content)})
 
 
-def read_checked(path: Path) -> dict[str, Any] | None:
-    """The file's content, or None if it is missing or damaged.
+def read_checked(path: Path, kind: Any, newest: int) -> dict[str, Any] | None:
+    """The file's content, or None if it is missing or damaged. One of version 1 may have no checksum."""
+    try:
+        content = storage.read_json(path, kind, newest)
+    except NewerFormat:
+        raise
+    except (OSError, UserError):
+        return None
+    return content if content.get("checksum", _checksum(content)) == _checksum(content) else None
 
-    A file without a checksum is accepted, because release 0.1.0 and `.pt` caches have none.
-    """
-    with suppress(OSError, ValueError):
-        content = json.loads(path.read_bytes())
-        if isinstance(content, dict) and content.get("checksum", _checksum(content)) == _checksum(content):
-            return content
-    return None
+
+def read_plan(folder: Path) -> dict[str, Any] | None:
+    plan = read_checked(folder / PLAN, schema.Plan, VERSION)
+    return plan and migrations.cache_meta(plan)
 
 
 def read_meta(folder: Path) -> dict[str, Any] | None:
     """A finished cache's meta.json, or else its plan.json."""
-    plan, meta = (read_checked(folder / name) for name in (PLAN, META))
+    plan, meta = read_checked(folder / PLAN, schema.Plan, VERSION), read_checked(folder / META, schema.Meta, VERSION)
     if meta and plan and "checksum" not in meta and not _repeats(meta, plan):
-        return plan
-    return meta or plan
+        meta = None
+    found = meta or plan
+    return found and migrations.cache_meta(found)
+
+
+def read_metas(folders: Iterable[Path]) -> dict[Path, dict[str, Any]]:
+    """Of those folders that hold a cache which we can read, finished or not."""
+    metas = {}
+    for folder in folders:
+        with suppress(NewerFormat):
+            if meta := read_meta(folder):
+                metas[folder] = meta
+    return metas
 
 
 def _repeats(meta: dict[str, Any], plan: dict[str, Any]) -> bool:
@@ -72,14 +89,16 @@ def damaged_files(folder: Path, meta: dict[str, Any]) -> list[str]:
 
 def _has_the_shards_statistics(folder: Path, meta: dict[str, Any]) -> bool:
     """Whether meta.json's statistics match the shards. Training reads them, so without a checksum we recompute them."""
-    train = [Shard(folder / file["name"]) for file in meta["files"] if file["split"] == "train"]
+    train = [Shard(folder / file["name"]) for file in meta["files"] if file.get("split") == "train"]
     tokens = sum(tokens for _, tokens in meta["sources"])
-    if tokens != sum(float(shard.read("index")[0].sum()) for shard in train):
+    if not train or tokens != sum(float(shard.read("index")[0].sum()) for shard in train):
         return False
     found = statistics.combine((shard.summary() for shard in train), tokens)
     recomputed = [*found["mean"], *found["std"], found["norm_floor"]]
-    stored = [*meta["mean"], *meta["std"], meta["norm_floor"]]
-    return len(recomputed) == len(stored) and all(map(math.isclose, recomputed, stored))
+    with suppress(KeyError, TypeError, OverflowError):
+        stored = [*meta["mean"], *meta["std"], meta["norm_floor"]]
+        return len(recomputed) == len(stored) and all(map(math.isclose, recomputed, stored))
+    return False
 
 
 def is_finished(folder: Path) -> bool:

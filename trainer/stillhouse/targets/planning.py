@@ -3,7 +3,9 @@
 The first job to arrive writes plan.json. All ranks and later jobs follow it, and so cut the same shards.
 """
 
+import hashlib
 import itertools
+from collections import defaultdict
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -14,17 +16,16 @@ from safetensors.torch import save_file
 from stillhouse import console, ownership, storage
 from stillhouse.errors import UserError
 from stillhouse.targets import receipts
-from stillhouse.targets.cache import VERSION
 from stillhouse.targets.job import CacheJob
-from stillhouse.targets.meta import META, PLAN, is_sound, read_checked, read_meta, write_checked
+from stillhouse.targets.meta import META, PLAN, VERSION, is_sound, read_meta, read_plan, write_checked
 from stillhouse.targets.receipts import Receipt
-from stillhouse.targets.reuse import Donor, Needed, useful_shards
+from stillhouse.targets.reuse import Donor, Needed, Reusable, useful_shards
 from stillhouse.targets.self_check import choose_batching
+from stillhouse.targets.shard import HEAD, Shard
 from stillhouse.targets.view import INDEX, LABELS
 
 Plan = dict[str, Any]
 SHARD_EXAMPLES, SHARD_TOKENS = 512, 2**15
-HEAD = "head.safetensors"
 PARTS = (PLAN, META, INDEX, LABELS, HEAD, "tokenizer", "receipts", "*_[0-9][0-9][0-9][0-9][0-9].safetensors")
 
 
@@ -37,23 +38,20 @@ class NewShard:
 
 def open_plan(folder: Path, job: CacheJob, needed: Needed) -> Plan:
     """Reads or writes the plan, and puts all that it reuses into the folder. The caller holds the plan's lock."""
-    plan = read_checked(folder / PLAN) or read_meta(folder) or {}
-    if "identity" not in plan:
+    plan = read_plan(folder) or read_meta(folder) or {}
+    if not plan:
         # The plan is the first file that we write, so without it nothing here is known to be ours.
         taken = [path for pattern in PARTS for path in sorted(folder.glob(pattern))]
         if taken and not folder.name.endswith(job.header["fingerprint"]):  # a folder that we named is ours
             raise ownership.refuse(taken[0], "move it, or name an empty folder in teacher.cache")
-        plan = {}
     elif plan["fingerprint"] != job.header["fingerprint"]:
         raise UserError(f"another job has just begun a different cache in {folder}; give each its own teacher.cache")
-    else:
-        storage.check_version(plan, VERSION, folder)
 
     # A cache of version 1, or one that has lost a reused shard for good, is planned again around the shards it has.
-    if plan.get("version") != VERSION or not _link_reused(folder, plan["reused"], job.donors):
+    if plan.get("version") != VERSION or not _bring_reused(folder, plan["reused"], job.donors, needed):
         plan = _new_plan(folder, job, needed, plan)
         _write_with_extras(folder, job, plan)
-        if not _link_reused(folder, plan["reused"], job.donors):
+        if not _bring_reused(folder, plan["reused"], job.donors, needed):
             raise UserError(f"a cache that {folder} reuses has just changed; run the command again")
     elif not all(is_sound(folder, name, sha256) for name, sha256 in _own_extras(plan).items()):
         _write_with_extras(folder, job, plan)
@@ -85,11 +83,14 @@ def require_disk(folder: Path, needed: int) -> None:
 def _new_plan(folder: Path, job: CacheJob, needed: Needed, earlier: Plan) -> Plan:
     donors = [Donor(folder, earlier), *job.donors]
     found = list(useful_shards(donors, needed))
-    own_names = {receipt["name"] for home, receipt in found if home == folder}
+    own_names = {shard.path.name for shard in found if shard.path.parent == folder}
     names = (name for n in itertools.count() if (name := f"reused_{n:05d}.safetensors") not in own_names)
-    reused = [receipt | {"name": receipt["name"] if home == folder else next(names)} for home, receipt in found]
-    missing = needed.missing(home / receipt["name"] for home, receipt in found)
-    require_disk(folder, job.bytes_needed(missing))
+    missing = needed.missing(shard.path for shard in found)
+    require_disk(folder, job.bytes_needed(missing) + sum(_copied_bytes(shard, needed) for shard in found))
+    reused = [
+        shard.receipt if shard.path.parent == folder else _planned(shard, needed) | {"name": next(names)}
+        for shard in found
+    ]
 
     known = next((donor.meta for donor in donors if "teacher" in donor.meta), None)
     if known and not any(map(len, missing.values())):
@@ -105,20 +106,45 @@ def _new_plan(folder: Path, job: CacheJob, needed: Needed, earlier: Plan) -> Pla
     return {"version": VERSION, **job.header, **of_teacher, "shard_size": size, "reused": reused}
 
 
-def _link_reused(folder: Path, reused: list[Receipt], donors: list[Donor]) -> bool:
-    """Links each reused shard that the folder lacks. Returns whether all are there."""
+def _copied_bytes(found: Reusable, needed: Needed) -> int:
+    shard = Shard(found.path)
+    return 0 if found.is_whole else found.path.stat().st_size * len(needed.find(shard)[0]) // len(shard)
+
+
+def _needed_part(path: Path, needed: Needed) -> bytes:
+    shard = Shard(path)
+    return shard.with_only(needed.find(shard)[0])
+
+
+def _planned(found: Reusable, needed: Needed) -> Receipt:
+    """A shard is linked whole, or else the needed rows are copied, so that a folder holds only its own examples."""
+    receipt = {key: value for key, value in found.receipt.items() if key != "copied_from"}
+    if found.is_whole:
+        return receipt
+    return receipt | {
+        "examples": len(needed.find(Shard(found.path))[0]),
+        "sha256": hashlib.sha256(_needed_part(found.path, needed)).hexdigest(),
+        "copied_from": receipt["sha256"],
+    }
+
+
+def _bring_reused(folder: Path, reused: list[Receipt], donors: list[Donor], needed: Needed) -> bool:
+    """Links or copies each reused shard that the folder lacks. Returns whether all are there."""
     lacking = [receipt for receipt in reused if not is_sound(folder, receipt["name"], receipt["sha256"])]
-    copies: dict[str, list[Path]] = {receipt["sha256"]: [] for receipt in lacking}
+    places: dict[str, list[Path]] = defaultdict(list)
     for donor in donors if lacking else ():
         for receipt in receipts.listed_shards(donor.folder, donor.meta):
-            copies.get(receipt["sha256"], []).append(donor.folder / receipt["name"])
+            places[receipt["sha256"]].append(donor.folder / receipt["name"])
     for receipt in lacking:
-        sha256 = receipt["sha256"]
-        original = next((path for path in copies[sha256] if is_sound(path.parent, path.name, sha256)), None)
+        sha256 = receipt.get("copied_from") or receipt["sha256"]
+        original = next((path for path in places[sha256] if is_sound(path.parent, path.name, sha256)), None)
         if not original:
             return False
         with receipts.writing_shard(folder, receipt) as draft:
-            storage.share(original, draft)
+            if "copied_from" in receipt:
+                draft.write_bytes(_needed_part(original, needed))
+            else:
+                storage.share(original, draft)
     return True
 
 
@@ -130,8 +156,8 @@ def _write_with_extras(folder: Path, job: CacheJob, plan: Plan) -> None:
         if job.with_head:
             plan["head"] = _store_head(draft / HEAD, job, [Donor(folder, plan), *job.donors])
         files = sorted(file for file in draft.rglob("*") if file.is_file())
-        plan["extras"] = {str(file.relative_to(draft)): storage.read_digest(file) for file in files}
-        written = read_checked(folder / PLAN) or {}
+        plan["extras"] = {file.relative_to(draft).as_posix(): storage.read_digest(file) for file in files}
+        written = read_plan(folder) or {}
         if any(written.get(key) != value for key, value in plan.items()):
             receipts.set_aside(folder, PLAN)
             write_checked(folder / PLAN, plan)
@@ -154,7 +180,7 @@ def _sound_copy(name: str, donors: list[Donor], sha256: str | None = None) -> Do
 
 def _store_head(path: Path, job: CacheJob, donors: list[Donor]) -> dict[str, float | None]:
     """Returns the head's settings."""
-    if donor := _sound_copy(HEAD, donors):
+    if donor := _sound_copy(HEAD, [donor for donor in donors if "head" in donor.meta]):
         storage.share(donor.folder / HEAD, path)
         return donor.meta["head"]
     head = job.load_teacher().head()

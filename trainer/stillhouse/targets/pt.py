@@ -1,6 +1,7 @@
 """The `.pt` cache layout, which other tools write: reading it, and converting our caches to it."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from stillhouse.corpus.prompts import batched
 from stillhouse.errors import UserError, first_line
 from stillhouse.models.kernels.packing import first_tokens
 from stillhouse.targets import statistics
+from stillhouse.targets.schema import PtMeta
 
 INDEX = np.dtype([("size", "<u4"), ("weight", "<f8")])
 SHARD_SIZE = 512
@@ -55,8 +57,16 @@ class PtShard:
         return statistics.summarise(torch.cat(targets), first_tokens(list(map(len, targets))))
 
 
-def describe(folder: Path, meta: dict[str, Any]) -> tuple[dict[str, Any], np.ndarray]:
+def holds_one(folder: Path) -> bool:
+    with suppress(OSError, UserError):
+        meta = storage.read_json(folder / "meta.json", dict[str, Any])
+        return "shards" in meta and "identity" not in meta
+    return False
+
+
+def describe(folder: Path) -> tuple[dict[str, Any], np.ndarray]:
     """Returns a `.pt` cache's meta.json, completed with the keys that our format has, and its index."""
+    meta = storage.read_json(folder / "meta.json", PtMeta)
     names = [("train", name) for name in meta["shards"]]
     for split in ("val", "special", "probe"):
         if meta.get(f"n_{split}") or (folder / f"{split}.pt").exists():
@@ -79,11 +89,13 @@ def describe(folder: Path, meta: dict[str, Any]) -> tuple[dict[str, Any], np.nda
     count = sum(file["examples"] for file in train)
     prompts = {"template": None, "max_len": max(int(meta.get("len") or 0), *sizes), "padding": "none"}
     summaries = (PtShard(folder / file["name"]).summary() for file in train)
-    completed = meta | statistics.combine(summaries, sum(sizes))
+    completed = {key: meta[key] for key in ("shards", *META_KEYS) if key in meta}
+    completed |= statistics.combine(summaries, sum(sizes))
     completed |= {
         "fingerprint": storage.fingerprint(files),
         "identity": {"task": "distill_hidden"},
         "files": files,
+        "tokens": sum(sizes),
         "sources": [[count, sum(sizes[:count])]],
         "longest": max(sizes),
         "largest_id": largest_id,

@@ -1,6 +1,5 @@
 """The files of a cache that is being written. A shard counts once a receipt with its checksum stands beside it."""
 
-import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -8,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from stillhouse import storage
+from stillhouse.errors import UserError
 from stillhouse.targets.meta import is_sound
+from stillhouse.targets.schema import ShardRecord
 
 Receipt = dict[str, Any]  # a shard's `name`, `examples` and `sha256`, and how computing it went
 
@@ -47,10 +48,8 @@ def receipt_name(shard: str) -> str:
 
 
 def _read(path: Path) -> Receipt | None:
-    with suppress(OSError, ValueError, TypeError):
-        receipt = json.loads(path.read_bytes())
-        if {"name", "examples", "sha256"} <= set(receipt):
-            return receipt
+    with suppress(OSError, UserError):
+        return storage.read_json(path, ShardRecord)
     return None
 
 
@@ -64,4 +63,4 @@ def listed_shards(folder: Path, meta: dict[str, Any]) -> list[Receipt]:
     """The shards that a cache has written so far. Whether they are still sound is not checked."""
     receipts = filter(None, map(_read, sorted(folder.glob("receipts/*.json"))))
     by_name = {receipt["name"]: receipt for receipt in (*meta.get("files", ()), *receipts)}
-    return [receipt for name, receipt in by_name.items() if Path(str(name)).name == name]
+    return list(by_name.values())

@@ -11,15 +11,16 @@ import numpy as np
 
 from stillhouse.corpus.examples import SPLITS, Corpus, iterate
 from stillhouse.errors import UserError
-from stillhouse.targets.meta import is_sound, read_meta
+from stillhouse.targets.meta import is_sound, read_metas
 from stillhouse.targets.receipts import Receipt, listed_shards
-from stillhouse.targets.shard import KEY, Shard, key_of
+from stillhouse.targets.shard import KEY, UNREADABLE, Shard, key_of, text_key
 from stillhouse.targets.teacher import length_boundary
 
 # With an example's key, these determine its targets. The rest of a cache's identity only chooses and orders examples.
 DETERMINING = (
     "task",
     "weights",
+    "additions",
     "teacher.layers",
     "teacher.precision",
     "teacher.storage",
@@ -40,10 +41,9 @@ class Donor:
 def find_donors(folders: Iterable[Path], identity: dict[str, Any]) -> list[Donor]:
     """If `identity` leaves the precision open, the first donor's holds."""
     donors = []
-    for folder in dict.fromkeys(folders):
-        meta = read_meta(folder) or {}
-        theirs = meta.get("identity", {})
-        wanted = {"teacher.precision": theirs.get("teacher.precision")} | identity
+    for folder, meta in read_metas(folders).items():
+        theirs = meta["identity"]
+        wanted = {"teacher.precision": theirs["teacher.precision"]} | identity
         same_teacher = all(theirs.get(key) == wanted.get(key) for key in DETERMINING)
         exact_enough = identity.get("teacher.batch_size") in (None, theirs.get("teacher.batch_size"))
         if same_teacher and exact_enough and not mixed_lengths(meta):
@@ -56,8 +56,8 @@ def mixed_lengths(meta: dict[str, Any]) -> bool:
     """Whether a cache of version 1 may have batched examples from both sides of the teacher's length boundary."""
     if meta.get("version") != 1 or meta["batching"]["size"] == 1:
         return False
-    boundary = length_boundary(meta["teacher"]["config"])
-    return boundary is not None and meta.get("longest", boundary + 1) > boundary
+    boundary = length_boundary(meta["teacher"]["config"] or {})
+    return isinstance(boundary, int) and meta.get("longest", boundary + 1) > boundary
 
 
 class Needed:
@@ -88,6 +88,15 @@ class Needed:
         (rows,) = np.nonzero(self.keys[indices] == theirs)
         return rows, indices[rows]
 
+    def has_all_of(self, shard: Shard) -> bool:
+        """Whether every row is of one of our texts. A text that has moved to another split may need other targets."""
+        others = np.setdiff1d(np.arange(len(shard)), self.find(shard)[0]).tolist()
+        return all(text_key(shard.example(row, with_targets=False)[0]) in self._texts for row in others)
+
+    @cached_property
+    def _texts(self) -> set[bytes]:
+        return {text_key(example.ids) for example in iterate(*self.parts.values())}
+
     def places(self, paths: Iterable[Path]) -> tuple[np.ndarray, np.ndarray]:
         """For each example, the number of a shard that has it, or -1, and its row there."""
         shards, rows = np.full(len(self.keys), -1), np.zeros(len(self.keys), int)
@@ -107,19 +116,26 @@ class Needed:
         return {split: np.flatnonzero(rows) for split, rows in zip(self.parts, by_split, strict=True)}
 
 
-def useful_shards(donors: list[Donor], needed: Needed) -> Iterator[tuple[Path, Receipt]]:
-    """The sound shards that each add an example, with their folders."""
-    covered, seen = np.zeros(len(needed.keys), bool), set()
-    for donor in donors:
-        for receipt in listed_shards(donor.folder, donor.meta):
-            if receipt["sha256"] in seen:
-                continue
-            # The keys are read before the checksum, which spares hashing shards of no use. So they may be garbage.
-            with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, RuntimeError, UserError):
-                _, indices = needed.find(Shard(donor.folder / receipt["name"]))
-                if covered[indices].all():
-                    continue
-                if is_sound(donor.folder, receipt["name"], receipt["sha256"]):
-                    covered[indices] = True
-                    seen.add(receipt["sha256"])
-                    yield donor.folder, receipt
+@dataclass(frozen=True)
+class Reusable:
+    path: Path
+    receipt: Receipt
+    is_whole: bool  # whether all of its rows may come along
+
+
+def useful_shards(donors: list[Donor], needed: Needed) -> Iterator[Reusable]:
+    """The sound shards that each add an example. Those that can be linked come first, as they take no disk."""
+    found = []
+    listed = {donor.folder / r["name"]: r for donor in donors for r in listed_shards(donor.folder, donor.meta)}
+    for path, receipt in listed.items():
+        # The keys are read before the checksum, which spares hashing shards of no use. So they may be garbage.
+        with suppress(OSError, UserError, *UNREADABLE):
+            shard = Shard(path)
+            if len(indices := needed.find(shard)[1]):
+                found.append((Reusable(path, receipt, needed.has_all_of(shard)), indices))
+    covered = np.zeros(len(needed.keys), bool)
+    for shard_found, indices in sorted(found, key=lambda pair: not pair[0].is_whole):
+        path = shard_found.path
+        if not covered[indices].all() and is_sound(path.parent, path.name, shard_found.receipt["sha256"]):
+            covered[indices] = True
+            yield shard_found

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from stillhouse import console
-from stillhouse.corpus.examples import Corpus, Example
+from stillhouse.corpus.examples import Corpus, Example, Sample, read_all
+from stillhouse.targets.cache import TargetCache
 from stillhouse.targets.shard import Targets
 from stillhouse.targets.teacher import Batching, Teacher
 
@@ -51,6 +52,16 @@ def self_check(teacher: Teacher, sample: list[Example], job_tokens: int) -> tupl
             return replace(batching, packed=packed), difference
     console.warn(f"that is over {TOLERANCE[teacher.precision]:.1%}, so the teacher reads one prompt at a time")
     return replace(batching, size=1), difference
+
+
+def gives_stored_targets(teacher: Teacher, cache: TargetCache) -> bool:
+    """Whether the teacher gives what a cache has, for a few of its examples. Samples cannot show that."""
+    if cache.meta["identity"]["teacher.storage"] == "sampled":
+        return False
+    examples = read_all(Sample(cache.corpus().splits["train"], SAMPLE))
+    found = [targets for (targets,) in teacher.run([[example] for example in examples])]
+    stored = [{name: getattr(example, name) for name in found[0]} for example in examples]
+    return _difference(found, stored) <= TOLERANCE["bf16"]  # in which they were stored
 
 
 def _hardest_batches(teacher: Teacher, sample: list[Example], batching: Batching) -> list[list[Example]]:

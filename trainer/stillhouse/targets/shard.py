@@ -15,16 +15,19 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save
 from torch import Tensor
 
 from stillhouse.corpus.examples import Example
 from stillhouse.errors import UserError
 from stillhouse.models.kernels.packing import first_tokens
-from stillhouse.targets.codec import CODECS, Read
+from stillhouse.targets.codec import CODECS, SHARED_PARTS, Read
 
 Targets = dict[str, Tensor]  # one example's, by name: [rows, D] if per token, or [D] if per example
 KEY = np.dtype("S16")
+HEAD = "head.safetensors"
+UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, RuntimeError, EOFError, SafetensorError)  # of garbage
 DTYPES = {
     "BF16": torch.bfloat16,
     "F32": torch.float32,
@@ -46,6 +49,11 @@ def key_of(example: Example) -> bytes:
     if example.draws:
         key.update(f"{example.draws} draws".encode())
     return key.digest()
+
+
+def text_key(ids: Tensor) -> bytes:
+    """A hash of the ids alone, as a shard holds them. It is the same for one text with other targets."""
+    return key_of(Example(_without_repeated_end(ids), ""))
 
 
 def write_shard(path: Path, examples: list[Example], targets: list[Targets], storage: str) -> list[float]:
@@ -167,6 +175,24 @@ class Shard:
         if "keys" in self.tensors:
             return self.read("keys").numpy().view(KEY)[:, 0]
         return np.array([key_of(self.labelled(row, with_targets=False)) for row in range(len(self))], KEY)
+
+    def with_only(self, rows: np.ndarray) -> bytes:
+        """The content of a shard that has only these rows. Their stored values stay as they are, bit for bit."""
+        bounds = self.read("bounds").long()
+        sizes = bounds.diff(dim=0)
+        is_kept = torch.zeros(len(self), dtype=torch.bool).index_fill(0, torch.from_numpy(rows), True)
+        kept = {"example": is_kept, "token": is_kept.repeat_interleave(sizes[:, 1])}
+        tensors = {
+            "keys": torch.from_numpy(self.keys()[rows].view(np.uint8)).view(len(rows), -1),
+            "ids": self.read("ids")[is_kept.repeat_interleave(sizes[:, 0])],
+            "bounds": torch.cat([bounds[:1], sizes[is_kept].cumsum(0)]),
+        }
+        for name in self.tensors:
+            target, _, part = name.partition(".")
+            if part:
+                tensor = self.read(name)
+                tensors[name] = tensor if part in SHARED_PARTS else tensor[kept[self.targets[target]["per"]]]
+        return save(tensors, {"targets": json.dumps(self.targets)})
 
     def labelled(self, row: int, with_targets: bool = True) -> Example:
         """A whole example from a shard of version 1, which also holds what is now in the view."""

@@ -70,7 +70,7 @@ def _shared_beginning(inputs: list[Tensor]) -> int:
 def length_boundary(config: dict[str, Any]) -> int | None:
     """The length beyond which LongRoPE, as in Phi-3, switches a whole batch to other frequencies."""
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    if rope.get("rope_type") != "longrope":
+    if not isinstance(rope, dict) or rope.get("rope_type") != "longrope":
         return None
     return rope.get("original_max_position_embeddings") or config.get("original_max_position_embeddings")
 

@@ -17,6 +17,7 @@ from stillhouse.engine.ranks import Ranks
 from stillhouse.errors import UserError
 from stillhouse.models import footprint
 from stillhouse.models.footprint import Footprint
+from stillhouse.models.public_names import public_name, with_public_names
 from stillhouse.recipe import schema
 from stillhouse.stages.prepared import Prepared
 from stillhouse.stages.reading_model import check_ids
@@ -78,6 +79,10 @@ class Task(ABC):
     def gather_inputs(cls, prepared: Prepared) -> Inputs:
         """All that `build` and `export` need, but for the pretrained weights."""
         return Inputs(prepared.tokenizer, prepared.tokenizer_mark, prepared.vocabulary)
+
+    @classmethod  # noqa: B027 (optional)
+    def check_kept(cls, inputs: Inputs, path: Path) -> None:
+        """Refuses inputs from a checkpoint's file that `gather_inputs` cannot have made."""
 
     def __init__(self, recipe: schema.Recipe, inputs: Inputs, device: torch.device) -> None:
         """It may fill in keys of `self.recipe`. Before `build`, that is replaced by one with no `auto` in `train`."""
@@ -177,8 +182,8 @@ class Task(ABC):
         recipe = self.recipe
         facts = {
             "Task": recipe.task,
-            "Started from": recipe.model.name or "random weights",
-            "Teacher": recipe.teacher.name or recipe.teacher.pipeline,
+            "Started from": public_name(recipe.model.name or "random weights"),
+            "Teacher": public_name(recipe.teacher.name or recipe.teacher.pipeline or ""),
             "Data": ", ".join(Path(source.path).name for source in recipe.data.sources),
             "Steps": f"{step:,}",
         }
@@ -186,7 +191,7 @@ class Task(ABC):
         listing = "".join(f"- {name}: {value}\n" for name, value in facts.items() if value)
         return (
             f"# {Path(recipe.out).resolve().name}\n\nTrained with Stillhouse.\n\n"
-            f"{listing}\n```python\n{self.usage(Path('.'))}\n```\n"
+            f"{listing}\n```python\n{with_public_names(self.usage(Path('.')))}\n```\n"
         )
 
 

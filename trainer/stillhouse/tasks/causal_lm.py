@@ -18,12 +18,14 @@ from stillhouse import console
 from stillhouse.corpus.chat.generation import TextGenerator
 from stillhouse.corpus.examples import Example, Sample, iterate, read_all
 from stillhouse.engine.ranks import Ranks
+from stillhouse.errors import UserError
 from stillhouse.models import causal, loading, locate, side_files, trainable
 from stillhouse.models.kernels import attention, losses
 from stillhouse.models.kernels.head import TokenLoss, chunked_loss
 from stillhouse.models.kernels.norm import use_lean_norms
 from stillhouse.models.kernels.packing import first_positions
 from stillhouse.models.older_keys import add_older_keys
+from stillhouse.models.public_names import public_name
 from stillhouse.models.token_rows import TokenRows, saved_tokens, untrained_tokens
 from stillhouse.models.vocab.vocab_map import VocabMap
 from stillhouse.recipe.roles import CHATS
@@ -129,7 +131,7 @@ class CausalLm(Task):
         model = loading.load_causal_lm(locate.fetch_model(spec), spec, dtype, config=config, **placement)
         loading.require_exportable(model, spec)
         if GENERATION_CONFIG in self.inputs.files:
-            with suppress(OSError):  # from_pretrained passes over a malformed one too
+            with suppress(UserError):  # from_pretrained passes over a malformed one too
                 model.generation_config = loading.load_generation_config(self.inputs.files[GENERATION_CONFIG])
         return model
 
@@ -201,8 +203,10 @@ class CausalLm(Task):
         model = self.module.model
         self.module.update_model()
         if self._peft:
+            base = public_name(str(self.recipe.model.name))
+            model.name_or_path = model.config.name_or_path = base  # for PEFT's own model card
             for config in self._peft.peft_config.values():
-                config.base_model_name_or_path = self.recipe.model.name
+                config.base_model_name_or_path = base
             self._peft.save_pretrained(folder / "adapter", save_embedding_layers=False)
             if self.module.token_rows:
                 self.module.token_rows.add_to_adapter(model, folder / "adapter")

@@ -32,9 +32,21 @@ def own_tokenizer(recipe: Recipe) -> PreTrainedTokenizerFast | None:
     return open_tokenizer(recipe, spec)[0] if spec.tokenizer or locate.find_tokenizer(spec) else None
 
 
-def weights_fingerprint(spec: Model) -> str | None:
+def fingerprints(spec: Model) -> dict[str, str | None]:
     """It downloads the weights if need be. A model that starts from random ones has none."""
-    return locate.weights_fingerprint(locate.fetch_model(spec)) if spec.name else None
+    if not spec.name:
+        return {"model": None, "code": None}
+    folder = locate.fetch_model(spec)
+    return {"model": locate.weights_fingerprint(folder), "code": locate.additions_fingerprint(folder, spec)}
+
+
+def refuse_adapter(spec: Model) -> None:
+    """transformers would put it on the model, freeze all else, and save only the adapter."""
+    if (config := locate.fetch_model(spec, weights=False) / locate.ADAPTER_CONFIG).is_file():
+        raise UserError(
+            f"{spec.name} has a PEFT adapter beside its weights ({config.name}); merge it into them and name the "
+            "result, or move the adapter's files away to train the model without it"
+        )
 
 
 def require_weights(spec: Model, fingerprint: str | None) -> None:
@@ -47,6 +59,7 @@ def student_config(recipe: Recipe, tokenizer: PreTrainedTokenizerFast, vocabular
     require_model(recipe)
     if recipe.model.config is not None:
         return loading.new_config(recipe.model.config, tokenizer, vocabulary, recipe.data.max_len)
+    refuse_adapter(recipe.model)
     config = config_of(recipe.model)
     if loading.is_quantized(config) and recipe.trains_student and not recipe.model.lora:
         raise UserError(

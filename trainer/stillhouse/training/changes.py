@@ -1,22 +1,56 @@
 """Which changes to a recipe, its inputs or the hardware a resume may go through with."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 from pydantic_core import to_jsonable_python
 
-from stillhouse.engine.checkpoints import Checkpoint, Checkpoints, Fingerprints, Hardware
+from stillhouse.engine.checkpoints import KEPT, Checkpoint, Checkpoints
 from stillhouse.engine.launch_config import Launch
 from stillhouse.engine.ranks import Ranks
+from stillhouse.engine.run_info import Fingerprints, Hardware
 from stillhouse.engine.schedule import Schedule
 from stillhouse.errors import UserError
 from stillhouse.recipe.roles import Affects, fields, role_of, without_positions
 from stillhouse.recipe.schema import Recipe, flatten
+from stillhouse.tasks.inputs import Inputs
 
 FINGERPRINTED = {
     "data": "the content of the sources, the tokenizer, the chat template or the teacher",
     "model": "the pretrained weights or their config",
+    "code": "the model's own",
 }
+
+
+@dataclass
+class RunInputs:
+    """What the run is made from now. The small inputs are compared with a checkpoint's copies of them."""
+
+    fingerprints: Fingerprints
+    small: Inputs
+    is_trusted: bool  # whether a tokenizer's own code may run
+    _changed: dict[Path, list[str]] = field(default_factory=dict)
+
+    def changed_since(self, checkpoint: Checkpoint) -> list[str]:
+        if checkpoint.folder not in self._changed:
+            self._changed[checkpoint.folder] = self._compare(checkpoint)
+        return self._changed[checkpoint.folder]
+
+    def _compare(self, checkpoint: Checkpoint) -> list[str]:
+        old = checkpoint.info["fingerprints"]
+        marks = _changed({name: old.get(name, mark) for name, mark in self.fingerprints.items()}, self.fingerprints)
+        found = [f"the fingerprint of the {line} ({FINGERPRINTED[name]})" for name, line in marks.items()]
+        kept = checkpoint.folder / KEPT
+        if kept.is_dir() and not self._has_the_bytes_of(kept):
+            then, now = Inputs.read(kept, self.is_trusted).compared(), self.small.as_kept(self.is_trusted)
+            found += [f"{name}: not the same as in {kept}" for name in _changed(then, now)]
+        return found
+
+    def _has_the_bytes_of(self, kept: Path) -> bool:
+        files = {file.relative_to(kept).as_posix(): file.read_bytes() for file in kept.rglob("*") if file.is_file()}
+        return files == self.small.contents()
 
 
 def hardware(ranks: Ranks) -> Hardware:
@@ -42,7 +76,7 @@ def _changed(old: Mapping[str, object], new: Mapping[str, object]) -> dict[str, 
 def _recipe_changes(recipe: Recipe, checkpoint: Checkpoint, affects: Affects) -> dict[str, str]:
     """A line for each changed key of that kind."""
     # A key that is newer than the checkpoint counts as having had its default.
-    defaults = {name: field.default for name, field in fields(type(recipe))}
+    defaults = {name: declared.default for name, declared in fields(type(recipe))}
     old, new = flatten(checkpoint.info["recipe"]), recipe.flat()
     for key in new.keys() - old.keys():
         name = without_positions(key)
@@ -62,12 +96,11 @@ def stated_conflicts(recipe: Recipe, checkpoint: Checkpoint) -> list[str]:
     return [line for key, line in found.items() if recipe.given(key) and new.get(key) not in ([], "auto")]
 
 
-def conflicts(recipe: Recipe, fingerprints: Fingerprints, schedule: Schedule, checkpoint: Checkpoint) -> list[str]:
+def conflicts(recipe: Recipe, inputs: RunInputs, schedule: Schedule, checkpoint: Checkpoint) -> list[str]:
     """The changes that would alter the run's trajectory."""
     found = list(_recipe_changes(recipe, checkpoint, Affects.TRAJECTORY).values())
-    if inputs := _changed(checkpoint.info["fingerprints"], fingerprints):
-        found += _recipe_changes(recipe, checkpoint, Affects.INPUT).values()
-        found += [f"the fingerprint of the {line} ({FINGERPRINTED[name]})" for name, line in inputs.items()]
+    if changed := inputs.changed_since(checkpoint):
+        found += [*_recipe_changes(recipe, checkpoint, Affects.INPUT).values(), *changed]
     lengths = _recipe_changes(recipe, checkpoint, Affects.LENGTH).values()
     shared = shared_steps(recipe, schedule, checkpoint)
     if lengths and checkpoint.step > shared:
@@ -88,9 +121,9 @@ def shared_steps(recipe: Recipe, schedule: Schedule, checkpoint: Checkpoint) -> 
     return min(old, schedule.shared_steps(bool(recipe.train.epochs)))
 
 
-def only_lengthens(recipe: Recipe, fingerprints: Fingerprints, schedule: Schedule, checkpoint: Checkpoint) -> bool:
+def only_lengthens(recipe: Recipe, inputs: RunInputs, schedule: Schedule, checkpoint: Checkpoint) -> bool:
     """Whether the recipe is the checkpoint's but for more steps."""
-    same_inputs = fingerprints == checkpoint.info["fingerprints"]
+    same_inputs = not inputs.changed_since(checkpoint)
     same_recipe = not _recipe_changes(recipe, checkpoint, Affects.TRAJECTORY)
     return schedule.steps > checkpoint.schedule.steps and same_inputs and same_recipe
 
@@ -106,6 +139,6 @@ def refuse(found: list[str], checkpoint: Checkpoint) -> UserError:
 
 def rounding_changes(recipe: Recipe, now: Hardware, checkpoint: Checkpoint) -> list[str]:
     settings = _recipe_changes(recipe, checkpoint, Affects.ROUNDING).values()
-    release = ["it was saved by release 0.1.0, which rounds the gradient's norm otherwise"]
+    release = ["format version 1 rounds the gradient's norm otherwise"]
     is_older = checkpoint.info["version"] == 1
     return [*_changed(checkpoint.info["hardware"], now).values(), *settings, *(release if is_older else [])]

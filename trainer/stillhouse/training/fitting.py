@@ -3,39 +3,43 @@
 from stillhouse import console
 from stillhouse.corpus.examples import Sample
 from stillhouse.engine.backends.choice import require_support
-from stillhouse.engine.checkpoints import Checkpoint, Hardware
+from stillhouse.engine.checkpoints import Checkpoint
 from stillhouse.engine.launch_config import Launch
 from stillhouse.engine.meters import release_memory
 from stillhouse.engine.precision import native_precision
 from stillhouse.engine.process import count_threads
 from stillhouse.engine.ranks import Ranks
+from stillhouse.engine.run_info import Hardware
 from stillhouse.errors import UserError
 from stillhouse.models import loading
+from stillhouse.recipe.loading import with_stored
 from stillhouse.recipe.roles import TEXT
 from stillhouse.recipe.schema import Recipe
 from stillhouse.stages.prepared import Prepared
-from stillhouse.stages.tokens import Tokens
 from stillhouse.tasks.base import Task, open_task
 from stillhouse.training import changes, memory, validation
 
 
-def fit_batch(recipe: Recipe) -> Recipe:
-    """A step must hold the longest example."""
-    batch_tokens, max_len = recipe.train.batch_tokens, recipe.data.max_len
-    if batch_tokens < max_len and not recipe.given("train.batch_tokens"):
-        return recipe.updated({"train.batch_tokens": max_len})
-    if batch_tokens < max_len and recipe.given("data.max_len"):
+def require_room_in_a_step(written: Recipe) -> None:
+    batch_tokens, max_len = written.train.batch_tokens, written.data.max_len
+    if batch_tokens < max_len and written.given("train.batch_tokens") and written.given("data.max_len"):
         raise UserError(
             f"train.batch_tokens is {batch_tokens}, less than data.max_len ({max_len}); "
             "a step must hold the longest example"
         )
-    return recipe
+
+
+def fit_batch(recipe: Recipe) -> Recipe:
+    """By default, a step holds the longest example."""
+    if recipe.given("train.batch_tokens"):
+        return recipe
+    return recipe.updated({"train.batch_tokens": max(recipe.train.batch_tokens, recipe.data.max_len)})
 
 
 def validation_windows(recipe: Recipe, task: Task, steps: int, checkpoint: Checkpoint | None) -> int | None:
     """How many windows of text the run validates on, or None for its whole validation set."""
     if checkpoint and checkpoint.info["fingerprints"]["data"] == task.corpus.fingerprint:
-        return checkpoint.info.get("val_windows")  # a run keeps its validation set
+        return checkpoint.info["val_windows"]  # a run keeps its validation set
     data = recipe.data
     by_default = data.val_size is None and data.val_tokens is None and not recipe.given("train.eval_every")
     if recipe.reading == TEXT and by_default:
@@ -57,7 +61,7 @@ def fit_validation(recipe: Recipe, task: Task, steps: int, windows: int | None) 
 def fit_device(recipe: Recipe, ranks: Ranks, hardware: Hardware, checkpoint: Checkpoint | None) -> Recipe:
     """Chooses the precision and the threads. On a checkpoint's hardware, all of its choices hold."""
     if checkpoint:
-        recipe = recipe.updated(changes.earlier_choices(recipe, checkpoint, hardware))
+        recipe = with_stored(recipe, changes.earlier_choices(recipe, checkpoint, hardware), str(checkpoint.folder))
     precision: str = recipe.train.precision
     if precision == "auto":  # on mixed cards, the oldest decides
         precision = min(ranks.gather(native_precision(ranks.device)), key=("fp32", "fp16", "bf16").index)
@@ -86,12 +90,12 @@ def _estimate(recipe: Recipe, task: Task, ranks: Ranks, device: memory.Device, r
     return estimate
 
 
-def rehearse(kind: type[Task], tokens: Tokens, ranks: Ranks) -> None:
+def rehearse(kind: type[Task], tokenised: Prepared, ranks: Ranks) -> None:
     """Makes every check that needs no teacher, before the teacher spends hours on the tokens.
 
     A rank that finds the cache finished does not come here, so nothing here waits for another rank.
     """
-    task = open_task(kind, Prepared.from_tokens(tokens), ranks.device)
+    task = open_task(kind, tokenised, ranks.device)
     recipe = fit_batch(task.recipe)
     if recipe.train.precision == "auto":
         recipe = recipe.updated({"train.precision": native_precision(ranks.device)})

@@ -8,8 +8,9 @@ from pathlib import Path
 from stillhouse import console
 from stillhouse.corpus.sampler import Sampler
 from stillhouse.engine.backends.plain import Backend
-from stillhouse.engine.checkpoints import Checkpoints, NamedStates, RunInfo, Stateful
+from stillhouse.engine.checkpoints import Checkpoints, NamedStates, Stateful
 from stillhouse.engine.meters import reset_peak_memory
+from stillhouse.engine.run_info import RunInfo
 from stillhouse.engine.schedule import Schedule
 from stillhouse.engine.signals import stop_requests
 from stillhouse.errors import Failure

@@ -1,11 +1,8 @@
 """What `train`, `eval` and `export` do alike with a checkpoint."""
 
-import copy
-import glob
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from accelerate.utils import set_seed
@@ -14,12 +11,10 @@ from stillhouse import ownership
 from stillhouse.engine.checkpoints import KEPT, Checkpoint, Checkpoints, open_checkpoint
 from stillhouse.errors import UserError
 from stillhouse.models.casting import cast_export
-from stillhouse.recipe.roles import role_of
 from stillhouse.recipe.schema import Recipe
 from stillhouse.tasks import student
 from stillhouse.tasks.base import Metrics, Task
-from stillhouse.tasks.inputs import VOCAB_MAP, Inputs
-from stillhouse.tasks.lookup import parse_recipe
+from stillhouse.tasks.inputs import Inputs
 from stillhouse.training.kept import kept_inputs
 from stillhouse.training.summary import Summary
 from stillhouse.training.validation import Validations
@@ -40,33 +35,6 @@ def named_checkpoint(run: Path, name: str | None) -> Checkpoint:
         if folder.is_dir():
             return open_checkpoint(folder)
     raise UserError(f"{run} has no checkpoint {name}; it has {', '.join(c.folder.name for c in own.all()) or 'none'}")
-
-
-def home_of(checkpoint: Checkpoint) -> Path:
-    """Where results from it go: its run's folder, or the one that it lies in."""
-    parent = checkpoint.folder.parent
-    return parent.parent if parent.name == "checkpoints" else parent
-
-
-def recipe_of(checkpoint: Checkpoint, overrides: Sequence[str]) -> Recipe:
-    """Its relative paths start from where the run was launched, if they still lead somewhere from there."""
-    tree, directory = copy.deepcopy(checkpoint.info["recipe"]), Path(checkpoint.info["directory"])
-    origin = str(checkpoint.folder)
-    if directory != Path.cwd():
-        _anchor_paths(tree, parse_recipe(tree, overrides, origin, directory), directory)
-    if (checkpoint.folder / KEPT / VOCAB_MAP).is_file():
-        tree["model"]["vocab_map"] = str(checkpoint.folder / KEPT / VOCAB_MAP)
-    return parse_recipe(tree, overrides, origin, directory)
-
-
-def _anchor_paths(section: Any, recipe: Recipe, directory: Path, prefix: str = "") -> None:
-    for name, value in section.items() if isinstance(section, dict) else enumerate(section):
-        if isinstance(value, dict | list):
-            _anchor_paths(value, recipe, directory, f"{prefix}{name}.")
-        elif value and role_of(recipe, f"{prefix}{name}").is_path:
-            is_template = "{" in value  # a chat template may be given as itself
-            if not is_template and glob.glob(value, root_dir=directory, recursive=True):
-                section[name] = str(directory / value)
 
 
 def inputs_of(checkpoint: Checkpoint, recipe: Recipe, overrides: Sequence[str]) -> Inputs | None:
@@ -90,7 +58,8 @@ def validations_of(checkpoint: Checkpoint) -> Validations:
 def load_module(task: Task, checkpoint: Checkpoint) -> None:
     """Builds the task's module, with the checkpoint's weights."""
     spec = task.recipe.model
-    if student.weights_fingerprint(spec) != checkpoint.info["fingerprints"]["model"]:
+    begun: Mapping[str, object] = checkpoint.info["fingerprints"]
+    if any(begun.get(name, mark) != mark for name, mark in student.fingerprints(spec).items()):
         raise UserError(f"{spec.name} is not the model that this run started from; point model.name at the one that is")
     set_seed(task.recipe.seed)
     task.build()

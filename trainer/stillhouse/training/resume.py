@@ -8,13 +8,17 @@ from pathlib import Path
 from stillhouse import console, ownership, storage
 from stillhouse.corpus.sampler import Sampler
 from stillhouse.engine import generators
-from stillhouse.engine.checkpoints import Checkpoint, Checkpoints, Fingerprints, RunInfo, open_checkpoint
+from stillhouse.engine.checkpoints import Checkpoint, Checkpoints, open_checkpoint
 from stillhouse.engine.ranks import Ranks
+from stillhouse.engine.run_info import RunInfo
 from stillhouse.engine.schedule import Schedule
 from stillhouse.errors import UserError
 from stillhouse.health.logbook import LOG, METRICS
+from stillhouse.recipe.inheriting import inherit
 from stillhouse.recipe.schema import Recipe, flatten
-from stillhouse.training import changes
+from stillhouse.stages.begun import AFRESH, Begun
+from stillhouse.training import changes, kept
+from stillhouse.training.changes import RunInputs
 from stillhouse.training.loop import Loop
 from stillhouse.training.summary import Summary, read_summary
 
@@ -48,17 +52,20 @@ def _began_from(checkpoint: Checkpoint, named: Path) -> bool:
     return bool(old) and named.resolve() in (Path(old).resolve(), Path(checkpoint.info["directory"], old).resolve())
 
 
-def has_new_defaults(candidates: list[Checkpoint]) -> bool:
-    """A run keeps the defaults that it began with."""
-    return not candidates or candidates[0].info.get("new_defaults", False)
+def as_begun(written: Recipe, earlier: Checkpoint) -> Recipe:
+    """Tells the user of the keys that they have stopped writing, since those still hold."""
+    recipe = inherit(written, earlier.info["recipe"], str(earlier.folder))
+    now, without = recipe.flat(), written.flat()
+    dropped = [key for key in earlier.info["written"] if not written.given(key) and now.get(key) != without.get(key)]
+    if dropped:
+        console.say(f"The run keeps what it began with: {' '.join(f'{key}={now.get(key)}' for key in dropped)}")
+    return recipe
 
 
-def with_its_split(recipe: Recipe, candidates: list[Checkpoint]) -> Recipe:
-    """A run keeps the split and the date that it began with, unless the user writes others."""
-    if not candidates:
-        return recipe
-    begun = flatten(candidates[0].info["recipe"])
-    return recipe.updated({key: begun[key] for key in ("data.split_by", "data.date") if not recipe.given(key)})
+def written_keys(written: Recipe, candidates: list[Checkpoint]) -> list[str]:
+    """Those that the user has given, now or in an earlier launch of the run."""
+    before = candidates[0].info["written"] if candidates else []
+    return sorted({*before, *flatten(written.written())})
 
 
 def refuse_early(recipe: Recipe, candidates: list[Checkpoint]) -> None:
@@ -68,10 +75,16 @@ def refuse_early(recipe: Recipe, candidates: list[Checkpoint]) -> None:
         raise changes.refuse(found[-1], candidates[-1])
 
 
-def with_own_bpe(recipe: Recipe, candidates: list[Checkpoint]) -> Checkpoint | None:
-    """A checkpoint whose run trained the tokenizer that this recipe asks for. The run goes on with that one."""
-    size = recipe.model.bpe_size
-    return next((found for found in candidates if size and found.info["recipe"]["model"]["bpe_size"] == size), None)
+def begun_with(recipe: Recipe, candidates: list[Checkpoint]) -> Begun:
+    """A run that trained its own tokenizer goes on with that one, whatever has become of the text."""
+    if not candidates:
+        return AFRESH
+    earlier = candidates[0]
+    has_own_bpe = recipe.model.bpe_size and earlier.info["recipe"]["model"]["bpe_size"] == recipe.model.bpe_size
+    # A run that does not record its model's code has its tokens under a fingerprint that lacks the tokenizer's.
+    lacks_code = recipe.model.trust_remote_code and "code" not in earlier.info["fingerprints"]
+    inputs = kept.kept_inputs(earlier, recipe) if has_own_bpe or lacks_code else None
+    return Begun(earlier.info["fingerprints"]["data"], inputs.marked_tokenizer if inputs else None)
 
 
 @dataclass(frozen=True)
@@ -81,43 +94,31 @@ class Start:
     checkpoint: Checkpoint | None  # the one to go on from
 
 
-def plan_start(recipe: Recipe, sampler: Sampler, fingerprints: Fingerprints, candidates: list[Checkpoint]) -> Start:
+def plan_start(
+    recipe: Recipe, usual_warm_up: int | None, sampler: Sampler, inputs: RunInputs, candidates: list[Checkpoint]
+) -> Start:
+    """`usual_warm_up` is the default's number of steps, or None if the user has chosen one."""
     if not candidates:
-        return _from_the_first_step(recipe, recipe.train.steps or sampler.steps_left())
-    as_begun = _with_its_warm_up(recipe, candidates[0])
-    schedule = Schedule.of(as_begun.optim, count_steps(as_begun, sampler, fingerprints, candidates))
+        return _from_the_first_step(recipe, usual_warm_up, recipe.train.steps or sampler.steps_left())
+    schedule = Schedule.of(recipe.optim, count_steps(recipe, sampler, inputs, candidates))
 
     newest, named = candidates[0], recipe.checkpoint.resume_from
-    is_own = not named or len(candidates) > 1
-    if (
-        is_own
-        and not recipe.checkpoint.allow_changes
-        and changes.only_lengthens(as_begun, fingerprints, schedule, newest)
-    ):
-        afresh = _from_the_first_step(recipe, schedule.steps)
-        finished = newest.step >= newest.schedule.steps
-        if finished and not named and afresh.schedule.warmup_steps > schedule.warmup_steps:
+    is_own = newest.run == Path(recipe.out).resolve() and (not named or _began_from(newest, Path(named)))
+    if is_own and not recipe.checkpoint.allow_changes and changes.only_lengthens(recipe, inputs, schedule, newest):
+        afresh, begun = _from_the_first_step(recipe, usual_warm_up, schedule.steps), newest.schedule
+        was_cut_short = newest.step >= begun.steps and begun.warmup_steps == begun.steps // 2
+        if was_cut_short and not named and afresh.schedule.warmup_steps > schedule.warmup_steps:
             console.say("The longer run has a longer warm-up, so it starts from the first step")
             return afresh
-        candidates = [*_before_the_decay(as_begun, schedule, newest), *candidates]
-    return Start(as_begun, schedule, choose(as_begun, fingerprints, schedule, candidates))
+        candidates = [*_before_the_decay(recipe, schedule, newest), *candidates]
+    return Start(recipe, schedule, choose(recipe, inputs, schedule, candidates))
 
 
-def _from_the_first_step(recipe: Recipe, steps: int) -> Start:
+def _from_the_first_step(recipe: Recipe, usual_warm_up: int | None, steps: int) -> Start:
     """The default warm-up takes at most half of the run."""
-    if not recipe.given("optim.warmup_steps"):
-        recipe = recipe.updated({"optim.warmup_steps": min(recipe.optim.warmup_steps, steps // 2)})
+    if usual_warm_up is not None:
+        recipe = recipe.updated({"optim.warmup_steps": min(usual_warm_up, steps // 2)})
     return Start(recipe, Schedule.of(recipe.optim, steps), None)
-
-
-def _with_its_warm_up(recipe: Recipe, checkpoint: Checkpoint) -> Recipe:
-    """A run that has begun with a default warm-up keeps it."""
-    begun = checkpoint.schedule
-    fitted = _from_the_first_step(recipe, begun.steps).schedule
-    was_default = checkpoint.info.get("fitted_warm_up") or begun.warmup_steps == fitted.warmup_steps
-    if was_default and not recipe.given("optim.warmup_steps"):
-        return recipe.updated({"optim.warmup_steps": begun.warmup_steps})
-    return recipe
 
 
 def _before_the_decay(recipe: Recipe, schedule: Schedule, newest: Checkpoint) -> list[Checkpoint]:
@@ -132,22 +133,20 @@ def _before_the_decay(recipe: Recipe, schedule: Schedule, newest: Checkpoint) ->
     return []
 
 
-def count_steps(recipe: Recipe, sampler: Sampler, fingerprints: Fingerprints, candidates: list[Checkpoint]) -> int:
+def count_steps(recipe: Recipe, sampler: Sampler, inputs: RunInputs, candidates: list[Checkpoint]) -> int:
     """Turning epochs into steps walks through the data, so a resume takes the count from its checkpoint."""
     if recipe.train.steps:
         return recipe.train.steps
     for checkpoint in candidates:
         same_epochs = checkpoint.info["recipe"]["train"]["epochs"] == recipe.train.epochs
-        if same_epochs and not changes.conflicts(recipe, fingerprints, checkpoint.schedule, checkpoint):
+        if same_epochs and not changes.conflicts(recipe, inputs, checkpoint.schedule, checkpoint):
             return checkpoint.schedule.steps
     return sampler.steps_left()
 
 
-def choose(
-    recipe: Recipe, fingerprints: Fingerprints, schedule: Schedule, candidates: list[Checkpoint]
-) -> Checkpoint | None:
+def choose(recipe: Recipe, inputs: RunInputs, schedule: Schedule, candidates: list[Checkpoint]) -> Checkpoint | None:
     """The first candidate that the recipe continues unchanged; or, if changes are allowed, the last."""
-    conflicts = [changes.conflicts(recipe, fingerprints, schedule, checkpoint) for checkpoint in candidates]
+    conflicts = [changes.conflicts(recipe, inputs, schedule, checkpoint) for checkpoint in candidates]
     index = conflicts.index([]) if [] in conflicts else -1
     chosen, found = candidates[index], conflicts[index]
     out, allowed = Path(recipe.out), recipe.checkpoint.allow_changes
@@ -160,15 +159,14 @@ def choose(
     return chosen
 
 
-def warn_of_changes(recipe: Recipe, fingerprints: Fingerprints, schedule: Schedule, checkpoint: Checkpoint) -> None:
-    if found := changes.conflicts(recipe, fingerprints, schedule, checkpoint):
+def warn_of_changes(recipe: Recipe, inputs: RunInputs, schedule: Schedule, checkpoint: Checkpoint) -> None:
+    if found := changes.conflicts(recipe, inputs, schedule, checkpoint):
         console.warn("going on although the run has changed:" + "".join(f"\n  {line}" for line in found))
 
 
 def require_same_split(recipe: Recipe, info: RunInfo, checkpoint: Checkpoint) -> None:
-    """Under a template that prints the date, a split by tokens comes out otherwise each day, with one fingerprint."""
-    has_moved = checkpoint.info.get("val_set", info["val_set"]) != info["val_set"]
-    if recipe.data.split_by == "tokens" and has_moved and not recipe.checkpoint.allow_changes:
+    """A template that prints the date, or another diffusers, can give other tokens under the same fingerprint."""
+    if checkpoint.info["val_set"] not in (None, info["val_set"]) and not recipe.checkpoint.allow_changes:
         raise changes.refuse(["its validation set; put the run's own tokens-… folder back into cache_dir"], checkpoint)
 
 
@@ -232,14 +230,14 @@ def restore(loop: Loop, checkpoint: Checkpoint) -> None:
     if has_other_data(checkpoint, loop.info):
         console.warn("the data or its mix has changed, so it is read from its start")
         del parts["sampler"]
-    if old.get("val_set", loop.info["val_set"]) != loop.info["val_set"]:
+    if old["val_set"] not in (None, loop.info["val_set"]):
         del parts["validations"]  # they are of another validation set
     checkpoint.restore(parts)
     loop.step = checkpoint.step
     if recipe.train.epochs and recipe.checkpoint.allow_changes:  # the count of steps assumed an unchanged run
         loop.schedule = Schedule.of(recipe.optim, loop.step + loop.sampler.steps_left())
     generators.seed_rank(recipe.seed, ranks.rank, loop.step)
-    if ranks.rank < int(old["hardware"]["ranks"]):
+    if ranks.rank < old["hardware"]["ranks"]:
         checkpoint.restore_generators(ranks.rank, ranks.device)
 
     console.say(f"Resuming from {checkpoint.folder}")

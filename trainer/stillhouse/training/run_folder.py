@@ -11,6 +11,7 @@ from filelock import Timeout
 from stillhouse import console, ownership, storage
 from stillhouse.engine.checkpoints import Checkpoint, Checkpoints
 from stillhouse.engine.ranks import Ranks
+from stillhouse.engine.run_info import WandbId
 from stillhouse.errors import UserError, first_line
 from stillhouse.health import logbook
 from stillhouse.health.curves import plot, read_curves
@@ -148,4 +149,4 @@ def _new_wandb_id(out: Path) -> str:
 
 def _noted_wandb_id(out: Path) -> str | None:
     path = out / WANDB_ID
-    return storage.read_json(path) if path.is_file() and not ownership.is_theirs(path) else None
+    return storage.read_json(path, WandbId) if path.is_file() and not ownership.is_theirs(path) else None

@@ -5,17 +5,23 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+from typing_extensions import TypedDict
+
 from stillhouse import console, storage
 from stillhouse.engine import launch_config
-from stillhouse.engine.checkpoints import Hardware
 from stillhouse.engine.meters import is_out_of_memory, release_memory
 from stillhouse.engine.ranks import Ranks
+from stillhouse.engine.run_info import Hardware
 from stillhouse.errors import Failure, UserError
 from stillhouse.recipe.schema import Recipe, Train
+from stillhouse.recipe.section import Count
 from stillhouse.tasks.base import Task
 
 T = TypeVar("T")
 TOKENS, CHECKPOINTING = "train.micro_batch_tokens", "train.gradient_checkpointing"
+Note = TypedDict(
+    "Note", {"hardware": Hardware, "train.micro_batch_tokens": Count, "train.gradient_checkpointing": bool}
+)
 
 
 class Shrinker:
@@ -58,7 +64,7 @@ class Shrinker:
         notes, before = [], self.recipe
         for file in self._notes.glob("out-of-memory-*.json"):
             with suppress(OSError, UserError):
-                notes.append(storage.read_json(file))
+                notes.append(storage.read_json(file, Note))
         for note in self.ranks.gather(notes)[0]:
             if note["hardware"] == self.hardware:
                 self._adopt(note)

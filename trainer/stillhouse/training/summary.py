@@ -1,9 +1,12 @@
 """A run's summary.json, and what it comes to in plain words."""
 
 from pathlib import Path
-from typing import TypedDict
+from typing import NotRequired, cast
 
-from stillhouse import console, storage
+from typing_extensions import TypedDict
+
+from stillhouse import console, migrations, storage
+from stillhouse.stored_json import Total
 from stillhouse.tasks.base import Metrics
 from stillhouse.tasks.main_metric import MainMetric
 
@@ -23,12 +26,24 @@ class Summary(TypedDict):
     health: Metrics
 
 
+class _Health(TypedDict):
+    steps: Total
+    skipped: Total
+
+
+class _StoredSummary(TypedDict):
+    step: Total
+    steps: Total
+    finished: bool
+    exported_step: NotRequired[Total | None]
+    val: Metrics
+    val_at_start: Metrics
+    val_at_end: NotRequired[Metrics]
+    health: _Health
+
+
 def read_summary(path: Path) -> Summary:
-    """One without `exported_step` is of a run that exported its last step."""
-    summary = storage.read_json(path)
-    summary.setdefault("exported_step", summary["step"] if summary["finished"] else None)
-    summary.setdefault("val_at_end", summary["val"])
-    return summary
+    return cast(Summary, migrations.summary(storage.read_json(path, _StoredSummary)))
 
 
 def tell_outcome(summary: Summary, metric: MainMetric) -> None:

@@ -15,6 +15,7 @@ from stillhouse.corpus.chat.template import Template
 from stillhouse.corpus.examples import Example
 from stillhouse.corpus.text import bpe
 from stillhouse.models import loading
+from stillhouse.models.refusing import refusing
 from stillhouse.models.vocab.vocab_map import FILE_NAME, VocabMap
 
 if TYPE_CHECKING:
@@ -26,7 +27,8 @@ Show = Callable[[str], object]
 def stop_ids_of(model: PreTrainedModel) -> list[int]:
     """Where the model's own generation settings stop."""
     ids = model.generation_config.eos_token_id
-    return [] if ids is None else torch.tensor(ids, dtype=torch.long).view(-1).tolist()
+    with refusing("the eos_token_id of the model's generation settings"):
+        return [] if ids is None else torch.tensor(ids, dtype=torch.long).view(-1).tolist()
 
 
 class TextGenerator:
@@ -122,11 +124,13 @@ class TextGenerator:
         ids = torch.tensor([prompt], device=model.device)
         settings |= {
             "use_cache": True,
+            "return_dict_in_generate": False,
             "eos_token_id": sorted(stops) or None,
             "stop_strings": None,
             "stopping_criteria": [ended],
         }
-        output = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=most, **settings)
+        with refusing("the model cannot generate with its settings"):
+            output = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=most, **settings)
         text = self._up_to_a_stop(text_of(output))
         if show:
             show(text[shown:])

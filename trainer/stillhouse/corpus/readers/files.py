@@ -47,6 +47,10 @@ def is_streamed(source: Source) -> bool:
     return bool(re.fullmatch(r"[\w-]+", source.path) and (source.name or source.split))
 
 
+def is_on_the_hub(source: Source) -> bool:
+    return is_streamed(source) and not Path(source.path).exists()
+
+
 def is_available(source: Source) -> bool:
     return is_streamed(source) or Path(source.path).exists() or bool(glob.glob(source.path, recursive=True))
 

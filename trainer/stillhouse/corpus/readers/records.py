@@ -83,13 +83,16 @@ class Reader:
                 raise UserError(f"{file} changed while it was being read; run the command again once it is written")
 
     def fingerprint(self) -> str:
-        """A hash of the sources' content and of how it is read. For a hub data set, name and revision stand in."""
-        parts = []
+        return fingerprint(self.contents())
+
+    def contents(self) -> list[object]:
+        """For each source, its content and how it is read. A hub data set's name and commit stand for its content."""
+        parts: list[object] = []
         for source, files in zip(self.sources, self.files, strict=True):
             content = [(format_of(file), digest(file)) for file in files] or source.path
             settings = roles.cache_settings(source, roles.TEXT if self.documents else roles.PROMPTS)
             parts.append([content, settings, text_files.are_whole(source, files, self.documents)])
-        return fingerprint(parts)
+        return parts
 
     def where(self, record: Record) -> str:
         return f"{self.names[record.file]}:{record.line}"

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import heapq
 from collections import Counter
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import ExitStack, closing
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NotRequired
 
 import numpy as np
+from pydantic import Field
+from typing_extensions import TypedDict
 
-from stillhouse import console, storage
-from stillhouse.corpus import rereading
+from stillhouse import console, migrations, storage
 from stillhouse.corpus.held_out import documents, held_out
 from stillhouse.corpus.readers.records import Reader
 from stillhouse.corpus.text.documents import DocumentEncoder
@@ -21,6 +22,7 @@ from stillhouse.corpus.text.mixing import Mixer, runs
 from stillhouse.corpus.text.spool import Spool, read_texts
 from stillhouse.recipe import roles
 from stillhouse.recipe.data import Data
+from stillhouse.stored_json import Fingerprint, Size, Total
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -31,14 +33,47 @@ COPY_TOKENS = 2**20
 FILES = {"train": "train.bin", "val": "val.bin"}
 
 
+class SourceCounts(TypedDict):
+    path: str
+    ran_out: bool
+    train_tokens: Total
+    train_documents: Total
+    val_tokens: Total
+
+
+class Meta(TypedDict):
+    version: Total
+    reading: NotRequired[Total]
+    sources: list[SourceCounts]
+    train_tokens: Annotated[Total, Field(gt=0)]
+    tokenizer: Fingerprint
+    vocab_size: Size
+    dtype: Literal["<u2", "<u4"]
+
+
+def read_meta(folder: Path) -> dict[str, Any]:
+    """Our meta.json, or nothing for token files that another tool wrote."""
+    path = folder / "meta.json"
+    meta = storage.read_json(path) if path.exists() else {}
+    return storage.read_json(path, Meta, VERSION) if isinstance(meta, dict) and "identity" in meta else {}
+
+
 def id_type(vocabulary: int) -> str:
     return "<u2" if vocabulary <= 2**16 else "<u4"
 
 
 def prepare_token_files(
-    cache_dir: Path, reader: Reader, data: Data, tokenizer: PreTrainedTokenizerFast, tokenizer_mark: str
+    cache_dir: Path,
+    reader: Reader,
+    data: Data,
+    tokenizer: PreTrainedTokenizerFast,
+    tokenizer_mark: str,
+    is_own: Callable[[Path], bool] = lambda folder: False,
 ) -> Path:
-    """Writes the token files, unless they are cached, and returns their folder."""
+    """Writes the token files, unless they are cached, and returns their folder.
+
+    `is_own` says whether the run has been trained on a folder, which it then keeps even if that is outdated.
+    """
     identity = roles.cache_settings(data, roles.TOKEN_FILES)
     identity |= {
         "sources": reader.fingerprint(),
@@ -49,27 +84,30 @@ def prepare_token_files(
     if data.validation:
         identity["validation"] = val_reader.fingerprint()
 
-    def build(folder: Path, mark: str) -> None:
-        spool_folder = cache_dir / f".text-{mark}-{rereading.READING}.spool"
+    def is_outdated(mark: str) -> bool:
+        folder = cache_dir / f"text-{mark}"
+        return not (storage.damage(folder) or migrations.is_read_as_today(read_meta(folder)) or is_own(folder))
 
-        def write(draft: Path) -> None:
-            spool_folder.mkdir(exist_ok=True)
-            if data.validation:
-                meta = _write_with_validation(draft, spool_folder, reader, val_reader, data, tokenizer)
-            else:
-                meta = _write(draft, spool_folder, reader, data, tokenizer)
-            reader.require_unchanged()
-            tokenizer.save_pretrained(draft / "tokenizer")
-            meta |= {"tokenizer": tokenizer_mark, "vocab_size": len(tokenizer), "dtype": id_type(len(tokenizer))}
-            header = {"version": VERSION, "reading": rereading.READING, "fingerprint": mark}
-            storage.write_json(draft / "meta.json", {**header, **meta, "identity": identity})
+    mark = storage.free_fingerprint(storage.fingerprint([VERSION, identity]), is_outdated)
+    folder, spool_folder = cache_dir / f"text-{mark}", cache_dir / f".text-{mark}-{migrations.READING}.spool"
 
-        storage.build_once(folder, write)
-        if spool_folder.exists():
-            with storage.lock(spool_folder):
-                storage.remove_private(spool_folder)
+    def write(draft: Path) -> None:
+        spool_folder.mkdir(exist_ok=True)
+        if data.validation:
+            meta = _write_with_validation(draft, spool_folder, reader, val_reader, data, tokenizer)
+        else:
+            meta = _write(draft, spool_folder, reader, data, tokenizer)
+        reader.require_unchanged()
+        tokenizer.save_pretrained(draft / "tokenizer")
+        meta |= {"tokenizer": tokenizer_mark, "vocab_size": len(tokenizer), "dtype": id_type(len(tokenizer))}
+        header = {"version": VERSION, "reading": migrations.READING, "fingerprint": mark}
+        storage.write_json(draft / "meta.json", {**header, **meta, "identity": identity})
 
-    return rereading.current_folder(cache_dir, "text", storage.fingerprint([VERSION, identity]), data.sources, build)
+    storage.build_once(folder, write)
+    if spool_folder.exists():
+        with storage.lock(spool_folder):
+            storage.remove_private(spool_folder)
+    return folder
 
 
 def _write_with_validation(

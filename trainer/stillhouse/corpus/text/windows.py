@@ -1,15 +1,14 @@
 """train.bin and val.bin as examples."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
-from stillhouse import console, storage
+from stillhouse import console, storage, stored_json
 from stillhouse.corpus.examples import Corpus, Example
 from stillhouse.corpus.store import map_file
-from stillhouse.corpus.text.token_files import VERSION, id_type
+from stillhouse.corpus.text.token_files import id_type, read_meta
 from stillhouse.errors import UserError
 from stillhouse.recipe.data import Data
 
@@ -58,21 +57,14 @@ def holds_token_files(data: Data) -> bool:
     return any(found)
 
 
-def read_meta(folder: Path) -> dict[str, Any]:
-    """Our meta.json, or nothing for token files that another tool wrote."""
-    meta = storage.read_json(folder / "meta.json") if (folder / "meta.json").exists() else {}
-    if not isinstance(meta, dict) or "identity" not in meta:
-        return {}
-    storage.check_version(meta, VERSION, folder)
-    return meta
-
-
 def open_token_files(folder: Path, data: Data, vocabulary: int | None) -> Corpus:
     """`vocabulary` is the number of ids, if it is known. It helps to tell the dtype of files without our meta.json."""
     paths = [folder / "train.bin", folder / "val.bin"]
     if not paths[1].is_file():
         raise UserError(f"{folder} has train.bin but no val.bin; add it (it may be empty)")
     meta = read_meta(folder)
+    if meta and (meta["dtype"] != id_type(meta["vocab_size"]) or vocabulary not in (None, meta["vocab_size"])):
+        raise stored_json.altered(folder / "meta.json", "vocab_size is not that of its ids and its tokenizer")
     usual = meta.get("dtype") or id_type(vocabulary or 0)
     dtype = usual if meta else _foreign_dtype(paths[0], data, vocabulary or 0)
     train = Windows(paths[0], dtype, data.max_len, data.limit)

@@ -74,7 +74,7 @@ def build_pipeline(parts: Parts, encoders: dict[str, torch.nn.Module]) -> Any:
 def _load_tokenizer(parts: Parts, name: str) -> Any:
     if not (parts.root / name).is_dir():
         return None
-    return parts.class_of(name).from_pretrained(parts.root / name)
+    return parts.class_of(name).from_pretrained(parts.root / name, trust_remote_code=False)
 
 
 def _settings_of(parts: Parts, name: str) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from stillhouse import storage
 from stillhouse.errors import UserError, first_line
 from stillhouse.models import loading, locate
+from stillhouse.models.public_names import without_origin
 from stillhouse.recipe.schema import Teacher
 
 if TYPE_CHECKING:
@@ -26,13 +28,18 @@ class Parts:
 
     @property
     def index(self) -> dict[str, Any]:
-        return storage.read_json(self.root / INDEX)
+        return storage.read_json(self.root / INDEX, dict[str, Any])
 
     @property
     def classes(self) -> dict[str, tuple[str, str]]:
         """Each part's library and class."""
         listed = {name: value for name, value in self.index.items() if isinstance(value, list) and len(value) == 2}
-        return {name: (a, b) for name, (a, b) in listed.items() if isinstance(a, str) and not name.startswith("_")}
+        parts = {
+            name: (a, str(b)) for name, (a, b) in listed.items() if isinstance(a, str) and not name.startswith("_")
+        }
+        if wrong := [name for name in parts if not name.isidentifier()]:
+            raise UserError(f"{self.root / INDEX}: {wrong[0]!r} cannot be the name of a part's folder")
+        return parts
 
     @property
     def tokenizers(self) -> list[str]:
@@ -52,9 +59,34 @@ class Parts:
         transformers = import_module("transformers")
         # Older pipelines name a tokenizer class that has since lost its suffix.
         found = getattr(transformers, name, None) or getattr(transformers, name.removesuffix("Fast"), None)
-        if library.partition(".")[0] != "transformers" or not found:
+        kinds = (transformers.PreTrainedModel, transformers.PreTrainedTokenizerBase, transformers.ProcessorMixin)
+        is_a_part = isinstance(found, type) and (issubclass(found, kinds) or name in ("AutoTokenizer", "AutoProcessor"))
+        lacks_its_library = getattr(type(found), "is_dummy", False)  # it names that library when it is used
+        if library.partition(".")[0] != "transformers" or not (is_a_part or lacks_its_library):
             raise UserError(f"{self.name}: its {part} is {library}.{name}, and we can run only those of transformers")
         return found
+
+    def require_known_libraries(self) -> None:
+        """Before all of it is loaded: diffusers imports whatever library the index names."""
+        from diffusers import pipelines
+
+        for part, (library, name) in self.classes.items():
+            is_of_diffusers = library == "diffusers" or (library.isidentifier() and hasattr(pipelines, library))
+            if not (is_of_diffusers or library == "transformers"):
+                raise UserError(f"{self.name}: its {part} is {library}.{name}, which is code that we do not run")
+
+    def copy_text_parts(self, folder: Path) -> None:
+        """All that it takes to ask the pipeline how it encodes a prompt. There are no weights among them."""
+        configs = [self.root / INDEX, *(self.root / part / "config.json" for part in self.classes)]
+        patterns = [pattern for pattern in locate.SMALL_FILES if pattern != "*.py"]
+        of_tokenizers = [file for part in self.tokenizers for p in patterns for file in (self.root / part).rglob(p)]
+        for file in filter(Path.is_file, dict.fromkeys([*configs, *of_tokenizers])):
+            copy = folder / file.relative_to(self.root)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            if file.name == INDEX or file.name.endswith("config.json"):
+                copy.write_text(storage.json_text(without_origin(storage.read_json(file, dict[str, Any]))))
+            else:
+                shutil.copyfile(file, copy)
 
     def model(self, teacher: Teacher) -> Teacher:
         """The recipe's teacher as a plain model in a subfolder."""

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import math
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import torch
+from pydantic import Field
 from safetensors.torch import load_file, save_file
 from torch import Tensor
+from typing_extensions import TypedDict
 
-from stillhouse import storage
+from stillhouse import storage, stored_json
 from stillhouse.errors import UserError
-from stillhouse.models import loading
+from stillhouse.models import loading, own_code, tower
 from stillhouse.models.modeling_stillhouse import (
     Adapter,
     AdapterShape,
@@ -22,17 +26,47 @@ from stillhouse.models.modeling_stillhouse import (
     StillhouseConfig,
     StillhouseEncoder,
 )
+from stillhouse.models.public_names import public_name, without_origin
+from stillhouse.models.refusing import refusing
 from stillhouse.models.tokenizer import PromptFormat, enough_of, load_tokenizer
 from stillhouse.recipe.schema import Pretrained, Teacher
+from stillhouse.stored_json import Size
 from stillhouse.targets.pipeline.observer import Observer
+from stillhouse.targets.pipeline.parts import INDEX, Parts
 from stillhouse.targets.pipeline.recorder import numbers_of
+from stillhouse.targets.schema import MOST_LAYERS, Layer, PipelinePlace, PromptSettings, ReadingFields, TeacherFacts
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerFast
 
 VERSION = 2
+PIPELINE = "pipeline"  # the folder of an export with the small files of a local pipeline, which `encode` needs
 ALLOWED_IN_A_CONFIG = {"bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id", "use_cache"}
 WIDTH_NAMES = ("hidden_size", "d_model", "n_embd")
+
+
+class Shape(TypedDict):
+    layers: list[Layer]
+    student_width: Size
+    teacher_width: Size
+    width: Size
+    attention_blocks: Annotated[int, Field(ge=0, le=MOST_LAYERS)]
+    max_len: Size
+
+
+class Settings(TypedDict):
+    """What we read ourselves of an encoder's config.json."""
+
+    reading: ReadingFields
+    adapters: dict[Literal["adapter", "pooler"], Shape]
+    pipeline: PipelinePlace | None
+    template: str | None
+
+
+class FirstSettings(TypedDict):
+    adapter: Shape
+    teacher: TeacherFacts
+    prompts: PromptSettings
 
 
 def reading_of(targets: dict[str, Any]) -> Reading:
@@ -57,6 +91,8 @@ def save_encoder(
     config.bridge = bridge and {"context": bridge.context}
     encoder = StillhouseEncoder(config, student, **adapters)
     encoder.tokenizer, encoder.bridge = tokenizer, bridge
+    if (pipeline := targets.get("pipeline")) and (Path(pipeline["name"]) / INDEX).is_file():
+        Parts(pipeline["name"], Path(pipeline["name"])).copy_text_parts(folder / PIPELINE)
     if type(student).__module__.startswith("transformers."):
         encoder.save_pretrained(folder)
         return
@@ -80,7 +116,8 @@ def _without_generation_settings(settings: dict[str, Any]) -> dict[str, Any]:
 def _config(student: PreTrainedModel, shapes: dict[str, AdapterShape], targets: dict[str, Any]) -> StillhouseConfig:
     if pipeline := targets.get("pipeline"):
         teacher = pipeline["teacher"]
-        pipeline = {key: pipeline[key] for key in ("name", "revision", "component", "arguments")}
+        place = {key: pipeline[key] for key in ("revision", "component", "arguments")}
+        pipeline = {"name": public_name(pipeline["name"]), **place}
     else:
         teacher = numbers_of(teacher_config(targets["teacher"]["config"]) or student.config)
         teacher |= {name: shapes["adapter"].teacher_width for name in WIDTH_NAMES if name in teacher}
@@ -94,7 +131,7 @@ def _config(student: PreTrainedModel, shapes: dict[str, AdapterShape], targets: 
             "class": type(student).__name__,
             "config_module": type(student.config).__module__.removeprefix("transformers."),
             "config_class": type(student.config).__name__,
-            "config": {key: value for key, value in student.config.to_diff_dict().items() if key != "dtype"},
+            "config": without_origin(student.config.to_diff_dict(), "dtype"),
             "attention": loading.plain_attention(student.config),
         },
         pipeline=pipeline,
@@ -105,8 +142,9 @@ def _config(student: PreTrainedModel, shapes: dict[str, AdapterShape], targets: 
 def teacher_config(settings: dict[str, Any] | None) -> PreTrainedConfig | None:
     from transformers import CONFIG_MAPPING
 
-    if settings and settings["model_type"] in CONFIG_MAPPING:
-        return CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
+    with suppress(Exception):  # a cache may be anyone's, and config classes raise several exception types
+        config = CONFIG_MAPPING[settings["model_type"]].from_dict(settings) if settings else None
+        return config if config and tower.depth(config) <= MOST_LAYERS else None
     return None
 
 
@@ -120,32 +158,54 @@ def load_encoder(
     folder = Path(folder).expanduser()
     if (folder / "model").is_dir():
         folder = folder / "model"
-    settings = storage.read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    config_file = folder / "config.json"
+    settings = storage.read_json(config_file, dict[str, Any], VERSION) if config_file.is_file() else {}
     is_ours = settings.get("model_type") == StillhouseConfig.model_type
     if not (is_ours or (folder / "encoder.json").is_file()):
         raise UserError(f"{folder} holds no encoder; pass the model/ folder of a finished distill_hidden run")
     if is_ours:
-        storage.check_version({"version": settings["format_version"]}, VERSION, folder)
+        stored_json.require(settings, Settings, config_file)
     loading.hide_progress_bars()
-    if is_ours and not (folder / "student").is_dir():
-        encoder, tokenizer_folder = StillhouseEncoder.from_pretrained(folder, dtype=dtype), folder
-    else:
-        encoder, tokenizer_folder = _from_parts(folder, is_ours, dtype, trust_remote_code), folder / "tokenizer"
+    own_code.refuse_importing_adapter(folder)
+    with refusing(f"{folder}: cannot load the encoder"):
+        if is_ours and not (folder / "student").is_dir():
+            encoder, tokenizer_folder = _whole(folder, dtype), folder
+        else:
+            encoder, tokenizer_folder = _from_parts(folder, is_ours, dtype, trust_remote_code), folder / "tokenizer"
+        encoder.eval().requires_grad_(False)
+        with suppress(OverflowError):
+            encoder(torch.zeros(1, 1, dtype=torch.long))  # some settings are first read here
     if (tokenizer_folder / "tokenizer_config.json").is_file():  # a saved pipeline may have it in another folder
         config = encoder.config if tokenizer_folder == folder else None
         encoder.tokenizer = load_tokenizer(tokenizer_folder, trust_remote_code=trust_remote_code, config=config)
-        encoder.prompts = Prompts(encoder.config, encoder.tokenizer)
-    return encoder.to(device).eval().requires_grad_(False)
+        encoder.prompts = Prompts(encoder.config, encoder.tokenizer, folder / PIPELINE, _known_ids(encoder))
+    return encoder.to(device)
+
+
+def _known_ids(encoder: StillhouseEncoder) -> float:
+    """How many of the teacher's tokens it has a row for."""
+    tables: list[Any] = [] if encoder.bridge else [encoder.get_input_embeddings().weight]
+    tables += [encoder.adapter.token_table] if encoder.adapter and encoder.adapter.shape.token_width else []
+    return min(map(len, tables), default=math.inf)
+
+
+def _whole(folder: Path, dtype: torch.dtype) -> StillhouseEncoder:
+    encoder, report = StillhouseEncoder.from_pretrained(
+        folder, dtype=dtype, attn_implementation="eager", output_loading_info=True
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise UserError(f"{folder} lacks {len(missing)} weights that its config needs, such as {missing[0]}")
+    return encoder
 
 
 def _from_parts(folder: Path, has_config: bool, dtype: torch.dtype, trust_remote_code: bool) -> StillhouseEncoder:
     spec = Pretrained(name=str(folder), trust_remote_code=trust_remote_code)
+    own_code.require_trust(folder / "student", trust_remote_code)
     student = loading.load_tower(folder / "student", spec, dtype)
     if has_config:
         config = StillhouseConfig.from_pretrained(folder)
     else:
-        meta = storage.read_json(folder / "encoder.json")
-        storage.check_version(meta, 1, folder)
+        meta = storage.read_json(folder / "encoder.json", FirstSettings, 1)
         config = _config(student, {"adapter": AdapterShape(**meta["adapter"])}, meta)
         config.strict = False  # release 0.1.0 gives None for a layer that it did not learn, and takes any length
     adapters = {name: Adapter(AdapterShape(**shape)) for name, shape in config.adapters.items()}
@@ -162,6 +222,8 @@ class Prompts:
 
     config: StillhouseConfig
     tokenizer: PreTrainedTokenizerFast
+    text_parts: Path  # of the pipeline, if the export has them
+    known_ids: float
 
     @property
     def max_len(self) -> int:
@@ -172,9 +234,19 @@ class Prompts:
         name, revision, component, arguments = map(
             self.config.pipeline.get, ("name", "revision", "component", "arguments")
         )
+        name = str(self.text_parts) if self.text_parts.is_dir() else name
         return Observer(Teacher(pipeline=name, revision=revision, component=component, pipeline_args=arguments))
 
     def __call__(self, texts: list[str]) -> list[tuple[Tensor, int, Tensor | slice]]:
+        inputs = self._inputs(texts)
+        for text, (ids, _, _) in zip(texts, inputs, strict=True):
+            if ids.max() >= self.known_ids:
+                raise UserError(
+                    f"{text!r:.60} has the token id {int(ids.max())}, which is beyond the encoder's embedding"
+                )
+        return inputs
+
+    def _inputs(self, texts: list[str]) -> list[tuple[Tensor, int, Tensor | slice]]:
         reading = Reading(**self.config.reading)
         if self.config.pipeline:
             examples = (self._observer.prompt(enough_of(text, reading.max_len)) for text in texts)

@@ -55,13 +55,6 @@ class DistillHiddenRecipe(Recipe):
         "optim.lr": 1.5e-3,
         "optim.warmup_steps": 30,
     }
-    RELEASED_DEFAULTS = {
-        "adapter.attention_blocks": 0,
-        "train.steps": 600,
-        "optim.lr": 1e-3,
-        "optim.warmup_steps": 10,
-        "optim.decay_steps": None,
-    }
 
     def defaults(self) -> dict[str, Any]:
         defaults = super().defaults()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -32,8 +33,7 @@ def report_saving(
 def _teachers_parameters(targets: dict[str, Any]) -> int:
     if pipeline := targets.get("pipeline"):
         return pipeline["encoders"][pipeline["component"]]
-    try:
-        config = teacher_config(targets["teacher"].get("config"))
+    with suppress(Exception):  # transformers may have no model for this config, and says so in many ways
+        config = teacher_config(targets["teacher"]["config"])
         return loading.new_tower(config).num_parameters() if config else 0
-    except ValueError:  # transformers has no model for this part of a larger config
-        return 0
+    return 0

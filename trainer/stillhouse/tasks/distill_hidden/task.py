@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from stillhouse import console, storage
+from stillhouse import console, storage, stored_json
 from stillhouse.corpus.examples import Corpus, Example, Sample, read_all
 from stillhouse.corpus.sampler import Sampler, Share
 from stillhouse.engine.precision import DTYPES
@@ -28,6 +28,7 @@ from stillhouse.stages.features import Bridged, cache_features
 from stillhouse.stages.prepared import Prepared
 from stillhouse.stages.reading_model import check_ids
 from stillhouse.targets.cache import TargetCache
+from stillhouse.targets.consistency import require_encoder_targets
 from stillhouse.tasks import student
 from stillhouse.tasks.base import Measure, Metrics, StageCost, Task
 from stillhouse.tasks.distill_hidden import agreement, coverage
@@ -40,9 +41,9 @@ from stillhouse.tasks.distill_hidden.module import EncoderLoss
 from stillhouse.tasks.distill_hidden.recipe import DistillHiddenRecipe
 from stillhouse.tasks.distill_hidden.ridge import fit_once, fit_start
 from stillhouse.tasks.distill_hidden.saving import report_saving
-from stillhouse.tasks.distill_hidden.tokenizers import OTHER_TOKENIZER, bridge_for, other_tokenizer, refuse_foreign_ids
+from stillhouse.tasks.distill_hidden.tokenizers import bridge_for, other_tokenizer, refuse_foreign_ids
 from stillhouse.tasks.distill_hidden.usage import PRECISION, pipeline_precision, usage
-from stillhouse.tasks.inputs import Inputs
+from stillhouse.tasks.inputs import OTHER_TOKENIZER, Inputs
 from stillhouse.tasks.main_metric import MainMetric
 
 if TYPE_CHECKING:
@@ -94,6 +95,12 @@ class DistillHidden(Task):
         targets["vocabulary"] = prepared.vocabulary
         targets[OTHER_TOKENIZER] = other_tokenizer(prepared.recipe, tokenizer)
         return Inputs(tokenizer, None, len(tokenizer), targets)
+
+    @classmethod
+    def check_kept(cls, inputs: Inputs, path: Path) -> None:
+        require_encoder_targets(inputs.targets, path)
+        if not inputs.tokenizer:
+            raise stored_json.altered(path.parent, "it has no tokenizer")
 
     def __init__(self, recipe: DistillHiddenRecipe, inputs: Inputs, device: torch.device) -> None:
         super().__init__(recipe, inputs, device)
@@ -222,7 +229,7 @@ class DistillHidden(Task):
     def run_stages(self, prepared: Prepared, ranks: Ranks) -> dict[str, object]:
         recipe, wanted = self.recipe, self.recipe.adapter.cache_features
         if prepared.pipeline:
-            precision = pipeline_precision(self._targets, self._student_fits_fp16)
+            precision = pipeline_precision(self._at_its_place(), self._student_fits_fp16)
             self.inputs = replace(self.inputs, targets=self.inputs.targets | {PRECISION: precision})
         if prepared.cache and self._wants_features:
             corpus, layers = self._for_features(prepared.cache), recipe.adapter.layers
@@ -255,7 +262,7 @@ class DistillHidden(Task):
         self.module.eval()
         coverage.advise(self.trained_on, self.tokenizer)
         if self.module.adapter and self._cache and (width := self.recipe.adapter.token_embeddings):
-            table = token_table(self.recipe, self._cache.meta["identity"].get("weights"), width)
+            table = token_table(self.recipe, self._cache.meta["identity"], width)
             self.module.adapter.token_table.copy_(table)
         # A card may have no room for a student's fp32 weights, if the back end will hold them in 16 bits.
         rounded = dtype if self.device.type == "cuda" and dtype != torch.float32 else None
@@ -322,10 +329,17 @@ class DistillHidden(Task):
 
     def export(self, folder: Path) -> None:
         model = self._peft.merge_and_unload() if self._peft else self.module.tower
-        save_encoder(folder, model, self.module.adapters, self.tokenizer, self._targets, self._bridge)
+        save_encoder(folder, model, self.module.adapters, self.tokenizer, self._at_its_place(), self._bridge)
 
     def usage(self, folder: Path) -> str:
-        return usage(folder, self.inputs.targets)
+        return usage(folder, self._at_its_place())
+
+    def _at_its_place(self) -> dict[str, Any]:
+        """What is known of the targets. The recipe says where their pipeline is now, which may have moved."""
+        targets, teacher = dict(self.inputs.targets), self.recipe.teacher
+        if teacher.pipeline and "pipeline" in targets:
+            targets["pipeline"] = targets["pipeline"] | {"name": teacher.pipeline, "revision": teacher.revision}
+        return targets
 
 
 def _guess_tokenizer(prepared: Prepared) -> PreTrainedTokenizerFast:

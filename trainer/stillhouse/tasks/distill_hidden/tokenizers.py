@@ -10,12 +10,10 @@ from stillhouse.models.modeling_stillhouse import Bridge
 from stillhouse.recipe.schema import Recipe
 from stillhouse.tasks import student
 from stillhouse.tasks.distill_hidden.recipe import DistillHiddenRecipe
-from stillhouse.tasks.inputs import Inputs
+from stillhouse.tasks.inputs import OTHER_TOKENIZER, Inputs
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerFast
-
-OTHER_TOKENIZER = "student_tokenizer"  # its key in `Inputs.targets`
 
 
 def other_tokenizer(recipe: Recipe, teachers: PreTrainedTokenizerFast | None) -> dict[str, Any] | None:

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from typing_extensions import TypedDict
 
 from stillhouse import console, storage
 from stillhouse.corpus.chat.supervised import ADVICE, SupervisedEntries, Tokens
@@ -34,10 +35,15 @@ LOW_SHARE = 0.5
 Found = Iterator[tuple[np.ndarray | list[int], np.ndarray]]  # the numbers of equal examples, and the student's tokens
 
 
+class Meta(TypedDict):
+    matched: float
+    counts: dict[str, int]
+
+
 def students_corpus(prepared: Prepared, teacher: Side, student: Side, context: int | None) -> Corpus:
     """An example's `y` has a row for each trained token of the student, and `matched` says which are targets."""
     folder, theirs = _stored(prepared, teacher, student, context), prepared.corpus
-    meta, index = storage.read_json(folder / "meta.json"), np.load(folder / "index.npy")
+    index = np.load(folder / "index.npy")
     tokens = np.asarray(map_file(folder / "tokens.bin", TOKEN))
     first_val = len(theirs.splits["train"])
 
@@ -58,7 +64,7 @@ def students_corpus(prepared: Prepared, teacher: Side, student: Side, context: i
     sources = [[int(np.count_nonzero(sizes)), int(sizes.sum())] for sizes in by_source]
     if not splits["train"]:
         raise UserError(f"no example has a trained token within the student's context of {context} tokens")
-    return Corpus(splits, sources, theirs.fingerprint, int(index["size"].max()), meta["largest_id"])
+    return Corpus(splits, sources, theirs.fingerprint, int(index["size"].max()), int(tokens["id"].max()))
 
 
 def _stored(prepared: Prepared, teacher: Side, student: Side, context: int | None) -> Path:
@@ -75,7 +81,7 @@ def _stored(prepared: Prepared, teacher: Side, student: Side, context: int | Non
 
     is_new = storage.build_once(folder, write)
     if is_new or prepared.cache:
-        _describe(storage.read_json(folder / "meta.json"))
+        _describe(storage.read_json(folder / "meta.json", Meta))
     return folder
 
 
@@ -83,7 +89,7 @@ def _write(folder: Path, prepared: Prepared, translator: Translator, context: in
     parts = [prepared.without_targets().splits[split] for split in SPLITS]
     index, counts = np.zeros(sum(map(len, parts)), ENTRY), translator.counts
     shares: Counter[str] = Counter()
-    start = largest_id = 0
+    start = 0
     if prepared.recipe.reading == CHATS:
         found = _from_the_sources(prepared, translator, parts)
     else:
@@ -100,17 +106,17 @@ def _write(folder: Path, prepared: Prepared, translator: Translator, context: in
             shares["trained"] += len(numbers) * int(is_trained.sum())
             shares["matched"] += len(numbers) * int((tokens["partner"][is_trained] >= 0).sum())
             file.write(tokens.tobytes())
-            start, largest_id = start + len(tokens), max(largest_id, int(tokens["id"].max()))
+            start += len(tokens)
             update(done)
     np.save(folder / "index.npy", index)
     matched = shares["matched"] / max(shares["trained"], 1)
-    meta = {"version": VERSION, "largest_id": largest_id, "matched": matched, "counts": dict(+counts)}
+    meta = {"version": VERSION, "matched": matched, "counts": dict(+counts)}
     storage.write_json(folder / "meta.json", meta)
 
 
 def _from_the_sources(prepared: Prepared, translator: Translator, parts: list[Examples]) -> Found:
     """A cache has no messages, so the sources are read again. A record belongs to the examples that have its tokens."""
-    data = answered(prepared.recipe).data
+    data = answered(prepared.recipe, prepared.begun).data
     if not data.sources:
         raise UserError(
             "a student of another family renders each chat with its own template, "

@@ -6,15 +6,19 @@ from pydantic import Field, model_validator
 
 from stillhouse.corpus.held_out import HeldOut
 from stillhouse.errors import UserError
-from stillhouse.recipe.roles import key
+from stillhouse.recipe.roles import CHATS, TEXT, key
 from stillhouse.recipe.section import Positive, Section
 from stillhouse.tasks.language_recipe import LanguageRecipe
 
 
 class DistillOptions(Section):
-    data: Literal["chats", "text"] = key("chats", "Read the sources as `sft` does, or as `pretrain` does.")
+    data: Literal["chats", "text"] = key(
+        "chats", "Read the sources as `sft` does, or as `pretrain` does.", shapes=(CHATS, TEXT)
+    )
     divergence: Literal["forward_kl", "reverse_kl", "jsd"] = key("forward_kl", "The loss against the teacher.")
-    temperature: Positive = key(1.0, "Softens both distributions; the divergence is scaled by its square.")
+    temperature: Positive = key(
+        1.0, "Softens both distributions; the divergence is scaled by its square.", shapes=(CHATS, TEXT)
+    )
     ce_weight: Annotated[float, Field(ge=0, le=1)] = key(0.0, "Loss = (1 - w) * divergence + w * cross-entropy.")
 
 
@@ -32,8 +36,7 @@ class DistillLogitsRecipe(LanguageRecipe):
         keys: dict[str, Any] = {"distill.data": self.distill.data}
         if self.teacher.storage == "sampled":
             keys["distill.temperature"] = self.distill.temperature
-            if isinstance(self.data, HeldOut):  # its examples keep as many tokens as a validation set's
-                keys["data.whole"] = True
+            keys["data.whole"] = isinstance(self.data, HeldOut)  # then all keep as many tokens as a validation set
         return keys
 
     def require_served(self) -> None:

@@ -42,12 +42,13 @@ def denoiser_bytes(spec: Teacher, found: Findings) -> float:
     import diffusers
 
     parts, parameters = fetch_parts(spec), sum(found.encoders.values()) - found.encoders[found.component]
+    parts.require_known_libraries()
     locate.complete(parts.name, spec.revision, ("*/config.json",))
     if not any((parts.root / name / "config.json").is_file() for name in DENOISERS):
         raise UserError(f"downstream runs the whole pipeline, and {parts.name} has no denoiser")
     for name, (library, kind) in parts.classes.items():
         if library == "diffusers" and (config := parts.root / name / "config.json").is_file():
-            with torch.device("meta"), calling.quiet_diffusers():
+            with torch.device("meta"), calling.quiet_diffusers(), calling.following(parts):
                 parameters += getattr(diffusers, kind).from_config(storage.read_json(config)).num_parameters()
     return parameters * denoiser_dtype(spec).itemsize
 

@@ -1,0 +1,77 @@
+"""Turning a stored file of an earlier format into today's, as it is read. No other module knows of those formats."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from stillhouse.recipe.data import Data
+from stillhouse.recipe.roles import unstated_values
+from stillhouse.recipe.source import Source
+
+READING = 2  # stored with all tokens; raise it whenever the same sources may give other tokens
+NOTHING = "none"  # the fingerprint of an input that a cache was made without
+
+
+def run_info(info: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint's run.json."""
+    data = unstated_values(Data) | {"validation": []} | info["recipe"]["data"]
+    for key in ("sources", "validation"):
+        data[key] = [unstated_values(Source) | source for source in data[key]]
+    unstated = {
+        "val_set": None,
+        "val_windows": None,
+        "val_metric": "loss",
+        "val_cost": info["val_loss"],
+        "export_step": info["step"],
+        "higher_is_better": [],
+        "written": [] if info.get("fitted_warm_up", True) else ["optim.warmup_steps"],
+    }
+    return unstated | info | {"recipe": info["recipe"] | {"data": data}}
+
+
+def summary(stored: dict[str, Any]) -> dict[str, Any]:
+    """A run's summary.json. Without `exported_step`, it is of a run that exported its last step."""
+    return {"exported_step": stored["step"] if stored["finished"] else None, "val_at_end": stored["val"]} | stored
+
+
+def is_read_as_today(meta: dict[str, Any]) -> bool:
+    """For the meta.json of stored tokens."""
+    return meta.get("reading", 1) >= READING
+
+
+def cache_meta(meta: dict[str, Any]) -> dict[str, Any]:
+    """A cache's plan.json or meta.json."""
+    unstated: dict[str, Any] = {"reading": meta["version"], "reused": []}
+    if "inputs" not in meta:
+        unstated["inputs"] = _cache_inputs(meta["identity"], meta.get("names", {}))
+    return meta | {key: value for key, value in unstated.items() if key not in meta}
+
+
+def _cache_inputs(identity: dict[str, Any], names: dict[str, Any]) -> dict[str, Any]:
+    """Such a cache has one fingerprint for all of its sources, so none of them can be verified alone."""
+    contents = ("pipeline", "weights", "tokenizer", "sources", "validation", "answerer")
+    inputs = {key: {"content": identity.get(key, NOTHING), "name": None} for key in contents}
+    inputs["template"] = {"content": NOTHING, "name": None}
+    for key in ("pipeline", "weights"):
+        inputs[key]["name"] = names.get("teacher.name")
+    for key in ("sources", "validation"):
+        sources = names.get(f"data.{key}", [])
+        inputs[f"{key}.count"] = {"content": None, "name": len(sources)}
+        inputs |= {f"{key}.{number}": {"content": None, "name": source} for number, source in enumerate(sources)}
+    return inputs
+
+
+def records_all_of_its_teacher(meta: dict[str, Any]) -> bool:
+    """Whether a cache says which adapter and which code of its own the teacher had."""
+    return "additions" in meta["inputs"]
+
+
+def may_hold_removed_examples(meta: dict[str, Any], folder: Path) -> bool:
+    """A cache that does not record all of its teacher was grown by linking every useful shard whole."""
+    if records_all_of_its_teacher(meta) or not meta["reused"]:
+        return False
+    if "files" not in meta or not (folder / "index.npy").is_file():
+        return True
+    used = np.unique(np.load(folder / "index.npy")[["shard", "row"]])
+    return len(used) < sum(file["examples"] for file in meta["files"])

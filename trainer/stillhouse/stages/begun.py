@@ -1,0 +1,14 @@
+"""What a run that has begun holds the stages to."""
+
+from dataclasses import dataclass
+
+from stillhouse.stages.reading_model import Marked
+
+
+@dataclass(frozen=True)
+class Begun:
+    data: str | None = None  # the fingerprint of what it was trained on, which it keeps even if that is outdated
+    tokenizer: Marked | None = None  # one that it has kept, to use in place of the recipe's
+
+
+AFRESH = Begun()
