@@ -23,7 +23,7 @@ fi
 # This is `accelerate launch`, but that exits with 130 after Ctrl-C, and a shell's loop stops only for the signal itself.
 launch='
 from accelerate.commands.launch import main
-from stillhouse.exits import ending_by_signal
+from stillhouse.commands.exits import ending_by_signal
 with ending_by_signal():
     main()'
 exec python -P -c "$launch" --quiet --config_file "$file" "$root/trainer/main.py" "$@"

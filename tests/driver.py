@@ -9,8 +9,8 @@ from contextlib import ExitStack, redirect_stdout, suppress
 from pathlib import Path
 
 from stillhouse import cli, console
+from stillhouse.commands.exits import reporting_failures
 from stillhouse.errors import Failure
-from stillhouse.exits import reporting_failures
 
 
 def main(jobs):

@@ -14,8 +14,9 @@ import yaml
 
 import tiny_pipelines
 from harness import run
-from stillhouse import load_encoder, storage
+from stillhouse import load_encoder
 from stillhouse.errors import Failure
+from stillhouse.files import storage
 from stillhouse.targets.meta import write_checked
 
 GONE = "the field is removed"

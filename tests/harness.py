@@ -18,9 +18,10 @@ import yaml
 from safetensors.torch import load_file
 
 import tiny
-from stillhouse import bundled, cli
+from stillhouse import cli
 from stillhouse.engine.checkpoints import Checkpoints
 from stillhouse.errors import UserError
+from stillhouse.files import bundled
 from stillhouse.health.step_files import read_rows
 from stillhouse.stages.prepared import Prepared
 from stillhouse.stages.targets import find_targets, write_targets

@@ -3,7 +3,7 @@
 import json
 from typing import Literal, get_args, get_origin
 
-from stillhouse import bundled
+from stillhouse.files import bundled
 from stillhouse.tasks.lookup import built_in, recipe_keys, recipe_schema
 
 SCHEMA = bundled.ROOT / "launch/recipes/recipe.schema.json"

@@ -29,7 +29,7 @@ from harness import (
     start,
     summary,
 )
-from stillhouse import bundled
+from stillhouse.files import bundled
 from stillhouse.recipe import roles
 from stillhouse.recipe.source import Source
 from stillhouse.tasks.lookup import load_recipe

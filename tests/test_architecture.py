@@ -2,7 +2,7 @@ import ast
 import re
 from graphlib import TopologicalSorter
 
-from stillhouse import bundled
+from stillhouse.files import bundled
 
 PACKAGE = bundled.ROOT / "trainer/stillhouse"
 PAGE = (bundled.ROOT / "docs/architecture.md").read_text()
@@ -19,10 +19,18 @@ def imported_by(file):
 
 def test_imports_point_down_the_architectures_table_and_never_in_a_circle():
     rows = re.findall(r"^\| [\w ,]+ \| (`.*) \|$", PAGE, re.MULTILINE)
-    level = {name: number for number, row in enumerate(rows) for name in re.findall(r"\w+", row)}
+    levels = {
+        tuple(name.strip("/").split("/")): number
+        for number, row in enumerate(rows)
+        for name in re.findall(r"[\w/]+", row)
+    }
+
+    def level(module):
+        return levels.get(module[:2], levels[module[:1]])
+
     files = {file.relative_to(PACKAGE).with_suffix("").parts: file for file in PACKAGE.rglob("*.py")}
     graph = {module: set(imported_by(file)) for module, file in files.items() if not module[0].startswith("_")}
-    assert [(one, other) for one in graph for other in graph[one] if level[other[0]] < level[one[0]]] == []
+    assert [(one, other) for one in graph for other in graph[one] if level(other) < level(one)] == []
     TopologicalSorter(graph).prepare()
 
 

@@ -18,7 +18,8 @@ from rich.console import Console
 import reference
 import tiny
 from harness import MAIN, finish, launch, refusal, resolved, run, start
-from stillhouse import bundled, cli, console
+from stillhouse import cli, console
+from stillhouse.files import bundled
 from stillhouse.tasks.lookup import load_recipe, recipe_schema
 
 

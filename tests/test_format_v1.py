@@ -64,8 +64,9 @@ def test_a_stored_encoder_loads():
 
 
 @pytest.mark.parametrize("task", ["distill_hidden", "distill_logits", "sft", "pretrain"])
-def test_a_stored_run_is_exported_evaluated_and_taken_for_ours(task):
+def test_a_stored_run_is_exported_evaluated_and_finished(task):
     run("export", f"runs/{task}")
     run("eval", f"runs/{task}")
-    assert "not as Stillhouse wrote it" not in run(f"{task}.yaml")
+    run(f"{task}.yaml")
+    assert "unfinished" not in run("compare", f"runs/{task}")
     assert list(Path(f"runs/{task}/model").glob("*.safetensors"))

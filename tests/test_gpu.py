@@ -22,8 +22,9 @@ from harness import (
     start,
     summary,
 )
-from stillhouse import TargetCache, bundled, load_encoder
+from stillhouse import TargetCache, load_encoder
 from stillhouse.engine.checkpoints import Checkpoints
+from stillhouse.files import bundled
 from stillhouse.models import causal
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

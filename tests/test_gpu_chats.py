@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM
 import tiny
 from base_models import base_model
 from harness import assert_identical, launch_many, summary
-from stillhouse import bundled
 from stillhouse.engine.checkpoints import Checkpoints
+from stillhouse.files import bundled
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

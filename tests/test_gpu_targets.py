@@ -11,7 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import tiny
 import tiny_pipelines
 from harness import assert_identical, column, folder_from, run, summary
-from stillhouse import TargetCache, bundled, load_encoder
+from stillhouse import TargetCache, load_encoder
+from stillhouse.files import bundled
 from test_gpu import on_one_card
 from tiny_pipelines import write_recipe
 

@@ -10,8 +10,9 @@ import pytest
 import torch
 
 from harness import column, flip_a_bit, refusal, run, summary, tensors_in
-from stillhouse import TrainMonitor, bundled, storage
+from stillhouse import TrainMonitor
 from stillhouse.errors import UserError
+from stillhouse.files import bundled, storage
 
 OUR_NAMES = (
     "recipe.yaml", "metrics.csv", "log.jsonl", "summary.json", "curves.png", "compare.png", "eval-step-00000005.json",
@@ -126,15 +127,7 @@ def test_a_cache_does_not_begin_in_a_folder_that_has_a_tokenizer(world):
 
 
 @pytest.mark.parametrize("linked", [False, True])
-@pytest.mark.parametrize("released", [False, True])
-def test_what_the_user_put_in_an_export_outlives_exporting_again_and_training_longer(finished, linked, released):
-    if released:
-        for notes in list(Path("run").rglob(storage.NOTES)):
-            shutil.rmtree(notes)
-        as_released = {
-            key: value for key, value in summary("run").items() if key not in ("exported_step", "val_at_end")
-        }
-        Path("run/summary.json").write_text(storage.json_text(as_released))
+def test_what_the_user_put_in_an_export_outlives_exporting_again_and_training_longer(finished, linked):
     if linked:
         Path("run/model").rename("disk")
         Path("run/model").symlink_to("../disk")
@@ -158,12 +151,11 @@ def test_edited_settings_of_an_export_are_named_before_any_work(finished):
     assert "nothing to train" in run(*finished)
 
 
-@pytest.mark.parametrize("name", ["generation_config.json", "model.safetensors"])
-def test_an_edited_file_of_a_released_export_is_kept(finished, name):
+def test_an_export_without_its_checksums_is_the_users(finished):
     shutil.rmtree(f"run/model/{storage.NOTES}")
-    Path("run/model", name).write_text("edited")
-    run("export", "run")
-    assert [path.read_text() for path in Path("run/superseded/model").iterdir()] == ["edited"]
+    before = contents("run/model")
+    assert "run/model/config.json is not as Stillhouse wrote it" in refusal("export", "run")
+    assert contents("run/model") == before
 
 
 def test_a_checkpoint_with_a_users_file_or_edit_is_not_pruned(world):

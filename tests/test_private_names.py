@@ -7,7 +7,7 @@ import re
 
 import pytest
 
-from stillhouse import bundled
+from stillhouse.files import bundled
 
 PACKAGE = bundled.ROOT / "trainer/stillhouse"
 ZERO, ZERO_MODULE = "engine/backends/zero.py", "deepspeed.runtime.zero.stage_1_and_2"

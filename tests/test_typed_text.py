@@ -10,8 +10,8 @@ from rich.text import Text
 
 from harness import run
 from stillhouse import console
+from stillhouse.commands.exits import reporting_failures
 from stillhouse.errors import UserError
-from stillhouse.exits import reporting_failures
 from stillhouse.tasks.lookup import load_recipe
 
 BASE = "task: distill_hidden\nmodel: {name: m}\n"

@@ -14,7 +14,7 @@ import yaml
 
 import tiny
 from harness import run, summary
-from stillhouse import bundled
+from stillhouse.files import bundled
 
 SHORTER = {
     "t5_encoder": {

@@ -5,7 +5,7 @@ import venv
 from pathlib import Path
 
 from harness import finish, start, summary
-from stillhouse import bundled
+from stillhouse.files import bundled
 
 
 def test_the_wheel_works_outside_the_checkout():

@@ -7,8 +7,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from stillhouse import bundled
 from stillhouse.corpus.chat.template import CHATML
+from stillhouse.files import bundled
 
 DATA = bundled.ROOT / "data"
 VOCABULARY = 448

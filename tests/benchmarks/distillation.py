@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.common import LARGE, SMALL, absolute, write_recipe
 from harness import folder_from, run, summary
-from stillhouse import bundled
+from stillhouse.files import bundled
 
 RECIPES = bundled.ROOT / "launch/recipes"
 TINY_LLAMA = {

@@ -34,7 +34,11 @@ def main():
 
     def take(self, step, *rest, take=Stepper.take):
         if step == 1:  # it also makes the optimizer's state
-            found.update(recipe=self.shrinker.recipe, device=self.ranks.device, ours=Operations(self.ranks.device.type))
+            found.update(
+                recipe=self.task.recipe.updated(self.shrinker.micro_batch.as_keys()),
+                device=self.ranks.device,
+                ours=Operations(self.ranks.device.type),
+            )
             return take(self, step, *rest)
         if step > STEPS + 1:
             raise Enough

@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks.common import SMALL, absolute, cost_of, now, scratch, write_recipe
 from stillhouse.corpus.readers.records import Reader
 from stillhouse.corpus.text.token_files import prepare_token_files
-from stillhouse.stages.reading_model import open_tokenizer
+from stillhouse.stages.first_model import open_tokenizer
 from stillhouse.tasks.lookup import load_recipe
 
 

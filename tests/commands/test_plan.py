@@ -6,8 +6,8 @@ import torch
 
 import tiny
 from harness import planned_peak, refusal, resolved, run
-from stillhouse import bundled
 from stillhouse.errors import Failure
+from stillhouse.files import bundled
 from stillhouse.training.loop import Loop
 from stillhouse.training.step import Stepper
 from tracing import TensorPeak

@@ -12,11 +12,11 @@ from transformers import PreTrainedTokenizerFast
 
 import tiny
 from harness import column, folder_from, inspected, launch, refusal, run, summary
-from stillhouse import bundled
 from stillhouse.corpus.text import spool
 from stillhouse.corpus.text.documents import DocumentEncoder
 from stillhouse.corpus.text.windows import open_token_files
 from stillhouse.errors import UserError
+from stillhouse.files import bundled
 from stillhouse.recipe.data import Data
 
 

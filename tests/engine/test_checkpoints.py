@@ -9,10 +9,10 @@ import torch
 
 import faults
 from harness import assert_identical, column, flip_a_bit, log, refusal, run, summary, tensors_in
-from stillhouse import storage
 from stillhouse.engine import generators
 from stillhouse.engine.checkpoints import Checkpoint
 from stillhouse.errors import Failure
+from stillhouse.files import storage
 from stillhouse.tasks.distill_hidden import task as distill_hidden
 from stillhouse.training.step import Stepper
 

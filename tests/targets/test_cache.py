@@ -11,8 +11,9 @@ from transformers import AutoModel, T5EncoderModel
 
 import tiny
 from harness import MAIN, column, finish, folder_from, refusal, run, start
-from stillhouse import TargetCache, storage
+from stillhouse import TargetCache
 from stillhouse.errors import Failure
+from stillhouse.files import storage
 from stillhouse.models import tower
 from stillhouse.targets.teacher import Teacher
 

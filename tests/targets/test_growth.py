@@ -262,7 +262,7 @@ def test_a_long_prompt_does_not_change_its_neighbours_under_longrope(cache, monk
     model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model("phi3", **settings)).eval()
     tiny.save(Path("phi"), model)
     if not declared:  # as for a model whose dependence on the batch we have never heard of
-        monkeypatch.setattr("stillhouse.targets.teacher.length_boundary", lambda _: None)
+        monkeypatch.setattr("stillhouse.models.loading.length_boundary", lambda _: None)
     prompts = [*(prompt[:40] for prompt in PROMPTS[:100]), "a very long prompt " * 12]
     folder = cache(prompts, "teacher.name=phi", "teacher.precision=fp32", "data.max_len=256", "teacher.shard_size=200")
     assert worst_error(folder, model) < 0.005

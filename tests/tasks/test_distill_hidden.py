@@ -9,9 +9,10 @@ import torch.nn.functional as F
 
 import tiny
 from harness import assert_identical, column, folder_from, opened_task, run, summary
-from stillhouse import TargetCache, load_encoder, storage
+from stillhouse import TargetCache, load_encoder
 from stillhouse.corpus.examples import read_all
 from stillhouse.corpus.sampler import Sampler
+from stillhouse.files import storage
 from stillhouse.targets.teacher import Teacher
 
 VARIANTS = {

@@ -19,8 +19,9 @@ from transformers import AutoModel, AutoModelForCausalLM
 import tiny
 import tiny_pipelines
 from harness import assert_identical, folder_from, inspected, refusal, run, summary
-from stillhouse import TargetCache, bundled, load_encoder
+from stillhouse import TargetCache, load_encoder
 from stillhouse.corpus.examples import Example
+from stillhouse.files import bundled
 from stillhouse.models import locate
 from stillhouse.models.modeling_stillhouse import Reading
 from stillhouse.targets.pipeline.prompts import sample_padding

@@ -19,8 +19,9 @@ import torch
 import faults
 import tiny
 from harness import MAIN, assert_identical, folder_from, free_port, launch_many, log, refusal, run, summary, tensors_in
-from stillhouse import Failure, Sft, bundled
+from stillhouse import Failure, Sft
 from stillhouse.engine.checkpoints import Checkpoints
+from stillhouse.files import bundled
 from stillhouse.models.trainable import add_lora, switch_off_dropout
 from stillhouse.recipe.schema import Lora
 from stillhouse.tasks.base import Task

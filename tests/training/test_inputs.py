@@ -15,8 +15,8 @@ from harness import folder_from, inspected, refusal, run, summary, tensors_in
 from stillhouse import console, load_encoder
 from stillhouse.corpus.readers.records import Reader
 from stillhouse.engine.checkpoints import KEPT
+from stillhouse.files.storage import MANIFEST, seal
 from stillhouse.stages import targets
-from stillhouse.storage import MANIFEST, seal
 from stillhouse.targets.teacher import Teacher
 from stillhouse.training.loop import Loop
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from harness import MAIN, assert_identical, column, finish, free_port, launch_many, run, start, summary, tensors_in
-from stillhouse import bundled
+from stillhouse.files import bundled
 
 
 @pytest.fixture(scope="module")

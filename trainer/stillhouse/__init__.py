@@ -14,7 +14,7 @@ _HOMES = {
     "TargetCache": "stillhouse.targets.cache",
     "TrainMonitor": "stillhouse.health.monitor",
     "VocabMap": "stillhouse.models.vocab.vocab_map",
-    "load_encoder": "stillhouse.tasks.distill_hidden.encoder",
+    "load_encoder": "stillhouse.tasks.distill_hidden.loading",
 }
 __all__ = list(_HOMES)
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from stillhouse import exits
+from stillhouse.commands import exits
 from stillhouse.errors import UserError
 from stillhouse.tasks.lookup import load_recipe, parse_recipe
 

@@ -9,9 +9,11 @@ from typing import Annotated
 import typer
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from stillhouse import api, arguments, bundled, console
+from stillhouse import api, console
+from stillhouse.commands import arguments
+from stillhouse.commands.exits import ending_by_signal, reporting_failures
 from stillhouse.errors import UserError
-from stillhouse.exits import ending_by_signal, reporting_failures
+from stillhouse.files import bundled
 from stillhouse.recipe.schema import Recipe
 from stillhouse.tasks.lookup import load_recipe
 

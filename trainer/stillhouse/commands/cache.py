@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
-from stillhouse import console, storage
+from stillhouse import console
 from stillhouse.engine.process import using_threads
 from stillhouse.engine.ranks import Ranks
 from stillhouse.errors import UserError
+from stillhouse.files import storage
 from stillhouse.recipe.schema import Recipe
 from stillhouse.stages.order import prepare
 

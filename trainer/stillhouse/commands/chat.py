@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from stillhouse import console, storage
+from stillhouse import console
 from stillhouse.commands.export import export_checkpoint
 from stillhouse.corpus.chat.conversation import Conversation
 from stillhouse.corpus.chat.generation import TextGenerator
@@ -18,6 +18,7 @@ from stillhouse.engine.checkpoints import Checkpoint, Checkpoints
 from stillhouse.engine.precision import DTYPES, native_precision
 from stillhouse.engine.ranks import Ranks
 from stillhouse.errors import UserError
+from stillhouse.files import storage
 from stillhouse.models import loading, own_code
 from stillhouse.models.tokenizer import load_tokenizer
 from stillhouse.models.vocab.vocab_map import FILE_NAME, VocabMap

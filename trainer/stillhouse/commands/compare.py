@@ -2,13 +2,15 @@
 
 import math
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stillhouse import console, ownership, released
+from stillhouse import console
 from stillhouse.engine.checkpoints import Checkpoints
 from stillhouse.errors import UserError
+from stillhouse.files import ownership
 from stillhouse.health.curves import Curves, plot, read_curves
 from stillhouse.recipe.loading import read_recipe_file
 from stillhouse.recipe.schema import flatten
@@ -69,7 +71,7 @@ class Run:
 def compare(folders: list[Path], picture: Path, everything: bool = False) -> None:
     folders = list(dict.fromkeys(folders))
     picture = picture / "compare.png" if picture.is_dir() else picture
-    if ownership.is_theirs(picture) and not released.drew(picture):
+    if ownership.is_theirs(picture):
         raise ownership.refuse(picture, "move it, or name another file with --to")
     unique = len({folder.resolve().name for folder in folders}) == len(folders)
     runs = [_read(folder.resolve().name if unique else str(folder), folder) for folder in folders]
@@ -92,9 +94,10 @@ def compare(folders: list[Path], picture: Path, everything: bool = False) -> Non
 
 
 def _read(name: str, folder: Path) -> Run:
-    recipe, path = _read_recipe(folder), folder / "summary.json"
-    has_summary = path.is_file() and not ownership.is_theirs(path)
-    return Run(name, folder, recipe, read_curves(folder), read_summary(path)["exported_step"] if has_summary else None)
+    recipe, exported_step = _read_recipe(folder), None
+    with suppress(OSError, UserError):
+        exported_step = read_summary(folder / "summary.json")["exported_step"]
+    return Run(name, folder, recipe, read_curves(folder), exported_step)
 
 
 def _read_recipe(folder: Path) -> dict[str, Any]:
@@ -122,7 +125,7 @@ def _outcome(run: Run) -> str:
 
 
 def _validation_sets(runs: list[Run]) -> list[str]:
-    """A name for each run's. Runs of release 0.1.0 record only the fingerprint of all their data."""
+    """A name for each run's. A log without one is known by the fingerprint of all its data."""
     marks = [run.curves.validations[-1].get("val_set") if run.curves.validations else "none" for run in runs]
     if all(marks):
         return list(map(str, marks))

@@ -10,15 +10,18 @@ from pathlib import Path
 import torch
 from accelerate.utils import set_seed
 
-from stillhouse import console, ownership, storage
+from stillhouse import console
 from stillhouse.corpus.examples import Examples, Sample, iterate
 from stillhouse.corpus.held_out import held_out
+from stillhouse.corpus.keys import text_key
 from stillhouse.corpus.readers.files import is_available
 from stillhouse.engine import process
 from stillhouse.engine.checkpoints import Checkpoint
 from stillhouse.engine.precision import DTYPES, autocast
 from stillhouse.engine.ranks import Ranks
 from stillhouse.errors import UserError
+from stillhouse.files import ownership, storage
+from stillhouse.migrations import first_runs
 from stillhouse.recipe.roles import TEXT
 from stillhouse.recipe.schema import Recipe
 from stillhouse.stages.answers import AnswerJob
@@ -29,7 +32,8 @@ from stillhouse.stages.tokens import prepare_tokens
 from stillhouse.tasks import lookup
 from stillhouse.tasks.base import Metrics, Task, open_task
 from stillhouse.tasks.inputs import Inputs
-from stillhouse.training import changes, fitting, kept, results, shrinking
+from stillhouse.training import results, saved_inputs, shrinking
+from stillhouse.training.resolving import for_this_machine
 from stillhouse.training.stored_recipe import recipe_of
 from stillhouse.training.validation import validate, validation_fingerprint
 
@@ -37,8 +41,8 @@ from stillhouse.training.validation import validate, validation_fingerprint
 def evaluate(run: Path, name: str | None, overrides: Sequence[str], trusted: bool = False) -> None:
     ranks, checkpoint = Ranks(), results.named_checkpoint(run, name)
     recipe = pinned(recipe_of(checkpoint, ["train.precision=auto", "train.threads=auto", *overrides], trusted))
-    recipe = fitting.fit_device(recipe, ranks, changes.hardware(ranks), checkpoint)
-    inputs = results.inputs_of(checkpoint, recipe, overrides)
+    recipe = for_this_machine(recipe, checkpoint, ranks)
+    inputs = saved_inputs.read(checkpoint, recipe, overrides)
     names_a_file = any(override.removeprefix("--").startswith("data.validation") for override in overrides)
     with process.training_settings(recipe.train, ranks.device), shrinking.advice(recipe):
         if names_a_file and recipe.data.validation:
@@ -76,8 +80,7 @@ def _on_the_recipes_set(
 ) -> tuple[Task, bool]:
     """Also returns whether that is the set on which the run was validated."""
     prepared = prepare(recipe, ranks.device, _begun(recipe, inputs, checkpoint))
-    if recipe.model.bpe_size and not inputs:
-        kept.require_same_bpe(checkpoint, prepared.corpus.fingerprint, recipe)
+    first_runs.require_same_bpe(checkpoint, prepared)
     task = open_task(lookup.task_class(recipe.task), prepared, ranks.device, inputs)
     if not task.validation_set and not recipe.data.probes:
         raise UserError("this run has no validation set; name one with data.validation=FILE")
@@ -156,8 +159,8 @@ def _fitted_start(kind: type[Task], own: Prepared, inputs: Inputs | None, ranks:
 
 
 def _warn_of_overlap(scored: Examples, trained: Examples) -> None:
-    theirs = {example.ids.numpy().tobytes() for example in iterate(scored)}
-    seen = theirs.intersection(example.ids.numpy().tobytes() for example in iterate(trained))
+    theirs = {text_key(example.ids) for example in iterate(scored)}
+    seen = theirs.intersection(text_key(example.ids) for example in iterate(trained))
     if seen:
         console.warn(f"the run was trained on {len(seen):,} of these {len(scored):,} examples, which flatters it")
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from stillhouse import console, storage
+from stillhouse import console
 from stillhouse.commands.swap import describe_swap
 from stillhouse.corpus.examples import Corpus
 from stillhouse.corpus.text.windows import holds_token_files
@@ -14,14 +14,15 @@ from stillhouse.engine import launch_config, machine
 from stillhouse.engine.backends.costs import OPTIMIZER_BYTES
 from stillhouse.engine.precision import DTYPES, native_precision
 from stillhouse.engine.ranks import Ranks
+from stillhouse.files import storage
 from stillhouse.models import footprint, tower
 from stillhouse.models.kernels.head import chunk_tokens
 from stillhouse.recipe.roles import TEXT
 from stillhouse.recipe.schema import Recipe
 from stillhouse.stages import answers
+from stillhouse.stages.first_model import config_of, first_reader, fit_max_len, open_tokenizer
 from stillhouse.stages.order import find_cached
 from stillhouse.stages.prepared import Prepared
-from stillhouse.stages.reading_model import config_of, first_reader, fit_max_len, open_tokenizer
 from stillhouse.stages.targets import teacher_width
 from stillhouse.stages.tokens import prepare_tokens
 from stillhouse.targets import job, planning, teacher

@@ -1,37 +1,40 @@
-"""`train`, from top to bottom: tokens, targets, fitting to the device, the loop, the export."""
+"""`train`, from top to bottom."""
 
 import json
 import os
 from contextlib import closing
+from functools import partial
 from pathlib import Path
-from typing import cast
 
 import torch
 from accelerate.utils import set_seed
 
-from stillhouse import console, ownership
-from stillhouse.corpus.sampler import Sampler
+from stillhouse import console
 from stillhouse.engine import generators, launch_config, process
 from stillhouse.engine.backends.choice import make_backend
 from stillhouse.engine.checkpoints import Checkpoint
 from stillhouse.engine.meters import release_memory
-from stillhouse.engine.optimizers import make_optimizers, require_optimizer
+from stillhouse.engine.optimizers import make_optimizers
 from stillhouse.engine.precision import DTYPES
 from stillhouse.engine.ranks import Ranks
-from stillhouse.engine.run_info import Fingerprints, RunInfo
+from stillhouse.migrations import first_runs
 from stillhouse.recipe.schema import Recipe
-from stillhouse.stages.order import pinned, prepare
+from stillhouse.stages.order import prepare
 from stillhouse.stages.prepared import Prepared
 from stillhouse.tasks import lookup, student
 from stillhouse.tasks.base import Task, open_task
-from stillhouse.training import changes, ending, fitting, kept, resume, run_folder, shrinking, validation
+from stillhouse.training import changes, ending, fitting, resume, run_folder, saved_inputs, shrinking
+from stillhouse.training.earlier import Earlier, find_earlier
+from stillhouse.training.fitting import Plan
 from stillhouse.training.loop import Loop
+from stillhouse.training.resolving import require_support, resolve
 from stillhouse.training.shrinking import Shrinker
+from stillhouse.training.start import find_start, finished_summary
 from stillhouse.training.summary import Summary
 
 
 def train(written: Recipe) -> Summary:
-    _require_support(written)
+    require_support(written)
     if os.environ.get("WANDB_SWEEP_ID"):  # a sweep's trials all get the same recipe
         written = written.updated({"out": str(Path(written.out, os.environ.get("WANDB_RUN_ID", "")))})
     ranks = Ranks()
@@ -41,131 +44,71 @@ def train(written: Recipe) -> Summary:
 
 
 def _train(written: Recipe, ranks: Ranks) -> Summary:
-    kind, export = lookup.task_class(written.task), ownership.Export(Path(written.out, "model"))
-    candidates = resume.find_candidates(written, ranks)
-    recipe = _resolve(written, candidates)
-    begun = resume.begun_with(recipe, candidates)
-    if recipe.distils or recipe.answers:
-        resume.refuse_early(recipe, candidates)
-
-    def before_teacher(tokenised: Prepared) -> None:
-        export.require_room(ending.WAY_OUT)
-        fitting.require_room_in_a_step(written)
-        fitting.rehearse(kind, tokenised, ranks)
-
-    prepared = prepare(recipe, ranks.device, begun, before_teacher)
-    if candidates and recipe.model.bpe_size and recipe.checkpoint.allow_changes and not begun.tokenizer:
-        kept.require_same_bpe(candidates[0], prepared.corpus.fingerprint, recipe)
-    task = open_task(kind, prepared, ranks.device)
-
-    # The schedule, and the checkpoint to go on from.
-    fitting.require_room_in_a_step(written)
-    recipe = fitting.fit_batch(task.recipe)
-    sampler = Sampler(task.mix(), recipe.train.batch_tokens, recipe.seed, recipe.train.epochs)
-    fingerprints = cast(Fingerprints, {"data": task.corpus.fingerprint} | student.fingerprints(recipe.model))
-    inputs = changes.RunInputs(fingerprints, task.inputs, recipe.trusts_code)
-    written_keys = resume.written_keys(written, candidates)
-    usual_warm_up = None if "optim.warmup_steps" in written_keys else written.optim.warmup_steps
-    start = resume.plan_start(recipe, usual_warm_up, sampler, inputs, candidates)
-    recipe, schedule, checkpoint = start.recipe, start.schedule, start.checkpoint
-    info: RunInfo = {
-        "fingerprints": fingerprints,
-        "hardware": changes.hardware(ranks),
-        "shares": [share.tokens for share in sampler.mix],
-        "directory": str(Path.cwd()),
-        "written": written_keys,
-        "higher_is_better": list(kind.higher_is_better),
-    }
-    if summary := ranks.gather(resume.finished_summary(recipe, schedule, checkpoint, info))[0]:
-        console.say(f"{recipe.out} is finished, so there is nothing to train. To go further, raise its length")
-        for path in export.in_the_way():
-            console.warn(f"{path} has changed since it was exported; move it to have it exported again")
-        if ranks.main:
-            run_folder.catch_up_curves(Path(recipe.out))
-        if checkpoint:  # it has what the run found out, which the closing lines depend on
-            task.inputs = kept.kept_inputs(checkpoint, recipe) or task.inputs
-        ending.conclude(task, summary)
+    kind = lookup.task_class(written.task)
+    earlier = find_earlier(written, ranks)
+    recipe = resolve(written, earlier.first, ranks)
+    data = _prepare(recipe, written, earlier, ranks)
+    task = open_task(kind, data, ranks.device)
+    start = find_start(task, written, earlier, ranks)
+    if summary := ranks.gather(finished_summary(task.recipe, start))[0]:
+        ending.conclude_again(task, summary, start, ranks)
         return summary
-    export.require_room(ending.WAY_OUT)
-    if checkpoint:
-        resume.warn_of_changes(recipe, inputs, schedule, checkpoint)
 
-    # Fitting to the run's length, and to the device.
-    asked = recipe.train
-    info["val_windows"] = fitting.validation_windows(recipe, task, schedule.steps, checkpoint)
-    recipe = fitting.fit_validation(recipe, task, schedule.steps, info["val_windows"])
-    info["val_set"] = validation.validation_fingerprint(task)
-    if checkpoint:
-        resume.require_same_split(recipe, info, checkpoint)
-    recipe = fitting.fit_device(recipe, ranks, info["hardware"], checkpoint)
-    task.recipe = fitting.fit_memory(recipe, task, ranks)
-    with process.training_settings(recipe.train, ranks.device), shrinking.advice(task.recipe):
-        recipe = _build(task, prepared, ranks, checkpoint, fingerprints["model"])
-        trained = _run(task, Shrinker(task, recipe, asked, ranks, info["hardware"]), sampler, start, info)
+    ending.require_room(recipe)
+    plan = fitting.fit(task, start, ranks)
+    with process.training_settings(recipe.train, ranks.device), shrinking.advice(recipe.updated(plan.found())):
+        _build(task, data, plan, ranks)
+        trained = _run(task, plan, written, ranks)
 
-    # The export, once nothing holds the trained module or its optimizer.
-    del task, sampler  # its examples may be read through the task
+    del task  # so that nothing holds the trained module or its optimizer during the export
     release_memory()
     summary = ending.write_results(kind, trained, ranks)
     ending.conclude(kind(trained.recipe, trained.inputs, ranks.device), summary, trained.health)
     return summary
 
 
-def _require_support(recipe: Recipe) -> None:
-    """Refuses what this installation and launch cannot do."""
-    student.require_model(recipe)
-    require_optimizer(recipe.optim)
-    launch_config.check_deepspeed(recipe)
-    launch_config.launch_precision(recipe)
+def _prepare(recipe: Recipe, written: Recipe, earlier: Earlier, ranks: Ranks) -> Prepared:
+    """Whatever can be refused without the teacher is refused before it runs."""
+    if recipe.distils or recipe.answers:
+        changes.refuse_early(recipe, earlier.all)
+    begun = saved_inputs.begun_with(recipe, earlier.first)
+    data = prepare(recipe, ranks.device, begun, before_teacher=partial(_check, written, ranks))
+    if earlier.first and recipe.checkpoint.allow_changes:
+        first_runs.require_same_bpe(earlier.first, data)
+    fitting.require_room_in_a_step(written)
+    return data
 
 
-def _resolve(written: Recipe, candidates: list[Checkpoint]) -> Recipe:
-    """Each key has its written value, else the one that the run began with, else today's default."""
-    recipe = resume.as_begun(written, candidates[0]) if candidates else written
-    with console.silenced():
-        _require_support(recipe)
-    values: dict[str, object] = {"train.precision": launch_config.launch_precision(recipe) or "auto"}
-    if recipe.checkpoint.every is None:
-        values["checkpoint.every"] = recipe.train.eval_every
-    return pinned(recipe.updated(values))
+def _check(written: Recipe, ranks: Ranks, tokenised: Prepared) -> None:
+    ending.require_room(written)
+    fitting.require_room_in_a_step(written)
+    fitting.dry_run(lookup.task_class(written.task), tokenised, ranks)
 
 
-def _build(task: Task, prepared: Prepared, ranks: Ranks, checkpoint: Checkpoint | None, weights: str | None) -> Recipe:
-    """Gives the task its module, with the weights that training starts from. Returns the recipe with nothing open."""
+def _build(task: Task, data: Prepared, plan: Plan, ranks: Ranks) -> None:
+    """Gives the task its module, with the weights that training starts from."""
     recipe = task.recipe
     set_seed(recipe.seed)
     task.build()
-    student.require_weights(recipe.model, weights)
+    student.require_weights(recipe.model, plan.info["fingerprints"]["model"])
     task.set_up()
-    if recipe.train.gradient_checkpointing:
+    if plan.micro_batch.checkpointing:
         task.recompute_activations()
-    choices = task.run_stages(prepared, ranks)
-    if checkpoint:
-        checkpoint.load_weights(task.module)
+    task.run_stages(data, ranks)
+    if plan.start.checkpoint:
+        plan.start.checkpoint.load_weights(task.module)
     else:
         autocasts = launch_config.Launch.of(ranks).autocasts
         task.initialise(ranks, torch.float32 if autocasts else DTYPES[recipe.train.precision])
-    return recipe.updated(choices)
 
 
-def _announce(loop: Loop) -> None:
-    train, hardware = loop.recipe.train, loop.info["hardware"]
-    parameters = sum(parameter.numel() for parameter in loop.backend.parameters)
-    checkpointing = " with gradient checkpointing" if train.gradient_checkpointing else ""
-    console.say(
-        f"Training {parameters:,} parameters for {console.counted(loop.schedule.steps, 'step')} "
-        f"of {train.batch_tokens:,} tokens, "
-        f"in {train.precision} on {hardware['ranks']} x {hardware['device']} ({hardware['back end']}), "
-        f"in micro-batches of {train.micro_batch_tokens:,}{checkpointing}"
-    )
-
-
-def _run(task: Task, shrinker: Shrinker, sampler: Sampler, start: resume.Start, info: RunInfo) -> ending.Trained:
+def _run(task: Task, plan: Plan, written: Recipe, ranks: Ranks) -> ending.Trained:
+    recipe, checkpoint = task.recipe, plan.start.checkpoint
+    shrinker = Shrinker(task, plan.micro_batch, written.train, ranks, plan.info["hardware"])
     shrinker.read_notes()
-    recipe, ranks, checkpoint = shrinker.recipe, shrinker.ranks, start.checkpoint
     optimizers = make_optimizers(task.module, recipe.optim, task.lr_scales)
     with closing(make_backend(task.module, optimizers, recipe, ranks)) as backend:
-        loop = Loop(task, backend, sampler, start.schedule, shrinker, info)
+        loop = Loop(task, backend, plan, shrinker)
         generators.seed_rank(recipe.seed, ranks.rank, 0)
         if checkpoint:
             resume.restore(loop, checkpoint)
@@ -176,9 +119,20 @@ def _run(task: Task, shrinker: Shrinker, sampler: Sampler, start: resume.Start, 
             val = loop.validations.at(loop.step)
             if undisturbed and not val:
                 val = loop.validate()
-    if ranks.main and shrinker.has_shrunk:
-        run_folder.write_recipe(loop.recipe)
+    if ranks.main and shrinker.micro_batch != plan.micro_batch:
+        run_folder.write_recipe(loop.recorded_recipe())
     # A run that took no step may have its checkpoint in another folder.
     last = checkpoint if checkpoint and checkpoint.step == loop.step else Checkpoint(loop.checkpoints.path(loop.step))
     summary, health = loop.summary(val), loop.trends.report()
-    return ending.Trained(loop.recipe, task.inputs, summary, last, loop.logbook, health, not undisturbed)
+    return ending.Trained(loop.recorded_recipe(), task.inputs, summary, last, loop.logbook, health, not undisturbed)
+
+
+def _announce(loop: Loop) -> None:
+    train, hardware = loop.recipe.train, loop.info["hardware"]
+    parameters = sum(parameter.numel() for parameter in loop.backend.parameters)
+    console.say(
+        f"Training {parameters:,} parameters for {console.counted(loop.schedule.steps, 'step')} "
+        f"of {train.batch_tokens:,} tokens, "
+        f"in {train.precision} on {hardware['ranks']} x {hardware['device']} ({hardware['back end']}), "
+        f"in {loop.shrinker.micro_batch}"
+    )

@@ -6,9 +6,10 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from stillhouse import console, storage
+from stillhouse import console
 from stillhouse.corpus.readers.files import open_text
 from stillhouse.errors import UserError
+from stillhouse.files import storage
 from stillhouse.models import loading, locate
 from stillhouse.models.older_keys import add_older_keys
 from stillhouse.models.vocab.trim import Bpe, configured_ids, trim_model
@@ -16,7 +17,7 @@ from stillhouse.models.vocab.vocab_map import FILE_NAME
 from stillhouse.recipe.roles import CHATS, PROMPTS
 from stillhouse.recipe.schema import Recipe
 from stillhouse.stages.answers import answered
-from stillhouse.stages.reading_model import open_tokenizer
+from stillhouse.stages.first_model import open_tokenizer
 from stillhouse.stages.tokens import tokenise
 from stillhouse.tasks import student
 

@@ -1,6 +1,5 @@
 """The token store: tokenised prompts or chats in memory-mapped files, with their split."""
 
-import hashlib
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -14,14 +13,17 @@ import numpy as np
 import torch
 from typing_extensions import TypedDict
 
-from stillhouse import console, migrations, storage, stored_json
+from stillhouse import console
 from stillhouse.corpus.examples import SPLITS, Corpus, Example, Examples, Subset
 from stillhouse.corpus.held_out import HeldOut, held_out
+from stillhouse.corpus.keys import id_bytes, short_key
 from stillhouse.corpus.readers.records import Reader
 from stillhouse.corpus.splits import ROLES, prompt_keys, split_rows
 from stillhouse.errors import UserError
+from stillhouse.files import storage, stored_json
+from stillhouse.files.stored_json import Fingerprint, Total
+from stillhouse.migrations import records
 from stillhouse.recipe.data import Data
-from stillhouse.stored_json import Fingerprint, Total
 
 VERSION = 1
 ROW = np.dtype(
@@ -143,12 +145,12 @@ def open_store(
         folder = cache_dir / f"tokens-{mark}"
         if storage.damage(folder):
             return False
-        return not (migrations.is_read_as_today(read_meta(folder)) and is_current(opened(mark)))
+        return not (records.is_read_as_today(read_meta(folder)) and is_current(opened(mark)))
 
     def write(draft: Path) -> None:
         meta = _write(draft, reader, val_reader, data, entries, is_prompts=identity["reading"] == "prompts")
         meta |= {"files": names, "probes": list(data.probes), "identity": identity}
-        header = {"version": VERSION, "reading": migrations.READING, "fingerprint": mark}
+        header = {"version": VERSION, "reading": records.READING, "fingerprint": mark}
         storage.write_json(draft / "meta.json", header | meta)
 
     mark = storage.free_fingerprint(storage.fingerprint([VERSION, identity]), is_outdated, own)
@@ -195,9 +197,8 @@ def _write_entries(folder: Path, entries: Iterable[Entry]) -> tuple[int, np.ndar
         update = stack.enter_context(console.progress("tokenising", None))
         for count, entry in enumerate(entries, 1):
             ids, text = np.asarray(entry.ids, "<u4"), entry.text.encode()
-            key_ids = ids if entry.key_ids is None else np.asarray(entry.key_ids, "<u4")
-            key = _hash(key_ids.tobytes())
-            own = [_hash(prompt.encode()) for prompt in dict.fromkeys(entry.prompts)] or [key]
+            key = short_key(id_bytes(ids if entry.key_ids is None else entry.key_ids))
+            own = [short_key(prompt.encode()) for prompt in dict.fromkeys(entry.prompts)] or [key]
             candidates.extend(own)
             counts.append(len(own))
             weight = float(len(ids))
@@ -215,10 +216,6 @@ def _write_entries(folder: Path, entries: Iterable[Entry]) -> tuple[int, np.ndar
             largest_id = max(largest_id, int(ids.max()))
             update(count, "examples")
     return largest_id, prompt_keys(np.asarray(candidates), np.asarray(counts))
-
-
-def _hash(content: bytes) -> int:
-    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
 
 
 def _write_splits(

@@ -13,13 +13,15 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from stillhouse import console, ownership, storage
+from stillhouse import console
 from stillhouse.engine import generators
 from stillhouse.engine.backends.plain import Backend
 from stillhouse.engine.run_info import VERSION, RunInfo, read_run_info
 from stillhouse.engine.schedule import Schedule
 from stillhouse.engine.tensors import open_tensors, save_tensors
 from stillhouse.errors import Failure, UserError, first_line
+from stillhouse.files import ownership, storage
+from stillhouse.migrations import records
 from stillhouse.recipe.schema import Checkpointing
 
 KEPT = "kept"  # the folder in a checkpoint for the run's small inputs
@@ -128,9 +130,7 @@ class Checkpoint:
         def load(number: int) -> Any:
             return torch.load(self.folder / f"custom_checkpoint_{number}.pkl", map_location="cpu", weights_only=True)
 
-        if self.info["version"] == 1:  # it has a file for each part
-            return {name: load(number) for number, name in enumerate(self.info["parts"])}
-        return load(0)
+        return records.checkpoint_states(dict(self.info), load)
 
     def restore_generators(self, rank: int, device: torch.device) -> None:
         try:

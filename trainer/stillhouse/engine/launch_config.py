@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stillhouse import bundled, console, storage
+from stillhouse import console
 from stillhouse.engine.ranks import Ranks
 from stillhouse.errors import UserError
+from stillhouse.files import bundled, storage
 from stillhouse.recipe.schema import Recipe, flatten
 
 BUCKET = 20_000_000  # values; DeepSpeed's default of 500 million takes gigabytes

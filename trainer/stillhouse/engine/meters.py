@@ -4,12 +4,16 @@ import gc
 import resource
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 
+from stillhouse.errors import Failure
+
+T = TypeVar("T")
 # The host's allocator, cuBLAS and CUDA itself each say it in a plain RuntimeError.
 OUT_OF_MEMORY = ("can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED", "CUDA error: out of memory")
 
@@ -61,3 +65,30 @@ def is_out_of_memory(error: BaseException) -> bool:
 def release_memory() -> None:
     gc.collect()
     torch.cuda.empty_cache()
+
+
+def unless_out_of_memory(work: Callable[[], T], clear_up: Callable[[], None] = lambda: None) -> T | None:
+    """None if `work` runs out of memory. What it had taken is then free again, so the caller can try with less."""
+    try:
+        return work()
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+    # Out here, the exception has let go of the failed pass's tensors.
+    clear_up()
+    release_memory()
+    return None
+
+
+def in_halves(work: Callable[[list[Any]], list[T]], batch: list[Any], on_one: str) -> tuple[list[T], int]:
+    """`work` on the batch, which is halved for as long as it runs out of memory. Also returns how often it was.
+
+    `on_one` is what the user is told if a single item does not fit.
+    """
+    if (found := unless_out_of_memory(partial(work, batch))) is not None:
+        return found, 0
+    if len(batch) == 1:
+        raise Failure(on_one)
+    middle = len(batch) // 2
+    (first, times), (second, more) = (in_halves(work, half, on_one) for half in (batch[:middle], batch[middle:]))
+    return first + second, 1 + times + more

@@ -14,9 +14,10 @@ import torch.distributed as dist
 from accelerate import PartialState
 from torch import Tensor
 
-from stillhouse import console, storage
+from stillhouse import console
 from stillhouse.engine import cards
 from stillhouse.errors import Failure, UserError, first_line, is_write_error
+from stillhouse.files import storage
 
 T = TypeVar("T")
 # Long enough for one rank to generate probes or export while the others wait. Longer stages wait on file locks.

@@ -6,10 +6,11 @@ from typing import Annotated, Any, Literal, NotRequired, cast
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from stillhouse import migrations, storage, stored_json
 from stillhouse.engine.schedule import Schedule
+from stillhouse.files import storage, stored_json
+from stillhouse.files.stored_json import Total
+from stillhouse.migrations import records
 from stillhouse.recipe.section import Count, Location
-from stillhouse.stored_json import Total
 
 VERSION = 2
 ALWAYS_THERE = (
@@ -106,4 +107,4 @@ def read_run_info(folder: Path) -> RunInfo:
     stored_json.require(info["schedule"], Schedule, path)
     if not info["step"] <= info["schedule"]["steps"] > 0:
         raise stored_json.altered(path, "its step is not in its schedule")
-    return cast(RunInfo, migrations.run_info(info))
+    return cast(RunInfo, records.run_info(info))

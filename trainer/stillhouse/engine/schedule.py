@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from stillhouse.files.stored_json import Total
 from stillhouse.recipe.schema import Optim
-from stillhouse.stored_json import Total
 
 
 @dataclass(frozen=True)

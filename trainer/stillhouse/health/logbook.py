@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from stillhouse import console, ownership, storage
+from stillhouse import console
 from stillhouse.errors import Failure
+from stillhouse.files import ownership, storage
 from stillhouse.health import step_files
 from stillhouse.health.tracking import Tracking
 from stillhouse.recipe.schema import Recipe

@@ -73,7 +73,7 @@ def cut_after(path: Path, step: float, parse: Parse) -> Path | None:
     """Drops the lines after `step`. If anyone else has written to the file, moves it aside and returns its new path."""
     if not os.path.lexists(path):
         return None
-    from stillhouse import ownership  # here, so that importing TrainMonitor loads nothing but torch and NumPy
+    from stillhouse.files import ownership  # here, so that importing TrainMonitor loads nothing but torch and NumPy
 
     size = size_through(path, step, parse)
     if size is None:

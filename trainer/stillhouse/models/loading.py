@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from stillhouse import storage
 from stillhouse.errors import UserError, first_line
+from stillhouse.files import storage
 from stillhouse.models import locate, own_code
 from stillhouse.models.refusing import refusing
 from stillhouse.recipe.hints import did_you_mean, nearest
@@ -231,3 +231,11 @@ def _quantization(bits: str, dtype: torch.dtype | str) -> BitsAndBytesConfig:
     if bits == "8bit":
         return BitsAndBytesConfig(load_in_8bit=True)
     return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
+
+
+def length_boundary(config: dict[str, Any]) -> int | None:
+    """The length beyond which LongRoPE, as in Phi-3, switches a whole batch to other frequencies."""
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    if not isinstance(rope, dict) or rope.get("rope_type") != "longrope":
+        return None
+    return rope.get("original_max_position_embeddings") or config.get("original_max_position_embeddings")

@@ -8,8 +8,8 @@ from typing import Any
 
 from typing_extensions import TypedDict
 
-from stillhouse import storage
 from stillhouse.errors import UserError, first_line
+from stillhouse.files import storage
 from stillhouse.models import own_code, unlisted
 from stillhouse.recipe.schema import Pretrained
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from stillhouse import storage
+from stillhouse.files import storage
 
 
 def add_older_keys(folder: Path) -> None:

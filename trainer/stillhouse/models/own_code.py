@@ -6,8 +6,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from stillhouse import storage
 from stillhouse.errors import UserError
+from stillhouse.files import storage
 
 CONFIGS = ("config.json", "tokenizer_config.json")
 GENERATE = "custom_generate/generate.py"

@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from stillhouse import storage
 from stillhouse.errors import UserError
+from stillhouse.files import storage
 from stillhouse.models import locate
 from stillhouse.models.tokenizer import load_tokenizer
 from stillhouse.recipe.schema import Model

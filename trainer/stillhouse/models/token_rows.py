@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from stillhouse import storage
+from stillhouse.files import storage
 from stillhouse.models.kernels.head import Head, TokenLoss
 
 if TYPE_CHECKING:

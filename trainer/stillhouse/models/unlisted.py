@@ -6,7 +6,7 @@ from fnmatch import fnmatch
 from http import HTTPStatus
 from pathlib import Path, PurePosixPath
 
-from stillhouse import storage
+from stillhouse.files import storage
 
 NO_LISTING = (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED, HTTPStatus.NOT_IMPLEMENTED)
 

@@ -12,6 +12,7 @@ from pydantic import (
     model_validator,
 )
 
+from stillhouse.files.stored_json import Inside
 from stillhouse.recipe.data import Data
 from stillhouse.recipe.roles import ALL_READINGS, CHATS, PROMPTS, REQUIRED, TEXT, Affects, key
 from stillhouse.recipe.section import (
@@ -35,7 +36,7 @@ class Pretrained(Section):
     name: Location | None = key(
         None, "Hub id or folder. A pipeline folder with `text_encoder/` works too.", Affects.INPUT, is_path=True
     )
-    subfolder: str | None = key(None, "Subfolder that holds the model.", Affects.INPUT)
+    subfolder: Inside | None = key(None, "Subfolder that holds the model.", Affects.INPUT)
     revision: str | None = key(None, "Hub branch, tag or commit.", Affects.INPUT)
     tokenizer: Location | None = key(
         None, "Hub id, folder or `tokenizer.json`. Default: the model's own.", Affects.INPUT, is_path=True
@@ -154,7 +155,7 @@ class Train(Section):
     packing: bool = key(
         True, "Pack examples without padding, if the model passes the isolation check.", Affects.ROUNDING
     )
-    threads: Auto | Count = key("auto", "CPU threads per rank.", Affects.ROUNDING)
+    threads: Auto | Annotated[Count, Field(le=4096)] = key("auto", "CPU threads per rank.", Affects.ROUNDING)
     deterministic: bool = key(False, "Use deterministic CUDA kernels.", Affects.ROUNDING)
     eval_every: Amount = key(
         100,

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from stillhouse import console, storage
+from stillhouse import console
 from stillhouse.corpus.chat.chat_tokens import GENERATED
 from stillhouse.corpus.chat.questions import READERS_ROOM, Written, has_answer, question_entries, room_after
 from stillhouse.corpus.held_out import refuse_ignored_splits
@@ -21,6 +21,8 @@ from stillhouse.corpus.store import open_store
 from stillhouse.engine.meters import release_memory
 from stillhouse.engine.precision import native_precision
 from stillhouse.errors import UserError
+from stillhouse.files import storage
+from stillhouse.migrations.first_answers import is_whole
 from stillhouse.models import loading, locate
 from stillhouse.recipe import schema
 from stillhouse.recipe.roles import CHATS, cache_settings
@@ -28,7 +30,7 @@ from stillhouse.recipe.schema import Recipe
 from stillhouse.recipe.source import Source
 from stillhouse.stages.begun import AFRESH, Begun
 from stillhouse.stages.dates import fit_date
-from stillhouse.stages.reading_model import check_ids, config_of, first_reader, fit_max_len, open_tokenizer
+from stillhouse.stages.first_model import check_ids, config_of, first_reader, fit_max_len, open_tokenizer
 from stillhouse.targets.answers import shards
 from stillhouse.targets.answers.answerer import Answer, Answerer, Question
 from stillhouse.targets.answers.chats import ChatMaker
@@ -175,9 +177,7 @@ class AnswerJob:
         # This one does not say which stop tokens, adapter or code the model had.
         if self._resumes or not locate.additions_fingerprint(self._weights[0], self.spec):
             stop_ids = set(locate.stop_ids(self._weights[0]))
-            earlier[folder.with_name(f"answers-{self._weights_mark}")] = partial(
-                self._chats.is_whole, stop_ids=stop_ids
-            )
+            earlier[folder.with_name(f"answers-{self._weights_mark}")] = partial(is_whole, self._chats, stop_ids)
         return earlier
 
     def _load(self, device: torch.device) -> Answerer:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from stillhouse.stages.reading_model import Marked
+from stillhouse.stages.first_model import Marked
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,13 @@ from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from stillhouse import storage
 from stillhouse.errors import UserError
+from stillhouse.files import storage
 from stillhouse.models.tokenizer import reads_the_clock
 from stillhouse.recipe.data import Data
 from stillhouse.recipe.roles import CHATS
 from stillhouse.recipe.schema import Recipe
-from stillhouse.stages.reading_model import first_reader, open_tokenizer
+from stillhouse.stages.first_model import first_reader, open_tokenizer
 from stillhouse.targets.meta import META, PLAN
 
 if TYPE_CHECKING:

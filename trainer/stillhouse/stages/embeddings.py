@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from stillhouse import console, storage
+from stillhouse import console
 from stillhouse.errors import UserError
+from stillhouse.files import storage
 from stillhouse.models import loading, locate
 from stillhouse.recipe.schema import Recipe
 from stillhouse.targets.pipeline.parts import teacher_model

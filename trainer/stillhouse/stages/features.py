@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from stillhouse import console, storage
+from stillhouse import console
 from stillhouse.corpus.examples import Corpus, Example
 from stillhouse.engine.meters import release_memory
 from stillhouse.engine.ranks import Ranks
+from stillhouse.files import storage
 from stillhouse.models import locate
 from stillhouse.models.modeling_stillhouse import Bridge, Reading, student_features
 from stillhouse.recipe import schema

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from stillhouse.corpus.examples import Corpus, Sample, first_use, iterate
+from stillhouse.files.stored_json import LARGEST_SIZE
 from stillhouse.models.tokenizer import load_tokenizer
 from stillhouse.recipe.schema import Recipe
 from stillhouse.stages.begun import AFRESH, Begun
-from stillhouse.stages.reading_model import config_of, first_reader
+from stillhouse.stages.first_model import config_of, first_reader
 from stillhouse.stages.targets import as_cached, teacher_width
 from stillhouse.stages.tokens import Tokens
-from stillhouse.stored_json import LARGEST_SIZE
 from stillhouse.targets.cache import TargetCache
 from stillhouse.targets.pipeline.observer import Findings
 
@@ -46,13 +46,13 @@ class Prepared:
             width = found.width if found else teacher_width(recipe, teacher)
             return cls(recipe, corpus, tokenizer, vocabulary, teacher_width=width, pipeline=found, begun=begun)
         vocabulary = len(tokenizer) if tokenizer else corpus.largest_id + 1
-        return cls(recipe, corpus, tokenizer, vocabulary, tokens.tokenizer_mark)
+        return cls(recipe, corpus, tokenizer, vocabulary, tokens.tokenizer_mark, begun=begun)
 
     @classmethod
     def from_cache(cls, recipe: Recipe, cache: TargetCache, begun: Begun = AFRESH) -> Prepared:
         meta, folder = cache.meta, cache.tokenizer_folder
         tokenizer = load_tokenizer(folder, trust_remote_code=recipe.teacher.trust_remote_code) if folder else None
-        # A cache of version 1 has only the config, which leaves out its class's default.
+        # A `.pt` cache has at most the config, which leaves out its class's default.
         vocabulary = meta.get("vocabulary") or (meta["teacher"]["config"] or {}).get("vocab_size")
         if not (isinstance(vocabulary, int) and 0 < vocabulary <= LARGEST_SIZE):
             vocabulary = len(cache.head().weight) if "head" in meta else meta["largest_id"] + 1

@@ -9,17 +9,20 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from stillhouse import console, migrations, storage
+from stillhouse import console
 from stillhouse.corpus.held_out import HeldOut, refuse_ignored_splits
 from stillhouse.engine.meters import release_memory
 from stillhouse.engine.precision import native_precision
 from stillhouse.errors import UserError
+from stillhouse.files import storage
+from stillhouse.migrations import records
+from stillhouse.migrations.first_caches import mixed_lengths
 from stillhouse.models import loading, locate, tower
 from stillhouse.recipe import roles
 from stillhouse.recipe.loading import with_stored
 from stillhouse.recipe.schema import Recipe
 from stillhouse.stages.begun import AFRESH, Begun
-from stillhouse.stages.reading_model import check_ids, config_of, first_reader, open_tokenizer
+from stillhouse.stages.first_model import check_ids, config_of, first_reader, open_tokenizer
 from stillhouse.stages.tokens import Tokens, with_the_pipelines_length
 from stillhouse.targets import identity, pt, sampling
 from stillhouse.targets.cache import TargetCache
@@ -29,7 +32,7 @@ from stillhouse.targets.job import CacheJob
 from stillhouse.targets.meta import META, is_finished
 from stillhouse.targets.pipeline.parts import teacher_model
 from stillhouse.targets.pipeline.teacher import PipelineTeacher
-from stillhouse.targets.reuse import Donor, find_donors, mixed_lengths
+from stillhouse.targets.reuse import Donor, find_donors
 from stillhouse.targets.self_check import gives_stored_targets
 from stillhouse.targets.teacher import Teacher
 from stillhouse.targets.writer import write_cache
@@ -138,7 +141,7 @@ def write_targets(tokens: Tokens, device: torch.device, begun: Begun = AFRESH) -
         "fingerprint": mark,
         "identity": settings,
         "inputs": search.wanted.recorded(),
-        "reading": migrations.READING,
+        "reading": records.READING,
         "prompts": {"template": recipe.data.template, "max_len": recipe.data.max_len, "padding": spec.padding},
         "corpus": tokens.corpus.fingerprint,
         "vocabulary": config.get_text_config().vocab_size,

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from stillhouse import console, storage
+from stillhouse import console
 from stillhouse.corpus.chat.supervised import SupervisedEntries
 from stillhouse.corpus.examples import Corpus
 from stillhouse.corpus.held_out import HeldOut, held_out, refuse_ignored_splits
@@ -19,6 +19,7 @@ from stillhouse.corpus.text import windows
 from stillhouse.corpus.text.bpe import train_bpe
 from stillhouse.corpus.text.token_files import prepare_token_files, read_meta
 from stillhouse.errors import UserError
+from stillhouse.files import storage
 from stillhouse.models import locate
 from stillhouse.models.tokenizer import PromptFormat, load_tokenizer
 from stillhouse.models.vocab.vocab_map import VocabMap
@@ -28,7 +29,7 @@ from stillhouse.recipe.source import Source
 from stillhouse.stages.answers import answered
 from stillhouse.stages.begun import AFRESH, Begun
 from stillhouse.stages.dates import fit_date
-from stillhouse.stages.reading_model import config_of, first_reader, fit_max_len, open_tokenizer
+from stillhouse.stages.first_model import config_of, first_reader, fit_max_len, open_tokenizer
 from stillhouse.targets.pipeline import report
 from stillhouse.targets.pipeline.observer import Observer
 from stillhouse.targets.pipeline.parts import INDEX

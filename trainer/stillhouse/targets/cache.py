@@ -2,11 +2,9 @@
 
 import math
 import shutil
-from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, lru_cache
-from itertools import accumulate
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +12,10 @@ import numpy as np
 from safetensors.torch import load_file
 from torch import Tensor
 
-from stillhouse import storage, stored_json
 from stillhouse.corpus.examples import SPLITS, Corpus, Example, Examples, Subset, first_use
 from stillhouse.errors import UserError, first_line
+from stillhouse.files import storage, stored_json
+from stillhouse.migrations import first_caches
 from stillhouse.models.kernels.head import Head
 from stillhouse.targets import pt
 from stillhouse.targets.consistency import contradiction
@@ -24,8 +23,6 @@ from stillhouse.targets.meta import META, PLAN, damaged_files, read_meta
 from stillhouse.targets.schema import LOGITS_KIND
 from stillhouse.targets.shard import HEAD, UNREADABLE, Shard
 from stillhouse.targets.view import INDEX, View
-
-OPEN_PT_SHARDS = 512
 
 
 class TargetCache:
@@ -41,14 +38,13 @@ class TargetCache:
         with self._reading():
             self.meta, self.index = pt.describe(folder) if self.is_pt else _open_whole(folder)
             files = self.meta["files"]
-            # A shard's header is small, so all of them stay open. A `.pt` shard keeps its texts and a memory map.
-            self._shard = cache(lambda number: Shard(self.folder / files[number]["name"]))
-            self._pt_shard = lru_cache(OPEN_PT_SHARDS)(lambda number: pt.PtShard(self.folder / files[number]["name"]))
-            self._view = View(folder, self._shard) if self.meta.get("version") == 2 else None
-            # Without a view, each shard belongs to one split, and the shards hold the examples in order.
-            self._starts = [0, *accumulate(file["examples"] for file in files)]
+            self._shard = cache(lambda number: Shard(folder / files[number]["name"]))  # a header is small
+            if self.is_pt:
+                self._read = pt.reader(folder, files)
+            else:
+                self._read = first_caches.reader(self.meta, self._shard) or View(folder, self._shard).example
             self._id_limit = min(self.meta["largest_id"] + 1, self.meta.get("vocabulary", math.inf))
-            counts = [self._count(split) for split in SPLITS]
+            counts = [self.meta[f"n_{split}"] for split in SPLITS]
             if problem := contradiction(folder, self.meta, self.index, counts, self.read(0)):
                 raise stored_json.altered(folder / META, problem)
 
@@ -76,13 +72,6 @@ class TargetCache:
                 raise ValueError(f"{example.source} has a token beyond the cache's vocabulary")
         return example
 
-    def _read(self, index: int, with_targets: bool) -> Example:
-        if self._view:
-            return self._view.example(index, with_targets)
-        number = bisect_right(self._starts, index) - 1
-        row = index - self._starts[number]
-        return self._pt_shard(number)[row] if self.is_pt else self._shard(number).labelled(row, with_targets)
-
     def corpus(self, change: Callable[[int, Example], Example] | None = None, with_targets: bool = True) -> Corpus:
         """The cache as a corpus. If given, `change(index, example)` transforms each example as it is read."""
 
@@ -93,14 +82,9 @@ class TargetCache:
         splits: dict[str, Examples] = {}
         start = 0
         for split in SPLITS:
-            splits[split] = Subset(self.index, range(start, start + self._count(split)), read)
+            splits[split] = Subset(self.index, range(start, start + self.meta[f"n_{split}"]), read)
             start += len(splits[split])
         return Corpus(splits, *(self.meta[key] for key in ("sources", "fingerprint", "longest", "largest_id")))
-
-    def _count(self, split: str) -> int:
-        if self._view:
-            return self.meta[f"n_{split}"]
-        return sum(file["examples"] for file in self.meta["files"] if file["split"] == split)
 
     def first_use(self, marked: Tensor) -> tuple[str, int] | None:
         """The source and the id of the first token for which `marked[id]` holds."""

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from safetensors import safe_open
 
-from stillhouse import stored_json
 from stillhouse.corpus.examples import Example
+from stillhouse.files import stored_json
 from stillhouse.targets import schema
 from stillhouse.targets.meta import META
 from stillhouse.targets.shard import HEAD

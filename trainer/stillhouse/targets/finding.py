@@ -5,14 +5,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from stillhouse import migrations
 from stillhouse.errors import UserError
+from stillhouse.migrations import records
+from stillhouse.migrations.first_caches import mixed_lengths
 from stillhouse.recipe.schema import Recipe
 from stillhouse.targets.cache import TargetCache
 from stillhouse.targets.identity import Identity, is_complete
 from stillhouse.targets.meta import is_finished, read_meta, read_metas
 from stillhouse.targets.pipeline.recheck import Recheck
-from stillhouse.targets.reuse import mixed_lengths
 
 # These only choose among examples. A cache that differs in nothing else is the start of a grown one.
 CHOOSING = (
@@ -103,16 +103,16 @@ class Search:
         if meta["fingerprint"] == self.own or not self.wanted.can_be_made:
             return False
         return (
-            not migrations.is_read_as_today(meta)
+            not records.is_read_as_today(meta)
             or mixed_lengths(meta)
-            or migrations.may_hold_removed_examples(meta, folder)
+            or records.may_hold_removed_examples(meta, folder)
             or self.may_be_of_another_teacher(meta)
             or self._pipeline_has_changed(folder, meta)
         )
 
     def may_be_of_another_teacher(self, meta: dict[str, Any]) -> bool:
-        has_additions = self.wanted.content("additions") != migrations.NOTHING
-        return has_additions and not migrations.records_all_of_its_teacher(meta)
+        has_additions = self.wanted.content("additions") != records.NOTHING
+        return has_additions and not records.records_all_of_its_teacher(meta)
 
     def _pipeline_has_changed(self, folder: Path, meta: dict[str, Any]) -> bool:
         if "pipeline" not in meta:

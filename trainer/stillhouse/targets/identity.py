@@ -10,13 +10,13 @@ from stillhouse.corpus.held_out import HeldOut, held_out
 from stillhouse.corpus.readers.files import is_available, is_on_the_hub
 from stillhouse.corpus.readers.records import Reader
 from stillhouse.corpus.text.windows import holds_token_files
-from stillhouse.migrations import NOTHING
+from stillhouse.files.storage import digest, fingerprint
+from stillhouse.migrations.records import NOTHING
 from stillhouse.models import locate
 from stillhouse.recipe import roles
 from stillhouse.recipe.data import Data
 from stillhouse.recipe.schema import Pretrained, Recipe, Teacher
 from stillhouse.recipe.source import Source
-from stillhouse.storage import digest, fingerprint
 from stillhouse.targets.pipeline.parts import fetch_parts, local_parts
 from stillhouse.targets.schema import HIDDEN_KIND, LOGITS_KIND
 

@@ -1,16 +1,16 @@
 """A cache's plan.json and meta.json, each with a checksum of its own content."""
 
 import json
-import math
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from stillhouse import migrations, storage
 from stillhouse.errors import UserError
-from stillhouse.stored_json import NewerFormat
-from stillhouse.targets import schema, statistics
+from stillhouse.files import storage
+from stillhouse.files.stored_json import NewerFormat
+from stillhouse.migrations import first_caches, records
+from stillhouse.targets import schema
 from stillhouse.targets.shard import Shard
 
 VERSION = 2
@@ -33,7 +33,7 @@ def write_checked(path: Path, content: dict[str, Any]) -> None:
 
 
 def read_checked(path: Path, kind: Any, newest: int) -> dict[str, Any] | None:
-    """The file's content, or None if it is missing or damaged. One of version 1 may have no checksum."""
+    """The file's content, or None if it is missing or damaged. Its checksum is verified, if it has one."""
     try:
         content = storage.read_json(path, kind, newest)
     except NewerFormat:
@@ -45,16 +45,16 @@ def read_checked(path: Path, kind: Any, newest: int) -> dict[str, Any] | None:
 
 def read_plan(folder: Path) -> dict[str, Any] | None:
     plan = read_checked(folder / PLAN, schema.Plan, VERSION)
-    return plan and migrations.cache_meta(plan)
+    return plan and records.cache_meta(plan)
 
 
 def read_meta(folder: Path) -> dict[str, Any] | None:
     """A finished cache's meta.json, or else its plan.json."""
     plan, meta = read_checked(folder / PLAN, schema.Plan, VERSION), read_checked(folder / META, schema.Meta, VERSION)
-    if meta and plan and "checksum" not in meta and not _repeats(meta, plan):
+    if meta and plan and not first_caches.repeats_its_plan(meta, plan):
         meta = None
     found = meta or plan
-    return found and migrations.cache_meta(found)
+    return found and records.cache_meta(found)
 
 
 def read_metas(folders: Iterable[Path]) -> dict[Path, dict[str, Any]]:
@@ -67,38 +67,12 @@ def read_metas(folders: Iterable[Path]) -> dict[Path, dict[str, Any]]:
     return metas
 
 
-def _repeats(meta: dict[str, Any], plan: dict[str, Any]) -> bool:
-    """Without a checksum, meta.json must at least say what plan.json says."""
-    return all(meta.get(key) == value for key, value in plan.items() if key != "extras")
-
-
-def is_sound(folder: Path, name: str, sha256: str) -> bool:
-    """Whether the file exists and has this digest."""
-    return (folder / name).is_file() and storage.digest(folder / name) == sha256
-
-
 def damaged_files(folder: Path, meta: dict[str, Any]) -> list[str]:
     checksums = {file["name"]: file["sha256"] for file in meta["files"]} | meta["extras"]
-    damaged = [name for name, sha256 in checksums.items() if not is_sound(folder, name, sha256)]
-    if damaged or "checksum" in meta:
-        return damaged
-    if meta["version"] == 1 and _has_the_shards_statistics(folder, meta):
-        return []
-    return [META]
-
-
-def _has_the_shards_statistics(folder: Path, meta: dict[str, Any]) -> bool:
-    """Whether meta.json's statistics match the shards. Training reads them, so without a checksum we recompute them."""
-    train = [Shard(folder / file["name"]) for file in meta["files"] if file.get("split") == "train"]
-    tokens = sum(tokens for _, tokens in meta["sources"])
-    if not train or tokens != sum(float(shard.read("index")[0].sum()) for shard in train):
-        return False
-    found = statistics.combine((shard.summary() for shard in train), tokens)
-    recomputed = [*found["mean"], *found["std"], found["norm_floor"]]
-    with suppress(KeyError, TypeError, OverflowError):
-        stored = [*meta["mean"], *meta["std"], meta["norm_floor"]]
-        return len(recomputed) == len(stored) and all(map(math.isclose, recomputed, stored))
-    return False
+    damaged = [name for name, sha256 in checksums.items() if not storage.is_intact(folder / name, sha256)]
+    if not damaged and not first_caches.has_its_shards_statistics(meta, lambda name: Shard(folder / name)):
+        return [META]
+    return damaged
 
 
 def is_finished(folder: Path) -> bool:

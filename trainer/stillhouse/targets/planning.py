@@ -13,15 +13,16 @@ from typing import Any
 import numpy as np
 from safetensors.torch import save_file
 
-from stillhouse import console, ownership, storage
+from stillhouse import console
 from stillhouse.errors import UserError
-from stillhouse.targets import receipts
+from stillhouse.files import ownership, storage
+from stillhouse.targets import shard_records
 from stillhouse.targets.job import CacheJob
-from stillhouse.targets.meta import META, PLAN, VERSION, is_sound, read_meta, read_plan, write_checked
-from stillhouse.targets.receipts import Receipt
+from stillhouse.targets.meta import META, PLAN, VERSION, read_meta, read_plan, write_checked
 from stillhouse.targets.reuse import Donor, Needed, Reusable, useful_shards
 from stillhouse.targets.self_check import choose_batching
 from stillhouse.targets.shard import HEAD, Shard
+from stillhouse.targets.shard_records import Receipt
 from stillhouse.targets.view import INDEX, LABELS
 
 Plan = dict[str, Any]
@@ -47,13 +48,13 @@ def open_plan(folder: Path, job: CacheJob, needed: Needed) -> Plan:
     elif plan["fingerprint"] != job.header["fingerprint"]:
         raise UserError(f"another job has just begun a different cache in {folder}; give each its own teacher.cache")
 
-    # A cache of version 1, or one that has lost a reused shard for good, is planned again around the shards it has.
+    # A cache of another version, or one that lost a reused shard for good, is planned again around the shards it has.
     if plan.get("version") != VERSION or not _bring_reused(folder, plan["reused"], job.donors, needed):
         plan = _new_plan(folder, job, needed, plan)
         _write_with_extras(folder, job, plan)
         if not _bring_reused(folder, plan["reused"], job.donors, needed):
             raise UserError(f"a cache that {folder} reuses has just changed; run the command again")
-    elif not all(is_sound(folder, name, sha256) for name, sha256 in _own_extras(plan).items()):
+    elif not all(storage.is_intact(folder / name, sha256) for name, sha256 in _own_extras(plan).items()):
         _write_with_extras(folder, job, plan)
     return plan | {"extras": _own_extras(plan)}
 
@@ -130,17 +131,17 @@ def _planned(found: Reusable, needed: Needed) -> Receipt:
 
 def _bring_reused(folder: Path, reused: list[Receipt], donors: list[Donor], needed: Needed) -> bool:
     """Links or copies each reused shard that the folder lacks. Returns whether all are there."""
-    lacking = [receipt for receipt in reused if not is_sound(folder, receipt["name"], receipt["sha256"])]
+    lacking = [receipt for receipt in reused if not storage.is_intact(folder / receipt["name"], receipt["sha256"])]
     places: dict[str, list[Path]] = defaultdict(list)
     for donor in donors if lacking else ():
-        for receipt in receipts.listed_shards(donor.folder, donor.meta):
+        for receipt in shard_records.listed_shards(donor.folder, donor.meta):
             places[receipt["sha256"]].append(donor.folder / receipt["name"])
     for receipt in lacking:
         sha256 = receipt.get("copied_from") or receipt["sha256"]
-        original = next((path for path in places[sha256] if is_sound(path.parent, path.name, sha256)), None)
+        original = next((path for path in places[sha256] if storage.is_intact(path, sha256)), None)
         if not original:
             return False
-        with receipts.writing_shard(folder, receipt) as draft:
+        with shard_records.writing_shard(folder, receipt) as draft:
             if "copied_from" in receipt:
                 draft.write_bytes(_needed_part(original, needed))
             else:
@@ -159,21 +160,21 @@ def _write_with_extras(folder: Path, job: CacheJob, plan: Plan) -> None:
         plan["extras"] = {file.relative_to(draft).as_posix(): storage.read_digest(file) for file in files}
         written = read_plan(folder) or {}
         if any(written.get(key) != value for key, value in plan.items()):
-            receipts.set_aside(folder, PLAN)
+            shard_records.set_aside(folder, PLAN)
             write_checked(folder / PLAN, plan)
         for name, sha256 in plan["extras"].items():
             file = draft / name
             if original := _sound_copy(name, job.donors, sha256):
                 file = storage.temporary(file)
                 storage.share(original.folder / name, file)
-            receipts.put(file, folder, name, sha256)
+            shard_records.put(file, folder, name, sha256)
 
 
 def _sound_copy(name: str, donors: list[Donor], sha256: str | None = None) -> Donor | None:
     """A donor whose file of this name is sound, and has `sha256` if that is given."""
     for donor in donors:
         listed = donor.meta.get("extras", {}).get(name)
-        if listed and sha256 in (None, listed) and is_sound(donor.folder, name, listed):
+        if listed and sha256 in (None, listed) and storage.is_intact(donor.folder / name, listed):
             return donor
     return None
 

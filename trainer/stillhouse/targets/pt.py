@@ -1,7 +1,10 @@
 """The `.pt` cache layout, which other tools write: reading it, and converting our caches to it."""
 
-from collections.abc import Iterable
+from bisect import bisect_right
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import lru_cache
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +12,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stillhouse import storage
-from stillhouse.corpus.examples import Example, Examples, read_all
+from stillhouse.corpus.examples import SPLITS, Example, Examples, read_all
 from stillhouse.corpus.prompts import batched
 from stillhouse.errors import UserError, first_line
+from stillhouse.files import storage
 from stillhouse.models.kernels.packing import first_tokens
 from stillhouse.targets import statistics
 from stillhouse.targets.schema import PtMeta
 
 INDEX = np.dtype([("size", "<u4"), ("weight", "<f8")])
 SHARD_SIZE = 512
+OPEN_SHARDS = 512  # each keeps its texts and a memory map
 META_KEYS = (
     "teacher_mode",
     "len",
@@ -64,6 +68,18 @@ def holds_one(folder: Path) -> bool:
     return False
 
 
+def reader(folder: Path, files: list[dict[str, Any]]) -> Callable[[int, bool], Example]:
+    """Reads an example by its number. The shards hold them in order."""
+    starts = [0, *accumulate(file["examples"] for file in files)]
+    shard = lru_cache(OPEN_SHARDS)(lambda number: PtShard(folder / files[number]["name"]))
+
+    def read(index: int, _with_targets: bool) -> Example:
+        number = bisect_right(starts, index) - 1
+        return shard(number)[index - starts[number]]
+
+    return read
+
+
 def describe(folder: Path) -> tuple[dict[str, Any], np.ndarray]:
     """Returns a `.pt` cache's meta.json, completed with the keys that our format has, and its index."""
     meta = storage.read_json(folder / "meta.json", PtMeta)
@@ -96,6 +112,7 @@ def describe(folder: Path) -> tuple[dict[str, Any], np.ndarray]:
         "identity": {"task": "distill_hidden"},
         "files": files,
         "tokens": sum(sizes),
+        **{f"n_{split}": sum(file["examples"] for file in files if file["split"] == split) for split in SPLITS},
         "sources": [[count, sum(sizes[:count])]],
         "longest": max(sizes),
         "largest_id": largest_id,

@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from stillhouse.corpus.examples import SPLITS, Corpus, iterate
+from stillhouse.corpus.keys import KEY, key_of, text_key
 from stillhouse.errors import UserError
-from stillhouse.targets.meta import is_sound, read_metas
-from stillhouse.targets.receipts import Receipt, listed_shards
-from stillhouse.targets.shard import KEY, UNREADABLE, Shard, key_of, text_key
-from stillhouse.targets.teacher import length_boundary
+from stillhouse.files import storage
+from stillhouse.migrations.first_caches import mixed_lengths
+from stillhouse.targets.meta import read_metas
+from stillhouse.targets.shard import UNREADABLE, Shard
+from stillhouse.targets.shard_records import Receipt, listed_shards
 
 # With an example's key, these determine its targets. The rest of a cache's identity only chooses and orders examples.
 DETERMINING = (
@@ -50,14 +52,6 @@ def find_donors(folders: Iterable[Path], identity: dict[str, Any]) -> list[Donor
             donors.append(Donor(folder, meta))
             identity = wanted
     return donors
-
-
-def mixed_lengths(meta: dict[str, Any]) -> bool:
-    """Whether a cache of version 1 may have batched examples from both sides of the teacher's length boundary."""
-    if meta.get("version") != 1 or meta["batching"]["size"] == 1:
-        return False
-    boundary = length_boundary(meta["teacher"]["config"] or {})
-    return isinstance(boundary, int) and meta.get("longest", boundary + 1) > boundary
 
 
 class Needed:
@@ -136,6 +130,6 @@ def useful_shards(donors: list[Donor], needed: Needed) -> Iterator[Reusable]:
     covered = np.zeros(len(needed.keys), bool)
     for shard_found, indices in sorted(found, key=lambda pair: not pair[0].is_whole):
         path = shard_found.path
-        if not covered[indices].all() and is_sound(path.parent, path.name, shard_found.receipt["sha256"]):
+        if not covered[indices].all() and storage.is_intact(path, shard_found.receipt["sha256"]):
             covered[indices] = True
             yield shard_found

@@ -15,11 +15,12 @@ import torch
 from torch import Tensor
 
 from stillhouse.corpus.examples import Changed, Corpus, Example, in_one_row
+from stillhouse.corpus.keys import key_of
 from stillhouse.errors import Failure, UserError
 from stillhouse.models.kernels.distributions import softened
 from stillhouse.models.kernels.head import chunk_tokens
 from stillhouse.targets.codec import ID_BITS, LEAST_LOG_P
-from stillhouse.targets.shard import Targets, key_of
+from stillhouse.targets.shard import Targets
 from stillhouse.targets.teacher import Teacher
 
 TRAINING_DRAWS, SCORING_DRAWS = 13, 1024

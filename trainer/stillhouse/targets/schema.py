@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, NotRequired
 from pydantic import ConfigDict, Field, with_config
 from typing_extensions import TypedDict
 
+from stillhouse.files.stored_json import Fingerprint, Inside, Number, Size, Total
 from stillhouse.recipe.section import Precision
-from stillhouse.stored_json import Fingerprint, Inside, Number, Size, Total
 
 # A cache's kind is stored under the name of the built-in task that reads it.
 HIDDEN_KIND, LOGITS_KIND, FEATURES_KIND = "distill_hidden", "distill_logits", "features"

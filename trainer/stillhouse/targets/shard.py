@@ -3,7 +3,6 @@
 It holds only what the teacher determines. An example's text, split and loss weights are in the cache's view.
 """
 
-import hashlib
 import json
 import math
 import os
@@ -20,12 +19,13 @@ from safetensors.torch import save
 from torch import Tensor
 
 from stillhouse.corpus.examples import Example
+from stillhouse.corpus.keys import KEY, key_of, without_repeated_end
 from stillhouse.errors import UserError
+from stillhouse.migrations import first_caches, records
 from stillhouse.models.kernels.packing import first_tokens
 from stillhouse.targets.codec import CODECS, SHARED_PARTS, Read
 
 Targets = dict[str, Tensor]  # one example's, by name: [rows, D] if per token, or [D] if per example
-KEY = np.dtype("S16")
 HEAD = "head.safetensors"
 UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, RuntimeError, EOFError, SafetensorError)  # of garbage
 DTYPES = {
@@ -40,25 +40,9 @@ DTYPES = {
 }
 
 
-def key_of(example: Example) -> bytes:
-    """A hash of what determines an example's targets: its ids, mask and draws, and the positions with a target."""
-    key = hashlib.blake2b(f"{len(example.ids)} {example.masked}".encode(), digest_size=KEY.itemsize)
-    key.update(example.ids.numpy().astype("<i4").tobytes())
-    if example.weights is not None:
-        key.update((example.weights.numpy() != 0).tobytes())
-    if example.draws:
-        key.update(f"{example.draws} draws".encode())
-    return key.digest()
-
-
-def text_key(ids: Tensor) -> bytes:
-    """A hash of the ids alone, as a shard holds them. It is the same for one text with other targets."""
-    return key_of(Example(_without_repeated_end(ids), ""))
-
-
 def write_shard(path: Path, examples: list[Example], targets: list[Targets], storage: str) -> list[float]:
     """Writes the file. Returns the sum of the rows' relative storage errors, and the number of rows."""
-    ids = [_without_repeated_end(example.ids) for example in examples]
+    ids = [without_repeated_end(example.ids) for example in examples]
     rows = [len(found.get("y", ())) for found in targets]
     keys = bytearray(b"".join(map(key_of, examples)))
     tensors = {
@@ -89,12 +73,6 @@ def _encode(y: Tensor, is_first: Tensor, codec: str) -> tuple[dict[str, Tensor],
     return parts, (stored.float() - y.float()).norm(dim=1) / y.float().norm(dim=1).clamp(min=1e-12)
 
 
-def _without_repeated_end(ids: Tensor) -> Tensor:
-    """Padding repeats one id hundreds of times, and is stored once."""
-    (others,) = np.nonzero(ids.numpy() != ids.numpy()[-1])
-    return ids[: others[-1] + 2 if len(others) else 1]
-
-
 class Stored(NamedTuple):
     """Where a tensor lies in the file."""
 
@@ -104,7 +82,7 @@ class Stored(NamedTuple):
 
 
 class Shard:
-    """Reads rows straight from the file, of either format version.
+    """Reads rows straight from the file.
 
     safetensors would either memory-map it, which keeps every page ever read in memory, or read whole tensors.
     """
@@ -113,20 +91,13 @@ class Shard:
         self.path = path
         with path.open("rb") as file:
             header_size = min(int.from_bytes(file.read(8), "little"), path.stat().st_size)
-            header = json.loads(file.read(header_size))
-        metadata = header.pop("__metadata__", {})
+            header = records.shard_header(json.loads(file.read(header_size)))
+        metadata = header.pop("__metadata__")
         self.tensors = {
             name: Stored(8 + header_size + entry["data_offsets"][0], DTYPES[entry["dtype"]], tuple(entry["shape"]))
             for name, entry in header.items()
         }
-        self.targets = json.loads(metadata["targets"]) if "targets" in metadata else self._name_version_1()
-        self._label_starts: np.ndarray | None = None
-
-    def _name_version_1(self) -> dict[str, dict[str, str]]:
-        """Version 1 has one target, whose tensors have no prefix."""
-        names = {"y": "values", "scale": "scale", "group": "group", "mean": "mean", "std": "std"}
-        self.tensors |= {f"y.{new}": self.tensors[old] for old, new in names.items() if old in self.tensors}
-        return {"y": {"per": "token", "codec": "int8" if "scale" in self.tensors else "bf16"}}
+        self.targets = json.loads(metadata["targets"])
 
     def __len__(self) -> int:
         return self.tensors["bounds"].shape[0] - 1
@@ -174,7 +145,8 @@ class Shard:
     def keys(self) -> np.ndarray:
         if "keys" in self.tensors:
             return self.read("keys").numpy().view(KEY)[:, 0]
-        return np.array([key_of(self.labelled(row, with_targets=False)) for row in range(len(self))], KEY)
+        labelled = first_caches.Labels(self)
+        return np.array([key_of(labelled.example(row, with_targets=False)) for row in range(len(self))], KEY)
 
     def with_only(self, rows: np.ndarray) -> bytes:
         """The content of a shard that has only these rows. Their stored values stay as they are, bit for bit."""
@@ -193,21 +165,3 @@ class Shard:
                 tensor = self.read(name)
                 tensors[name] = tensor if part in SHARED_PARTS else tensor[kept[self.targets[target]["per"]]]
         return save(tensors, {"targets": json.dumps(self.targets)})
-
-    def labelled(self, row: int, with_targets: bool = True) -> Example:
-        """A whole example from a shard of version 1, which also holds what is now in the view."""
-        if self._label_starts is None:  # the labels are one JSON list, whose items are parted by a comma and a space
-            labels = json.loads(self.read("labels").numpy().tobytes())
-            self._label_starts = np.cumsum([1, *(len(json.dumps(label)) + 2 for label in labels)])
-        start, following = self._label_starts[row : row + 2].tolist()
-        with self._reading() as read:
-            text, kind, masked, source = json.loads(read("labels", slice(start, following - 2)).numpy().tobytes())
-            weights = None
-            if "weights" in self.tensors:
-                weights = read("weights", slice(*read("bounds", slice(row, row + 2))[:, 0].tolist()))
-        ids, targets = self.example(row, with_targets)
-        return Example(ids, source, weights, text, kind, masked, targets.get("y"))
-
-    def summary(self) -> dict[str, Tensor]:
-        """The statistics that a shard of version 1 holds."""
-        return {name: self.read(name) for name in ("norms", "sums")}

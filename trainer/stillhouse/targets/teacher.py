@@ -19,7 +19,7 @@ from torch import Tensor
 from stillhouse import console
 from stillhouse.corpus.batching import group_by_length
 from stillhouse.corpus.examples import Example
-from stillhouse.engine.meters import release_memory
+from stillhouse.engine.meters import in_halves, release_memory
 from stillhouse.engine.precision import DTYPES
 from stillhouse.engine.ranks import host_memory_share
 from stillhouse.errors import Failure
@@ -65,14 +65,6 @@ def _shared_beginning(inputs: list[Tensor]) -> int:
     shortest = min(map(len, inputs))
     starts = torch.stack([ids[:shortest] for ids in inputs])
     return int((starts == starts[0]).all(0).cumprod(0).sum())
-
-
-def length_boundary(config: dict[str, Any]) -> int | None:
-    """The length beyond which LongRoPE, as in Phi-3, switches a whole batch to other frequencies."""
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    if not isinstance(rope, dict) or rope.get("rope_type") != "longrope":
-        return None
-    return rope.get("original_max_position_embeddings") or config.get("original_max_position_embeddings")
 
 
 class Teacher:
@@ -161,7 +153,7 @@ class Teacher:
 
     def batching(self) -> Batching:
         tokens = self.spec.batch_tokens or (OFFLOADED_BATCH_TOKENS if self.offloaded else RESIDENT_BATCH_TOKENS)
-        boundary = length_boundary(self.config.get_text_config().to_dict())
+        boundary = loading.length_boundary(self.config.get_text_config().to_dict())
         return Batching(tokens, self.spec.batch_size, tight=not self.offloaded, boundary=boundary)
 
     def inputs(self, example: Example) -> Tensor:
@@ -192,17 +184,11 @@ class Teacher:
 
     def _within_memory(self, precision: str, batch: list[Example], packed: bool) -> list[Targets]:
         """The batch's targets. A batch that runs out of memory is halved and tried again."""
-        try:
-            return self.forward(self._tower(self._in(precision)), batch, packed)
-        except torch.OutOfMemoryError:
-            if len(batch) == 1:
-                raise Failure(
-                    "the teacher ran out of memory on one example; lower teacher.max_memory or data.max_len"
-                ) from None
-        # The retry is outside the except block, because the exception keeps the failed pass's tensors alive.
-        self.events["batches halved after running out of memory"] += 1
-        halves = batch[: len(batch) // 2], batch[len(batch) // 2 :]
-        return [target for half in halves for target in self._within_memory(precision, half, packed)]
+        work = partial(self.forward, self._tower(self._in(precision)), packed=packed)
+        advice = "the teacher ran out of memory on one example; lower teacher.max_memory or data.max_len"
+        targets, times = in_halves(work, batch, advice)
+        self.events += Counter({"batches halved after running out of memory": times})
+        return targets
 
     @torch.no_grad()
     def forward(self, model: PreTrainedModel, batch: list[Example], packed: bool) -> list[Targets]:

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from filelock import Timeout
 
-from stillhouse import storage
+from stillhouse.files import storage
 
 T = TypeVar("T")
 

@@ -8,17 +8,18 @@ from pathlib import Path
 
 import numpy as np
 
-from stillhouse import console, storage
+from stillhouse import console
 from stillhouse.corpus.examples import SPLITS, Subset
 from stillhouse.errors import UserError
+from stillhouse.files import storage
 from stillhouse.models.modeling_stillhouse import Reading
-from stillhouse.targets import planning, receipts, sampling, statistics
+from stillhouse.targets import planning, sampling, shard_records, statistics
 from stillhouse.targets.job import CacheJob
 from stillhouse.targets.meta import META, PLAN, is_finished, write_checked
 from stillhouse.targets.planning import NewShard, Plan
-from stillhouse.targets.receipts import Receipt
 from stillhouse.targets.reuse import Needed
 from stillhouse.targets.shard import Shard, write_shard
+from stillhouse.targets.shard_records import Receipt
 from stillhouse.targets.teacher import Batching
 from stillhouse.targets.turns import in_turns
 from stillhouse.targets.view import INDEX, LABELS, View, write_view
@@ -36,7 +37,7 @@ def write_cache(folder: Path, job: CacheJob, needed: Needed | None = None) -> No
     done = {shard.name: receipt for shard in shards if (receipt := _receipt(folder, shard, needed))}
     to_do = [shard for shard in shards if shard.name not in done]
     for shard in to_do:
-        if (folder / receipts.receipt_name(shard.name)).exists() and not _receipt(folder, shard, needed):
+        if (folder / shard_records.receipt_name(shard.name)).exists() and not _receipt(folder, shard, needed):
             console.warn(f"{folder / shard.name} is missing or damaged; computing it again")
     share_to_do = len(to_do) / max(len(shards), 1)
     planning.require_disk(folder, int(job.bytes_needed(missing) * share_to_do))
@@ -61,7 +62,7 @@ def write_cache(folder: Path, job: CacheJob, needed: Needed | None = None) -> No
 
 def _receipt(folder: Path, shard: NewShard, needed: Needed) -> Receipt | None:
     """None unless the shard is sound, and has the planned examples. One from an earlier plan may have others."""
-    receipt = receipts.sound_receipt(folder, shard.name)
+    receipt = shard_records.sound_receipt(folder, shard.name)
     if receipt and np.array_equal(Shard(folder / shard.name).keys(), needed.keys_of(shard.split, shard.rows)):
         return receipt
     return None
@@ -75,7 +76,7 @@ def _compute(folder: Path, shard: NewShard, job: CacheJob, plan: Plan, rank: int
     if job.sampling:
         targets, codec = job.sampling(teacher, examples, targets), sampling.codec_for(examples[0].draws)
     receipt = {"name": shard.name, "examples": len(examples), "events": dict(teacher.events), "rank": rank}
-    with receipts.writing_shard(folder, receipt) as draft:
+    with shard_records.writing_shard(folder, receipt) as draft:
         receipt["error"] = write_shard(draft, examples, targets, codec)
     return receipt
 
@@ -86,12 +87,12 @@ def _finish(folder: Path, job: CacheJob, plan: Plan, needed: Needed, computed: l
     shards, rows = needed.places(folder / file["name"] for file in files)
     if (shards < 0).any():
         raise UserError(f"another job has changed the shards in {folder}; run the command again")
-    receipts.set_aside(folder, META)
+    shard_records.set_aside(folder, META)
     with storage.drafting(folder / "view", folder=True) as draft:
         write_view(draft, corpus, shards, rows)
         view_files = {name: storage.read_digest(draft / name) for name in (INDEX, LABELS)}
         for name, sha256 in view_files.items():
-            receipts.put(draft / name, folder, name, sha256)
+            shard_records.put(draft / name, folder, name, sha256)
 
     view = View(folder, cache(lambda number: Shard(folder / files[number]["name"])))
     train = Subset(view.index, range(len(corpus.splits["train"])), view.example)

@@ -12,15 +12,15 @@ from torch import Tensor, nn
 
 from stillhouse import console
 from stillhouse.corpus.examples import Corpus, Examples
-from stillhouse.corpus.sampler import Share, shares
+from stillhouse.corpus.sampler import Sampler, Share, shares
 from stillhouse.engine.ranks import Ranks
 from stillhouse.errors import UserError
 from stillhouse.models import footprint
 from stillhouse.models.footprint import Footprint
 from stillhouse.models.public_names import public_name, with_public_names
 from stillhouse.recipe import schema
+from stillhouse.stages.first_model import check_ids
 from stillhouse.stages.prepared import Prepared
-from stillhouse.stages.reading_model import check_ids
 from stillhouse.tasks import student
 from stillhouse.tasks.inputs import Inputs
 from stillhouse.tasks.main_metric import MainMetric
@@ -85,11 +85,16 @@ class Task(ABC):
         """Refuses inputs from a checkpoint's file that `gather_inputs` cannot have made."""
 
     def __init__(self, recipe: schema.Recipe, inputs: Inputs, device: torch.device) -> None:
-        """It may fill in keys of `self.recipe`. Before `build`, that is replaced by one with no `auto` in `train`."""
-        self.recipe, self.inputs, self.device = recipe, inputs, device
-        self.tokenizer = inputs.tokenizer
+        self.inputs, self.device, self.tokenizer = inputs, device, inputs.tokenizer
         self.config = student.student_config(recipe, inputs.tokenizer, inputs.vocabulary)
+        defaults = self.fitted_defaults(recipe)
+        self.recipe = recipe.updated({key: value for key, value in defaults.items() if not recipe.given(key)})
+        self.found: dict[str, object] = {}  # what `run_stages` chose for keys that are `auto`, for the run's record
         self.lr_scales: dict[str, float] = {}  # multiply the learning rate, by the beginning of a parameter's name
+
+    def fitted_defaults(self, recipe: schema.Recipe) -> dict[str, object]:
+        """The defaults that depend on `config` or `inputs`. A step holds the longest example."""
+        return {"train.batch_tokens": max(recipe.train.batch_tokens, recipe.data.max_len)}
 
     def read(self, prepared: Prepared) -> Corpus:
         """The examples as `module` takes them. Refuses those that the model cannot read."""
@@ -99,6 +104,10 @@ class Task(ABC):
     def mix(self) -> list[Share]:
         """The parts of `corpus` that are trained on, and how much of each."""
         return shares(self.corpus, [source.weight for source in self.recipe.data.sources])
+
+    def sampler(self) -> Sampler:
+        """At the run's first step."""
+        return Sampler(self.mix(), self.recipe.train.batch_tokens, self.recipe.seed, self.recipe.train.epochs)
 
     def loss_settings(self) -> list[object]:
         """Whatever decides a validation's loss, beside the examples and the weights."""
@@ -124,9 +133,8 @@ class Task(ABC):
         """Turns gradient checkpointing on. This may also come in the middle of a run."""
         raise UserError(f"{self.recipe.task} has no gradient checkpointing; set train.gradient_checkpointing=false")
 
-    def run_stages(self, prepared: Prepared, ranks: Ranks) -> dict[str, object]:
-        """Runs the task's own stages, on all ranks. Returns what it chose for keys that were `auto`."""
-        return {}
+    def run_stages(self, prepared: Prepared, ranks: Ranks) -> None:  # noqa: B027 (optional)
+        """Runs the task's own stages, on all ranks."""
 
     def initialise(self, ranks: Ranks, dtype: torch.dtype) -> None:  # noqa: B027 (optional)
         """Fits whatever a fresh run starts from. The back end will hold the trained weights in `dtype`."""

@@ -34,6 +34,7 @@ from stillhouse.stages.prepared import Prepared
 from stillhouse.tasks import student
 from stillhouse.tasks.base import Measure, Metrics, Output, Task
 from stillhouse.tasks.inputs import GENERATION_CONFIG, VOCAB_MAP, Inputs
+from stillhouse.tasks.language_export import generating_lines, save_tokenizer_and_stops
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -211,7 +212,7 @@ class CausalLm(Task):
             if self.module.token_rows:
                 self.module.token_rows.add_to_adapter(model, folder / "adapter")
         if self.tokenizer:
-            self.generator.save(model, folder)
+            save_tokenizer_and_stops(self.generator, model, folder)
             side_files.copy_vocabularies(self.recipe.model, self.tokenizer, folder)
         settings = model.generation_config
         if not loading.is_quantized(self.config):  # merging into quantized weights would round the LoRA away
@@ -239,5 +240,5 @@ class CausalLm(Task):
                 f'model = AutoModelForCausalLM.from_pretrained("{folder}")',
             ]
         if self.tokenizer:
-            lines += [*self.generator.usage(folder), f"# Or, in a terminal: stillhouse chat {folder}"]
+            lines += [*generating_lines(self.generator, folder), f"# Or, in a terminal: stillhouse chat {folder}"]
         return "\n".join(sorted(lines, key=lambda line: not line.startswith(("from ", "import "))))

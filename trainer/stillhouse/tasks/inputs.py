@@ -13,11 +13,11 @@ from pydantic import AfterValidator, Field
 from tokenizers import Tokenizer
 from typing_extensions import TypedDict
 
-from stillhouse import storage
 from stillhouse.errors import UserError, first_line
+from stillhouse.files import storage
+from stillhouse.files.stored_json import LARGEST_SIZE, Fingerprint, Size
 from stillhouse.models.tokenizer import load_tokenizer
 from stillhouse.recipe.section import Count, Precision
-from stillhouse.stored_json import LARGEST_SIZE, Fingerprint, Size
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast

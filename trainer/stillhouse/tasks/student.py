@@ -11,7 +11,7 @@ from stillhouse.engine.precision import DTYPES
 from stillhouse.errors import UserError
 from stillhouse.models import loading, locate
 from stillhouse.recipe.schema import Model, Recipe
-from stillhouse.stages.reading_model import config_of, open_tokenizer
+from stillhouse.stages.first_model import config_of, open_tokenizer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerFast

@@ -13,6 +13,7 @@ from stillhouse.engine.ranks import Ranks
 from stillhouse.engine.run_info import Fingerprints, Hardware
 from stillhouse.engine.schedule import Schedule
 from stillhouse.errors import UserError
+from stillhouse.migrations import records
 from stillhouse.recipe.roles import Affects, fields, role_of, without_positions
 from stillhouse.recipe.schema import Recipe, flatten
 from stillhouse.tasks.inputs import Inputs
@@ -85,7 +86,7 @@ def _recipe_changes(recipe: Recipe, checkpoint: Checkpoint, affects: Affects) ->
     return {key: line for key, line in _changed(old, new).items() if role_of(recipe, key).affects == affects}
 
 
-def stated_conflicts(recipe: Recipe, checkpoint: Checkpoint) -> list[str]:
+def _stated_conflicts(recipe: Recipe, checkpoint: Checkpoint) -> list[str]:
     """The conflicts that show in what the user wrote, before the data has been read."""
     found = _recipe_changes(recipe, checkpoint, Affects.TRAJECTORY)
     for key, line in _recipe_changes(recipe, checkpoint, Affects.INPUT).items():
@@ -94,6 +95,13 @@ def stated_conflicts(recipe: Recipe, checkpoint: Checkpoint) -> list[str]:
             found[key] = line
     new = recipe.flat()
     return [line for key, line in found.items() if recipe.given(key) and new.get(key) not in ([], "auto")]
+
+
+def refuse_early(recipe: Recipe, candidates: list[Checkpoint]) -> None:
+    """Call it before a teacher spends hours on a cache, for a recipe that would then be refused."""
+    found = [_stated_conflicts(recipe, checkpoint) for checkpoint in candidates]
+    if found and all(found) and not recipe.checkpoint.allow_changes:
+        raise refuse(found[-1], candidates[-1])
 
 
 def conflicts(recipe: Recipe, inputs: RunInputs, schedule: Schedule, checkpoint: Checkpoint) -> list[str]:
@@ -139,6 +147,8 @@ def refuse(found: list[str], checkpoint: Checkpoint) -> UserError:
 
 def rounding_changes(recipe: Recipe, now: Hardware, checkpoint: Checkpoint) -> list[str]:
     settings = _recipe_changes(recipe, checkpoint, Affects.ROUNDING).values()
-    release = ["format version 1 rounds the gradient's norm otherwise"]
-    is_older = checkpoint.info["version"] == 1
-    return [*_changed(checkpoint.info["hardware"], now).values(), *settings, *(release if is_older else [])]
+    return [
+        *_changed(checkpoint.info["hardware"], now).values(),
+        *settings,
+        *records.rounding_notes(dict(checkpoint.info)),
+    ]

@@ -3,16 +3,17 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from stillhouse import console, ownership
+from stillhouse import console
 from stillhouse.engine.checkpoints import Checkpoint
-from stillhouse.engine.meters import is_out_of_memory
 from stillhouse.engine.ranks import Ranks
 from stillhouse.errors import Failure, first_line, is_write_error
+from stillhouse.files import ownership
 from stillhouse.health.logbook import Logbook
 from stillhouse.recipe.schema import Recipe
 from stillhouse.tasks.base import Task
 from stillhouse.tasks.inputs import Inputs
-from stillhouse.training import results, run_folder
+from stillhouse.training import results, run_folder, saved_inputs
+from stillhouse.training.start import Start
 from stillhouse.training.summary import Summary, tell_outcome
 
 WAY_OUT = "move it, and run the same command again"
@@ -29,6 +30,10 @@ class Trained:
     logbook: Logbook | None  # rank 0's
     health: str
     was_signalled: bool
+
+
+def require_room(recipe: Recipe) -> None:
+    ownership.Export(Path(recipe.out, "model")).require_room(WAY_OUT)
 
 
 def write_results(kind: type[Task], trained: Trained, ranks: Ranks) -> Summary:
@@ -49,19 +54,31 @@ def write_results(kind: type[Task], trained: Trained, ranks: Ranks) -> Summary:
 def _export(kind: type[Task], trained: Trained) -> Summary:
     out, checkpoint = Path(trained.recipe.out), trained.last.to_export()
     summary = results.with_export(trained.summary, checkpoint)
-    inputs = results.with_kept_files(trained.inputs, checkpoint)
+    inputs = saved_inputs.with_its_files(trained.inputs, checkpoint)
     try:
         results.write_export(kind, trained.recipe, inputs, checkpoint, out / "model", summary["val"], WAY_OUT)
     except Exception as error:
         way_on = f"The training is finished and saved. To export it, run `stillhouse export {out}`"
         if isinstance(error, Failure):
             raise type(error)(f"{error}\n{way_on}") from error
-        if isinstance(error, RuntimeError | MemoryError) or is_write_error(error):
-            cause = "it ran out of memory" if is_out_of_memory(error) else first_line(error)
-            raise Failure(f"the export failed: {cause}\n{way_on}") from error
+        if isinstance(error, RuntimeError) or is_write_error(error):
+            raise Failure(f"the export failed: {first_line(error)}\n{way_on}") from error
         error.add_note(way_on)  # a bug keeps its traceback
         raise
     return summary
+
+
+def conclude_again(task: Task, summary: Summary, start: Start, ranks: Ranks) -> None:
+    """For a run that was finished already."""
+    out = Path(task.recipe.out)
+    console.say(f"{out} is finished, so there is nothing to train. To go further, raise its length")
+    for path in ownership.Export(out / "model").in_the_way():
+        console.warn(f"{path} has changed since it was exported; move it to have it exported again")
+    if ranks.main:
+        run_folder.catch_up_curves(out)
+    if start.checkpoint:  # it has what the run found out, which the closing lines depend on
+        task.inputs = saved_inputs.read(start.checkpoint, task.recipe) or task.inputs
+    conclude(task, summary)
 
 
 def conclude(task: Task, summary: Summary, health: str = "") -> None:

@@ -1,23 +1,51 @@
-"""Choosing the settings that the recipe left open. Each function returns a recipe with more of them decided."""
+"""Fitting a run to its length and to the device. What is found is a plan, which stands beside the recipe."""
+
+from dataclasses import dataclass, replace
 
 from stillhouse import console
 from stillhouse.corpus.examples import Sample
 from stillhouse.engine.backends.choice import require_support
-from stillhouse.engine.checkpoints import Checkpoint
 from stillhouse.engine.launch_config import Launch
 from stillhouse.engine.meters import release_memory
-from stillhouse.engine.precision import native_precision
-from stillhouse.engine.process import count_threads
 from stillhouse.engine.ranks import Ranks
-from stillhouse.engine.run_info import Hardware
+from stillhouse.engine.run_info import RunInfo
 from stillhouse.errors import UserError
 from stillhouse.models import loading
-from stillhouse.recipe.loading import with_stored
 from stillhouse.recipe.roles import TEXT
 from stillhouse.recipe.schema import Recipe
 from stillhouse.stages.prepared import Prepared
 from stillhouse.tasks.base import Task, open_task
 from stillhouse.training import changes, memory, validation
+from stillhouse.training.memory import MicroBatch
+from stillhouse.training.start import Start
+
+
+@dataclass(frozen=True)
+class Plan:
+    start: Start
+    eval_every: int
+    micro_batch: MicroBatch  # the first; it shrinks if the estimate was too low
+    info: RunInfo  # goes into every checkpoint
+
+    def found(self) -> dict[str, object]:
+        """As the recipe's keys, for the run's record."""
+        steps = {"optim.warmup_steps": self.start.schedule.warmup_steps, "train.eval_every": self.eval_every}
+        return steps | self.micro_batch.as_keys()
+
+
+def fit(task: Task, start: Start, ranks: Ranks) -> Plan:
+    """It also cuts the task's validation set down to what the run can afford."""
+    recipe, steps = task.recipe, start.schedule.steps
+    if start.conflicts:
+        console.warn("going on although the run has changed:" + "".join(f"\n  {line}" for line in start.conflicts))
+    if windows := _validation_windows(recipe, start):
+        task.validation_set = Sample(task.validation_set, windows)
+    val_set = validation.validation_fingerprint(task)
+    _require_same_split(recipe, val_set, start)
+    eval_every = recipe.train.eval_every
+    if not recipe.given("train.eval_every"):
+        eval_every = validation.default_interval(eval_every, steps, recipe.train.batch_tokens, task.validation_set)
+    return Plan(start, eval_every, _micro_batch(task, ranks), start.info | {"val_windows": windows, "val_set": val_set})
 
 
 def require_room_in_a_step(written: Recipe) -> None:
@@ -29,57 +57,34 @@ def require_room_in_a_step(written: Recipe) -> None:
         )
 
 
-def fit_batch(recipe: Recipe) -> Recipe:
-    """By default, a step holds the longest example."""
-    if recipe.given("train.batch_tokens"):
-        return recipe
-    return recipe.updated({"train.batch_tokens": max(recipe.train.batch_tokens, recipe.data.max_len)})
-
-
-def validation_windows(recipe: Recipe, task: Task, steps: int, checkpoint: Checkpoint | None) -> int | None:
+def _validation_windows(recipe: Recipe, start: Start) -> int | None:
     """How many windows of text the run validates on, or None for its whole validation set."""
-    if checkpoint and checkpoint.info["fingerprints"]["data"] == task.corpus.fingerprint:
+    checkpoint, data = start.checkpoint, recipe.data
+    if checkpoint and checkpoint.info["fingerprints"]["data"] == start.info["fingerprints"]["data"]:
         return checkpoint.info["val_windows"]  # a run keeps its validation set
-    data = recipe.data
     by_default = data.val_size is None and data.val_tokens is None and not recipe.given("train.eval_every")
     if recipe.reading == TEXT and by_default:
-        return validation.default_windows(steps * recipe.train.batch_tokens, data.max_len)
+        return validation.default_windows(start.schedule.steps * recipe.train.batch_tokens, data.max_len)
     return None
 
 
-def fit_validation(recipe: Recipe, task: Task, steps: int, windows: int | None) -> Recipe:
-    """Keeps default validation to a small share of the run. It also cuts the task's validation set to `windows`."""
-    if windows:
-        task.validation_set = Sample(task.validation_set, windows)
-    if recipe.given("train.eval_every"):
-        return recipe
-    train = recipe.train
-    interval = validation.default_interval(train.eval_every, steps, train.batch_tokens, task.validation_set)
-    return recipe.updated({"train.eval_every": interval})
+def _require_same_split(recipe: Recipe, val_set: str, start: Start) -> None:
+    """A template that prints the date, or another diffusers, can give other tokens under the same fingerprint."""
+    checkpoint = start.checkpoint
+    if checkpoint and checkpoint.info["val_set"] not in (None, val_set) and not recipe.checkpoint.allow_changes:
+        raise changes.refuse(["its validation set; put the run's own tokens-… folder back into cache_dir"], checkpoint)
 
 
-def fit_device(recipe: Recipe, ranks: Ranks, hardware: Hardware, checkpoint: Checkpoint | None) -> Recipe:
-    """Chooses the precision and the threads. On a checkpoint's hardware, all of its choices hold."""
-    if checkpoint:
-        recipe = with_stored(recipe, changes.earlier_choices(recipe, checkpoint, hardware), str(checkpoint.folder))
-    precision: str = recipe.train.precision
-    if precision == "auto":  # on mixed cards, the oldest decides
-        precision = min(ranks.gather(native_precision(ranks.device)), key=("fp32", "fp16", "bf16").index)
-    threads = min(ranks.gather(count_threads(recipe.train.threads)))
-    return recipe.updated({"train.precision": precision, "train.threads": threads})
-
-
-def fit_memory(recipe: Recipe, task: Task, ranks: Ranks) -> Recipe:
-    """Chooses the micro-batch size and gradient checkpointing."""
+def _micro_batch(task: Task, ranks: Ranks) -> MicroBatch:
     # On mixed cards, all ranks plan for the smallest and the oldest, so that they choose alike.
+    recipe, longest = task.recipe, task.corpus.longest
     room = min(ranks.gather(memory.capacity(recipe, ranks.device)))
     devices = ranks.gather(memory.Device.of(ranks.device, recipe.train.precision))
     estimate = _estimate(recipe, task, ranks, min(devices, key=lambda device: device.fast_gqa), room)
-    tokens, checkpointing = estimate.choose(room, task.corpus.longest)
-    peak = estimate.peak(max(tokens, task.corpus.longest), checkpointing)
-    if peak > room:
+    chosen = estimate.choose(room, longest)
+    if (peak := estimate.peak(max(chosen.tokens, longest), chosen.checkpointing)) > room:
         console.warn(estimate.verdict(peak, room))
-    return recipe.updated({"train.micro_batch_tokens": tokens, "train.gradient_checkpointing": checkpointing})
+    return chosen
 
 
 def _estimate(recipe: Recipe, task: Task, ranks: Ranks, device: memory.Device, room: float) -> memory.Estimate:
@@ -90,18 +95,16 @@ def _estimate(recipe: Recipe, task: Task, ranks: Ranks, device: memory.Device, r
     return estimate
 
 
-def rehearse(kind: type[Task], tokenised: Prepared, ranks: Ranks) -> None:
+def dry_run(kind: type[Task], tokenised: Prepared, ranks: Ranks) -> None:
     """Makes every check that needs no teacher, before the teacher spends hours on the tokens.
 
     A rank that finds the cache finished does not come here, so nothing here waits for another rank.
     """
-    task = open_task(kind, tokenised, ranks.device)
-    recipe = fit_batch(task.recipe)
-    if recipe.train.precision == "auto":
-        recipe = recipe.updated({"train.precision": native_precision(ranks.device)})
-    device = memory.Device.of(ranks.device, recipe.train.precision)
-    _estimate(recipe, task, ranks, device, memory.capacity(recipe, ranks.device))
-    task.recipe = recipe.updated({"train.precision": "bf16"})  # frozen weights then take half the memory
+    precision = tokenised.recipe.train.precision
+    in_bf16 = tokenised.recipe.updated({"train.precision": "bf16"})  # frozen weights then take half the memory
+    task = open_task(kind, replace(tokenised, recipe=in_bf16), ranks.device)
+    recipe = task.recipe.updated({"train.precision": precision})
+    _estimate(recipe, task, ranks, memory.Device.of(ranks.device, precision), memory.capacity(recipe, ranks.device))
     with console.silenced():  # the run itself will say the same
         task.build()
         task.set_up()

@@ -6,12 +6,10 @@ from dataclasses import asdict
 from pathlib import Path
 
 from stillhouse import console
-from stillhouse.corpus.sampler import Sampler
 from stillhouse.engine.backends.plain import Backend
 from stillhouse.engine.checkpoints import Checkpoints, NamedStates, Stateful
 from stillhouse.engine.meters import reset_peak_memory
 from stillhouse.engine.run_info import RunInfo
-from stillhouse.engine.schedule import Schedule
 from stillhouse.engine.signals import stop_requests
 from stillhouse.errors import Failure
 from stillhouse.health.guard import Guard
@@ -19,6 +17,7 @@ from stillhouse.health.logbook import Logbook
 from stillhouse.health.trends import Trends
 from stillhouse.recipe.schema import Recipe, flatten
 from stillhouse.tasks.base import Metrics, Task
+from stillhouse.training.fitting import Plan
 from stillhouse.training.shrinking import Shrinker
 from stillhouse.training.step import Stepper
 from stillhouse.training.summary import Summary
@@ -28,26 +27,18 @@ EPOCH_LINES = 3  # about how many epochs get a line
 
 
 class Loop:
-    def __init__(
-        self,
-        task: Task,
-        backend: Backend,
-        sampler: Sampler,
-        schedule: Schedule,
-        shrinker: Shrinker,
-        info: RunInfo,
-    ) -> None:
-        """`info` goes into every checkpoint unchanged."""
-        self.shrinker = shrinker
+    def __init__(self, task: Task, backend: Backend, plan: Plan, shrinker: Shrinker) -> None:
+        self.task, self.backend, self.plan, self.shrinker = task, backend, plan, shrinker
+        self.recipe, self.schedule, self.info = task.recipe, plan.start.schedule, plan.info.copy()
+        self.sampler = task.sampler()
         self._kept = task.inputs.contents() if backend.ranks.main else {}
-        self.task, self.backend, self.sampler, self.schedule, self.info = task, backend, sampler, schedule, info
         self.ranks = backend.ranks
         self.step = 0
         self.trends, self.guard, self.validations = Trends(), Guard(self.recipe.guard), Validations()
         self.checkpoints = Checkpoints(Path(self.recipe.out))
         self.logbook: Logbook | None = None  # rank 0's
         self.parts: dict[str, Stateful] = {
-            "sampler": sampler,
+            "sampler": self.sampler,
             "loss_scale": backend.loss_scale,
             "trends": self.trends,
             "guard": self.guard,
@@ -58,10 +49,9 @@ class Loop:
         self._saved_at = time.monotonic()
         self._non_finite_at_start = backend.count_non_finite()  # in unused rows of an embedding they do no harm
 
-    @property
-    def recipe(self) -> Recipe:
-        """With the micro-batch as it is now."""
-        return self.shrinker.recipe
+    def recorded_recipe(self) -> Recipe:
+        """With all that has been found since it was resolved, and the micro-batch as it is now."""
+        return self.recipe.updated(self.task.found | self.plan.found() | self.shrinker.micro_batch.as_keys())
 
     def run(self) -> bool:
         """Trains to the end or to `train.stop_at`, and saves there. Returns False if a signal cut that short."""
@@ -95,7 +85,7 @@ class Loop:
 
                 paused = time.perf_counter()
                 interrupted = outcome.stop and self.step < last
-                if not interrupted and (self.step == self.schedule.steps or self._is_due(train.eval_every)):
+                if not interrupted and (self.step == self.schedule.steps or self._is_due(self.plan.eval_every)):
                     self._validate()
                 if outcome.stop or self.step in (last, self.branch_step):
                     self._save(needed=True)
@@ -109,7 +99,7 @@ class Loop:
 
     def _begin(self) -> None:
         # A signal leaves no time for its step's validation, so the resume makes up for it.
-        is_due = self.step == 0 or self._is_due(self.recipe.train.eval_every)
+        is_due = self.step == 0 or self._is_due(self.plan.eval_every)
         is_missing = is_due and self.validations.last_step != self.step
         if is_missing:
             self._validate()
@@ -140,7 +130,7 @@ class Loop:
 
     def validate(self) -> Metrics:
         return self.shrinker.retrying(
-            lambda: validate(self.task, self.ranks, self.backend.computing(), self.shrinker.tokens)
+            lambda: validate(self.task, self.ranks, self.backend.computing(), self.shrinker.micro_batch.tokens)
         )
 
     @property
@@ -217,7 +207,7 @@ class Loop:
             "val_loss": val.get("loss"),
             "val_metric": self.task.main_metric(val).key,
             "val_cost": cost if (cost := self._cost(val)) < math.inf else None,
-            "recipe": self.recipe.as_tree(),
+            "recipe": self.recorded_recipe().as_tree(),
         }
         if self.step == self.schedule.steps:
             facts["export_step"] = self._step_to_export()

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import torch
 
@@ -38,6 +39,19 @@ class Device:
 
 
 RTX_2060 = Device(gpu=True, fast_gqa=False)
+
+
+class MicroBatch(NamedTuple):
+    """Neither setting affects a step's examples."""
+
+    tokens: int
+    checkpointing: bool
+
+    def as_keys(self) -> dict[str, object]:
+        return {"train.micro_batch_tokens": self.tokens, "train.gradient_checkpointing": self.checkpointing}
+
+    def __str__(self) -> str:
+        return f"micro-batches of {self.tokens:,}{' with gradient checkpointing' if self.checkpointing else ''}"
 
 
 class Estimate:
@@ -99,15 +113,15 @@ class Estimate:
         rounded = 0 if self.dtype == torch.float32 else self.dtype.itemsize
         return min(load.predicted, chunk_tokens(rows)) * rows * (4 * self.model.logit_buffers + rounded)
 
-    def choose(self, capacity: float, longest: int) -> tuple[int, bool]:
+    def choose(self, capacity: float, longest: int) -> MicroBatch:
         """The fastest micro-batch size and checkpointing that fit, within what the recipe fixes; or the leanest."""
         checkpointing = self.recipe.train.gradient_checkpointing
         modes = [False, self.recipe.trains_student] if checkpointing == "auto" else [checkpointing]
-        options = [(tokens, mode) for mode in modes for tokens in self._sizes(longest)]
-        for tokens, mode in options:
-            if self.peak(max(tokens, longest), mode) <= USABLE * capacity:
-                return tokens, mode
-        return options[-1]
+        options = [MicroBatch(tokens, mode) for mode in modes for tokens in self._sizes(longest)]
+        fitting = (
+            one for one in options if self.peak(max(one.tokens, longest), one.checkpointing) <= USABLE * capacity
+        )
+        return next(fitting, options[-1])
 
     def _sizes(self, longest: int) -> list[int]:
         """The micro-batch sizes to consider, the largest first."""

@@ -1,25 +1,23 @@
 """What `train`, `eval` and `export` do alike with a checkpoint."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 from accelerate.utils import set_seed
 
-from stillhouse import ownership
-from stillhouse.engine.checkpoints import KEPT, Checkpoint, Checkpoints, open_checkpoint
-from stillhouse.errors import UserError
+from stillhouse.engine.checkpoints import Checkpoint, Checkpoints, open_checkpoint
+from stillhouse.engine.meters import is_out_of_memory
+from stillhouse.errors import Failure, UserError
+from stillhouse.files import ownership
 from stillhouse.models.casting import cast_export
 from stillhouse.recipe.schema import Recipe
 from stillhouse.tasks import student
 from stillhouse.tasks.base import Metrics, Task
 from stillhouse.tasks.inputs import Inputs
-from stillhouse.training.kept import kept_inputs
 from stillhouse.training.summary import Summary
 from stillhouse.training.validation import Validations
-
-TOKENIZER_KEYS = ("model.tokenizer", "model.special_tokens", "model.vocab_map", "data.chat_template")
 
 
 def named_checkpoint(run: Path, name: str | None) -> Checkpoint:
@@ -35,18 +33,6 @@ def named_checkpoint(run: Path, name: str | None) -> Checkpoint:
         if folder.is_dir():
             return open_checkpoint(folder)
     raise UserError(f"{run} has no checkpoint {name}; it has {', '.join(c.folder.name for c in own.all()) or 'none'}")
-
-
-def inputs_of(checkpoint: Checkpoint, recipe: Recipe, overrides: Sequence[str]) -> Inputs | None:
-    """The inputs that the checkpoint has kept, unless the overrides name another tokenizer."""
-    named = any(override.removeprefix("--").startswith(TOKENIZER_KEYS) for override in overrides)
-    return None if named else kept_inputs(checkpoint, recipe)
-
-
-def with_kept_files(inputs: Inputs, checkpoint: Checkpoint) -> Inputs:
-    """The checkpoint's copies take the place of the user's own files, which may have changed during the run."""
-    copies = {name: checkpoint.folder / KEPT / name for name in inputs.files}
-    return replace(inputs, files=inputs.files | {name: file for name, file in copies.items() if file.exists()})
 
 
 def validations_of(checkpoint: Checkpoint) -> Validations:
@@ -80,14 +66,24 @@ def write_export(
     """From the checkpoint's fp32 masters and the original frozen weights, whatever the training rounded."""
     recipe = recipe.updated({"train.precision": "fp32", "model.quantize": None})
     task = kind(recipe, inputs, torch.device("cpu"))
-    load_module(task, checkpoint)
-    with ownership.Export(folder).replacing(way_out) as draft:
+    with _in_host_memory(), ownership.Export(folder).replacing(way_out) as draft:
+        load_module(task, checkpoint)
         task.export(draft)
         if dtype != torch.float32:
             cast_export(draft, dtype, recipe.model.trust_remote_code)
         (draft / ownership.CARD).write_text(task.model_card(checkpoint.step, val), "utf-8")
         # Weights may be mapped from their file, and so be read only as they are saved.
         student.require_weights(recipe.model, checkpoint.info["fingerprints"]["model"])
+
+
+@contextmanager
+def _in_host_memory() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise Failure("the export ran out of memory; it takes 4 bytes a parameter on the host") from None
 
 
 def with_export(summary: Summary, checkpoint: Checkpoint) -> Summary:

@@ -1,6 +1,7 @@
 """A run's folder: holding it, making sure that nothing of the user's is in the way, and its small files."""
 
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -8,11 +9,12 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from stillhouse import console, ownership, storage
+from stillhouse import console
 from stillhouse.engine.checkpoints import Checkpoint, Checkpoints
 from stillhouse.engine.ranks import Ranks
 from stillhouse.engine.run_info import WandbId
 from stillhouse.errors import UserError, first_line
+from stillhouse.files import ownership, storage
 from stillhouse.health import logbook
 from stillhouse.health.curves import plot, read_curves
 from stillhouse.health.step_files import read_rows
@@ -20,7 +22,6 @@ from stillhouse.health.tracking import callers_run_id
 from stillhouse.recipe.loading import dump_recipe
 from stillhouse.recipe.schema import Recipe
 from stillhouse.training.loop import Loop
-from stillhouse.training.resume import clear_the_way, superseded_checkpoints
 
 WAY_OUT = "move it, or set `out` to a new folder"
 WANDB_ID = "wandb/id.json"
@@ -88,12 +89,11 @@ def noting_failure(record: logbook.Logbook | None) -> Iterator[None]:
 
 def open_record(loop: Loop, checkpoint: Checkpoint | None) -> None:
     """Makes the first changes to what the run's folder holds. Call it once nothing can be refused any more."""
-    recipe, out = loop.recipe, Path(loop.recipe.out)
+    recipe, out = loop.recorded_recipe(), Path(loop.recipe.out)
     with loop.ranks.together(f"writing to {out}"):
         if loop.ranks.main:
             continued = _wandb_run_to_continue(loop, checkpoint)
             loop.info["wandb_id"] = continued or _new_wandb_id(out)
-            ownership.Export(out / "model").adopt()
             clear_the_way(recipe, checkpoint)
             loop.checkpoints.prune(recipe.checkpoint, loop.branch_step)  # a kill may have come just after a save
             ownership.remove(out / "summary.json")
@@ -101,6 +101,32 @@ def open_record(loop: Loop, checkpoint: Checkpoint | None) -> None:
             group = f"{recipe.task}-{loop.task.corpus.fingerprint[:8]}"
             origin = checkpoint.run if checkpoint else None
             loop.logbook = logbook.Logbook(recipe, loop.info["wandb_id"], group, loop.step, origin, not continued)
+
+
+def superseded_checkpoints(out: Path, checkpoint: Checkpoint | None) -> list[Path]:
+    """Those in the run's folder that are of another history than the one that it continues."""
+    own = Checkpoints(out)
+    last = own.path(checkpoint.step).name if checkpoint and checkpoint.run == out.resolve() else ""
+    return [other.folder for other in own.all() if other.folder.name > last]
+
+
+def clear_the_way(recipe: Recipe, checkpoint: Checkpoint | None) -> None:
+    """Sets aside what the run's folder holds of another history than the one that it continues."""
+    out = Path(recipe.out)
+    own = Checkpoints(out)
+    has_only_its_start = own.all() == [Checkpoint(own.path(0))]
+    if has_only_its_start and not checkpoint:
+        ownership.discard(own.path(0))
+    if others := superseded_checkpoints(out, checkpoint):
+        aside = storage.unused(out / "superseded")
+        (aside / "checkpoints").mkdir(parents=True)
+        for name in ("recipe.yaml", "summary.json", "curves.png", logbook.METRICS, logbook.LOG):
+            if (out / name).is_file():
+                shutil.copy(out / name, aside)
+        ownership.Export(out / "model").move_to(aside / "model")
+        for folder in others:  # the newest goes last, so that a kill changes no decision
+            storage.set_aside(folder, aside / "checkpoints" / folder.name)
+        console.say(f"What this run had made beyond its starting point is now in {aside}")
 
 
 def write_recipe(recipe: Recipe) -> None:
@@ -128,7 +154,7 @@ def _wandb_run_to_continue(loop: Loop, checkpoint: Checkpoint | None) -> str | N
     noted = _noted_wandb_id(out)
     if not checkpoint:
         with suppress(OSError):  # the same run, killed before its first checkpoint
-            return noted if (out / "recipe.yaml").read_bytes() == dump_recipe(loop.recipe).encode() else None
+            return noted if (out / "recipe.yaml").read_bytes() == dump_recipe(loop.recorded_recipe()).encode() else None
         return None
     if checkpoint.run != out.resolve() or superseded_checkpoints(out, checkpoint):
         return None

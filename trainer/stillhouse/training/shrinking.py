@@ -3,72 +3,62 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from typing_extensions import TypedDict
 
-from stillhouse import console, storage
+from stillhouse import console
 from stillhouse.engine import launch_config
-from stillhouse.engine.meters import is_out_of_memory, release_memory
+from stillhouse.engine.meters import is_out_of_memory, unless_out_of_memory
 from stillhouse.engine.ranks import Ranks
 from stillhouse.engine.run_info import Hardware
 from stillhouse.errors import Failure, UserError
+from stillhouse.files import storage
 from stillhouse.recipe.schema import Recipe, Train
 from stillhouse.recipe.section import Count
 from stillhouse.tasks.base import Task
+from stillhouse.training.memory import MicroBatch
 
 T = TypeVar("T")
-TOKENS, CHECKPOINTING = "train.micro_batch_tokens", "train.gradient_checkpointing"
 Note = TypedDict(
     "Note", {"hardware": Hardware, "train.micro_batch_tokens": Count, "train.gradient_checkpointing": bool}
 )
 
 
 class Shrinker:
-    """Holds the run's recipe as it is now. Neither of the two settings that it changes affects a step's examples."""
+    """Holds the run's micro-batch as it is now."""
 
-    def __init__(self, task: Task, recipe: Recipe, asked: Train, ranks: Ranks, hardware: Hardware) -> None:
-        """`asked` is the section as the user wrote it, which says what is `auto`."""
-        self.task, self.recipe, self.ranks, self.hardware = task, recipe, ranks, hardware
-        self.has_shrunk = False
-        self._notes = Path(recipe.out, storage.NOTES)
-        self._may_cut = asked.micro_batch_tokens == "auto"
-        self._may_recompute = asked.gradient_checkpointing == "auto" and recipe.trains_student
+    def __init__(self, task: Task, first: MicroBatch, written: Train, ranks: Ranks, hardware: Hardware) -> None:
+        """Only what is `auto` in `written` may shrink."""
+        self.task, self.micro_batch, self.ranks, self.hardware = task, first, ranks, hardware
+        self._notes = Path(task.recipe.out, storage.NOTES)
+        self._may_cut = written.micro_batch_tokens == "auto"
+        self._may_recompute = written.gradient_checkpointing == "auto" and task.recipe.trains_student
 
-    @property
-    def tokens(self) -> int:
-        return int(self.recipe.train.micro_batch_tokens)
-
-    @property
-    def _recomputes(self) -> bool:
-        return self.recipe.train.gradient_checkpointing is True
-
-    def _leaner(self) -> dict[str, Any]:
+    def _leaner(self) -> MicroBatch | None:
         """The next settings to try, if any are left."""
-        longest = self.task.corpus.longest
-        if self._may_cut and self.tokens > longest:
-            return {TOKENS: max(self.tokens // 2, longest), CHECKPOINTING: self._recomputes}
-        if self._may_recompute and not self._recomputes:
-            return {TOKENS: self.tokens, CHECKPOINTING: True}
-        return {}
+        (tokens, checkpointing), longest = self.micro_batch, self.task.corpus.longest
+        if self._may_cut and tokens > longest:
+            return MicroBatch(max(tokens // 2, longest), checkpointing)
+        return MicroBatch(tokens, True) if self._may_recompute and not checkpointing else None
 
-    def _adopt(self, settings: dict[str, Any]) -> None:
-        if self._may_cut and settings[TOKENS] < self.tokens:
-            self.recipe = self.recipe.updated({TOKENS: settings[TOKENS]})
-        if self._may_recompute and settings[CHECKPOINTING] and not self._recomputes:
-            self.recipe = self.recipe.updated({CHECKPOINTING: True})
+    def _adopt(self, leaner: MicroBatch) -> None:
+        tokens, checkpointing = self.micro_batch
+        if self._may_recompute and leaner.checkpointing and not checkpointing:
+            checkpointing = True
             self.task.recompute_activations()
+        self.micro_batch = MicroBatch(min(tokens, leaner.tokens) if self._may_cut else tokens, checkpointing)
 
     def read_notes(self) -> None:
         """Shrinks the settings to those that an earlier start on this hardware left."""
-        notes, before = [], self.recipe
+        notes, before = [], self.micro_batch
         for file in self._notes.glob("out-of-memory-*.json"):
             with suppress(OSError, UserError):
                 notes.append(storage.read_json(file, Note))
         for note in self.ranks.gather(notes)[0]:
             if note["hardware"] == self.hardware:
-                self._adopt(note)
-        if self.recipe is not before:
+                self._adopt(MicroBatch(*(note[key] for key in before.as_keys())))
+        if self.micro_batch != before:
             console.say(f"An earlier start ran out of memory, so this one is leaner. That is noted in {self._notes}")
 
     def retrying(self, work: Callable[[], T], clear_up: Callable[[], None] = lambda: None) -> T:
@@ -76,19 +66,12 @@ class Shrinker:
 
         One of several ranks cannot: the others are already waiting for it in a collective.
         """
-        while True:
-            try:
-                return work()
-            except (RuntimeError, MemoryError) as error:
-                if not (is_out_of_memory(error) and self.ranks.size == 1 and self._leaner()):
-                    raise
-            # Out here, the exception has let go of the failed pass's tensors.
-            clear_up()
-            release_memory()
-            settings = self._leaner()
-            self._adopt(settings)
-            self.has_shrunk = True
-            console.warn(f"out of memory; going on with {_spell(settings)}, and the same examples in each step")
+        while self.ranks.size == 1 and (leaner := self._leaner()):
+            if (result := unless_out_of_memory(work, clear_up)) is not None:
+                return result
+            self._adopt(leaner)
+            console.warn(f"out of memory; going on with {leaner}, and the same examples in each step")
+        return work()
 
     @contextmanager
     def noting(self) -> Iterator[None]:
@@ -98,16 +81,11 @@ class Shrinker:
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
-            if not (settings := self._leaner()):
-                raise _advise(self.recipe) from None
+            if not (leaner := self._leaner()):
+                raise _advise(self.task.recipe.updated(self.micro_batch.as_keys())) from None
             note = self._notes / f"out-of-memory-{self.ranks.rank}.json"
-            storage.write_json(note, {"hardware": self.hardware} | settings)
-            raise Failure(f"out of memory; run the same command again, and it will use {_spell(settings)}") from None
-
-
-def _spell(settings: dict[str, Any]) -> str:
-    recomputing = " with gradient checkpointing" if settings[CHECKPOINTING] else ""
-    return f"micro-batches of {settings[TOKENS]:,}{recomputing}"
+            storage.write_json(note, {"hardware": self.hardware} | leaner.as_keys())
+            raise Failure(f"out of memory; run the same command again, and it will use {leaner}") from None
 
 
 @contextmanager

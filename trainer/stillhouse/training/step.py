@@ -139,7 +139,7 @@ class Stepper:
         The reduced gradient is then `scale` times that of the step's loss per unit of weight.
         """
         backend, ranks = self.backend, self.ranks
-        batches = deal(draws, ranks.size, self.shrinker.tokens, self.task.padded)[ranks.rank]
+        batches = deal(draws, ranks.size, self.shrinker.micro_batch.tokens, self.task.padded)[ranks.rank]
         factor = ranks.size / sum(draw.weight for draw in draws)  # the back ends average over ranks
         grad_scale = factor * scale
         work = Work(Stopwatch(ranks.device), Stopwatch(ranks.device), own)

@@ -9,9 +9,9 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from stillhouse import storage
 from stillhouse.engine.checkpoints import KEPT, Checkpoint
 from stillhouse.errors import UserError
+from stillhouse.files import storage
 from stillhouse.models import locate, own_code
 from stillhouse.recipe.roles import role_of
 from stillhouse.recipe.schema import Pretrained, Recipe

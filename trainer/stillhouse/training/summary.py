@@ -5,8 +5,10 @@ from typing import NotRequired, cast
 
 from typing_extensions import TypedDict
 
-from stillhouse import console, migrations, storage
-from stillhouse.stored_json import Total
+from stillhouse import console
+from stillhouse.files import storage
+from stillhouse.files.stored_json import Total
+from stillhouse.migrations import records
 from stillhouse.tasks.base import Metrics
 from stillhouse.tasks.main_metric import MainMetric
 
@@ -43,7 +45,7 @@ class _StoredSummary(TypedDict):
 
 
 def read_summary(path: Path) -> Summary:
-    return cast(Summary, migrations.summary(storage.read_json(path, _StoredSummary)))
+    return cast(Summary, records.summary(storage.read_json(path, _StoredSummary)))
 
 
 def tell_outcome(summary: Summary, metric: MainMetric) -> None:

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stillhouse import storage
 from stillhouse.corpus.batching import deal
 from stillhouse.corpus.examples import Examples
 from stillhouse.corpus.sampler import Draw
 from stillhouse.engine.ranks import Ranks
+from stillhouse.files import storage
 from stillhouse.tasks.base import Metrics, Output, Task
 
 DEALT_AT_ONCE = 1024

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from stillhouse import console, storage
+from stillhouse import console
 from stillhouse.commands.doctor import samples
 from stillhouse.commands.doctor.plain_loop import plain_steps
 from stillhouse.commands.doctor.samples import STEPS, TASKS, sample_recipe
@@ -24,6 +24,7 @@ from stillhouse.engine.checkpoints import Checkpoints
 from stillhouse.engine.launch_config import Launch
 from stillhouse.engine.ranks import Ranks
 from stillhouse.errors import Failure
+from stillhouse.files import storage
 from stillhouse.health.logbook import LOG
 from stillhouse.health.step_files import read_rows
 

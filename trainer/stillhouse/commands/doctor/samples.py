@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from stillhouse import bundled, console
+from stillhouse import console
 from stillhouse.commands.train import train
 from stillhouse.corpus.readers.records import Reader
 from stillhouse.corpus.text.bpe import train_bpe
+from stillhouse.files import bundled
 from stillhouse.models import loading
 from stillhouse.models.tokenizer import load_tokenizer
 from stillhouse.recipe.data import Data

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from stillhouse import storage
 from stillhouse.corpus.chat import probes
 from stillhouse.corpus.chat.adapting import adapt
 from stillhouse.corpus.chat.chats import Chat
@@ -23,6 +22,7 @@ from stillhouse.corpus.chat.spans import Span, SpanFinder
 from stillhouse.corpus.chat.template import CHATML_MARKERS, Template
 from stillhouse.corpus.text.special_tokens import any_of
 from stillhouse.errors import BadRecord, UserError
+from stillhouse.files import storage
 from stillhouse.recipe.data import Data
 
 if TYPE_CHECKING:

@@ -18,7 +18,7 @@ from stillhouse.corpus.chat.messages import (
     structured,
     truth,
 )
-from stillhouse.corpus.readers import marks
+from stillhouse.corpus.readers.meaning import refuse_other_meanings
 from stillhouse.corpus.readers.records import Record, column, lower_keys, only_text, text_of
 from stillhouse.errors import BadRecord
 from stillhouse.recipe.source import Source
@@ -99,7 +99,7 @@ class _Parser:
                 "`columns: {prompt: NAME, completion: NAME}`"
             )
         meaning.refuse_lone_turn(self.fields)
-        marks.refuse_marked(self.record.fields, "text", is_prompt=False)
+        refuse_other_meanings(self.record.fields, "text", is_prompt=False)
         return text_of(self._read("text"), "text")
 
     def _named_turns(self, named: dict[Any, object]) -> list[Turn]:

@@ -1,22 +1,18 @@
-"""Generating with a trained language model, here and from its export."""
+"""Generating with a trained language model."""
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from stillhouse import storage
 from stillhouse.corpus.chat.template import Template
 from stillhouse.corpus.examples import Example
-from stillhouse.corpus.text import bpe
 from stillhouse.models import loading
 from stillhouse.models.refusing import refusing
-from stillhouse.models.vocab.vocab_map import FILE_NAME, VocabMap
+from stillhouse.models.vocab.vocab_map import VocabMap
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerFast
@@ -88,10 +84,10 @@ class TextGenerator:
         if self.template:
             text = self.template.render([{"role": "user", "content": text}], prompt=True)
         else:
-            text = self._as_a_document(text)
+            text = self.as_a_document(text)
         return self.as_the_models(self.tokenizer(text, add_special_tokens=False).input_ids)
 
-    def _as_a_document(self, text: str) -> str:
+    def as_a_document(self, text: str) -> str:
         """In training, each document began with the BOS."""
         return (self.tokenizer.bos_token or "") + text
 
@@ -146,50 +142,3 @@ class TextGenerator:
         beginnings = [marker[:length] for marker in self.stop_strings for length in range(1, len(marker))]
         text = text.rstrip("\ufffd")
         return min([text, *map(text.removesuffix, beginnings)], key=len)
-
-    def save(self, model: PreTrainedModel, folder: Path) -> None:
-        """Writes the tokenizer, and makes the model's generation settings stop where `answer` does."""
-        (self.tokenizer if self.template else bpe.for_export(self.tokenizer)).save_pretrained(folder)
-        settings = model.generation_config
-        settings._from_model_config = False  # or loading would rebuild them from config.json
-        if self.vocab_map:
-            storage.write_json(folder / FILE_NAME, self.vocab_map.old_to_new)
-            bos, pad = self.model_ids([self.tokenizer.bos_token_id]), self.model_ids([self.tokenizer.pad_token_id])
-            settings.bos_token_id = bos[0] if bos else None
-            settings.pad_token_id = pad[0] if pad else None
-        ids = list(dict.fromkeys(self.stop_ids + ([] if self.vocab_map else stop_ids_of(model))))
-        if len(ids) == 1:
-            settings.eos_token_id = ids[0]
-        else:
-            settings.eos_token_id = ids or None
-        if self.stop_strings and not self.vocab_map:
-            settings.stop_strings = self.stop_strings
-        if not settings.do_sample:  # transformers warns if greedy decoding comes with sampling settings
-            settings.temperature = settings.top_p = settings.top_k = None
-
-    def usage(self, folder: Path) -> list[str]:
-        """Lines of Python that generate with `model`."""
-        lines = [
-            "import torch",
-            "from transformers import AutoTokenizer",
-            f'tokenizer = AutoTokenizer.from_pretrained("{folder}")',
-        ]
-        if self.template:
-            chat = json.dumps([self.template.written({"role": "user", "content": "Hello"})])
-            lines.append(f'ids = tokenizer.apply_chat_template({chat}, add_generation_prompt=True)["input_ids"]')
-        else:
-            text = json.dumps(self._as_a_document("Once"), ensure_ascii=False)
-            lines.append(f"ids = tokenizer({text}, add_special_tokens=False).input_ids")
-        if self.vocab_map:
-            lines += [
-                "from stillhouse import VocabMap",
-                f'vocab = VocabMap("{folder / FILE_NAME}", tokenizer)',
-                "output = model.generate(torch.tensor([vocab.encode(ids)]), max_new_tokens=40)",
-                "print(tokenizer.decode(vocab.decode(output[0].tolist())))",
-            ]
-        else:
-            lines += [
-                "output = model.generate(torch.tensor([ids]), max_new_tokens=40, tokenizer=tokenizer)",
-                "print(tokenizer.decode(output[0]))",
-            ]
-        return lines

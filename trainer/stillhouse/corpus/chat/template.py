@@ -8,11 +8,11 @@ from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from stillhouse import storage
 from stillhouse.corpus.chat import probes
 from stillhouse.corpus.chat.markers import Markers, between
 from stillhouse.corpus.chat.messages import REASONING, Message
 from stillhouse.errors import BadRecord, UserError, first_line
+from stillhouse.files import storage
 from stillhouse.models.tokenizer import on_day
 
 if TYPE_CHECKING:

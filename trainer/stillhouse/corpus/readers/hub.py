@@ -9,10 +9,11 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from stillhouse import console, storage
+from stillhouse import console
 from stillhouse.corpus.readers.files import is_on_the_hub
 from stillhouse.corpus.readers.formats import from_arrow
 from stillhouse.errors import Failure, UserError, first_line
+from stillhouse.files import storage
 from stillhouse.recipe.data import Data
 from stillhouse.recipe.section import Commit
 from stillhouse.recipe.source import Source

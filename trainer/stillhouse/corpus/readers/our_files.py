@@ -4,7 +4,7 @@ import re
 from functools import cache
 from pathlib import Path
 
-from stillhouse import storage
+from stillhouse.files import storage
 
 IN_A_RUN = re.compile(
     r"checkpoints|wandb|model(-step-\d+)?(-[bf][fp]16)?|superseded(-\d+)?"

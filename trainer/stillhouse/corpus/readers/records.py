@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from stillhouse import console
-from stillhouse.corpus.readers import marks, text_files
+from stillhouse.corpus.readers import meaning, text_files
 from stillhouse.corpus.readers.fields import Fields
 from stillhouse.corpus.readers.files import find_files, format_of, is_streamed, reading
 from stillhouse.corpus.readers.filters import Filter
@@ -20,10 +20,10 @@ from stillhouse.corpus.readers.hub import stream_rows
 from stillhouse.corpus.readers.json_files import read_json, read_jsonl
 from stillhouse.corpus.readers.tables import read_table
 from stillhouse.errors import BadRecord, UserError
+from stillhouse.files.storage import digest, fingerprint
 from stillhouse.recipe import roles
 from stillhouse.recipe.data import Data
 from stillhouse.recipe.source import Source
-from stillhouse.storage import digest, fingerprint
 
 T = TypeVar("T")
 SHOWN_BAD_RECORDS = 5
@@ -244,7 +244,7 @@ def only_text(record: Record, source: Source, usual: tuple[str, ...]) -> str:
     name = source.columns.get("text") or source.columns.get("prompt")
     if not name:
         name = _text_column(record, usual)
-        marks.refuse_marked(record.fields, name, is_prompt="prompt" in usual)
+        meaning.refuse_other_meanings(record.fields, name, is_prompt="prompt" in usual)
     return text_of(column(record, name), repr(name))
 
 

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from stillhouse import console, storage
+from stillhouse import console
 from stillhouse.corpus.readers.records import Reader
 from stillhouse.corpus.text.spool import read_texts
+from stillhouse.files import storage
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from stillhouse import ownership, storage
 from stillhouse.corpus.held_out import documents
 from stillhouse.corpus.readers.records import Reader, Record, only_text
 from stillhouse.corpus.store import map_file
 from stillhouse.corpus.text.documents import DocumentEncoder
 from stillhouse.errors import UserError
+from stillhouse.files import ownership, storage
 
 BATCH_CHARACTERS = 2**19
 BATCH_RECORDS = 4096

@@ -14,15 +14,17 @@ import numpy as np
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from stillhouse import console, migrations, storage
+from stillhouse import console
 from stillhouse.corpus.held_out import documents, held_out
 from stillhouse.corpus.readers.records import Reader
 from stillhouse.corpus.text.documents import DocumentEncoder
 from stillhouse.corpus.text.mixing import Mixer, runs
 from stillhouse.corpus.text.spool import Spool, read_texts
+from stillhouse.files import storage
+from stillhouse.files.stored_json import Fingerprint, Size, Total
+from stillhouse.migrations import records
 from stillhouse.recipe import roles
 from stillhouse.recipe.data import Data
-from stillhouse.stored_json import Fingerprint, Size, Total
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -86,10 +88,10 @@ def prepare_token_files(
 
     def is_outdated(mark: str) -> bool:
         folder = cache_dir / f"text-{mark}"
-        return not (storage.damage(folder) or migrations.is_read_as_today(read_meta(folder)) or is_own(folder))
+        return not (storage.damage(folder) or records.is_read_as_today(read_meta(folder)) or is_own(folder))
 
     mark = storage.free_fingerprint(storage.fingerprint([VERSION, identity]), is_outdated)
-    folder, spool_folder = cache_dir / f"text-{mark}", cache_dir / f".text-{mark}-{migrations.READING}.spool"
+    folder, spool_folder = cache_dir / f"text-{mark}", cache_dir / f".text-{mark}-{records.READING}.spool"
 
     def write(draft: Path) -> None:
         spool_folder.mkdir(exist_ok=True)
@@ -100,7 +102,7 @@ def prepare_token_files(
         reader.require_unchanged()
         tokenizer.save_pretrained(draft / "tokenizer")
         meta |= {"tokenizer": tokenizer_mark, "vocab_size": len(tokenizer), "dtype": id_type(len(tokenizer))}
-        header = {"version": VERSION, "reading": migrations.READING, "fingerprint": mark}
+        header = {"version": VERSION, "reading": records.READING, "fingerprint": mark}
         storage.write_json(draft / "meta.json", {**header, **meta, "identity": identity})
 
     storage.build_once(folder, write)

@@ -5,11 +5,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from stillhouse import console, storage, stored_json
+from stillhouse import console
 from stillhouse.corpus.examples import Corpus, Example
 from stillhouse.corpus.store import map_file
 from stillhouse.corpus.text.token_files import id_type, read_meta
 from stillhouse.errors import UserError
+from stillhouse.files import storage, stored_json
 from stillhouse.recipe.data import Data
 
 SCAN_TOKENS = 2**22

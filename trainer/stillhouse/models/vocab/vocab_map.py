@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from stillhouse import storage
 from stillhouse.errors import BadRecord, UserError
+from stillhouse.files import storage
 from stillhouse.models.loading import SPECIAL_IDS
 
 if TYPE_CHECKING:

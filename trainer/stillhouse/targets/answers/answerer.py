@@ -15,9 +15,11 @@ from torch.nn.utils.rnn import pad_sequence
 
 from stillhouse.corpus.chat.generation import TextGenerator, stop_ids_of
 from stillhouse.corpus.text.special_tokens import any_of
+from stillhouse.engine.meters import in_halves
 from stillhouse.errors import Failure
+from stillhouse.models.loading import length_boundary
 from stillhouse.recipe.schema import Answers
-from stillhouse.targets.teacher import Teacher, length_boundary
+from stillhouse.targets.teacher import Teacher
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -67,13 +69,8 @@ class Answerer:
     def answer(self, questions: list[Question], note: Note) -> list[Answer]:
         """A batch that runs out of memory is halved. So is one in which a row would change the others."""
         if len(questions) == 1 or self._go_together(questions):
-            try:
-                return self._batch(questions, note)
-            except torch.OutOfMemoryError:
-                if len(questions) == 1:
-                    raise Failure(
-                        "answering one prompt ran out of memory; lower answers.max_tokens or teacher.max_memory"
-                    ) from None
+            advice = "answering one prompt ran out of memory; lower answers.max_tokens or teacher.max_memory"
+            return in_halves(partial(self._batch, note=note), questions, advice)[0]
         middle = len(questions) // 2
         return self.answer(questions[:middle], note) + self.answer(questions[middle:], note)
 

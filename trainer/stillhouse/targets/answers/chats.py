@@ -29,18 +29,6 @@ class ChatMaker:
         )
         self.left_out: Counter[str] = Counter()
 
-    def is_whole(self, answer: Answer, stop_ids: set[int]) -> bool:
-        """Whether a stored answer would end where it does under these stop tokens, and has lost nothing.
-
-        One of version 1 has no ids. It lost its special tokens and outer spaces, if it had any.
-        """
-        if answer.ids is not None:
-            return stop_ids.isdisjoint(answer.ids if answer.is_cut else answer.ids[:-1])
-        template, ids = self.responses.template, self.answerers(answer.text, add_special_tokens=False).input_ids
-        if template.keeps_reasoning or self.responses.is_opened(template.prompt_end) or stop_ids.intersection(ids):
-            return False
-        return answer.is_cut or len(ids) + 1 >= answer.tokens  # a cut one may also have lost part of a character
-
     def answered(self, chat: Written, prompt: list[int], answer: Answer, readers_room: int | None) -> Written | None:
         """The chat with its answer, or None if that is left out."""
         if not (message := self._message(chat, prompt, answer)):

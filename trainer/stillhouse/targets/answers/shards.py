@@ -7,9 +7,10 @@ from pathlib import Path
 
 from typing_extensions import TypedDict
 
-from stillhouse import console, storage
+from stillhouse import console
 from stillhouse.corpus.prompts import batched
-from stillhouse.stored_json import Size
+from stillhouse.files import storage
+from stillhouse.files.stored_json import Size
 from stillhouse.targets.answers.answerer import Answer, Answerer, Question
 from stillhouse.targets.meta import read_checked, write_checked
 from stillhouse.targets.turns import in_turns

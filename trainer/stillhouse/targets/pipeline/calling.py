@@ -13,8 +13,8 @@ from unittest.mock import MagicMock
 import torch
 from torch import Tensor
 
-from stillhouse import storage
 from stillhouse.errors import UserError, first_line
+from stillhouse.files import storage
 from stillhouse.targets.pipeline.parts import Parts
 
 # What `__call__` works out for one prompt with guidance, and has no default for.

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from safetensors import safe_open
 
-from stillhouse import storage
+from stillhouse.files import storage
 from stillhouse.models import locate
 from stillhouse.targets.pipeline.parts import INDEX
 

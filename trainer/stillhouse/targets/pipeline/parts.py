@@ -9,8 +9,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from stillhouse import storage
 from stillhouse.errors import UserError, first_line
+from stillhouse.files import storage
 from stillhouse.models import loading, locate
 from stillhouse.models.public_names import without_origin
 from stillhouse.recipe.schema import Teacher

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from stillhouse.corpus.examples import Changed, Corpus, Example
+from stillhouse.corpus.keys import key_of
 from stillhouse.corpus.prompts import texts_of
 from stillhouse.corpus.readers.records import Reader
 from stillhouse.corpus.store import Entry
@@ -17,7 +18,6 @@ from stillhouse.models.tokenizer import enough_of
 from stillhouse.recipe.data import Data
 from stillhouse.targets.pipeline import calling
 from stillhouse.targets.pipeline.observer import Observer
-from stillhouse.targets.shard import key_of
 
 PADDING_SHARE = 1 / 20
 LEAST_PADDING = 4

@@ -6,6 +6,7 @@ from typing import Any
 
 from stillhouse import console
 from stillhouse.corpus.examples import Example, Examples, Sample, iterate
+from stillhouse.corpus.keys import key_of
 from stillhouse.errors import UserError
 from stillhouse.models.tokenizer import enough_of
 from stillhouse.recipe.schema import Teacher
@@ -13,7 +14,6 @@ from stillhouse.targets.pipeline import calling
 from stillhouse.targets.pipeline.observer import Observer
 from stillhouse.targets.pipeline.parts import local_parts
 from stillhouse.targets.pipeline.prompts import sample_padding
-from stillhouse.targets.shard import key_of
 
 PROMPTS = 8
 

@@ -19,7 +19,7 @@ def adapter_shapes(
     settings: AdapterOptions, student: PreTrainedConfig, targets: dict[str, Any], vocabulary: int, max_len: int
 ) -> dict[str, AdapterShape]:
     """`adapter` maps each token, and `pooler` maps a text's last token to the pooled output. Either may be absent."""
-    layers, student_width = student_layers(settings, student), student.get_text_config().hidden_size
+    layers, student_width = settings.layers, student.get_text_config().hidden_size
     width, causal = targets["width"], targets["teacher"]["causal"]
     pooled_width = targets.get("pipeline", {}).get("pooled_width", 0)
     shape = AdapterShape(
@@ -38,9 +38,7 @@ def values_per_token(shape: AdapterShape) -> int:
     return 5 * shape.features + 3 * shape.width + 8 * shape.teacher_width + 16 * BLOCK_WIDTH * shape.attention_blocks
 
 
-def student_layers(settings: AdapterOptions, student: PreTrainedConfig) -> list[int]:
-    """The student layers that the adapter reads: those in the recipe, or else evenly spaced ones."""
+def default_layers(student: PreTrainedConfig) -> list[int]:
+    """Evenly spaced ones."""
     depth = tower.depth(student)
-    if settings.layers:
-        return settings.layers
     return sorted({max(round(depth * k / DEFAULT_LAYERS), 1) for k in range(1, DEFAULT_LAYERS + 1)})

@@ -15,7 +15,7 @@ from stillhouse import console
 from stillhouse.corpus.examples import Examples, iterate, read_all
 from stillhouse.tasks.base import Measure
 from stillhouse.tasks.distill_hidden.coverage import RARE, by_kind
-from stillhouse.tasks.distill_hidden.layout import Layout
+from stillhouse.tasks.distill_hidden.positions import Layout
 
 FREQUENCIES = ("never seen", "rarely seen", "often seen")
 SUMS = (

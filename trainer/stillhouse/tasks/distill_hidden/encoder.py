@@ -1,23 +1,18 @@
-"""Saving and loading the exported stand-in for a teacher. Its code is in models/modeling_stillhouse.py."""
+"""Saving the exported stand-in for a teacher. Its code is in models/modeling_stillhouse.py."""
 
 from __future__ import annotations
 
-import math
 from contextlib import suppress
-from dataclasses import asdict, dataclass
-from functools import cached_property
+from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
-import torch
 from pydantic import Field
-from safetensors.torch import load_file, save_file
-from torch import Tensor
+from safetensors.torch import save_file
 from typing_extensions import TypedDict
 
-from stillhouse import storage, stored_json
-from stillhouse.errors import UserError
-from stillhouse.models import loading, own_code, tower
+from stillhouse.files.stored_json import Size
+from stillhouse.models import loading, tower
 from stillhouse.models.modeling_stillhouse import (
     Adapter,
     AdapterShape,
@@ -27,14 +22,9 @@ from stillhouse.models.modeling_stillhouse import (
     StillhouseEncoder,
 )
 from stillhouse.models.public_names import public_name, without_origin
-from stillhouse.models.refusing import refusing
-from stillhouse.models.tokenizer import PromptFormat, enough_of, load_tokenizer
-from stillhouse.recipe.schema import Pretrained, Teacher
-from stillhouse.stored_json import Size
-from stillhouse.targets.pipeline.observer import Observer
 from stillhouse.targets.pipeline.parts import INDEX, Parts
 from stillhouse.targets.pipeline.recorder import numbers_of
-from stillhouse.targets.schema import MOST_LAYERS, Layer, PipelinePlace, PromptSettings, ReadingFields, TeacherFacts
+from stillhouse.targets.schema import MOST_LAYERS, Layer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerFast
@@ -54,21 +44,6 @@ class Shape(TypedDict):
     max_len: Size
 
 
-class Settings(TypedDict):
-    """What we read ourselves of an encoder's config.json."""
-
-    reading: ReadingFields
-    adapters: dict[Literal["adapter", "pooler"], Shape]
-    pipeline: PipelinePlace | None
-    template: str | None
-
-
-class FirstSettings(TypedDict):
-    adapter: Shape
-    teacher: TeacherFacts
-    prompts: PromptSettings
-
-
 def reading_of(targets: dict[str, Any]) -> Reading:
     """`targets` is the part of a cache's meta.json that a run keeps."""
     if "pipeline" in targets:
@@ -85,7 +60,7 @@ def save_encoder(
     targets: dict[str, Any],
     bridge: Bridge | None,
 ) -> None:
-    config = _config(student, {name: adapter.shape for name, adapter in adapters.items()}, targets)
+    config = encoder_config(student, {name: adapter.shape for name, adapter in adapters.items()}, targets)
     if not bridge and (context := loading.context_length(student.config)):
         config.reading["max_len"] = min(config.reading["max_len"], context)
     config.bridge = bridge and {"context": bridge.context}
@@ -96,7 +71,7 @@ def save_encoder(
     if type(student).__module__.startswith("transformers."):
         encoder.save_pretrained(folder)
         return
-    # A student with code of its own keeps that in its folder, as in format version 1.
+    # A student with code of its own keeps that in its folder.
     encoder.save_bridge(folder)
     config.save_pretrained(folder)
     student.save_pretrained(folder / "student")
@@ -113,7 +88,9 @@ def _without_generation_settings(settings: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if name not in refused}
 
 
-def _config(student: PreTrainedModel, shapes: dict[str, AdapterShape], targets: dict[str, Any]) -> StillhouseConfig:
+def encoder_config(
+    student: PreTrainedModel, shapes: dict[str, AdapterShape], targets: dict[str, Any]
+) -> StillhouseConfig:
     if pipeline := targets.get("pipeline"):
         teacher = pipeline["teacher"]
         place = {key: pipeline[key] for key in ("revision", "component", "arguments")}
@@ -146,110 +123,3 @@ def teacher_config(settings: dict[str, Any] | None) -> PreTrainedConfig | None:
         config = CONFIG_MAPPING[settings["model_type"]].from_dict(settings) if settings else None
         return config if config and tower.depth(config) <= MOST_LAYERS else None
     return None
-
-
-def load_encoder(
-    folder: str | Path,
-    device: str | torch.device = "cpu",
-    dtype: torch.dtype = torch.float32,
-    trust_remote_code: bool = False,
-) -> StillhouseEncoder:
-    """Loads the `model/` folder of a distill_hidden run, or that of the run folder given."""
-    folder = Path(folder).expanduser()
-    if (folder / "model").is_dir():
-        folder = folder / "model"
-    config_file = folder / "config.json"
-    settings = storage.read_json(config_file, dict[str, Any], VERSION) if config_file.is_file() else {}
-    is_ours = settings.get("model_type") == StillhouseConfig.model_type
-    if not (is_ours or (folder / "encoder.json").is_file()):
-        raise UserError(f"{folder} holds no encoder; pass the model/ folder of a finished distill_hidden run")
-    if is_ours:
-        stored_json.require(settings, Settings, config_file)
-    loading.hide_progress_bars()
-    own_code.refuse_importing_adapter(folder)
-    with refusing(f"{folder}: cannot load the encoder"):
-        if is_ours and not (folder / "student").is_dir():
-            encoder, tokenizer_folder = _whole(folder, dtype), folder
-        else:
-            encoder, tokenizer_folder = _from_parts(folder, is_ours, dtype, trust_remote_code), folder / "tokenizer"
-        encoder.eval().requires_grad_(False)
-        with suppress(OverflowError):
-            encoder(torch.zeros(1, 1, dtype=torch.long))  # some settings are first read here
-    if (tokenizer_folder / "tokenizer_config.json").is_file():  # a saved pipeline may have it in another folder
-        config = encoder.config if tokenizer_folder == folder else None
-        encoder.tokenizer = load_tokenizer(tokenizer_folder, trust_remote_code=trust_remote_code, config=config)
-        encoder.prompts = Prompts(encoder.config, encoder.tokenizer, folder / PIPELINE, _known_ids(encoder))
-    return encoder.to(device)
-
-
-def _known_ids(encoder: StillhouseEncoder) -> float:
-    """How many of the teacher's tokens it has a row for."""
-    tables: list[Any] = [] if encoder.bridge else [encoder.get_input_embeddings().weight]
-    tables += [encoder.adapter.token_table] if encoder.adapter and encoder.adapter.shape.token_width else []
-    return min(map(len, tables), default=math.inf)
-
-
-def _whole(folder: Path, dtype: torch.dtype) -> StillhouseEncoder:
-    encoder, report = StillhouseEncoder.from_pretrained(
-        folder, dtype=dtype, attn_implementation="eager", output_loading_info=True
-    )
-    if missing := sorted(report["missing_keys"]):
-        raise UserError(f"{folder} lacks {len(missing)} weights that its config needs, such as {missing[0]}")
-    return encoder
-
-
-def _from_parts(folder: Path, has_config: bool, dtype: torch.dtype, trust_remote_code: bool) -> StillhouseEncoder:
-    spec = Pretrained(name=str(folder), trust_remote_code=trust_remote_code)
-    own_code.require_trust(folder / "student", trust_remote_code)
-    student = loading.load_tower(folder / "student", spec, dtype)
-    if has_config:
-        config = StillhouseConfig.from_pretrained(folder)
-    else:
-        meta = storage.read_json(folder / "encoder.json", FirstSettings, 1)
-        config = _config(student, {"adapter": AdapterShape(**meta["adapter"])}, meta)
-        config.strict = False  # release 0.1.0 gives None for a layer that it did not learn, and takes any length
-    adapters = {name: Adapter(AdapterShape(**shape)) for name, shape in config.adapters.items()}
-    for name, adapter in adapters.items():
-        adapter.load_state_dict(load_file(folder / f"{name}.safetensors"))
-    encoder = StillhouseEncoder(config, student, **adapters)
-    encoder.load_bridge(folder)
-    return encoder
-
-
-@dataclass
-class Prompts:
-    """Formats texts for `encode`, as they were in training."""
-
-    config: StillhouseConfig
-    tokenizer: PreTrainedTokenizerFast
-    text_parts: Path  # of the pipeline, if the export has them
-    known_ids: float
-
-    @property
-    def max_len(self) -> int:
-        return self.config.reading["max_len"]
-
-    @cached_property
-    def _observer(self) -> Observer:
-        name, revision, component, arguments = map(
-            self.config.pipeline.get, ("name", "revision", "component", "arguments")
-        )
-        name = str(self.text_parts) if self.text_parts.is_dir() else name
-        return Observer(Teacher(pipeline=name, revision=revision, component=component, pipeline_args=arguments))
-
-    def __call__(self, texts: list[str]) -> list[tuple[Tensor, int, Tensor | slice]]:
-        inputs = self._inputs(texts)
-        for text, (ids, _, _) in zip(texts, inputs, strict=True):
-            if ids.max() >= self.known_ids:
-                raise UserError(
-                    f"{text!r:.60} has the token id {int(ids.max())}, which is beyond the encoder's embedding"
-                )
-        return inputs
-
-    def _inputs(self, texts: list[str]) -> list[tuple[Tensor, int, Tensor | slice]]:
-        reading = Reading(**self.config.reading)
-        if self.config.pipeline:
-            examples = (self._observer.prompt(enough_of(text, reading.max_len)) for text in texts)
-            return [(example.ids, example.masked, example.positions) for example in examples]
-        prompts = PromptFormat(self.tokenizer, self.config.template, reading.max_len, reading.padding)
-        return [(torch.tensor(ids), masked, slice(None)) for ids, masked, _ in prompts(texts)]

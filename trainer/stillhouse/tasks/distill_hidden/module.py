@@ -17,8 +17,8 @@ from stillhouse.models.modeling_stillhouse import Adapter, Bridge, Reading, Rows
 from stillhouse.models.tower import packed_states
 from stillhouse.tasks.base import Output
 from stillhouse.tasks.distill_hidden.agreement import Spread, Targets
-from stillhouse.tasks.distill_hidden.downstream.consumer import Consumer, divergences, judge
-from stillhouse.tasks.distill_hidden.layout import Layout
+from stillhouse.tasks.distill_hidden.downstream.model import Consumer, divergences, judge
+from stillhouse.tasks.distill_hidden.positions import Layout
 from stillhouse.tasks.distill_hidden.recipe import AdapterOptions
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from stillhouse import storage
 from stillhouse.corpus.examples import Example, in_one_row
+from stillhouse.files import storage
 from stillhouse.models.modeling_stillhouse import Adapter
 from stillhouse.tasks.distill_hidden.module import EncoderLoss
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -11,43 +10,42 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from stillhouse import console, storage, stored_json
+from stillhouse import console
 from stillhouse.corpus.examples import Corpus, Example, Sample, read_all
-from stillhouse.corpus.sampler import Sampler, Share
+from stillhouse.corpus.sampler import Share
 from stillhouse.engine.precision import DTYPES
 from stillhouse.engine.ranks import Ranks
 from stillhouse.errors import UserError
+from stillhouse.files import stored_json
 from stillhouse.models import footprint, loading, locate, overflow, tower, trainable
 from stillhouse.models.footprint import Footprint
 from stillhouse.models.kernels import attention
 from stillhouse.models.kernels.norm import use_lean_norms
 from stillhouse.models.modeling_stillhouse import Adapter, AdapterShape
-from stillhouse.models.tokenizer import load_tokenizer
+from stillhouse.recipe import schema
 from stillhouse.stages.embeddings import token_table
 from stillhouse.stages.features import Bridged, cache_features
+from stillhouse.stages.first_model import check_ids
 from stillhouse.stages.prepared import Prepared
-from stillhouse.stages.reading_model import check_ids
 from stillhouse.targets.cache import TargetCache
 from stillhouse.targets.consistency import require_encoder_targets
 from stillhouse.tasks import student
 from stillhouse.tasks.base import Measure, Metrics, StageCost, Task
 from stillhouse.tasks.distill_hidden import agreement, coverage
-from stillhouse.tasks.distill_hidden.adapter import adapter_shapes, student_layers, values_per_token
+from stillhouse.tasks.distill_hidden.adapter import adapter_shapes, default_layers, values_per_token
 from stillhouse.tasks.distill_hidden.downstream import choice, verdict
 from stillhouse.tasks.distill_hidden.downstream.use import Downstream
 from stillhouse.tasks.distill_hidden.encoder import reading_of, save_encoder
-from stillhouse.tasks.distill_hidden.layout import needed_positions
 from stillhouse.tasks.distill_hidden.module import EncoderLoss
 from stillhouse.tasks.distill_hidden.recipe import DistillHiddenRecipe
-from stillhouse.tasks.distill_hidden.ridge import fit_once, fit_start
-from stillhouse.tasks.distill_hidden.saving import report_saving
-from stillhouse.tasks.distill_hidden.tokenizers import bridge_for, other_tokenizer, refuse_foreign_ids
-from stillhouse.tasks.distill_hidden.usage import PRECISION, pipeline_precision, usage
+from stillhouse.tasks.distill_hidden.start import corpus_for_features, fit_on_all_ranks
+from stillhouse.tasks.distill_hidden.tokenizers import bridge_for, guess_tokenizer, other_tokenizer, refuse_foreign_ids
+from stillhouse.tasks.distill_hidden.usage import PRECISION, pipeline_precision, report_saving, usage
 from stillhouse.tasks.inputs import OTHER_TOKENIZER, Inputs
 from stillhouse.tasks.main_metric import MainMetric
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel, PreTrainedTokenizerFast
+    from transformers import PreTrainedModel
 
 KEPT_META = ("width", "teacher", "prompts", "mean", "std", "norm_floor")
 KEPT_OF_A_PIPELINE = ("pipeline", "groups", "teacher_mode", "events")
@@ -59,7 +57,6 @@ UNKNOWN_TARGETS = {
     "std": [1.0],
     "norm_floor": 1.0,
 }
-RIDGE_BATCH_TOKENS = 2048
 BRIDGED_TOKEN_WIDTH = 256
 MOST_TOKENS_PER_TARGET = 16
 # The linear maps start at their optimum, and the MLP's learning rate would shake them out of it.
@@ -89,7 +86,7 @@ class DistillHidden(Task):
     @classmethod
     def gather_inputs(cls, prepared: Prepared) -> Inputs:
         cache, targets = prepared.cache, prepared.known_of_targets()
-        tokenizer = prepared.tokenizer or _guess_tokenizer(prepared)
+        tokenizer = prepared.tokenizer or guess_tokenizer(prepared)
         if cache:
             targets |= {key: cache.meta[key] for key in KEPT_META + (KEPT_OF_A_PIPELINE if prepared.pipeline else ())}
         targets["vocabulary"] = prepared.vocabulary
@@ -109,20 +106,22 @@ class DistillHidden(Task):
                 f"the weights of {recipe.model.name} are already quantized, "
                 "and an encoder is exported with whole ones; name the original model"
             )
-        layers = student_layers(recipe.adapter, self.config)
-        tower.check_layers(layers, self.config, "adapter.layers")
-        self.recipe = recipe.updated({"adapter.layers": layers})
-        self._bridge = bridge_for(recipe, inputs, self.config)
-        if self._bridge and not recipe.given("adapter.token_embeddings"):
-            self.recipe = self.recipe.updated({"adapter.token_embeddings": BRIDGED_TOKEN_WIDTH})
+        if not self.recipe.adapter.layers:
+            self.recipe = self.recipe.updated({"adapter.layers": default_layers(self.config)})
+        tower.check_layers(self.recipe.adapter.layers, self.config, "adapter.layers")
         self.lr_scales = {f"{name}.linear": LINEAR_LR_SCALE for name in ("adapter", "pooler")}
         self.lr_scales["student."] = recipe.adapter.student_lr_scale
         self._targets: dict[str, Any] = UNKNOWN_TARGETS | inputs.targets
+
+    def fitted_defaults(self, recipe: schema.Recipe) -> dict[str, object]:
+        self._bridge = bridge_for(recipe, self.inputs, self.config)
         # Where a pipeline drops most positions, or its padding is sampled, a step needs more tokens for its targets.
-        sparseness = 2 ** round(math.log2(inputs.targets.get("tokens_per_target", 1)))
+        sparseness = 2 ** round(math.log2(self.inputs.targets.get("tokens_per_target", 1)))
         self._sparseness = min(sparseness, MOST_TOKENS_PER_TARGET)
-        if not recipe.given("train.batch_tokens"):
-            self.recipe = self.recipe.updated({"train.batch_tokens": recipe.train.batch_tokens * self._sparseness})
+        return {
+            "adapter.token_embeddings": BRIDGED_TOKEN_WIDTH if self._bridge else 0,
+            "train.batch_tokens": max(recipe.train.batch_tokens * self._sparseness, recipe.data.max_len),
+        }
 
     def read(self, prepared: Prepared) -> Corpus:
         refuse_foreign_ids(self.recipe)
@@ -226,18 +225,21 @@ class DistillHidden(Task):
         if self.recipe.trains_student:
             trainable.recompute_activations(self.module.tower)
 
-    def run_stages(self, prepared: Prepared, ranks: Ranks) -> dict[str, object]:
+    def run_stages(self, prepared: Prepared, ranks: Ranks) -> None:
         recipe, wanted = self.recipe, self.recipe.adapter.cache_features
         if prepared.pipeline:
             precision = pipeline_precision(self._at_its_place(), self._student_fits_fp16)
             self.inputs = replace(self.inputs, targets=self.inputs.targets | {PRECISION: precision})
         if prepared.cache and self._wants_features:
-            corpus, layers = self._for_features(prepared.cache), recipe.adapter.layers
+            corpus, layers = (
+                corpus_for_features(prepared.cache, self.module.reading, recipe.adapter),
+                recipe.adapter.layers,
+            )
             bridged = Bridged(self._bridge, self.module.reading) if self._bridge else None
             self._features = cache_features(recipe, corpus, layers, self.config, ranks, wanted is True, bridged)
         if self._features:
             self.module.drop_student()
-        return {"adapter.cache_features": bool(self._features)}
+        self.found["adapter.cache_features"] = bool(self._features)
 
     def _student_fits_fp16(self) -> bool:
         examples = read_all(Sample(self.corpus.splits["train"], 1))
@@ -245,48 +247,13 @@ class DistillHidden(Task):
             self.module.tower, lambda: self.module.features(examples, self.module.lay_out(examples))
         )
 
-    def _for_features(self, cache: TargetCache) -> Corpus:
-        """The examples with weights at the positions whose features the adapters need."""
-        reading, with_context = self.module.reading, bool(self.recipe.adapter.attention_blocks)
-        if not reading.by_pipeline:
-            return cache.corpus(with_targets=False)
-
-        def marked(_: int, example: Example) -> Example:
-            needed = needed_positions(example, reading, with_context)
-            return replace(example, weights=torch.zeros(len(example.ids)).index_fill(0, needed, 1))
-
-        corpus = cache.corpus(marked, with_targets=False)
-        return replace(corpus, fingerprint=storage.fingerprint([corpus.fingerprint, with_context]))
-
     def initialise(self, ranks: Ranks, dtype: torch.dtype) -> None:
         self.module.eval()
         coverage.advise(self.trained_on, self.tokenizer)
         if self.module.adapter and self._cache and (width := self.recipe.adapter.token_embeddings):
             table = token_table(self.recipe, self._cache.meta["identity"], width)
             self.module.adapter.token_table.copy_(table)
-        # A card may have no room for a student's fp32 weights, if the back end will hold them in 16 bits.
-        rounded = dtype if self.device.type == "cuda" and dtype != torch.float32 else None
-        with ranks.together("fitting the ridge start"), self.module.visiting(self.device, rounded):
-            if ranks.main and self._features and os.access(self.recipe.cache_dir, os.W_OK):
-                self._reuse_ridge(self._features)
-            elif ranks.main:
-                self._fit_ridge()
-        for adapter in self.module.adapters.values():
-            for tensor in adapter.state_dict().values():
-                ranks.copy_from_main(tensor)
-
-    def _fit_ridge(self) -> None:
-        console.say("Fitting the ridge start")
-        room = self.recipe.adapter.ridge_tokens
-        sampler = Sampler(self.mix(), min(RIDGE_BATCH_TOKENS, room) * self._sparseness, self.recipe.seed, epochs=1)
-        fit_start(self.module, ([draw.read() for draw in draws] for draws in iter(sampler.next_step, [])), room)
-
-    def _reuse_ridge(self, features: TargetCache) -> None:
-        """Runs that draw the same sample of the same features share one fit."""
-        recipe = self.recipe
-        sample = [recipe.seed, recipe.adapter.ridge_tokens, [share.tokens for share in self.mix()]]
-        sample += [recipe.adapter.token_embeddings] if recipe.adapter.token_embeddings else []
-        fit_once(self.module, self._fit_ridge, Path(recipe.cache_dir), [features.meta["fingerprint"], sample])
+        fit_on_all_ranks(self.module, self.recipe, self.mix(), self._sparseness, self._features, ranks, dtype)
 
     @cached_property
     def _overrides_without_consumer(self) -> list[str]:
@@ -340,24 +307,6 @@ class DistillHidden(Task):
         if teacher.pipeline and "pipeline" in targets:
             targets["pipeline"] = targets["pipeline"] | {"name": teacher.pipeline, "revision": teacher.revision}
         return targets
-
-
-def _guess_tokenizer(prepared: Prepared) -> PreTrainedTokenizerFast:
-    """For a `.pt` cache that has none: the teacher's if it is on this disk, and else the student's."""
-    teacher, cache = prepared.recipe.teacher, prepared.cache
-    assert cache  # tokens that we made come with their tokenizer
-    if place := locate.local_tokenizer(teacher):
-        return load_tokenizer(place, trust_remote_code=teacher.trust_remote_code)
-    if not (tokenizer := student.own_tokenizer(prepared.recipe)):
-        raise UserError(f"neither {cache.folder} nor the student has a tokenizer; set model.tokenizer to the teacher's")
-    example = cache[0]
-    shared_ids = set(tokenizer(example.text).input_ids) & set(example.ids.tolist())
-    if not shared_ids and not cache.meta["prompts"]["template"]:
-        console.warn(
-            f"{cache.folder} has no tokenizer, and the student's gives other ids for its first prompt; "
-            "are they of one family?"
-        )
-    return tokenizer
 
 
 TASK = DistillHidden

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from stillhouse import console
 from stillhouse.errors import UserError
-from stillhouse.models import loading
+from stillhouse.models import loading, locate
 from stillhouse.models.modeling_stillhouse import Bridge
+from stillhouse.models.tokenizer import load_tokenizer
 from stillhouse.recipe.schema import Recipe
+from stillhouse.stages.prepared import Prepared
 from stillhouse.tasks import student
 from stillhouse.tasks.distill_hidden.recipe import DistillHiddenRecipe
 from stillhouse.tasks.inputs import OTHER_TOKENIZER, Inputs
@@ -46,3 +49,21 @@ def refuse_foreign_ids(recipe: DistillHiddenRecipe) -> None:
             f"model.tokenizer has another vocabulary than {spec.name} was trained on ({difference}); "
             "remove it, and the student will read the teacher's text through its own tokenizer"
         )
+
+
+def guess_tokenizer(prepared: Prepared) -> PreTrainedTokenizerFast:
+    """For a `.pt` cache that has none: the teacher's if it is on this disk, and else the student's."""
+    teacher, cache = prepared.recipe.teacher, prepared.cache
+    assert cache  # tokens that we made come with their tokenizer
+    if place := locate.local_tokenizer(teacher):
+        return load_tokenizer(place, trust_remote_code=teacher.trust_remote_code)
+    if not (tokenizer := student.own_tokenizer(prepared.recipe)):
+        raise UserError(f"neither {cache.folder} nor the student has a tokenizer; set model.tokenizer to the teacher's")
+    example = cache[0]
+    shared_ids = set(tokenizer(example.text).input_ids) & set(example.ids.tolist())
+    if not shared_ids and not cache.meta["prompts"]["template"]:
+        console.warn(
+            f"{cache.folder} has no tokenizer, and the student's gives other ids for its first prompt; "
+            "are they of one family?"
+        )
+    return tokenizer

@@ -1,12 +1,20 @@
-"""The lines that load an export, which a run prints and its model card holds."""
+"""What the user is told of an export: the lines that load it, and the memory that it saves."""
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
+from transformers import PreTrainedConfig
+
+from stillhouse import console
 from stillhouse.engine.precision import DTYPES
+from stillhouse.models import loading
+from stillhouse.models.modeling_stillhouse import Adapter, AdapterShape
 from stillhouse.targets.pipeline.denoiser_type import stored_precision
+from stillhouse.tasks.distill_hidden.encoder import teacher_config
 
 PRECISION = "pipeline_precision"  # the key under which a run keeps what `pipeline_precision` found
 
@@ -48,3 +56,26 @@ def _without_fp16(precision: str) -> str:
 
 def _quoted(text: object) -> str:
     return json.dumps(str(text), ensure_ascii=False)
+
+
+def report_saving(
+    targets: dict[str, Any], student: PreTrainedConfig, shapes: dict[str, AdapterShape], trust_remote_code: bool
+) -> None:
+    """Says nothing of a teacher whose size the cache does not give."""
+    with torch.device("meta"):
+        if not (before := 2 * _teachers_parameters(targets)):
+            return
+        after = 2 * loading.new_tower(student, trust_remote_code).num_parameters()
+        after += sum(x.nbytes for shape in shapes.values() for x in Adapter(shape).state_dict().values())
+    saving = f"{1 - after / before:.0%}" if after < before else "nothing"
+    sizes = f"the teacher takes {console.size(before)} and the stand-in {console.size(after)}"
+    console.say(f"\nIn 16 bits, {sizes}: it saves {saving}")
+
+
+def _teachers_parameters(targets: dict[str, Any]) -> int:
+    if pipeline := targets.get("pipeline"):
+        return pipeline["encoders"][pipeline["component"]]
+    with suppress(Exception):  # transformers may have no model for this config, and says so in many ways
+        config = teacher_config(targets["teacher"]["config"])
+        return loading.new_tower(config).num_parameters() if config else 0
+    return 0

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,17 +13,18 @@ import numpy as np
 import torch
 from typing_extensions import TypedDict
 
-from stillhouse import console, storage
+from stillhouse import console
 from stillhouse.corpus.chat.supervised import ADVICE, SupervisedEntries, Tokens
 from stillhouse.corpus.examples import Corpus, Example, Examples, Subset, iterate
 from stillhouse.corpus.held_out import held_out
+from stillhouse.corpus.keys import KEY, hashed, id_bytes
 from stillhouse.corpus.readers.records import Reader
 from stillhouse.corpus.store import map_file
 from stillhouse.errors import BadRecord, UserError
+from stillhouse.files import storage
 from stillhouse.recipe.roles import CHATS
 from stillhouse.stages.answers import answered
 from stillhouse.stages.prepared import Prepared
-from stillhouse.targets.shard import KEY
 from stillhouse.tasks.distill_logits.alignment import Side
 from stillhouse.tasks.distill_logits.translation import TOKEN, Translator
 
@@ -149,8 +149,7 @@ def _tokens(example: Example) -> Tokens:
 
 
 def _key(tokens: Tokens) -> bytes:
-    content = np.asarray(tokens[0], "<u4").tobytes() + tokens[1].astype("<f4").tobytes()
-    return hashlib.blake2b(content, digest_size=KEY.itemsize).digest()
+    return hashed(id_bytes(tokens[0]), tokens[1].astype("<f4").tobytes())
 
 
 def _describe(meta: dict[str, Any]) -> None:

@@ -24,8 +24,8 @@ from stillhouse.models.vocab.vocab_map import VocabMap
 from stillhouse.recipe.roles import CHATS
 from stillhouse.recipe.schema import Recipe
 from stillhouse.stages.dates import students_date
+from stillhouse.stages.first_model import check_ids
 from stillhouse.stages.prepared import Prepared
-from stillhouse.stages.reading_model import check_ids
 from stillhouse.targets import sampling
 from stillhouse.tasks import student
 from stillhouse.tasks.base import Measure, Metrics

@@ -7,9 +7,9 @@ import torch
 from stillhouse.corpus.examples import Example
 from stillhouse.errors import UserError
 from stillhouse.targets.pipeline.observer import Findings
-from stillhouse.tasks.distill_hidden.downstream.consumer import Consumer
 from stillhouse.tasks.distill_hidden.downstream.decoder import Decoder, decoder_bytes, has_decoder
 from stillhouse.tasks.distill_hidden.downstream.denoiser import Denoiser, denoiser_bytes
+from stillhouse.tasks.distill_hidden.downstream.model import Consumer
 from stillhouse.tasks.distill_hidden.recipe import DistillHiddenRecipe
 
 

@@ -17,7 +17,7 @@ from stillhouse.models import loading, locate
 from stillhouse.models.footprint import USUAL_ACTIVATIONS
 from stillhouse.models.modeling_stillhouse import pad
 from stillhouse.recipe.schema import Teacher
-from stillhouse.stages.reading_model import config_of
+from stillhouse.stages.first_model import config_of
 from stillhouse.targets.shard import Targets
 
 if TYPE_CHECKING:

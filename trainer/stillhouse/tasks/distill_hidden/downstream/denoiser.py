@@ -16,10 +16,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stillhouse import storage
 from stillhouse.corpus.examples import Example
+from stillhouse.corpus.keys import key_of
 from stillhouse.engine.precision import DTYPES
 from stillhouse.errors import UserError
+from stillhouse.files import storage
 from stillhouse.models import locate
 from stillhouse.models.modeling_stillhouse import Layer, Reading, StillhouseConfig, TextEncoder
 from stillhouse.recipe.schema import Teacher
@@ -28,8 +29,8 @@ from stillhouse.targets.pipeline.denoiser_type import DENOISERS, stored_precisio
 from stillhouse.targets.pipeline.observer import Findings, text_first
 from stillhouse.targets.pipeline.parts import fetch_parts
 from stillhouse.targets.pipeline.recorder import AlwaysGrad
-from stillhouse.targets.shard import Targets, key_of
-from stillhouse.tasks.distill_hidden.downstream.consumer import teachers
+from stillhouse.targets.shard import Targets
+from stillhouse.tasks.distill_hidden.downstream.model import teachers
 
 
 def denoiser_dtype(spec: Teacher) -> torch.dtype:

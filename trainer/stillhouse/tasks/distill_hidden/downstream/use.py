@@ -14,9 +14,9 @@ from stillhouse.corpus.examples import Examples, Sample, read_all
 from stillhouse.engine.precision import DTYPES
 from stillhouse.tasks.base import Measure, Metrics
 from stillhouse.tasks.distill_hidden.downstream import choice, verdict
-from stillhouse.tasks.distill_hidden.downstream.consumer import Consumer
 from stillhouse.tasks.distill_hidden.downstream.decoder import Decoder
 from stillhouse.tasks.distill_hidden.downstream.denoiser import Denoiser
+from stillhouse.tasks.distill_hidden.downstream.model import Consumer
 from stillhouse.tasks.distill_hidden.module import EncoderLoss, Phase
 from stillhouse.tasks.distill_hidden.recipe import DistillHiddenRecipe
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from stillhouse import console
 from stillhouse.corpus.examples import Example
 from stillhouse.targets.shard import Targets
-from stillhouse.tasks.distill_hidden.downstream.consumer import teachers
 from stillhouse.tasks.distill_hidden.downstream.decoder import Decoder
+from stillhouse.tasks.distill_hidden.downstream.model import teachers
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast

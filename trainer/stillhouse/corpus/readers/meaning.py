@@ -10,7 +10,7 @@ MARKS = {*SWITCHES, *MEDIA, "label", "role", "from", "chosen", "rejected"}
 ROLES = ("system", "user", "human", "prompter", "assistant", "gpt", "bot", "tool")
 
 
-def refuse_marked(fields: Fields, text_column: str, is_prompt: bool) -> None:
+def refuse_other_meanings(fields: Fields, text_column: str, is_prompt: bool) -> None:
     """A key that the source's filter has read is dealt with.
 
     A prompt is never an answer and needs no picture, so only a switch changes what it means.

@@ -1,5 +1,7 @@
-"""Turning a stored file of an earlier format into today's, as it is read. No other module knows of those formats."""
+"""The JSON files of runs, token stores and caches."""
 
+import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -75,3 +77,24 @@ def may_hold_removed_examples(meta: dict[str, Any], folder: Path) -> bool:
         return True
     used = np.unique(np.load(folder / "index.npy")[["shard", "row"]])
     return len(used) < sum(file["examples"] for file in meta["files"])
+
+
+def shard_header(header: dict[str, Any]) -> dict[str, Any]:
+    """A safetensors header. A shard of format 1 has one target, whose tensors have no prefix."""
+    if "targets" in header.get("__metadata__", ()):
+        return header
+    names = {"y": "values", "scale": "scale", "group": "group", "mean": "mean", "std": "std"}
+    targets = {"y": {"per": "token", "codec": "int8" if "scale" in header else "bf16"}}
+    renamed = {f"y.{new}": header[old] for old, new in names.items() if old in header}
+    return header | renamed | {"__metadata__": {"targets": json.dumps(targets)}}
+
+
+def checkpoint_states(info: dict[str, Any], load: Callable[[int], Any]) -> dict[str, Any]:
+    """The states by their names. `load` reads the file with that number, and format 1 has a file for each."""
+    if info["version"] == 1:
+        return {name: load(number) for number, name in enumerate(info["parts"])}
+    return load(0)
+
+
+def rounding_notes(info: dict[str, Any]) -> list[str]:
+    return ["format version 1 rounds the gradient's norm otherwise"] if info["version"] == 1 else []

@@ -4,8 +4,8 @@ import os
 from collections.abc import Collection
 from itertools import pairwise
 
-from stillhouse import bundled
 from stillhouse.errors import UserError
+from stillhouse.files import bundled
 from stillhouse.recipe.hints import nearest
 
 # Our commands, and what other trainers call them.

@@ -5,10 +5,10 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from stillhouse import storage
 from stillhouse.corpus.chat.template import choose_template
 from stillhouse.corpus.examples import Corpus
 from stillhouse.errors import UserError
+from stillhouse.files import storage
 from stillhouse.models import loading, locate
 from stillhouse.models.tokenizer import load_tokenizer
 from stillhouse.recipe.roles import CHATS

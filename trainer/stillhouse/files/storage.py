@@ -20,9 +20,10 @@ from typing import Any
 from filelock import FileLock
 from typing_extensions import TypedDict
 
-from stillhouse import console, stored_json
+from stillhouse import console
 from stillhouse.errors import Failure, UserError, first_line, is_write_error
-from stillhouse.stored_json import Inside
+from stillhouse.files import stored_json
+from stillhouse.files.stored_json import Inside
 
 MANIFEST = "manifest.json"
 NOTES = ".stillhouse"  # a hidden folder for what we must remember about the files beside it
@@ -70,6 +71,11 @@ def _settled_digest(path: Path, size: int, stamp: tuple[int, ...]) -> str:
         home.mkdir(parents=True, exist_ok=True)
         note.write_text(found)
     return found
+
+
+def is_intact(path: Path, sha256: str, thorough: bool = False) -> bool:
+    """Whether the file is there, and has this checksum. `thorough` reads even one that seems untouched."""
+    return path.is_file() and (read_digest if thorough else digest)(path) == sha256
 
 
 def read_digest(path: Path) -> str:
@@ -225,7 +231,7 @@ def damage(folder: Path, thorough: bool = False) -> str | None:
             return f"{name} is missing"
         if path.stat().st_size != entry["bytes"]:
             return f"{name} has {path.stat().st_size} bytes instead of {entry['bytes']}"
-        if (read_digest if thorough else digest)(path) != entry["sha256"]:
+        if not is_intact(path, entry["sha256"], thorough):
             return f"{name} does not match its checksum"
     return None
 

@@ -4,16 +4,21 @@ The proof is a checksum: in the manifest of a folder, or in a note beside a lone
 """
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
-from stillhouse import console, released, storage
+from stillhouse import console
 from stillhouse.errors import UserError
+from stillhouse.files import storage
 
 EXPORT_MANIFEST = f"{storage.NOTES}/{storage.MANIFEST}"
 CARD = "README.md"
+IN_EVERY_EXPORT = re.compile(
+    r"(\w+/)?((generation_|tokenizer_)?config\.json|tokenizer\.json|(model|adapter)[\w-]*\.safetensors)"
+)
 
 
 def _note(path: Path) -> Path:
@@ -24,11 +29,10 @@ def is_theirs(path: Path) -> bool:
     """Whether something is at `path` that we did not write, or that has changed since."""
     if not os.path.lexists(path):
         return False
-    if path.is_symlink() or not path.is_file():
+    if path.is_symlink() or not path.is_file() or not _note(path).is_file():
         return True
-    if not _note(path).is_file():
-        return not released.wrote(path)
-    return storage.read_digest(path).encode() not in _note(path).read_bytes()
+    noted = _note(path).read_bytes().decode(errors="replace").split()
+    return not any(storage.is_intact(path, sha256, thorough=True) for sha256 in noted)
 
 
 def refuse(path: Path, way_out: str) -> UserError:
@@ -79,9 +83,8 @@ def _listed(manifest: Path) -> dict[str, Any]:
 
 
 def _is_unchanged(path: Path, entry: dict[str, Any]) -> bool:
-    if path.is_symlink() or not path.is_file() or path.stat().st_size != entry.get("bytes"):
-        return False
-    return storage.digest(path) == entry.get("sha256")
+    """An entry that is `adopted` was made of a file as it was found, so it proves nothing."""
+    return not (path.is_symlink() or entry.get("adopted")) and storage.is_intact(path, entry["sha256"])
 
 
 def discard(folder: Path) -> bool:
@@ -107,24 +110,7 @@ class Export:
     def __init__(self, folder: Path) -> None:
         self.folder, self.manifest = folder, folder / EXPORT_MANIFEST
 
-    @property
-    def _is_released(self) -> bool:
-        """Whether it is from release 0.1.0, whose exports have no manifest."""
-        if self.manifest.exists():
-            return False
-        card, summary = self.folder / CARD, self.folder.parent / "summary.json"
-        says_so = card.is_file() and b"Trained with Stillhouse." in card.read_bytes()
-        return says_so or (summary.is_file() and not _note(summary).exists() and released.wrote(summary))
-
-    def adopt(self) -> None:
-        """Gives an export of release 0.1.0 a manifest, while the files that show it to be ours are still beside it."""
-        if self._is_released and (names := self.ours()):
-            files = {name: {**storage.manifest_entry(self.folder / name), "adopted": True} for name in names}
-            storage.write_json(self.manifest, {"files": files})
-
     def ours(self) -> list[str]:
-        if self._is_released:
-            return released.exported(self.folder)
         listed = _listed(self.manifest)
         return [name for name, entry in listed.items() if _is_unchanged(self.folder / name, entry)]
 
@@ -134,7 +120,7 @@ class Export:
             return [self.folder] if os.path.lexists(self.folder) else []
         ours, listed = self.ours(), _listed(self.manifest)
         names = (path.relative_to(self.folder).as_posix() for path in sorted(self.folder.rglob("*")))
-        wanted = (name for name in names if name in listed or released.EXPORTED.fullmatch(name))
+        wanted = (name for name in names if name in listed or IN_EVERY_EXPORT.fullmatch(name))
         return [self.folder / name for name in wanted if name not in ours and Path(name).name != CARD]
 
     def require_room(self, way_out: str) -> None:
@@ -143,9 +129,8 @@ class Export:
 
     def is_whole(self) -> bool:
         """Whether no file that the model needs is gone."""
-        if listed := _listed(self.manifest):
-            return all((self.folder / name).exists() for name in listed if Path(name).name != CARD)
-        return self._is_released and released.has_weights(self.folder)
+        listed = _listed(self.manifest)
+        return bool(listed) and all((self.folder / name).exists() for name in listed if Path(name).name != CARD)
 
     @contextmanager
     def replacing(self, way_out: str) -> Iterator[Path]:
@@ -161,18 +146,13 @@ class Export:
 
     def _swap_in(self, draft: Path, way_out: str) -> None:
         """The old files go before the new ones come, so that a kill leaves files missing, and never a mix."""
-        self.adopt()
         ours, new = self.ours(), _listed(draft / EXPORT_MANIFEST)
         taken = [name for name in new if name not in ours and os.path.lexists(self.folder / name)]
         differing = [name for name in taken if not _is_unchanged(self.folder / name, new[name])]
         if blocking := [name for name in differing if Path(name).name != CARD]:
             raise refuse(self.folder / blocking[0], way_out)
         storage.sync_all(draft)
-        listed = _listed(self.manifest)
         for name in ours:
-            # An adopted file may have been edited before we took its checksum.
-            if listed[name].get("adopted") and listed[name]["sha256"] != new.get(name, {}).get("sha256"):
-                storage.set_aside(self.folder / name, self.folder.parent / "superseded" / self.folder.name / name)
             (self.folder / name).unlink(missing_ok=True)
             if Path(name).parent.name:
                 storage.remove_if_empty((self.folder / name).parent)

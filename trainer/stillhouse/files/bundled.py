@@ -3,11 +3,11 @@
 import shutil
 from pathlib import Path
 
-from stillhouse import storage
 from stillhouse.errors import UserError
+from stillhouse.files import storage
 
-_INSTALLED = Path(__file__).parent / "bundled"
-ROOT = _INSTALLED if _INSTALLED.is_dir() else Path(__file__).parents[2]
+_INSTALLED = Path(__file__).parents[1] / "bundled"
+ROOT = _INSTALLED if _INSTALLED.is_dir() else Path(__file__).parents[3]
 DEMO = ROOT / "launch/recipes/demo.yaml"
 PATTERNS = ("accelerate_configs/*", "ds_configs/*", "data/*", "launch/recipes/*", "launch/sweep.yaml")
 

@@ -6,9 +6,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from stillhouse import storage
 from stillhouse.errors import UserError
-from stillhouse.targets.meta import is_sound
+from stillhouse.files import storage
 from stillhouse.targets.schema import ShardRecord
 
 Receipt = dict[str, Any]  # a shard's `name`, `examples` and `sha256`, and how computing it went
@@ -22,7 +21,7 @@ def set_aside(folder: Path, name: str) -> None:
 
 def put(draft: Path, folder: Path, name: str, sha256: str) -> None:
     """Makes `draft` the file `name`. A killed job may have left the same bytes there, and then they stay."""
-    if not is_sound(folder, name, sha256):
+    if not storage.is_intact(folder / name, sha256):
         set_aside(folder, name)
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         storage.commit(draft, folder / name)
@@ -56,7 +55,11 @@ def _read(path: Path) -> Receipt | None:
 def sound_receipt(folder: Path, shard: str) -> Receipt | None:
     """The shard's receipt, or None unless the shard still matches it."""
     receipt = _read(folder / receipt_name(shard))
-    return receipt if receipt and receipt["name"] == shard and is_sound(folder, shard, receipt["sha256"]) else None
+    return (
+        receipt
+        if receipt and receipt["name"] == shard and storage.is_intact(folder / shard, receipt["sha256"])
+        else None
+    )
 
 
 def listed_shards(folder: Path, meta: dict[str, Any]) -> list[Receipt]:

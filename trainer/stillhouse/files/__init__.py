@@ -1,0 +1,1 @@
+"""Writing files durably, reading stored ones safely, and replacing only those that we wrote."""
