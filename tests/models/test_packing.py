@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 import tiny
 from stillhouse.corpus.examples import Example
 from stillhouse.models import causal, trainable
-from stillhouse.models.kernels import attention, head, layout, losses, norm, packing
-from stillhouse.tasks.causal_lm import NextToken
+from stillhouse.models.kernels import attention, collated, head, layout, losses, norm, packing
+from stillhouse.models.kernels.collated import Sizes
+from stillhouse.tasks.next_token import NextToken, TokenBatch
 
 CAUSAL = [family for family in tiny.FAMILIES if family not in ("t5", "bert")]
 
@@ -25,10 +26,17 @@ def examples():
 
 
 def test_a_shared_beginning_is_in_the_row_once():
-    pack = packing.Pack([torch.tensor(ids) for ids in ([5, 6, 7, 8], [5, 6, 9], [6, 7])], torch.device("cpu"))
-    assert pack.ids.tolist() == [5, 6, 7, 8, 9, 6, 7]
-    assert pack.positions.tolist() == [0, 1, 2, 3, 2, 0, 1]
-    assert pack.spread(pack.ids).tolist() == [5, 6, 7, 8, 5, 6, 9, 6, 7]
+    arguments, places = packing.packed([torch.tensor(ids) for ids in ([5, 6, 7, 8], [5, 6, 9], [6, 7])], False)
+    assert arguments["input_ids"].tolist() == [[5, 6, 7, 8, 9, 6, 7]]
+    assert arguments["position_ids"].tolist() == [[0, 1, 2, 3, 2, 0, 1]]
+    assert arguments["input_ids"][0, places].tolist() == [5, 6, 7, 8, 5, 6, 9, 6, 7]
+
+
+def test_a_gpu_gets_few_sizes_with_little_padding():
+    sizes = {count: Sizes(on_gpu=True).of(count) for count in range(2049, 4097)}
+    assert len(set(sizes.values())) == 8
+    assert all(count <= size <= 1.125 * count for count, size in sizes.items())
+    assert Sizes(on_gpu=True).of(75, most=77) == 77
 
 
 @given(st.lists(st.integers(1, 60), min_size=1, max_size=30), st.none() | st.integers(1, 20))
@@ -56,18 +64,18 @@ def test_a_batch_equals_its_examples_one_by_one_in_plain_transformers(family, mo
 
     monkeypatch.setattr(head, "chunk_tokens", lambda _: 7)
     if mode == "as on a GPU":
-        monkeypatch.setattr(packing, "lay_out", lambda lengths, few_calls: layout.lay_out(lengths, few_calls=True))
+        monkeypatch.setattr(collated, "SIZES_IN_AN_OCTAVE", 1)  # so that even these few tokens are padded
         monkeypatch.setattr(layout, "LONG_DOCUMENT", 14)  # so that there is a long one, beside rows with a mask
         monkeypatch.setattr(layout, "ALIGNMENT", 2)
         monkeypatch.setattr(attention, "has_fast_gqa", lambda *_: False)
-    module = NextToken(model, lambda _, targets: losses.cross_entropy(targets))
+    module = NextToken(model, lambda batch: losses.cross_entropy(batch.targets))
     causal.check_head(model, causal.head_of(model))
-    module.packed = causal.enable_packing(model) is None
-    assert module.packed == (family != "qwen3_5_text")
+    is_packed = causal.enable_packing(model) is None
+    assert is_packed == (family != "qwen3_5_text")
     norm.use_lean_norms(model)
     if mode == "checkpointed":
         trainable.recompute_activations(model)
-    output = module.train()(batch, 8.0)
+    output = module.train()(TokenBatch.of(batch, is_packed, Sizes(mode == "as on a GPU")), 8.0)
     output.loss.backward()
 
     assert output.per_example()[:, 0].tolist() == pytest.approx([loss.item() for loss in expected], rel=1e-5)
@@ -83,13 +91,13 @@ def test_under_bf16_autocast_gradients_are_as_near_the_exact_ones_as_transformer
             with torch.autocast("cpu", torch.bfloat16, enabled=network is plain):
                 logits = network(e.ids[None]).logits[0, :-1].float()
             (F.cross_entropy(logits, e.ids[1:], reduction="none") @ e.weights[1:]).backward()
-    module = NextToken(model, lambda _, targets: losses.cross_entropy(targets))
-    module.packed = causal.enable_packing(model) is None
+    module = NextToken(model, lambda batch: losses.cross_entropy(batch.targets))
+    is_packed = causal.enable_packing(model) is None
     norm.use_lean_norms(model)
     if family == "qwen3":
         trainable.recompute_activations(model)
     with torch.autocast("cpu", torch.bfloat16):
-        output = module.train()(batch)
+        output = module.train()(TokenBatch.of(batch, is_packed))
     output.loss.backward()
     truth, theirs, ours = (torch.cat([p.grad.flatten() for p in one.parameters()]) for one in (exact, plain, model))
     assert (ours - truth).norm() < 1.5 * (theirs - truth).norm()
@@ -99,6 +107,6 @@ def test_the_head_sees_only_chunks_of_trained_tokens(monkeypatch):
     seen, logits = [], head.Head.logits
     monkeypatch.setattr(head, "chunk_tokens", lambda _: 7)
     monkeypatch.setattr(head.Head, "logits", lambda self, hidden: seen.append(len(hidden)) or logits(self, hidden))
-    NextToken(tiny.model(), lambda _, targets: losses.cross_entropy(targets))(examples())
+    NextToken(tiny.model(), lambda batch: losses.cross_entropy(batch.targets))(TokenBatch.of(examples(), packed=False))
     assert max(seen) == 7
     assert sum(seen) == sum(int(example.weights.count_nonzero()) for example in examples())

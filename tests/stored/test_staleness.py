@@ -289,3 +289,34 @@ def test_what_an_older_reader_stored_serves_its_run_and_no_new_one(world, monkey
     monkeypatch.setattr(Teacher, "__init__", None)
     run(*recipe)
     assert_identical("unbroken", "run")
+
+
+def test_code_in_a_subfolder_counts_too(world, inputs):
+    Path("teacher/code").mkdir()
+    edit("teacher/config.json", auto_map={"AutoModel": "code/own.Own"})
+    folders = []
+    for factor in (1, -1):
+        Path("teacher/code/own.py").write_text(SCALING.format(factor))
+        folders.append(folder_from("cache", world.distill_hidden, *inputs, *TRUSTING))
+    assert folders[0] != folders[1]
+
+
+def test_a_refusal_for_an_absent_source_says_why_its_cache_does_not_serve(world, inputs):
+    run("cache", world.distill_hidden, *inputs)
+    Path("b.jsonl").unlink()
+    assert "data.limit: None in the cache, 3 in the recipe" in refusal(world.distill_hidden, *inputs, "data.limit=3")
+    lines("a.jsonl", "new")
+    assert "data.sources.0: not the same" in refusal(world.distill_hidden, *inputs)
+
+
+def test_a_pipelines_run_is_evaluated_without_its_pipeline_and_its_export_says_what_it_lacks():
+    run(tiny_pipelines.write_recipe(Path(), tiny_pipelines.save_text_parts("pipe", "ZImage"), "qwen3"))
+    shutil.move("pipe", "moved")
+    assert json.loads(folder_from("eval", "run").read_text())["val"]["r2"]
+    assert "export it again with teacher.pipeline" in run("export", "run", "--to", "again")
+
+
+def test_a_run_that_began_before_its_models_code_was_recorded_stays_so():
+    shutil.copytree(FIRST_FORMAT, ".", dirs_exist_ok=True)
+    run("sft.yaml", "train.stop_at=3")
+    assert "code" not in json.loads(Path("runs/sft/checkpoints/step-00000003/run.json").read_text())["fingerprints"]

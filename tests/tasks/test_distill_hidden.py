@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,11 +9,13 @@ import torch
 import torch.nn.functional as F
 
 import tiny
+import tiny_pipelines
 from harness import assert_identical, column, folder_from, opened_task, run, summary
 from stillhouse import TargetCache, load_encoder
 from stillhouse.corpus.examples import read_all
 from stillhouse.corpus.sampler import Sampler
 from stillhouse.files import storage
+from stillhouse.models.kernels import collated
 from stillhouse.targets.teacher import Teacher
 
 VARIANTS = {
@@ -73,13 +76,13 @@ def test_a_trained_student_is_packed_only_where_that_changes_nothing(world, fami
     module, examples = task.module.eval(), read_all(task.corpus.splits["val"])
 
     def features_and_gradients():
-        features = module.features(examples, module.lay_out(examples))
+        features = module.features(module.on_its_device(examples))
         trained = [weight for weight in module.tower.parameters() if weight.requires_grad]
         return features, torch.autograd.grad(features.sin().mean(), trained, allow_unused=True)
 
     padded = features_and_gradients()
     task.set_up()
-    assert module.packed == is_packed
+    assert module.collate.packed == is_packed
     if is_packed:
         torch.testing.assert_close(features_and_gradients(), padded, atol=1e-5, rtol=1e-4)
 
@@ -149,7 +152,7 @@ def test_a_t5_student_that_runs_in_each_step_does_not_overflow_fp16(world, how):
         task.build()
         module, examples = task.module.eval(), read_all(task.corpus.splits["val"])
         with torch.autocast("cpu", torch.float16, enabled=precision == "fp16"):
-            features = module.features(examples, module.lay_out(examples))
+            features = module.features(module.on_its_device(examples))
         directions.append(module.adapter.normalise(features, None))
     torch.testing.assert_close(*directions, atol=0.05, rtol=0)
 
@@ -203,3 +206,32 @@ def test_the_export_drops_into_a_diffusers_pipeline(world):
     )
     assert encoder.half().dtype == torch.float16
     assert encoder.config.d_model == 32
+
+
+@pytest.mark.parametrize("student", ["packed", "padded", "another tokenizer", "a pipeline's"])
+def test_a_gpus_padding_changes_neither_the_loss_nor_the_gradient(world, monkeypatch, student):
+    recipe, more = world.distill_hidden, ["adapter.train_student=true", "adapter.attention_blocks=1"]
+    if student == "a pipeline's":
+        pipeline = tiny_pipelines.save_text_parts("pipe", "StableDiffusionXL")
+        recipe = tiny_pipelines.write_recipe(Path(), pipeline, "clip+", component="text_encoder_2")
+    if student == "another tokenizer":
+        tiny.save(Path("other"), tiny.model("bert"), tiny.word_piece_tokenizer())
+        more += ["model.name=other", "adapter.token_embeddings=0"]
+    task = opened_task(recipe, *more, f"train.packing={student == 'packed'}")
+    task.build()
+    task.set_up()
+    for parameter in task.module.eval().parameters():
+        parameter.data += 0.02 * torch.randn_like(parameter)
+    examples = read_all(task.corpus.splits["train"])[:11]
+
+    def results(sizes):
+        batch = task.module.collate(examples, sizes)
+        output = task.module(batch)
+        trained = [parameter for parameter in task.module.parameters() if parameter.requires_grad]
+        gradients = torch.autograd.grad(output.loss, trained, materialize_grads=True)
+        return len(batch.weights), (output.per_example(), gradients)
+
+    monkeypatch.setattr(collated, "SIZES_IN_AN_OCTAVE", 1)
+    (rows, exact), (more_rows, padded) = results(collated.EXACT), results(replace(task.sizes, on_gpu=True))
+    assert more_rows > rows
+    torch.testing.assert_close(padded, exact, atol=2e-3, rtol=2e-3)

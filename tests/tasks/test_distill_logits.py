@@ -54,7 +54,7 @@ def test_loss_and_gradients_equal_a_live_teachers(world, family, rows, divergenc
     examples = read_all(task.corpus.splits["train"])
     assert [len(e.y) for e in examples] == [e.weights.count_nonzero() for e in examples]
     task.build()
-    loss = task.module(examples).loss
+    loss = task.module(task.collate(examples)).loss
     loss.backward()
 
     expected = 0

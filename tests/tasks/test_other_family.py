@@ -71,7 +71,7 @@ def test_loss_and_gradients_equal_a_live_teachers(world, divergence, temperature
     scored = [*few_chats(), "data.validation=a.jsonl", f"data.sources={world.chats}", f"teacher.storage={storage}"]
     task = opened_task(world.distill_logits, other_student(), settings, *scored)
     task.build()
-    loss = task.module(read_all(task.corpus.splits["val"])).loss
+    loss = task.module(task.collate(read_all(task.corpus.splits["val"]))).loss
     loss.backward()
 
     models = [AutoModelForCausalLM.from_pretrained(folder) for folder in (world.teacher, "other")]

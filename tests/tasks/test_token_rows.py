@@ -15,7 +15,8 @@ from harness import assert_identical, launch_many, run, summary, tensors_in
 from stillhouse.corpus.examples import Example
 from stillhouse.models.kernels import losses
 from stillhouse.models.token_rows import untrained_tokens
-from stillhouse.tasks.causal_lm import CausalLm, NextToken
+from stillhouse.tasks.causal_lm import CausalLm
+from stillhouse.tasks.next_token import NextToken, TokenBatch
 
 IDS = torch.tensor([1, 9, 7, 2, 5, 1, 30, 2])
 END = 2
@@ -41,10 +42,10 @@ def test_twins_and_blank_rows_are_untrained_and_others_are_not():
 @pytest.mark.parametrize("family", ["llama", "gemma2", "granite", "phi"])
 def test_the_rows_get_the_gradient_that_they_have_in_a_fully_trained_model(family):
     whole = tiny.model(family)
-    module = NextToken(copy.deepcopy(whole).requires_grad_(False), lambda _, targets: losses.cross_entropy(targets))
+    module = NextToken(copy.deepcopy(whole).requires_grad_(False), lambda batch: losses.cross_entropy(batch.targets))
     module.train_rows([1, 2])
     weights = torch.tensor([0, 0, 1, 1, 0, 0.5, 0.5, 2])
-    module([Example(IDS, "", weights)]).loss.backward()
+    module(TokenBatch.of([Example(IDS, "", weights)], packed=False)).loss.backward()
     (F.cross_entropy(whole(IDS[None, :-1]).logits[0], IDS[1:], reduction="none") * weights[1:]).sum().backward()
 
     rows = module.token_rows

@@ -6,7 +6,7 @@ import torch
 import faults
 from harness import assert_identical, column, launch_many, refusal, resolved, run
 from stillhouse.errors import Failure
-from stillhouse.tasks.causal_lm import NextToken
+from stillhouse.tasks.next_token import NextToken
 
 
 @pytest.fixture(scope="module")

@@ -51,7 +51,7 @@ class Dtype(StrEnum):
 
 
 def _ready(file: Path, overrides: list[str] | None) -> Recipe:
-    """For the commands that run stages and resume nothing."""
+    """For the commands that only read the sources."""
     recipe = load_recipe(file, overrides or ())
     from stillhouse.stages.order import pinned
 
@@ -83,7 +83,7 @@ def train(file: RecipeFile, overrides: Overrides = None) -> None:
 @app.command(context_settings=with_overrides)
 def generate(file: RecipeFile, overrides: Overrides = None) -> None:
     """Only answer the prompts. The last line is a JSONL file of chats."""
-    recipe = _ready(file, overrides)
+    recipe = load_recipe(file, overrides or ())
     from stillhouse.commands.generate import generate
 
     generate(recipe)
@@ -107,7 +107,7 @@ def cache(
     ] = None,
 ) -> None:
     """Only write the teacher's targets. The last line is the folder."""
-    recipe = _ready(file, overrides)
+    recipe = load_recipe(file, overrides or ())
     from stillhouse.commands.cache import cache
 
     cache(recipe, to_pt)

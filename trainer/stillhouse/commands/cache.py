@@ -8,7 +8,7 @@ from stillhouse.engine.ranks import Ranks
 from stillhouse.errors import UserError
 from stillhouse.files import storage
 from stillhouse.recipe.schema import Recipe
-from stillhouse.stages.order import prepare
+from stillhouse.stages.order import pinned, prepare
 
 
 def cache(recipe: Recipe, pt_folder: Path | None) -> None:
@@ -19,7 +19,7 @@ def cache(recipe: Recipe, pt_folder: Path | None) -> None:
     ranks = Ranks()
     ranks.check_shared(Path(recipe.teacher.cache or recipe.cache_dir))
     with using_threads(recipe.train.threads):
-        targets = prepare(recipe, ranks.device).cache
+        targets = prepare(pinned(recipe, ranks), ranks.device).cache
     assert targets
     if pt_folder and ranks.main:
         targets.to_pt(pt_folder)

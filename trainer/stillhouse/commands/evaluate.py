@@ -167,7 +167,7 @@ def _warn_of_overlap(scored: Examples, trained: Examples) -> None:
 
 def _begun(recipe: Recipe, inputs: Inputs | None, checkpoint: Checkpoint) -> Begun:
     tokenizer = inputs.marked_tokenizer if inputs and not recipe.distils else None
-    return Begun(checkpoint.info["fingerprints"]["data"], tokenizer)
+    return Begun(checkpoint.info["fingerprints"]["data"], tokenizer, first_runs.is_from_before_additions(checkpoint))
 
 
 def _score(task: Task, checkpoint: Checkpoint, ranks: Ranks, thorough: bool) -> Metrics:

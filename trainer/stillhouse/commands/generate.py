@@ -8,6 +8,7 @@ from stillhouse.engine.ranks import Ranks
 from stillhouse.errors import UserError
 from stillhouse.recipe.schema import Recipe
 from stillhouse.stages.answers import AnswerJob
+from stillhouse.stages.order import pinned
 
 
 def generate(recipe: Recipe) -> None:
@@ -16,4 +17,4 @@ def generate(recipe: Recipe) -> None:
     ranks = Ranks()
     ranks.check_shared(Path(recipe.cache_dir))
     with using_threads(recipe.train.threads):
-        console.say(str(AnswerJob(recipe).write(ranks.device)))
+        console.say(str(AnswerJob(pinned(recipe, ranks)).write(ranks.device)))

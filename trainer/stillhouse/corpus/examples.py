@@ -143,10 +143,10 @@ class Corpus:
         return self.train_tokens * sum(map(len, self.splits.values())) // len(self.splits["train"])
 
 
-def in_one_row(tensors: Iterable[Tensor | None], device: torch.device) -> Tensor:
-    """Concatenates the tensors that are not None, and starts a non-blocking copy to the device."""
+def in_one_row(tensors: Iterable[Tensor | None]) -> Tensor:
+    """Concatenates the tensors that are not None."""
     with torch.autocast("cpu", enabled=False):  # fp16 autocast refuses to concatenate bf16 tensors
-        return torch.cat([tensor for tensor in tensors if tensor is not None]).to(device, non_blocking=True)
+        return torch.cat([tensor for tensor in tensors if tensor is not None])
 
 
 def iterate(*splits: Examples) -> Iterator[Example]:

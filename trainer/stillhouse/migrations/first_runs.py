@@ -36,6 +36,6 @@ def require_same_bpe(checkpoint: Checkpoint, prepared: Prepared) -> None:
         )
 
 
-def needs_its_saved_tokenizer(checkpoint: Checkpoint, recipe: Recipe) -> bool:
-    """A run that does not record its model's code has its tokens under a fingerprint that lacks the tokenizer's."""
-    return recipe.model.trust_remote_code and "code" not in checkpoint.info["fingerprints"]
+def is_from_before_additions(checkpoint: Checkpoint) -> bool:
+    """Such a run has its tokens and answers under fingerprints that lack a model's own code and its stop tokens."""
+    return "code" not in checkpoint.info["fingerprints"]

@@ -55,8 +55,9 @@ def _cache_inputs(identity: dict[str, Any], names: dict[str, Any]) -> dict[str, 
     contents = ("pipeline", "weights", "tokenizer", "sources", "validation", "answerer")
     inputs = {key: {"content": identity.get(key, NOTHING), "name": None} for key in contents}
     inputs["template"] = {"content": NOTHING, "name": None}
+    teacher = str(names.get("teacher.name")).replace(f"/{identity.get('teacher.component')}", "")
     for key in ("pipeline", "weights"):
-        inputs[key]["name"] = names.get("teacher.name")
+        inputs[key]["name"] = teacher
     for key in ("sources", "validation"):
         sources = names.get(f"data.{key}", [])
         inputs[f"{key}.count"] = {"content": None, "name": len(sources)}

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
 from stillhouse.errors import UserError
 from stillhouse.models.isolation import obstacle_to_packing, probe_documents
-from stillhouse.models.kernels import attention
+from stillhouse.models.kernels import attention, packing
+from stillhouse.models.kernels.collated import moved, select, unless_identity
 from stillhouse.models.kernels.head import Head
-from stillhouse.models.kernels.packing import Pack, Padding
+from stillhouse.models.kernels.packing import Pack
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -41,13 +41,9 @@ def hidden_states(
 ) -> Tensor:
     """The head's input at every token of the documents, in one row: [N, D]."""
     device = device or model.device
-    if packed:
-        pack = Pack(documents, device)
-        return pack.spread(head_inputs(model, **pack.inputs()).squeeze(0))
-    # Attention is causal, so padding on the right needs no mask.
-    ids = pad_sequence(documents, batch_first=True).to(device, non_blocking=True)
-    padding = Padding.of(list(map(len, documents)), device)
-    return padding.unpad(head_inputs(model, input_ids=ids))
+    arguments, places = packing.packed(documents, device.type != "cpu") if packed else packing.padded(documents)
+    states = head_inputs(model, **moved(arguments, device)).flatten(0, 1)
+    return select(states, moved(unless_identity(places, len(states)), states.device))
 
 
 def head_of(model: PreTrainedModel) -> Head:

@@ -142,6 +142,11 @@ def load_exported_lm(
     own_code.refuse_importing_adapter(folder / "adapter")
     with refusing(f"{folder}: cannot load its LoRA"):
         named = storage.read_json(folder / "adapter" / locate.ADAPTER_CONFIG)["base_model_name_or_path"]
+        if not base and named.startswith("./") and not Path(named).exists():
+            raise UserError(
+                f"{folder} is a LoRA for the model {named}; start from the folder that has that, "
+                f"or write its path as base_model_name_or_path in adapter/{locate.ADAPTER_CONFIG}"
+            )
         base = base or Pretrained(name=named, trust_remote_code=spec.trust_remote_code)
         model = load_causal_lm(locate.fetch_model(base), base, "auto", **placement)
         model = PeftModel.from_pretrained(model, folder / "adapter").get_base_model()

@@ -67,23 +67,44 @@ class Reading:
 
 @dataclass
 class Rows:
-    """The tokens that an adapter maps, which may be only some of each text's. The tensors are [N], on the CPU."""
+    """The N tokens that an adapter maps, which may be only some of each of B texts' tokens."""
 
     counts: list[int]
-    positions: Tensor
-    is_text: Tensor  # False for padding, which attends to the text and is not attended to
-    ids: Tensor | None = None  # the teacher's
+    positions: Tensor  # [N], in their texts
+    is_text: Tensor  # [N]; False for padding, which attends to the text and is not attended to
+    ids: Tensor | None  # [N], the teacher's
+    firsts: Tensor  # the rows that are at position 0
+    to_batch: Tensor  # [B, L]: the row at each place of a padded batch
+    from_batch: Tensor  # [N]: each row's place in that batch, flattened
+    visible: Tensor  # [B, L]: whether a place is attended to
 
     @classmethod
     def of(cls, ids: Sequence[Tensor], positions: Sequence[Tensor], text_lengths: Sequence[int]) -> Rows:
         counts, joined = [len(own) for own in positions], torch.cat(list(positions))
         is_text = joined < torch.tensor(text_lengths).repeat_interleave(torch.tensor(counts))
-        return cls(counts, joined, is_text, torch.cat([row[own] for row, own in zip(ids, positions, strict=True)]))
+        return cls._laid_out(
+            counts, joined, is_text, torch.cat([x[own] for x, own in zip(ids, positions, strict=True)])
+        )
 
     @classmethod
     def one_each(cls, texts: int) -> Rows:
         """For pooled outputs. None of them is a first token."""
-        return cls([1] * texts, torch.ones(texts, dtype=torch.long), torch.ones(texts, dtype=torch.bool))
+        return cls._laid_out(
+            [1] * texts, torch.ones(texts, dtype=torch.long), torch.ones(texts, dtype=torch.bool), None
+        )
+
+    @classmethod
+    def _laid_out(cls, counts: list[int], positions: Tensor, is_text: Tensor, ids: Tensor | None) -> Rows:
+        lengths, steps = torch.tensor(counts)[:, None], torch.arange(max(counts))
+        to_batch, is_real = lengths.cumsum(0) - lengths + steps.minimum(lengths - 1), steps < lengths
+        firsts, from_batch = (positions == 0).nonzero()[:, 0], is_real.flatten().nonzero()[:, 0]
+        return cls(counts, positions, is_text, ids, firsts, to_batch, from_batch, is_text[to_batch] & is_real)
+
+    def to(self, device: torch.device, non_blocking: bool = True) -> Rows:
+        fields: dict[str, Any] = vars(self).copy()
+        for name in ("positions", "ids", "firsts", "to_batch", "from_batch", "visible"):
+            fields[name] = None if fields[name] is None else fields[name].to(device, non_blocking=non_blocking)
+        return Rows(**fields)
 
 
 @dataclass
@@ -146,8 +167,7 @@ class Adapter(nn.Module):
 
     def forward(self, features: Tensor, rows: Rows) -> Tensor:
         """Maps features [N, F] to fp32 predictions [N, D]."""
-        firsts = (rows.positions == 0).nonzero()[:, 0].to(features.device, non_blocking=True)
-        normal = self.normalise(features, rows.ids)
+        normal, firsts = self.normalise(features, rows.ids), rows.firsts
         x_first = (normal.index_select(0, firsts) - self.feature_mean[1]) / self.feature_std[1]
         x = ((normal - self.feature_mean[0]) / self.feature_std[0]).index_copy(0, firsts, x_first)
         x = x.to(self.up.weight.dtype)
@@ -188,17 +208,13 @@ class Context(nn.Module):
         self.leave = nn.Linear(width, shape.width)
 
     def forward(self, hidden: Tensor, rows: Rows) -> Tensor:
-        counts, steps = torch.tensor(rows.counts)[:, None], torch.arange(max(rows.counts))
-        to_batch = counts.cumsum(0) - counts + steps.minimum(counts - 1)  # [B, L], into the N rows
-        from_batch = (steps < counts).flatten().nonzero()[:, 0]
-        mask = (rows.is_text[to_batch] & (steps < counts))[:, None, None]
+        mask = rows.visible[:, None, None]
         if self.causal:
+            steps = torch.arange(mask.shape[-1], device=mask.device)
             mask = mask & (steps[:, None] >= steps)
-        positions = rows.positions.clamp(max=self.max_len - 1)
-        positions, *layout = (x.to(hidden.device, non_blocking=True) for x in (positions, to_batch, from_batch, mask))
-        x = self.enter(hidden) + self.position(positions)
+        x = self.enter(hidden) + self.position(rows.positions.clamp(max=self.max_len - 1))
         for block in self.blocks:
-            x = block(x, *layout)
+            x = block(x, rows.to_batch, rows.from_batch, mask)
         return self.leave(x)
 
 
@@ -287,6 +303,24 @@ class Bridge:
         return [whole, *whole.overflowing], starts
 
 
+def student_inputs(
+    ids: Sequence[Tensor], masked: Sequence[int], bridge: Bridge | None, reading: Reading
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The student's ids and mask, [B, L]; and for each of the teacher's tokens, the row and column to read: [N, 2]."""
+    inputs, hidden = list(ids), list(masked)
+    picks: list[Tensor] = []
+    if bridge:
+        inputs = []
+        for row, count in zip(ids, masked, strict=True):
+            windows, index = bridge(row, min(reading.text_length(row, count), len(row) - count))
+            picks.append(index + sum(map(len, inputs)))
+            inputs += windows
+        hidden = [0] * len(inputs)
+    padded, mask = pad(inputs, hidden)
+    cells = (torch.arange(padded.shape[1]) < torch.tensor([len(row) for row in inputs])[:, None]).nonzero()
+    return padded, mask, cells[torch.cat(picks)] if bridge else cells
+
+
 def student_features(
     student: PreTrainedModel,
     layers: Sequence[Layer],
@@ -297,21 +331,10 @@ def student_features(
     device: torch.device,
 ) -> list[Tensor]:
     """For each text, the student's layers at each of the teacher's tokens: [L, F]."""
-    inputs, hidden, bridged = list(ids), list(masked), []
-    if bridge:
-        lengths = [
-            min(reading.text_length(row, count), len(row) - count) for row, count in zip(ids, masked, strict=True)
-        ]
-        bridged = list(map(bridge, ids, lengths))
-        inputs = [window for windows, _ in bridged for window in windows]
-        hidden = [0] * len(inputs)
-    padded, mask = (x.to(device, non_blocking=True) for x in pad(inputs, hidden))
-    states, _ = side_by_side(student, layers, input_ids=padded, attention_mask=mask)
-    rows = (row[: len(own)] for row, own in zip(states.unbind(), inputs, strict=True))
-    if not bridge:
-        return list(rows)
-    joined = [torch.cat([next(rows) for _ in windows]) for windows, _ in bridged]
-    return [own.index_select(0, index.to(own.device)) for own, (_, index) in zip(joined, bridged, strict=True)]
+    padded, mask, cells = student_inputs(ids, masked, bridge, reading)
+    states, _ = side_by_side(student, layers, input_ids=padded.to(device), attention_mask=mask.to(device))
+    places = cells[:, 0] * padded.shape[1] + cells[:, 1]
+    return list(states.flatten(0, 1).index_select(0, places.to(states.device)).split([len(row) for row in ids]))
 
 
 class StillhouseConfig(PreTrainedConfig):
@@ -531,10 +554,11 @@ class StillhouseEncoder(PreTrainedModel, TextEncoder):
         ends = [reading.text_length(*text) for text in zip(ids, masked, strict=True)]
         states, pooled = features[0].new_zeros(sum(lengths), 0), None
         if self.adapter:
-            states = self.adapter(torch.cat(features), Rows.of(ids, [torch.arange(length) for length in lengths], ends))
+            rows = Rows.of(ids, [torch.arange(length) for length in lengths], ends)
+            states = self.adapter(torch.cat(features), rows.to(features[0].device))
         if self.pooler:
             last_tokens = torch.stack([row[end - 1] for row, end in zip(features, ends, strict=True)])
-            pooled = self.pooler(last_tokens, Rows.one_each(len(ids))).to(self.dtype)
+            pooled = self.pooler(last_tokens, Rows.one_each(len(ids)).to(last_tokens.device)).to(self.dtype)
         states = states.to(self.dtype)
         if self.dtype == torch.float16 and not all(x.isfinite().all() for x in (states, pooled) if x is not None):
             raise OverflowError("this encoder overflows float16; load it, and any pipeline, with dtype=torch.bfloat16")

@@ -11,7 +11,8 @@ from torch import Tensor
 from stillhouse.errors import UserError
 from stillhouse.models import causal
 from stillhouse.models.isolation import probe_documents, with_other_tail
-from stillhouse.models.kernels.packing import Pack
+from stillhouse.models.kernels import packing
+from stillhouse.models.kernels.collated import moved, select, unless_identity
 from stillhouse.models.modeling_stillhouse import LAST, Layer, pad, side_by_side
 
 if TYPE_CHECKING:
@@ -47,8 +48,9 @@ def states_and_output(
 
 def packed_states(tower: PreTrainedModel, ids: list[Tensor], layers: Sequence[Layer], device: torch.device) -> Tensor:
     """Like `layer_states`, but packed into one row, [N, len(layers) * D], for a tower with per-document attention."""
-    pack = Pack(ids, device)
-    return pack.spread(side_by_side(tower, layers, **pack.inputs())[0].squeeze(0))
+    arguments, places = packing.packed(ids, device.type != "cpu")
+    states = side_by_side(tower, layers, **moved(arguments, device))[0].squeeze(0)
+    return select(states, moved(unless_identity(places, len(states)), states.device))
 
 
 def enable_packing(tower: PreTrainedModel, row_tokens: int) -> bool:

@@ -64,7 +64,7 @@ def answered(recipe: Recipe, begun: Begun = AFRESH) -> Recipe:
 class AnswerJob:
     def __init__(self, recipe: Recipe, begun: Begun = AFRESH) -> None:
         assert recipe.answers
-        self._resumes = bool(begun.data)
+        self._has_older_chats = begun.is_from_before_additions
         refuse_ignored_splits(recipe.data)
         self.recipe, self.settings, self.spec = fit_date(fit_max_len(recipe)), recipe.answers, recipe.answerer
         self.config = config_of(self.spec)
@@ -111,7 +111,7 @@ class AnswerJob:
             return Path(self.recipe.cache_dir) / f"chats-{mark}"
 
         # A run goes on with chats whose name does not cover the stop tokens.
-        is_its_own = self._resumes and not storage.damage(chats_of(self._weights_mark))
+        is_its_own = self._has_older_chats and not storage.damage(chats_of(self._weights_mark))
         return chats_of(self._weights_mark if is_its_own else self._mark)
 
     def is_finished(self) -> bool:
@@ -175,7 +175,7 @@ class AnswerJob:
         others = [other for other in sorted(folder.parent.glob(f"answers-{self._mark}-*")) if other != folder]
         earlier: dict[Path, Callable[[Answer], bool]] = dict.fromkeys(others, lambda answer: True)
         # This one does not say which stop tokens, adapter or code the model had.
-        if self._resumes or not locate.additions_fingerprint(self._weights[0], self.spec):
+        if self._has_older_chats or not locate.additions_fingerprint(self._weights[0], self.spec):
             stop_ids = set(locate.stop_ids(self._weights[0]))
             earlier[folder.with_name(f"answers-{self._weights_mark}")] = partial(is_whole, self._chats, stop_ids)
         return earlier

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from stillhouse.corpus.readers.hub import with_commits
+from stillhouse.engine.ranks import Ranks
 from stillhouse.recipe.schema import Recipe
 from stillhouse.stages.answers import write_answers
 from stillhouse.stages.begun import AFRESH, Begun
@@ -14,9 +15,10 @@ from stillhouse.stages.targets import find_targets, write_targets
 from stillhouse.stages.tokens import prepare_tokens
 
 
-def pinned(recipe: Recipe) -> Recipe:
-    """The recipe with each hub data set at one commit. Every stage must get it so."""
-    return recipe.updated({"data": with_commits(recipe.data, Path(recipe.cache_dir))})
+def pinned(recipe: Recipe, ranks: Ranks | None = None) -> Recipe:
+    """The recipe with each hub data set at one commit, the same on all `ranks`. Every stage must get it so."""
+    data = with_commits(recipe.data, Path(recipe.cache_dir))
+    return recipe.updated({"data": ranks.gather(data)[0] if ranks else data})
 
 
 def prepare(

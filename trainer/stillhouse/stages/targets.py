@@ -11,6 +11,7 @@ import torch
 
 from stillhouse import console
 from stillhouse.corpus.held_out import HeldOut, refuse_ignored_splits
+from stillhouse.corpus.readers.files import is_available
 from stillhouse.engine.meters import release_memory
 from stillhouse.engine.precision import native_precision
 from stillhouse.errors import UserError
@@ -49,6 +50,7 @@ def find_targets(recipe: Recipe, begun: Begun = AFRESH) -> TargetCache | None:
     named, search = recipe.teacher.cache, Search(recipe, begun.data)
     folder = Path(named) if named and pt.holds_one(Path(named)) else search.find()
     if identity.is_complete(recipe) and not (folder and (pt.holds_one(folder) or is_finished(folder))):
+        _require_sources(search)
         return None
     cache = TargetCache(folder or named or "")  # it says what is wrong with one that is not whole
     _require_served(recipe, cache)
@@ -64,6 +66,13 @@ def find_targets(recipe: Recipe, begun: Begun = AFRESH) -> TargetCache | None:
             "Install the version that made it; or run `cache` where the teacher and the sources are, and train anew"
         )
     return cache
+
+
+def _require_sources(search: Search) -> None:
+    data = search.recipe.data
+    for source in (source for source in (*data.sources, *data.validation) if not is_available(source)):
+        if reason := search.nearest_with(source):
+            raise UserError(f"{source.path} does not exist, so a cache must stand in for it.{reason}")
 
 
 def _require_served(recipe: Recipe, cache: TargetCache) -> None:

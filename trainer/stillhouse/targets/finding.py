@@ -9,8 +9,9 @@ from stillhouse.errors import UserError
 from stillhouse.migrations import records
 from stillhouse.migrations.first_caches import mixed_lengths
 from stillhouse.recipe.schema import Recipe
+from stillhouse.recipe.source import Source
 from stillhouse.targets.cache import TargetCache
-from stillhouse.targets.identity import Identity, is_complete
+from stillhouse.targets.identity import LISTS, Identity, is_complete
 from stillhouse.targets.meta import is_finished, read_meta, read_metas
 from stillhouse.targets.pipeline.recheck import Recheck
 
@@ -76,7 +77,28 @@ class Search:
         found = self.wanted.differences(Identity.of_cache(meta))
         if not self.recipe.given("data.max_len") and meta["identity"].get("data.max_len") == meta.get("context"):
             found.pop("data.max_len", None)  # the default shrank to fit the teacher
+        if meta["fingerprint"] == self.own:  # its run goes on with what it cannot verify
+            found = {key: line for key, line in found.items() if not self._is_unverifiable(key, meta)}
         return found
+
+    def _is_unverifiable(self, key: str, meta: dict[str, Any]) -> bool:
+        """In a cache that has no fingerprint of each source, and no name for its tokenizer."""
+        whole, is_here = key.partition(".")[0], bool(self.wanted.content(key))
+        is_one_of_some = whole in LISTS and is_here and not self.wanted.content(whole)
+        return not records.records_all_of_its_teacher(meta) and (is_one_of_some or (key == "tokenizer" and not is_here))
+
+    def nearest_with(self, missing: Source) -> str:
+        """Why no cache that was made from a source of this name can stand in for it, if there is such a cache."""
+        found = {
+            folder: self._differences(meta)
+            for folder, meta in self.metas.items()
+            if missing.path in str([entry["name"] for entry in meta["inputs"].values()])
+        }
+        nearest = min(found, key=lambda folder: len(found[folder]), default=None)
+        lines = (
+            [f"{nearest} was made from it, but does not match the recipe:", *found[nearest].values()] if nearest else []
+        )
+        return "".join(f"\n  {line}" for line in lines) if lines[1:] else ""
 
     def _best(self, folders: list[Path]) -> Path | None:
         """The run's own comes first, then finished ones, then those split by prompt."""
@@ -107,6 +129,7 @@ class Search:
             or mixed_lengths(meta)
             or records.may_hold_removed_examples(meta, folder)
             or self.may_be_of_another_teacher(meta)
+            or ("generation" in self.wanted.inputs and "generation" not in meta["inputs"])
             or self._pipeline_has_changed(folder, meta)
         )
 

@@ -156,7 +156,7 @@ def _as_a_model(teacher: Teacher) -> Teacher:
 def _teacher_inputs(teacher: Teacher) -> dict[str, Input]:
     if not (teacher.name or teacher.pipeline):
         return {}
-    name_parts = (teacher.name or teacher.pipeline, teacher.subfolder or teacher.component, teacher.revision)
+    name_parts = (teacher.name or teacher.pipeline, teacher.subfolder, teacher.revision)
     name = "/".join(filter(None, name_parts))
     inputs = {"pipeline": Input(NOTHING, name)}
     if teacher.pipeline:
@@ -282,4 +282,4 @@ def _describe(key: str, ours: Input, theirs: Input) -> str:
 def _shown(found: Input) -> str:
     if isinstance(found.name, dict):
         return ", ".join(str(value) if key == "path" else f"{key}: {value}" for key, value in found.name.items())
-    return str(found.name or "the teacher's own")
+    return str(found.name or "one of no recorded name")

@@ -35,7 +35,7 @@ class Sampling:
         """The examples' samples, from the hidden states that the teacher's head reads."""
         counts = [len(found["y"]) for found in states]
         offsets = [np.random.default_rng(list(key_of(e))).random(n) for e, n in zip(examples, counts, strict=True)]
-        hidden = in_one_row((found["y"] for found in states), torch.device("cpu"))
+        hidden = in_one_row(found["y"] for found in states)
         chunks = []
         with teacher.using_head() as head:
             step = chunk_tokens(len(head.weight))

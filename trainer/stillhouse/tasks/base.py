@@ -11,12 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from stillhouse import console
-from stillhouse.corpus.examples import Corpus, Examples
+from stillhouse.corpus.examples import Corpus, Example, Examples
 from stillhouse.corpus.sampler import Sampler, Share, shares
 from stillhouse.engine.ranks import Ranks
 from stillhouse.errors import UserError
-from stillhouse.models import footprint
+from stillhouse.models import footprint, loading
 from stillhouse.models.footprint import Footprint
+from stillhouse.models.kernels.collated import Sizes
 from stillhouse.models.public_names import public_name, with_public_names
 from stillhouse.recipe import schema
 from stillhouse.stages.first_model import check_ids
@@ -31,18 +32,19 @@ Metrics = dict[str, Any]  # numbers by name, and groups of them such as `probes`
 
 
 class Output(NamedTuple):
-    """What `module(examples, grad_scale)` returns.
+    """What `module(batch, grad_scale)` returns, for a batch from `Task.collate`.
 
     The loss will be multiplied by `grad_scale` before its backward pass.
     """
 
     loss: Tensor  # the weighted sum, in fp32
-    metrics: Tensor  # [N, K], weighted, one row per trained token, with its loss first
+    metrics: Tensor  # [N, K], weighted, one row per trained token, with its loss first; padding may follow
     counts: list[int]  # how many of those rows each example has
 
     def per_example(self) -> Tensor:
         """[examples, K], in float64 on the CPU."""
-        return torch.stack([rows.sum(0) for rows in self.metrics.detach().cpu().double().split(self.counts)])
+        metrics = self.metrics.detach().cpu().double()[: sum(self.counts)]
+        return torch.stack([rows.sum(0) for rows in metrics.split(self.counts)])
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,8 @@ class Task(ABC):
         self.config = student.student_config(recipe, inputs.tokenizer, inputs.vocabulary)
         defaults = self.fitted_defaults(recipe)
         self.recipe = recipe.updated({key: value for key, value in defaults.items() if not recipe.given(key)})
+        longest = min(self.recipe.data.max_len, loading.context_length(self.config) or math.inf)
+        self.sizes = Sizes(device.type != "cpu", longest, self.recipe.train.batch_tokens)
         self.found: dict[str, object] = {}  # what `run_stages` chose for keys that are `auto`, for the run's record
         self.lr_scales: dict[str, float] = {}  # multiply the learning rate, by the beginning of a parameter's name
 
@@ -138,6 +142,13 @@ class Task(ABC):
 
     def initialise(self, ranks: Ranks, dtype: torch.dtype) -> None:  # noqa: B027 (optional)
         """Fits whatever a fresh run starts from. The back end will hold the trained weights in `dtype`."""
+
+    def collate(self, examples: list[Example]) -> Any:
+        """A micro-batch as `module` takes it, made on the host. Its tensors are then moved to the device.
+
+        By default it is the list of examples, which stays on the host.
+        """
+        return examples
 
     def before_step(self, step: int, steps: int) -> None:  # noqa: B027 (optional)
         """`step` counts from 1 to `steps`."""

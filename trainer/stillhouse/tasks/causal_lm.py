@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from stillhouse import console
 from stillhouse.corpus.chat.generation import TextGenerator
@@ -21,20 +20,20 @@ from stillhouse.engine.ranks import Ranks
 from stillhouse.errors import UserError
 from stillhouse.models import causal, loading, locate, side_files, trainable
 from stillhouse.models.kernels import attention, losses
-from stillhouse.models.kernels.head import TokenLoss, chunked_loss
+from stillhouse.models.kernels.head import TokenLoss
 from stillhouse.models.kernels.norm import use_lean_norms
-from stillhouse.models.kernels.packing import first_positions
 from stillhouse.models.older_keys import add_older_keys
 from stillhouse.models.public_names import public_name
-from stillhouse.models.token_rows import TokenRows, saved_tokens, untrained_tokens
+from stillhouse.models.token_rows import untrained_tokens
 from stillhouse.models.vocab.vocab_map import VocabMap
 from stillhouse.recipe.roles import CHATS
 from stillhouse.recipe.schema import Recipe
 from stillhouse.stages.prepared import Prepared
 from stillhouse.tasks import student
-from stillhouse.tasks.base import Measure, Metrics, Output, Task
+from stillhouse.tasks.base import Measure, Metrics, Task
 from stillhouse.tasks.inputs import GENERATION_CONFIG, VOCAB_MAP, Inputs
 from stillhouse.tasks.language_export import generating_lines, save_tokenizer_and_stops
+from stillhouse.tasks.next_token import NextToken, TokenBatch
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -42,52 +41,9 @@ if TYPE_CHECKING:
 EXAMPLES_SEARCHED = 1000  # for tokens that the model has never seen
 
 
-class NextToken(nn.Module):
-    def __init__(self, model: Any, loss: Callable[[list[Example], Tensor], TokenLoss]) -> None:
-        super().__init__()
-        self.model, self.loss, self.packed = model, loss, False
-        self.token_rows: TokenRows | None = None
-
-    def train_rows(self, ids: list[int]) -> None:
-        """Lets these tokens' rows be trained, although the embedding and the head are frozen."""
-        if ids:
-            self.token_rows = TokenRows(self.model, ids)
-
-    def expect_weights(self, names: Iterable[str]) -> None:
-        """Before a checkpoint is loaded: a run keeps the rows that it began with, which may be none."""
-        self.train_rows(saved_tokens(names))
-
-    def update_model(self) -> None:
-        if self.token_rows:
-            self.token_rows.write_into(self.model)
-
-    def forward(self, examples: list[Example], grad_scale: float = 1.0) -> Output:
-        trained = [example.trained for example in examples]
-        inputs = [example.inputs for example in examples]
-        starts = first_positions([len(ids) for ids in inputs])
-        columns = [
-            (rows + start, e.ids[rows + 1], e.weights[rows + 1])
-            for e, rows, start in zip(examples, trained, starts, strict=True)
-            if e.weights is not None
-        ]
-        rows, targets, weights = (
-            torch.cat(column).to(self.model.device, non_blocking=True) for column in zip(*columns, strict=True)
-        )
-
-        self.update_model()
-        hidden = causal.hidden_states(self.model, inputs, self.packed).index_select(0, rows)
-        head, token_loss = causal.head_of(self.model), self.loss(examples, targets)
-        row_gradients: list[Tensor] = []
-        if self.token_rows:
-            token_loss = self.token_rows.watching(token_loss, row_gradients)
-        loss, metrics = chunked_loss(hidden, head, weights, token_loss, grad_scale)
-        if self.token_rows and row_gradients:
-            loss = loss + self.token_rows.link_head(hidden, head, torch.cat(row_gradients) * weights[:, None])
-        return Output(loss, metrics * weights[:, None], [len(rows) for rows in trained])
-
-
 class CausalLm(Task):
     module: NextToken
+    padded = True  # until `set_up` has shown that it can be packed
 
     @classmethod
     def gather_inputs(cls, prepared: Prepared) -> Inputs:
@@ -109,11 +65,11 @@ class CausalLm(Task):
         """Override this to change the loss: fp32 logits [n, V] and the next tokens [n] give each token's loss [n]."""
         return F.cross_entropy(logits, targets, reduction="none")
 
-    def chunk_loss(self, examples: list[Example], targets: Tensor) -> TokenLoss:
+    def chunk_loss(self, batch: TokenBatch) -> TokenLoss:
         """The loss of one micro-batch, for the chunked head."""
         if self._has_own_loss:
-            return losses.by_autograd(self.token_loss, targets)
-        return losses.cross_entropy(targets)  # its gradient is worked out in place, which saves two copies
+            return losses.by_autograd(self.token_loss, batch.targets)
+        return losses.cross_entropy(batch.targets)  # its gradient is worked out in place, which saves two copies
 
     def build(self) -> None:
         spec = self.recipe.model
@@ -147,8 +103,7 @@ class CausalLm(Task):
         obstacle = causal.enable_packing(model, self.recipe.train.batch_tokens) if packing else None
         if obstacle:
             console.say(f"This model gets length-grouped padded batches instead of packed ones: {obstacle}")
-        self.module.packed = packing and not obstacle
-        self.padded = not self.module.packed
+        self.padded = bool(obstacle) or not packing
         use_lean_norms(model)
 
     def recompute_activations(self) -> None:
@@ -170,6 +125,9 @@ class CausalLm(Task):
         if ids:
             listing = " ".join(names[i] for i in ids[:8]) + (f" and {len(ids) - 8:,} more" if len(ids) > 8 else "")
             console.say(f"Beside the LoRA, the rows of these new or untrained tokens are trained: {listing}")
+
+    def collate(self, examples: list[Example]) -> TokenBatch:
+        return TokenBatch.of(examples, not self.padded, self.sizes)
 
     def validate(self, measure: Measure, ranks: Ranks, thorough: bool = False) -> Metrics:
         val = super().validate(measure, ranks)

@@ -26,7 +26,7 @@ def resolve(written: Recipe, earlier: Checkpoint | None, ranks: Ranks) -> Recipe
     values: dict[str, object] = {"train.precision": launch_config.launch_precision(recipe) or "auto"}
     if recipe.checkpoint.every is None:
         values["checkpoint.every"] = recipe.train.eval_every
-    return pinned(for_this_machine(recipe.updated(values), earlier, ranks))
+    return pinned(for_this_machine(recipe.updated(values), earlier, ranks), ranks)
 
 
 def require_support(recipe: Recipe) -> None:

@@ -55,8 +55,9 @@ def begun_with(recipe: Recipe, earlier: Checkpoint | None) -> Begun:
     if not earlier:
         return AFRESH
     has_own_bpe = recipe.model.bpe_size and earlier.info["recipe"]["model"]["bpe_size"] == recipe.model.bpe_size
-    inputs = read(earlier, recipe) if has_own_bpe or first_runs.needs_its_saved_tokenizer(earlier, recipe) else None
-    return Begun(earlier.info["fingerprints"]["data"], inputs.marked_tokenizer if inputs else None)
+    is_older = first_runs.is_from_before_additions(earlier)
+    inputs = read(earlier, recipe) if has_own_bpe or (is_older and recipe.model.trust_remote_code) else None
+    return Begun(earlier.info["fingerprints"]["data"], inputs.marked_tokenizer if inputs else None, is_older)
 
 
 def with_its_files(inputs: Inputs, checkpoint: Checkpoint) -> Inputs:

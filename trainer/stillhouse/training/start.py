@@ -12,6 +12,7 @@ from stillhouse.engine.run_info import Fingerprints, RunInfo
 from stillhouse.engine.schedule import Schedule
 from stillhouse.errors import UserError
 from stillhouse.files import ownership, storage
+from stillhouse.migrations import first_runs
 from stillhouse.recipe.schema import Recipe, flatten
 from stillhouse.tasks import student
 from stillhouse.tasks.base import Task
@@ -38,6 +39,8 @@ class Start:
 def find_start(task: Task, written: Recipe, earlier: Earlier, ranks: Ranks) -> Start:
     recipe, sampler = task.recipe, task.sampler()
     fingerprints = cast(Fingerprints, {"data": task.corpus.fingerprint} | student.fingerprints(recipe.model))
+    if earlier.first and first_runs.is_from_before_additions(earlier.first):  # and so it stays
+        del fingerprints["code"]
     inputs = RunInputs(fingerprints, task.inputs, recipe.trusts_code)
     info: RunInfo = {
         "fingerprints": fingerprints,

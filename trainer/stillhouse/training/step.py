@@ -22,6 +22,7 @@ from stillhouse.health.diagnosis import Evidence, diagnose, non_finite_outputs
 from stillhouse.health.gradients import COUNT, DEAD, METRICS, SQUARES, GradientSums, Layers, OwnGradient
 from stillhouse.health.guard import Guard
 from stillhouse.health.updates import UpdateSample
+from stillhouse.models.kernels.collated import moved
 from stillhouse.tasks.base import Output, Task
 from stillhouse.training.shrinking import Shrinker
 
@@ -146,10 +147,11 @@ class Stepper:
         for number, batch in enumerate(batches, 1):
             # A rank without an example must still take part in the reduction, so it runs one at no weight.
             examples = [draw.read() for draw in batch or [min(draws, key=lambda draw: draw.size)]]
+            inputs = moved(self.task.collate(examples), ranks.device)
             watching = own.watching(grad_scale * sum(draw.weight for draw in batch)) if own and batch else nullcontext()
             with work.compute.running(), backend.accumulating(last=number == len(batches)):
                 with work.forward.running():
-                    output = Output(*backend.forward(examples, grad_scale))
+                    output = Output(*backend.forward(inputs, grad_scale))
                 with watching:
                     backend.backward(output.loss * (factor if batch else 0.0), scale)
             if batch:
@@ -190,11 +192,11 @@ class Stepper:
     def _layer_metrics(self, by_layer: Tensor, update: UpdateSample) -> dict[str, float]:
         row: dict[str, float] = {}
         moves = self.ranks.stack(update.squares()).sum(0).tolist()
-        for name, sums, (moved, size) in zip(self.layers.names, by_layer, moves, strict=True):
+        for name, sums, (change, size) in zip(self.layers.names, by_layer, moves, strict=True):
             metrics = gradients.metrics(sums[None])
             row |= {f"layer/{name}/{metric}": metrics[metric] for metric in ("grad_norm", "grad_dead_pct")}
             if size:
-                row[f"layer/{name}/update_ratio"] = math.sqrt(moved / size)
+                row[f"layer/{name}/update_ratio"] = math.sqrt(change / size)
         return row
 
     def _report(self, what: str, draws: list[Draw], reduced: Reduced) -> None:

@@ -15,6 +15,7 @@ from stillhouse.corpus.examples import Examples
 from stillhouse.corpus.sampler import Draw
 from stillhouse.engine.ranks import Ranks
 from stillhouse.files import storage
+from stillhouse.models.kernels.collated import moved
 from stillhouse.tasks.base import Metrics, Output, Task
 
 DEALT_AT_ONCE = 1024
@@ -88,7 +89,8 @@ def _measure(task: Task, ranks: Ranks, budget: int, examples: Examples) -> Tenso
         draws = [Draw(examples, row, examples.size(row)) for row in range(len(examples))[start:][:DEALT_AT_ONCE]]
         batches = deal(draws, ranks.size, budget, task.padded)[ranks.rank]
         for batch in filter(None, batches):
-            metrics = Output(*task.module([draw.read() for draw in batch], 1.0)).per_example()
+            inputs = moved(task.collate([draw.read() for draw in batch]), ranks.device)
+            metrics = Output(*task.module(inputs, 1.0)).per_example()
             found.update(zip((draw.row for draw in batch), metrics.tolist(), strict=True))
     everyone = {row: metrics for part in ranks.gather(found) for row, metrics in part.items()}
     return torch.tensor([everyone[row] for row in range(len(examples))], dtype=torch.float64)

@@ -6,6 +6,7 @@ from itertools import islice
 from stillhouse.corpus.batching import deal, group_by_length
 from stillhouse.corpus.examples import Corpus, Example
 from stillhouse.corpus.sampler import Sampler, shares
+from stillhouse.models.kernels.collated import Sizes
 from stillhouse.models.kernels.layout import lay_out
 from stillhouse.models.kernels.packing import shared_beginnings
 from stillhouse.recipe.roles import PROMPTS
@@ -51,9 +52,9 @@ def _padded(lengths: list[int], accumulates: bool) -> Workload:
 
 def _packed(examples: list[Example], accumulates: bool, on_gpu: bool) -> Workload:
     documents = [example.inputs for example in examples]
-    batches = lay_out([len(ids) for ids in documents], few_calls=on_gpu)
+    batches = lay_out([len(ids) for ids in documents], on_gpu, Sizes(on_gpu))
     return Workload(
-        tokens=len(shared_beginnings(documents)[1]),
+        tokens=Sizes(on_gpu).of(len(shared_beginnings(documents)[1])),
         positions=sum(batch.tokens.numel() for batch in batches),
         masked=sum(batch.tokens.numel() for batch in batches if batch.needs_mask(None)),
         predicted=sum(len(example.trained) for example in examples),

@@ -77,6 +77,10 @@ def find_files(source: Source) -> list[Path]:
     readable = sorted({file for file in found if format_of(file) in FORMATS and file.is_file()})
     top = path if path.is_dir() else Path(*takewhile(lambda part: glob.escape(part) == part, path.parts))
     files = without_ours(readable, top)
+    if readable and not files:
+        raise UserError(
+            f"{path} has only files that Stillhouse wrote, such as {readable[0]}; to read one, name it in full"
+        )
     if not files:
         raise UserError(f"{path} holds no file that we read ({SUPPORTED})")
     return files

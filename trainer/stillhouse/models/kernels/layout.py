@@ -12,16 +12,22 @@ from itertools import accumulate, groupby
 import torch
 from torch import Tensor
 
+from stillhouse.models.kernels.collated import EXACT, Sizes, moved
+
 LONG_DOCUMENT = 1024  # tokens; a longer document is enough work for one call, and its mask would take too much memory
 ALIGNMENT = 8  # CUDA's memory-efficient kernel copies a mask whose rows are not a multiple of this
 LITTLE_PADDING = 0.125  # as a fraction of the tokens
 
 
 @dataclass
-class Batch:
+class AttentionBatch:
     tokens: Tensor  # [rows, length]: each position's index into the concatenated documents, or -1 for padding
     starts: Tensor | None = None  # [rows, length]: where in its row a position's document starts, if rows are shared
     _masks: dict[tuple[int | None, torch.dtype], Tensor] = field(default_factory=dict)
+
+    def to(self, device: torch.device, non_blocking: bool = True) -> "AttentionBatch":
+        """Of `tokens`, only the shape is needed there."""
+        return AttentionBatch(self.tokens, moved(self.starts, device))
 
     def needs_mask(self, window: int | None) -> bool:
         """Without a mask, attention is causal over each whole row."""
@@ -34,22 +40,22 @@ class Batch:
             steps = torch.arange(length, device=like.device)
             earliest = (steps - (window or length) + 1)[None]
             if self.starts is not None:
-                earliest = earliest.maximum(self.starts.to(like.device, non_blocking=True))
+                earliest = earliest.maximum(self.starts)
             hidden = (steps < earliest[:, None, :, None]) | (steps > steps[:, None])
             self._masks[window, like.dtype] = like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
         return self._masks[window, like.dtype]
 
 
-def lay_out(lengths: list[int], few_calls: bool) -> list[Batch]:
+def lay_out(lengths: list[int], few_calls: bool, sizes: Sizes = EXACT) -> list[AttentionBatch]:
     """Batches that hold each token once. With `few_calls`, all short documents go into one batch."""
     documents = [range(end - length, end) for length, end in zip(lengths, accumulate(lengths), strict=True)]
     short = [tokens for tokens in documents if few_calls and len(tokens) <= LONG_DOCUMENT]
     others = [tokens for tokens in documents if not few_calls or len(tokens) > LONG_DOCUMENT]
     batches = []
     for _, same_length in groupby(others, len):
-        batches.append(_batch([[tokens] for tokens in same_length]))
+        batches.append(_batch([[tokens] for tokens in same_length], sizes))
     if short:
-        batches.append(_batch(_rows(short)))
+        batches.append(_batch(_rows(short), sizes))
     return batches
 
 
@@ -90,8 +96,9 @@ def _positions(rows: list[list[range]]) -> int:
     return len(rows) * _length(rows)
 
 
-def _batch(rows: list[list[range]]) -> Batch:
-    length = _length(rows)
+def _batch(rows: list[list[range]], sizes: Sizes) -> AttentionBatch:
+    length = sizes.of(_length(rows))
+    rows = rows + [[]] * (sizes.of(len(rows)) - len(rows))
     tokens: list[int] = []
     starts: list[int] = []
     for row in rows:
@@ -103,4 +110,6 @@ def _batch(rows: list[list[range]]) -> Batch:
         tokens += [-1] * (length - used)
         starts += [used] * (length - used)
     shape = (len(rows), length)
-    return Batch(torch.tensor(tokens).view(shape), torch.tensor(starts).view(shape) if _is_shared(rows) else None)
+    return AttentionBatch(
+        torch.tensor(tokens).view(shape), torch.tensor(starts).view(shape) if _is_shared(rows) else None
+    )

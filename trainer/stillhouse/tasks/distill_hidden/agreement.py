@@ -15,7 +15,7 @@ from stillhouse import console
 from stillhouse.corpus.examples import Examples, iterate, read_all
 from stillhouse.tasks.base import Measure
 from stillhouse.tasks.distill_hidden.coverage import RARE, by_kind
-from stillhouse.tasks.distill_hidden.positions import Layout
+from stillhouse.tasks.distill_hidden.positions import Positions
 
 FREQUENCIES = ("never seen", "rarely seen", "often seen")
 SUMS = (
@@ -84,9 +84,9 @@ class Targets:
         groups = {name: Spread.of(group, device) for name, group in meta.get("groups", {}).items()}
         return cls(Spread.of(meta, device), groups)
 
-    def compare(self, predicted: Tensor, y: Tensor, layout: Layout) -> Tensor:
+    def compare(self, predicted: Tensor, y: Tensor, positions: Positions) -> Tensor:
         """Each token's contribution to every column of SUMS except `loss`: [N, len(SUMS) - 1]."""
-        is_first, is_text, mean = layout.is_first.to(y.device), layout.is_text.to(y.device), self.rest.mean
+        is_first, is_text, mean = positions.is_first.to(y.device), positions.is_text.to(y.device), self.rest.mean
         error, spread = (predicted - y).norm(dim=1), (y - mean).norm(dim=1)
         norm = y.norm(dim=1).clamp(min=1e-12)
         cosine, one = F.cosine_similarity(predicted, y), torch.ones_like(norm)
@@ -109,7 +109,7 @@ class Targets:
                 columns[f"{name}_error"] = error**2 * members
                 columns[f"{name}_spread"] = (y - self.groups[name].mean).square().sum(1) * members
         if self.times_seen is not None:
-            seen = F.pad(self.times_seen, (0, 1))[layout.ids.clamp(max=len(self.times_seen))].to(y.device)
+            seen = F.pad(self.times_seen, (0, 1))[positions.ids.clamp(max=len(self.times_seen))].to(y.device)
             about_the_mean = columns.get("prompt_spread", spread**2)
             for name, members in zip(FREQUENCIES, (seen == 0, (seen > 0) & (seen < RARE), seen >= RARE), strict=True):
                 values = {"tokens": one, "error": error**2, "spread": about_the_mean}

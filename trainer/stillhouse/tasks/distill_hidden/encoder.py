@@ -11,6 +11,7 @@ from pydantic import Field
 from safetensors.torch import save_file
 from typing_extensions import TypedDict
 
+from stillhouse import console
 from stillhouse.files.stored_json import Size
 from stillhouse.models import loading, tower
 from stillhouse.models.modeling_stillhouse import (
@@ -66,8 +67,8 @@ def save_encoder(
     config.bridge = bridge and {"context": bridge.context}
     encoder = StillhouseEncoder(config, student, **adapters)
     encoder.tokenizer, encoder.bridge = tokenizer, bridge
-    if (pipeline := targets.get("pipeline")) and (Path(pipeline["name"]) / INDEX).is_file():
-        Parts(pipeline["name"], Path(pipeline["name"])).copy_text_parts(folder / PIPELINE)
+    if "pipeline" in targets:
+        _copy_text_parts(targets["pipeline"]["name"], folder / PIPELINE)
     if type(student).__module__.startswith("transformers."):
         encoder.save_pretrained(folder)
         return
@@ -78,6 +79,17 @@ def save_encoder(
     tokenizer.save_pretrained(folder / "tokenizer")
     for name, adapter in adapters.items():
         save_file({key: x.contiguous() for key, x in adapter.state_dict().items()}, folder / f"{name}.safetensors")
+
+
+def _copy_text_parts(name: str, folder: Path) -> None:
+    """A pipeline from the hub can be fetched again, so only a local one is copied."""
+    if (Path(name) / INDEX).is_file():
+        Parts(name, Path(name)).copy_text_parts(folder)
+    elif name.count("/") != 1 or name.startswith((".", "/")):
+        console.warn(
+            f"the pipeline is not at {name}. The export works in a pipeline, but its `encode` needs that one's "
+            "small files: export it again with teacher.pipeline=FOLDER"
+        )
 
 
 def _without_generation_settings(settings: dict[str, Any]) -> dict[str, Any]:

@@ -10,15 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from stillhouse.corpus.batching import group_by_length
-from stillhouse.corpus.examples import Example, in_one_row
+from stillhouse.corpus.examples import Example
+from stillhouse.models.kernels.collated import select
 from stillhouse.models.kernels.packing import first_positions
-from stillhouse.models.modeling_stillhouse import Adapter, Bridge, Reading, Rows, student_features
-from stillhouse.models.tower import packed_states
+from stillhouse.models.modeling_stillhouse import Adapter, Bridge, Reading, side_by_side
 from stillhouse.tasks.base import Output
 from stillhouse.tasks.distill_hidden.agreement import Spread, Targets
+from stillhouse.tasks.distill_hidden.batch import Collator, EncoderBatch
 from stillhouse.tasks.distill_hidden.downstream.model import Consumer, divergences, judge
-from stillhouse.tasks.distill_hidden.positions import Layout
 from stillhouse.tasks.distill_hidden.recipe import AdapterOptions
 
 if TYPE_CHECKING:
@@ -30,16 +29,18 @@ LARGE_NORM = 2
 
 
 class Prediction(NamedTuple):
-    layout: Layout
+    """With the batch's padding."""
+
+    counts: list[int]  # how many targets each text has
     y: Tensor | None  # [M, D], at the positions that have a target
     pooled: Tensor | None  # [B, P]
 
     def by_example(self) -> list[dict[str, Tensor]]:
-        found: list[dict[str, Tensor]] = [{} for _ in self.layout.counts]
+        found: list[dict[str, Tensor]] = [{} for _ in self.counts]
         if self.y is not None:
-            found = [{"y": y} for y in self.y.split(self.layout.counts)]
+            found = [{"y": y} for y in self.y[: sum(self.counts)].split(self.counts)]
         if self.pooled is not None:
-            found = [own | {"pooled": x} for own, x in zip(found, self.pooled, strict=True)]
+            found = [own | {"pooled": x} for own, x in zip(found, self.pooled, strict=False)]
         return found
 
 
@@ -52,7 +53,6 @@ class Phase(NamedTuple):
 
 
 class EncoderLoss(nn.Module):
-    packed = False  # whether the student reads a batch as one row, without padding
     phase: Phase | None = None
     judge: Consumer | None = None  # while it is set, the metrics are its verdict
 
@@ -68,7 +68,8 @@ class EncoderLoss(nn.Module):
     ) -> None:
         super().__init__()
         self.adapter, self.pooler = adapters.get("adapter"), adapters.get("pooler")
-        self.settings, self.reading, self.targets, self.bridge = settings, reading, targets, bridge
+        self.settings, self.reading, self.targets = settings, reading, targets
+        self.collate = Collator(reading, bool(settings.attention_blocks), bridge)
         # A frozen student is kept in a list, so that it is not registered as a submodule.
         # Otherwise DeepSpeed would recast it, DDP would copy it, and train() would turn its dropout on.
         self.student: PreTrainedModel | None = student if trained else None
@@ -101,106 +102,90 @@ class EncoderLoss(nn.Module):
                 weight.data = data
             self.cpu()
 
-    def lay_out(self, examples: list[Example]) -> Layout:
-        return Layout.of(examples, self.reading, bool(self.settings.attention_blocks))
-
-    def features(self, examples: list[Example], layout: Layout) -> Tensor:
-        """The student's layers at the layout's rows: [N, F]."""
+    def on_its_device(self, examples: list[Example]) -> EncoderBatch:
+        """Their batch without padding, for all but the steps and the validation."""
         device = next(self.parameters()).device
-        if not (self.student or self._frozen):
-            return in_one_row((example.features for example in examples), device)
-        if self._frozen and self.tower.device != device:  # it is not a submodule, so nothing else moves it
-            self.tower.to(device)
-        features, rows = self._student_states(examples, device), layout.rows
-        if len(features) == len(rows.positions):
-            return features
-        firsts = first_positions([len(example.ids) for example in examples])
-        index = rows.positions + firsts.repeat_interleave(torch.tensor(rows.counts))
-        return features.index_select(0, index.to(device, non_blocking=True))
+        return self.collate(examples).to(device)
 
-    def _student_states(self, examples: list[Example], device: torch.device) -> Tensor:
-        """The student's layers at every token of the examples, in one row."""
-        if self.packed:
-            return packed_states(self.tower, [example.ids for example in examples], self.settings.layers, device)
-        lengths = [len(example.ids) for example in examples]
-        states: dict[int, Tensor] = {}
-        for group in group_by_length(lengths, sum(lengths)):
-            ids = [examples[i].ids for i in group]
-            masked = [examples[i].masked for i in group]
-            group_states = student_features(
-                self.tower, self.settings.layers, ids, masked, self.bridge, self.reading, device
-            )
-            states.update(zip(group, group_states, strict=True))
-        return torch.cat([states[i] for i in range(len(examples))])
+    def features(self, batch: EncoderBatch) -> Tensor:
+        """The student's layers at the batch's rows: [N, F]."""
+        if batch.features is not None:
+            return batch.features
+        if self._frozen and self.tower.device != batch.weights.device:  # it is no submodule, so nothing else moves it
+            self.tower.to(batch.weights.device)
+        states = [
+            side_by_side(self.tower, self.settings.layers, **call)[0].flatten(0, 1) for call in batch.student_calls
+        ]
+        return select(torch.cat(states) if len(states) > 1 else states[0], batch.student_rows)
 
-    def predict(self, examples: list[Example]) -> Prediction:
-        layout = self.lay_out(examples)
-        features = self.features(examples, layout)
-        y = layout.of_targets(self.adapter(features, layout.rows)) if self.adapter else None
-        pooled = self.pooler(layout.of_last_tokens(features), Rows.one_each(len(examples))) if self.pooler else None
-        return Prediction(layout, y, pooled)
+    def predict(self, batch: EncoderBatch) -> Prediction:
+        features = self.features(batch)
+        y = select(self.adapter(features, batch.rows), batch.scored) if self.adapter else None
+        pooled = self.pooler(select(features, batch.last), batch.pooled_rows) if self.pooler else None
+        return Prediction(batch.positions.counts, y, pooled)
 
-    def forward(self, examples: list[Example], grad_scale: float = 1.0) -> Output:
-        prediction = self.predict(examples)
+    def forward(self, batch: EncoderBatch, grad_scale: float = 1.0) -> Output:
+        prediction = self.predict(batch)
         if self.judge:
-            return self._judged(self.judge, examples, prediction)
-        output = self._against_the_targets(examples, prediction)
+            return self._judged(self.judge, batch, prediction)
+        output = self._against_the_targets(batch, prediction)
         if not (self.phase and self.training):
             return output
         consumer, weight, step = self.phase
-        losses = divergences(consumer, examples, prediction.by_example(), step, grad_scale)
-        losses = weight * losses * prediction.layout.text_weights.to(losses.device)
+        losses = divergences(consumer, batch.examples, prediction.by_example(), step, grad_scale)
+        losses = weight * losses * batch.positions.text_weights.to(losses.device)
         firsts = first_positions(output.counts).to(losses.device)
         return Output(
             output.loss + losses.sum(), output.metrics.index_add(0, firsts, losses.detach()[:, None]), output.counts
         )
 
-    def _judged(self, consumer: Consumer, examples: list[Example], prediction: Prediction) -> Output:
+    def _judged(self, consumer: Consumer, batch: EncoderBatch, prediction: Prediction) -> Output:
         """One row for each example, as `verdict.summarise` takes them."""
         groups = self.targets.groups
         means = {"y": groups.get("all", self.targets.rest).mean, "pooled": groups.get("pooled", self.targets.rest).mean}
         ours = prediction.by_example()
         baseline = [{name: means[name].expand_as(x) for name, x in own.items()} for own in ours]
-        metrics = torch.cat([judge(consumer, examples, states) for states in (ours, baseline)], 1)
-        weights = prediction.layout.text_weights.to(metrics.device)[:, None]
-        return Output(metrics.new_zeros(()), torch.cat([weights, weights * metrics], 1), [1] * len(examples))
+        metrics = torch.cat([judge(consumer, batch.examples, states) for states in (ours, baseline)], 1)
+        weights = batch.positions.text_weights.to(metrics.device)[:, None]
+        return Output(metrics.new_zeros(()), torch.cat([weights, weights * metrics], 1), [1] * len(ours))
 
-    def _against_the_targets(self, examples: list[Example], prediction: Prediction) -> Output:
-        layout = prediction.layout
-        tokens = None if prediction.y is None else self._of_tokens(prediction.y, examples, layout)
+    def _against_the_targets(self, batch: EncoderBatch, prediction: Prediction) -> Output:
+        tokens = None if prediction.y is None else self._of_tokens(prediction.y, batch)
         if prediction.pooled is None:
             assert tokens
             return tokens
-        pooled = self._of_pooled(prediction.pooled, examples, layout)
+        pooled = self._of_pooled(prediction.pooled, batch)
         if not tokens:
             return pooled
         # Each text's pooled row follows its tokens' rows.
-        owners = torch.arange(len(examples))
-        order = torch.cat([owners.repeat_interleave(torch.tensor(tokens.counts)), owners]).argsort(stable=True)
-        metrics = torch.cat([tokens.metrics, pooled.metrics])
-        metrics = metrics.index_select(0, order.to(metrics.device, non_blocking=True))
+        by_text = zip(tokens.metrics[: sum(tokens.counts)].split(tokens.counts), pooled.metrics.split(1), strict=False)
+        metrics = torch.cat([rows for pair in by_text for rows in pair])
         return Output(tokens.loss + pooled.loss, metrics, [count + 1 for count in tokens.counts])
 
-    def _of_tokens(self, predicted: Tensor, examples: list[Example], layout: Layout) -> Output:
-        y = in_one_row((example.y for example in examples), predicted.device).float()
-        losses = self._losses(predicted, y, self.targets.rest, layout.weights)
+    def _of_tokens(self, predicted: Tensor, batch: EncoderBatch) -> Output:
+        assert batch.y is not None
+        y, counts = batch.y.float(), batch.positions.counts
+        losses = self._losses(predicted, y, self.targets.rest, batch.weights)
         metrics = losses.detach()[:, None]
         if not torch.is_grad_enabled():
-            metrics = torch.cat([metrics, self.targets.compare(predicted, y, layout)], 1)
-        return Output(losses.sum(), metrics, layout.counts)
+            real = slice(sum(counts))
+            metrics = torch.cat([metrics[real], self.targets.compare(predicted[real], y[real], batch.positions)], 1)
+        return Output(losses.sum(), metrics, counts)
 
-    def _of_pooled(self, predicted: Tensor, examples: list[Example], layout: Layout) -> Output:
+    def _of_pooled(self, predicted: Tensor, batch: EncoderBatch) -> Output:
         """A text's pooled output weighs as much as all of its tokens."""
-        y = in_one_row((example.pooled for example in examples), predicted.device).float().view_as(predicted)
-        losses = self._losses(predicted, y, self.targets.groups["pooled"], layout.text_weights)
+        assert batch.pooled is not None
+        assert batch.text_weights is not None
+        y = batch.pooled.float()
+        losses = self._losses(predicted, y, self.targets.groups["pooled"], batch.text_weights)
         metrics = losses.detach()[:, None]
         if not torch.is_grad_enabled():
             metrics = torch.cat([metrics, self.targets.compare_pooled(predicted, y)], 1)
-        return Output(losses.sum(), metrics, [1] * len(examples))
+        return Output(losses.sum(), metrics, [1] * len(batch.examples))
 
     def _losses(self, predicted: Tensor, y: Tensor, spread: Spread, weights: Tensor) -> Tensor:
         excess = (y.norm(dim=1) / (LARGE_NORM * spread.median_norm)).clamp(min=1)
         squared = ((predicted - y) / excess[:, None]).square().sum(1) / spread.variance
         cosine_distance = 1 - F.cosine_similarity(predicted, y)
         losses = self.settings.mse_weight * squared + self.settings.cosine_weight * cosine_distance
-        return losses * weights.to(losses.device, non_blocking=True)
+        return losses * weights

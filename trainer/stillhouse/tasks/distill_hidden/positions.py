@@ -24,7 +24,7 @@ def needed_positions(example: Example, reading: Reading, with_context: bool) -> 
 
 
 @dataclass
-class Layout:
+class Positions:
     """The tensors are on the CPU. N rows have features, and M of them have a target."""
 
     rows: Rows
@@ -34,7 +34,7 @@ class Layout:
     last: Tensor  # [B] the row of each text's last token, if a pooled output is learned
 
     @classmethod
-    def of(cls, examples: list[Example], reading: Reading, with_context: bool) -> "Layout":
+    def of(cls, examples: list[Example], reading: Reading, with_context: bool) -> "Positions":
         positions = [needed_positions(example, reading, with_context) for example in examples]
         rows = rows_of(examples, positions, reading)
         by_text = [
@@ -64,10 +64,3 @@ class Layout:
     def text_weights(self) -> Tensor:
         """[B]: each example's share of the step's total weight."""
         return torch.stack([own.sum() for own in self.weights.split(self.counts)]).clamp(min=1)
-
-    def of_targets(self, x: Tensor) -> Tensor:
-        """From [N, ...] to [M, ...]."""
-        return x if len(x) == len(self.scored) else x.index_select(0, self.scored.to(x.device, non_blocking=True))
-
-    def of_last_tokens(self, x: Tensor) -> Tensor:
-        return x.index_select(0, self.last.to(x.device, non_blocking=True))

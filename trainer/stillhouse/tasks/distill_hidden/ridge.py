@@ -8,8 +8,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from stillhouse.corpus.examples import Example, in_one_row
+from stillhouse.corpus.examples import Example
 from stillhouse.files import storage
+from stillhouse.models.kernels.collated import select
 from stillhouse.models.modeling_stillhouse import Adapter
 from stillhouse.tasks.distill_hidden.module import EncoderLoss
 
@@ -67,7 +68,7 @@ def fitted_tensors(adapter: Adapter) -> dict[str, Tensor]:
     return statistics | adapter.linear.state_dict(prefix="linear.")
 
 
-class Batch(NamedTuple):
+class Pairs(NamedTuple):
     features: Tensor  # [N, F]
     y: Tensor  # [N, D]
     weights: Tensor  # [N]
@@ -86,7 +87,7 @@ class Ridge:
         self.held: list[list[tuple[Tensor, Tensor, Tensor]]] = [[], []]
 
     @torch.no_grad()
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: Pairs) -> None:
         x, y = self.adapter.normalise(batch.features, batch.ids).cpu(), batch.y.float().cpu()
         is_held = (torch.arange(len(batch.counts)) % HOLD_OUT_EVERY == 1).repeat_interleave(torch.tensor(batch.counts))
         sound = x.isfinite().all(1) & y.isfinite().all(1)
@@ -119,21 +120,17 @@ class Ridge:
 @torch.no_grad()
 def fit_start(module: EncoderLoss, batches: Iterable[list[Example]], most_targets: int) -> None:
     """Initialises the module's adapters, from the first batches that have so many targets."""
-    ridges, cpu = {name: Ridge(adapter) for name, adapter in module.adapters.items()}, torch.device("cpu")
+    ridges = {name: Ridge(adapter) for name, adapter in module.adapters.items()}
     for examples in batches:
-        layout = module.lay_out(examples)
-        features, texts = module.features(examples, layout), len(examples)
-        if "adapter" in ridges:
-            y = in_one_row((example.y for example in examples), cpu)
-            scored = layout.of_targets(features)
-            ridges["adapter"].add(Batch(scored, y, layout.weights, layout.is_first, layout.counts, layout.ids))
-        if "pooler" in ridges:
-            y = in_one_row((example.pooled for example in examples), cpu).view(texts, -1)
-            none_is_first = torch.zeros(texts, dtype=torch.bool)
-            ridges["pooler"].add(
-                Batch(layout.of_last_tokens(features), y, torch.ones(texts), none_is_first, [1] * texts)
-            )
-        most_targets -= len(layout.scored) or texts
+        batch = module.on_its_device(examples)
+        features, found, texts = module.features(batch), batch.positions, len(examples)
+        if batch.y is not None:
+            scored = select(features, batch.scored)
+            ridges["adapter"].add(Pairs(scored, batch.y, found.weights, found.is_first, found.counts, found.ids))
+        if batch.pooled is not None:
+            last, none_is_first = select(features, batch.last), torch.zeros(texts, dtype=torch.bool)
+            ridges["pooler"].add(Pairs(last, batch.pooled, torch.ones(texts), none_is_first, [1] * texts))
+        most_targets -= len(found.scored) or texts
         if most_targets <= 0:
             break
     for ridge in ridges.values():

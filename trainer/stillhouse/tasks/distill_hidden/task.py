@@ -33,6 +33,7 @@ from stillhouse.tasks import student
 from stillhouse.tasks.base import Measure, Metrics, StageCost, Task
 from stillhouse.tasks.distill_hidden import agreement, coverage
 from stillhouse.tasks.distill_hidden.adapter import adapter_shapes, default_layers, values_per_token
+from stillhouse.tasks.distill_hidden.batch import EncoderBatch
 from stillhouse.tasks.distill_hidden.downstream import choice, verdict
 from stillhouse.tasks.distill_hidden.downstream.use import Downstream
 from stillhouse.tasks.distill_hidden.encoder import reading_of, save_encoder
@@ -218,7 +219,7 @@ class DistillHidden(Task):
         trainable.switch_off_dropout(self.module.tower)  # the ridge start is fitted to its states without any
         # A pack has no attention mask, and holds the teacher's own ids.
         if self.recipe.train.packing and self.module.reading.padding != "masked" and not self._bridge:
-            self.module.packed = tower.enable_packing(self.module.tower, self.recipe.train.batch_tokens)
+            self.module.collate.packed = tower.enable_packing(self.module.tower, self.recipe.train.batch_tokens)
         use_lean_norms(self.module.tower)
 
     def recompute_activations(self) -> None:
@@ -243,9 +244,7 @@ class DistillHidden(Task):
 
     def _student_fits_fp16(self) -> bool:
         examples = read_all(Sample(self.corpus.splits["train"], 1))
-        return overflow.fits_fp16(
-            self.module.tower, lambda: self.module.features(examples, self.module.lay_out(examples))
-        )
+        return overflow.fits_fp16(self.module.tower, lambda: self.module.features(self.module.on_its_device(examples)))
 
     def initialise(self, ranks: Ranks, dtype: torch.dtype) -> None:
         self.module.eval()
@@ -264,6 +263,9 @@ class DistillHidden(Task):
     def _downstream(self) -> Downstream:
         assert self._cache
         return Downstream(self.recipe, self.corpus.splits, self._cache.meta, self.device)
+
+    def collate(self, examples: list[Example]) -> EncoderBatch:
+        return self.module.collate(examples, self.sizes)
 
     def before_step(self, step: int, steps: int) -> None:
         self.phase = int(self._downstream.begin_step(self.module, step, steps))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from stillhouse.corpus.examples import Corpus, Example, in_one_row
+from stillhouse.corpus.examples import Corpus
 from stillhouse.engine.precision import DTYPES
 from stillhouse.engine.ranks import Ranks
 from stillhouse.errors import UserError
@@ -34,6 +34,7 @@ from stillhouse.tasks.distill_logits.alignment import Side, shared_classes
 from stillhouse.tasks.distill_logits.other_family import students_corpus
 from stillhouse.tasks.distill_logits.recipe import DistillLogitsRecipe
 from stillhouse.tasks.inputs import Inputs
+from stillhouse.tasks.next_token import TokenBatch
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -124,18 +125,19 @@ class DistillLogits(CausalLm):
     def _students_classes(self) -> Classes | None:
         return self._classes[1].to(self.device) if self._classes else None
 
-    def chunk_loss(self, examples: list[Example], targets: Tensor) -> TokenLoss:
-        y = in_one_row((example.y for example in examples), self.device)
+    def chunk_loss(self, batch: TokenBatch) -> TokenLoss:
+        y = batch.y
+        assert y is not None
         options, classes = self.recipe.distill, self._students_classes
         return Distillation(
-            targets,
+            batch.targets,
             teacher=lambda rows: self._teacher(y[rows]),
             divergence=options.divergence,
             temperature=options.temperature,
             mix=options.ce_weight,
             tokens=len(classes.order if classes else self._rows),
             classes=classes,
-            matched=in_one_row((example.matched for example in examples), self.device) if classes else None,
+            matched=batch.matched,
         )
 
     def validate(self, measure: Measure, ranks: Ranks, thorough: bool = False) -> Metrics:

@@ -73,7 +73,7 @@ class Downstream:
             return {}
         assert isinstance(self.consumer, Decoder)
         probes = read_all(self.splits["probe"])
-        states = module.predict(probes).by_example()
+        states = module.predict(module.on_its_device(probes)).by_example()
         return {"decoded": verdict.decoded(self.consumer, probes, states, tokenizer, self.recipe.log.probe_tokens)}
 
     def draw_probes(self, module: EncoderLoss, path: Path) -> bool:
@@ -81,5 +81,5 @@ class Downstream:
         if not (self.recipe.downstream and probes and isinstance(self.consumer, Denoiser)):
             return False
         with torch.no_grad():
-            self.consumer.draw(probes, module.eval().predict(probes).by_example(), path)
+            self.consumer.draw(probes, module.eval().predict(module.on_its_device(probes)).by_example(), path)
         return True

@@ -1,0 +1,117 @@
+"""An encoder's micro-batch."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stillhouse.corpus.batching import group_by_length
+from stillhouse.corpus.examples import Example, in_one_row
+from stillhouse.models.kernels import packing
+from stillhouse.models.kernels.collated import EXACT, Collated, Sizes, unless_identity, with_last_repeated, with_zeros
+from stillhouse.models.modeling_stillhouse import Bridge, Reading, Rows, student_inputs
+from stillhouse.tasks.distill_hidden.positions import Positions
+
+
+@dataclass(frozen=True)
+class EncoderBatch(Collated):
+    """N rows have features, M of those have a target, and there are B texts. Padding follows each, with no weight."""
+
+    examples: list[Example]
+    positions: Positions  # without the padding; it stays on the host, for the metrics
+    features: Tensor | None  # [N, F], if they are cached
+    student_calls: list[dict[str, Any]]  # or else the arguments of each of the student's forward passes
+    student_rows: Tensor | None  # [N], among the rows of their flattened outputs
+    rows: Rows
+    scored: Tensor | None  # [M], among the rows
+    y: Tensor | None  # [M, D]
+    weights: Tensor  # [M]
+    last: Tensor | None = None  # [B], the row of each text's last token, if a pooled output is learned
+    pooled_rows: Rows | None = None
+    pooled: Tensor | None = None  # [B, P]
+    text_weights: Tensor | None = None  # [B]
+
+
+@dataclass
+class Collator:
+    reading: Reading
+    with_context: bool
+    bridge: Bridge | None
+    packed: bool = False  # whether the student reads a batch as one row
+
+    def __call__(self, examples: list[Example], sizes: Sizes = EXACT) -> EncoderBatch:
+        positions = Positions.of(examples, self.reading, self.with_context)
+        rows, targets = _padded(positions.rows, sizes), sizes.of(len(positions.scored))
+        size, features = len(rows.positions), None
+        calls: list[dict[str, Any]] = []
+        student_rows = None
+        if examples[0].features is not None:
+            features = with_last_repeated(in_one_row(example.features for example in examples), size)
+        else:
+            calls, places = self._student_calls(examples, sizes)
+            starts = packing.first_positions([len(example.ids) for example in examples])
+            tokens = positions.rows.positions + starts.repeat_interleave(torch.tensor(rows.counts))
+            outputs = sum(call["input_ids"].numel() for call in calls)
+            student_rows = unless_identity(with_last_repeated(places[tokens], size), outputs)
+        has_y = bool(self.reading.layers)
+        batch = EncoderBatch(
+            examples=examples,
+            positions=positions,
+            features=features,
+            student_calls=calls,
+            student_rows=student_rows,
+            rows=rows,
+            scored=unless_identity(with_last_repeated(positions.scored, targets), size),
+            y=with_last_repeated(in_one_row(example.y for example in examples), targets) if has_y else None,
+            weights=with_zeros(positions.weights, targets),
+        )
+        return _with_pooled(batch, sizes.of(len(examples))) if self.reading.pooled else batch
+
+    def _student_calls(self, examples: list[Example], sizes: Sizes) -> tuple[list[dict[str, Any]], Tensor]:
+        """Also where each of the examples' tokens is, among the rows of the calls' outputs."""
+        if self.packed:
+            arguments, places = packing.packed([example.ids for example in examples], sizes.on_gpu, sizes)
+            return [arguments], places
+        lengths = [len(example.ids) for example in examples]
+        calls: list[dict[str, Any]] = []
+        by_example: dict[int, Tensor] = {}
+        for group in group_by_length(lengths, sum(lengths)):
+            texts = [examples[i] for i in group]
+            ids, mask, cells = student_inputs(
+                [e.ids for e in texts], [e.masked for e in texts], self.bridge, self.reading
+            )
+            count, length = sizes.of(len(ids)), sizes.of(ids.shape[1], sizes.longest)
+            places = sum(call["input_ids"].numel() for call in calls) + cells[:, 0] * length + cells[:, 1]
+            by_example.update(zip(group, places.split([lengths[i] for i in group]), strict=True))
+            ids, mask = (with_last_repeated(with_zeros(x, len(x), length), count) for x in (ids, mask))
+            calls.append({"input_ids": ids, "attention_mask": mask})
+        return calls, torch.cat([by_example[i] for i in range(len(examples))])
+
+
+def _with_pooled(batch: EncoderBatch, texts: int) -> EncoderBatch:
+    pooled = torch.stack([example.pooled for example in batch.examples if example.pooled is not None])
+    return replace(
+        batch,
+        last=with_last_repeated(batch.positions.last, texts),
+        pooled_rows=Rows.one_each(texts),
+        pooled=with_last_repeated(pooled, texts),
+        text_weights=with_zeros(batch.positions.text_weights, texts),
+    )
+
+
+def _padded(rows: Rows, sizes: Sizes) -> Rows:
+    """The first tokens are padded too. Each of those gets a row of its own, or its gradient would count twice."""
+    count, (texts, length) = len(rows.positions), rows.to_batch.shape
+    more_firsts = sizes.of(len(rows.firsts)) - len(rows.firsts)
+    size, shape = sizes.of(count + more_firsts), (sizes.of(texts), sizes.of(length))
+    assert rows.ids is not None
+    return replace(
+        rows,
+        positions=with_last_repeated(rows.positions, size),
+        ids=with_last_repeated(rows.ids, size),
+        firsts=torch.cat([rows.firsts, count + torch.arange(more_firsts)]),
+        to_batch=with_zeros(rows.to_batch, *shape),
+        from_batch=with_last_repeated(rows.from_batch // length * shape[1] + rows.from_batch % length, size),
+        visible=with_last_repeated(with_zeros(rows.visible, texts, shape[1]), shape[0]),
+    )
