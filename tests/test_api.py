@@ -190,7 +190,7 @@ def test_a_recipe_cannot_be_changed_in_place(world):
 def test_a_new_key_of_a_source_changes_no_fingerprint_until_it_is_set():
     class Later(Source):
         comment: str = roles.key("", "It shapes nothing.")
-        encoding: str = roles.key("utf-8", "It shapes all.", shapes=roles.ALL_READINGS, unstated="utf-8")
+        encoding: str = roles.key("utf-8", "It shapes all.", shapes=roles.ALL_KINDS, unstated="utf-8")
 
     today = roles.cache_settings(Source(path="a"), roles.CHATS)
     assert roles.cache_settings(Later(path="a", comment="mine"), roles.CHATS) == today

@@ -42,8 +42,15 @@ PYTHONS_OWN = re.compile(r"_replace|_exit|__(?!compatible)\w+__")
 
 
 def has(module_name, name):
+    """Whether the module defines it, or assigns it. A mention in a comment or a string does not count."""
     module = importlib.import_module(module_name)
-    return hasattr(module, name) or bool(re.search(rf"\b{name}\b", inspect.getsource(module)))
+    if hasattr(module, name):
+        return True
+    for node in ast.walk(ast.parse(inspect.getsource(module))):
+        is_assigned = isinstance(getattr(node, "ctx", None), ast.Store)
+        if name == (getattr(node, "attr", getattr(node, "id", None)) if is_assigned else getattr(node, "name", None)):
+            return True
+    return False
 
 
 def test_no_other_private_name_is_used():

@@ -1,4 +1,4 @@
-"""A program written against release 0.1.0 keeps working. test_format_v1.py does the same for what it stored."""
+"""A program written against the first release keeps working. test_format_v1.py does the same for what it stored."""
 
 import inspect
 import json
@@ -7,12 +7,10 @@ from functools import reduce
 from pathlib import Path
 
 import pytest
-import typer
 import yaml
 
 import stillhouse
-from harness import folder_from, log, run, summary
-from stillhouse import cli
+from harness import column, folder_from, log, run, summary
 from stillhouse.recipe.schema import flatten
 from stillhouse.tasks.lookup import recipe_keys
 
@@ -20,15 +18,34 @@ RELEASED = yaml.safe_load(Path(__file__).with_name("released_interface.yaml").re
 STORED = Path(__file__).with_name("format_v1")
 
 
-@pytest.mark.parametrize(("command", "flags"), RELEASED["commands"].items())
-def test_every_command_has_its_flags(command, flags):
-    parameters = typer.main.get_command(cli.app).commands[command].params
-    assert set(flags) <= {flag for parameter in parameters for flag in parameter.opts}
+# Each command with every flag that the release's manual shows, and something that it must print or write.
+LINES = {
+    "prepare sft.yaml": "cache/tokens-",
+    "cache distill_hidden.yaml --to-pt pt": "pt/shard_00000.pt",
+    "inspect sft.yaml --count 1": "trained share",
+    "inspect sft.yaml --json": '"weights"',
+    "plan sft.yaml --gpu-memory 6GiB": "It fits",
+    "train sft.yaml out=run": "run/model/model.safetensors",
+    "eval run --checkpoint best": "run/eval-step-",
+    "export run --checkpoint 4 --to again": "again/model.safetensors",
+    "compare run --to curves.png": "curves.png",
+    "trim-vocab sft.yaml --to trimmed --size 262 --keep prompts.txt": "trimmed/old_to_new.json",
+    "init new": "new/launch/recipes/sft.yaml",
+}
 
 
-def test_every_recipe_key_has_its_default():
-    defaults = {name: json.loads(json.dumps(field.default, default=str)) for name, field in recipe_keys()}
-    assert {name: defaults[name] for name in RELEASED["recipe"]} == RELEASED["recipe"]
+def test_every_command_runs_with_its_flags(stored_inputs):
+    used = {(line.split()[0], word) for line in LINES for word in line.split()}
+    assert {(command, flag) for command, flags in RELEASED["commands"].items() for flag in (command, *flags)} <= used
+    for line, expected in LINES.items():
+        assert expected in run(*line.split()) or Path(expected).is_file(), line
+
+
+@pytest.mark.parametrize("task", RELEASED["metrics"])
+def test_a_resolved_recipe_of_the_release_with_all_of_its_keys_trains_as_it_did(stored_inputs, task):
+    run(STORED / f"runs/{task}/recipe.yaml", "out=run", "train.stop_at=null", "data.split_by=tokens")
+    assert set(RELEASED["recipe"]) <= {name for name, _ in recipe_keys()}
+    assert column("run", "loss") == pytest.approx(json.loads((STORED / "expected.json").read_text())[task], rel=1e-3)
 
 
 @pytest.mark.parametrize(("name", "arguments"), RELEASED["names"].items())

@@ -37,12 +37,13 @@ CASES = {
     "muon": ["pretrain", "optim.name=muon"],
     "adamw_8bit": ["pretrain", "optim.name=adamw_8bit"],
 }
+# One process has every case. The others have those in which ranks or the back end could make a difference.
 PLAN = {
     "one": list(CASES),
-    "ddp2": [case for case in CASES if case != "adamw_8bit"],
-    "ddp3": ["adapter", "logits", "sft_second_epoch", "muon"],
-    "zero1": ["adapter", "logits", "sft_fp16", "pretrain"],
-    "zero2": [case for case in CASES if case not in ("muon", "adamw_8bit")],
+    "ddp2": ["student_lora", "lora_fp16", "sft_bf16"],
+    "ddp3": ["logits", "sft_second_epoch", "muon"],
+    "zero1": ["adapter", "sft_fp16"],
+    "zero2": ["adapter_live_bf16", "student_full_padded", "logits", "sft_bf16", "lora_fp16"],
 }
 
 

@@ -9,6 +9,7 @@ from benchmarks.common import LARGE, SMALL, Enough, absolute, gsm8k, now, scratc
 from harness import run
 from stillhouse.corpus.sampler import Draw
 from stillhouse.models import locate
+from stillhouse.recipe.schema import HEAD_INPUT
 from stillhouse.targets.teacher import Teacher
 from stillhouse.training.step import Stepper
 
@@ -26,7 +27,9 @@ def main():
         if step % 2:
             outcome = take(self, step, draws, *rest)
         else:
-            teachers[:] = teachers or [Teacher(locate.fetch_model(spec), spec, spec.precision, self.ranks.device, True)]
+            teachers[:] = teachers or [
+                Teacher(locate.fetch_model(spec), spec, spec.precision, self.ranks.device, None, [HEAD_INPUT])
+            ]
             live = dict(
                 zip(
                     (draw.row for draw in draws),

@@ -55,7 +55,7 @@ def main():
     spec, precision = schema.Teacher(name=LARGE), native_precision(device)
     folder = locate.fetch_model(spec)
     examples = [Example(torch.tensor(ids), "") for ids in load_tokenizer(folder)(texts).input_ids]
-    teacher = Teacher(folder, spec, precision, device)
+    teacher = Teacher(folder, spec, precision, device, None, spec.layers)
     batching, _ = self_check(teacher, sorted(examples[:8], key=lambda example: len(example.ids)), 2**20)
 
     with scratch(), torch.no_grad():
@@ -92,7 +92,10 @@ def main():
         print(f"int8 at layer 16: error {error:.2%}, and at most {first:.2%} on first tokens")
 
         weights = sum(p.nbytes for p in teacher.model.parameters())
-        offloaded, present = Teacher(folder, schema.Teacher(name=LARGE, max_memory=weights // 4), precision, device), []
+        offloaded, present = (
+            Teacher(folder, schema.Teacher(name=LARGE, max_memory=weights // 4), precision, device, None, [-1]),
+            [],
+        )
         for layer in offloaded.model.layers:
             layer.mlp.act_fn.register_forward_hook(
                 lambda *_: present.append(

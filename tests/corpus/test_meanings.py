@@ -13,7 +13,7 @@ import pytest
 
 from harness import refusal
 from stillhouse.corpus import prompts
-from stillhouse.corpus.chat.chats import parse_record
+from stillhouse.corpus.chat.chats import parse_prompt, parse_record
 from stillhouse.corpus.readers import json_files
 from stillhouse.corpus.readers.fields import Fields
 from stillhouse.corpus.readers.filters import Filter
@@ -380,3 +380,34 @@ def test_a_parquet_row_has_the_same_limit():
 def test_fine_tuning_refuses_a_plain_text_that_is_switched_off(world, mark):
     Path("texts.jsonl").write_text(json.dumps({"text": "keep me"}) + "\n" + json.dumps({"text": "drop me"} | mark))
     assert "texts.jsonl:2" in refusal("inspect", world.sft, "data.sources=texts.jsonl", "data.val_size=0")
+
+
+@pytest.mark.parametrize("word", [False, 0, "false", "No", "n", "F", "0"])
+@pytest.mark.parametrize("key", ["train", "trainable"])
+def test_a_text_and_a_chat_are_switched_off_by_the_same_words(key, word):
+    with pytest.raises(UserError, match=key):
+        read("a.jsonl", jsonl({"text": "a door", key: word}), documents=True)
+    reader = open_reader("b.jsonl", jsonl({"prompt": "Hi", "completion": "Hello.", key: word}), documents=True)
+    with pytest.raises(UserError, match=key):
+        list(reader.read(0, parse_record))
+
+
+def test_a_trainers_sample_prompts_are_refused_until_the_source_takes_them_as_written():
+    lines = ["a fox --ar 16:9 --s 250", "a cat --w 832 --h 1216"]
+    with pytest.raises(UserError, match=r"a\.txt:2: .*`txt: lines`"):
+        read("a.txt", "\n".join(lines))
+    assert read("a.txt", txt="lines") == lines
+
+
+def test_cells_between_tabs_with_no_header_must_be_named():
+    with pytest.raises(UserError, match=r"2 cells.*columns: \{prompt: 1\}"):
+        read("a.tsv", "a fox, red\t1\na cat\t2\n", header=False)
+    assert read("a.tsv", header=False, columns={"prompt": 1}) == ["a fox, red", "a cat"]
+
+
+def test_an_object_of_records_and_an_input_inside_a_list_are_named():
+    with pytest.raises(UserError, match="values are the records"):
+        read("a.json", json.dumps({"one": {"caption": "a fox"}, "two": {"caption": "a cat"}}))
+    reader = open_reader("a.jsonl", jsonl({"instruction": "Sort.", "instances": [{"input": "b a", "output": "a b"}]}))
+    with pytest.raises(UserError, match='input under "instances"'):
+        list(reader.read(0, parse_prompt))

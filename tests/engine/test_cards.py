@@ -32,9 +32,11 @@ def machine(monkeypatch):
                 warnings.warn(error, stacklevel=1)
             return error == NO_KERNELS
 
-        finds = Mock(__version__="2.13.0", ones=Mock(side_effect=RuntimeError(error)), device=torch.device)
-        finds.version.cuda, finds.cuda.is_available, finds.cuda.device_count = torch_cuda, is_available, lambda: 2
-        monkeypatch.setattr(cards, "torch", finds)
+        monkeypatch.setattr(torch, "__version__", "2.13.0")
+        monkeypatch.setattr(torch, "ones", Mock(side_effect=RuntimeError(error)))
+        monkeypatch.setattr(torch.version, "cuda", torch_cuda)
+        monkeypatch.setattr(torch.cuda, "is_available", is_available)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
 
     return with_two_cards
 

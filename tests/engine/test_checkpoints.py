@@ -91,18 +91,11 @@ def test_a_key_that_is_newer_than_a_checkpoint_counts_as_its_default(recipe, beg
     assert f"Resuming from {NEWEST}" in run(*recipe)
 
 
-def test_generator_states_reach_torch_as_cpu_bytes(monkeypatch):
-    class OnAGpu:
-        def to(self, device, dtype):
-            return torch.ones(8, dtype=dtype, device=device)
-
-    seen = []
-    monkeypatch.setattr(torch, "set_rng_state", seen.append)
-    monkeypatch.setattr(torch.cuda, "set_rng_state", lambda state, device: seen.append(state))
-    generators.restore_torch(
-        {"torch_manual_seed": OnAGpu(), "torch_cuda_manual_seed": [OnAGpu()]}, torch.device("cuda", 1)
-    )
-    assert [(state.device.type, state.dtype) for state in seen] == [("cpu", torch.uint8)] * 2
+def test_a_generators_state_is_restored_although_it_was_loaded_in_another_type():
+    saved = {name: state.long() for name, state in generators.capture(torch.device("cpu")).items()}
+    expected = torch.rand(4)
+    generators.restore_torch(saved, torch.device("cpu"))
+    assert torch.equal(torch.rand(4), expected)
 
 
 def test_a_finished_run_trains_nothing(recipe, begun):

@@ -278,7 +278,7 @@ def test_what_an_older_reader_stored_serves_its_run_and_no_new_one(world, monkey
     Path("p.txt").write_text("\n".join(["a fox at dawn", *(f"a cat of {n} summers" for n in range(30))]))
     recipe = [getattr(world, task), "data.sources=p.txt", "cache_dir=cache"]
     with monkeypatch.context() as earlier:
-        earlier.setattr(migrations, "READING", 1)
+        earlier.setattr(migrations, "READERS_VERSION", 1)
         for module in (prompts, spool):
             earlier.setattr(module, "only_text", lambda *given, read=module.only_text: read(*given).replace("fox", "f"))
         run(*recipe, "out=unbroken")

@@ -12,7 +12,7 @@ import tiny
 from harness import assert_identical, folder_from, inspected, launch, refusal, run, summary
 from stillhouse import console
 from stillhouse.recipe.schema import Answers
-from stillhouse.targets.answers.answerer import Answerer, Sampler
+from stillhouse.targets.answers.answerer import Answerer, GumbelNoise
 
 PROMPTS = (tiny.DATA / "prompts.txt").read_text().splitlines()[:24]
 END = 2
@@ -91,7 +91,7 @@ def test_tokens_are_drawn_with_the_models_probabilities(settings):
     draws, logits = 20_000, torch.tensor([2.0, 1.8, 1.0, 0.0, -1.0, 0.5])
     generator = torch.Generator().manual_seed(0)
     noise = -torch.empty(draws + 6).exponential_(generator=generator).log().unfold(0, 6, 1)
-    sampler = Sampler(Answers(**settings), noise, torch.arange(draws)[:, None])
+    sampler = GumbelNoise(Answers(**settings), noise, torch.arange(draws)[:, None])
     shares = sampler(None, logits.expand(draws, -1)).argmax(1).bincount(minlength=6) / draws
     kept = 3 if "top_k" in settings else 2 if "top_p" in settings else 6
     wanted = torch.nn.functional.pad((logits[:kept] / settings.get("temperature", 1)).softmax(0), (0, 6 - kept))
@@ -145,8 +145,8 @@ def test_cut_answers_are_counted_and_not_taught_to_stop(recipe):
     assert f"{len(cut)} were cut at the limit" in output
     answered = [chat for chat in written if chat[-1]["content"]]
     tokenizer = tiny.tokenizer()
-    for reading in (recipe, [recipe[0], f"data.sources={output.splitlines()[-1]}"]):
-        examples = inspected(*reading, "--count", "100")
+    for outputs in (recipe, [recipe[0], f"data.sources={output.splitlines()[-1]}"]):
+        examples = inspected(*outputs, "--count", "100")
         assert len(examples) >= len(answered) - 5
         for example in examples:
             last = max(place for place, weight in enumerate(example["weights"]) if weight)

@@ -1,4 +1,4 @@
-"""Judging and training an encoder through its consumer."""
+"""Judging and training an encoder through its downstream model."""
 
 import json
 from pathlib import Path

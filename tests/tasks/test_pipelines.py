@@ -23,7 +23,7 @@ from stillhouse import TargetCache, load_encoder
 from stillhouse.corpus.examples import Example
 from stillhouse.files import bundled
 from stillhouse.models import locate
-from stillhouse.models.modeling_stillhouse import Reading
+from stillhouse.models.modeling_stillhouse import Outputs
 from stillhouse.targets.pipeline.prompts import sample_padding
 from stillhouse.targets.teacher import Teacher
 from tiny_pipelines import HELD, TRAINED, load_text_parts, paint, write_recipe
@@ -108,10 +108,10 @@ def test_a_negative_goes_as_the_pipeline_sends_it_and_a_constant_prefix_is_compu
 
 
 def test_sampled_padding_has_the_expected_weight_of_all_of_it():
-    reading, weights = Reading([-1], 1, "unmasked", 512, None, True, 0), []
+    outputs, weights = Outputs([-1], 1, "unmasked", 512, None, True, 0), []
     for number in range(3000):
         ids = torch.tensor([number + 1, 5, 6] + [0] * 509)
-        weights.append(sample_padding(Example(ids, "", torch.ones(512)), reading).weights)
+        weights.append(sample_padding(Example(ids, "", torch.ones(512)), outputs).weights)
     weights = torch.stack(weights)
     assert (weights.sum(1) == 512).all()
     assert (weights[:, :3] == 1).all()

@@ -14,7 +14,7 @@ import tiny
 from harness import folder_from, inspected, refusal, run, summary, tensors_in
 from stillhouse import console, load_encoder
 from stillhouse.corpus.readers.records import Reader
-from stillhouse.engine.checkpoints import KEPT
+from stillhouse.engine.checkpoints import SMALL_INPUTS
 from stillhouse.files.storage import MANIFEST, seal
 from stillhouse.stages import targets
 from stillhouse.targets.teacher import Teacher
@@ -42,7 +42,7 @@ def own_bpe(world):
 
 def as_released(run_folder):
     for checkpoint in Path(run_folder, "checkpoints").iterdir():
-        shutil.rmtree(checkpoint / KEPT)
+        shutil.rmtree(checkpoint / SMALL_INPUTS)
         (checkpoint / MANIFEST).unlink()
         seal(checkpoint)
 

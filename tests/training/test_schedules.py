@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from harness import assert_identical, column, folder_from, run, summary
+from harness import assert_identical, column, folder_from, refusal, run, summary
 from stillhouse.corpus.text.windows import Windows
+from stillhouse.tasks.language_recipe import LanguageRecipe
 from stillhouse.training import validation
 
 
@@ -104,3 +105,13 @@ def test_a_run_and_its_eval_validate_on_the_same_sample_of_text(world, monkeypat
     assert column("sampled", "loss") == column("whole", "loss")
     assert summary("sampled")["val"]["loss"] != summary("whole")["val"]["loss"]
     assert json.loads(folder_from("eval", "sampled").read_text())["val"] == summary("sampled")["val"]
+
+
+def test_a_key_that_is_no_longer_written_keeps_the_runs_value_whatever_the_default_becomes(world, monkeypatch):
+    first = [world.sft, "model.lora.rank=2", "data.limit=12"]
+    run(*first, "out=unbroken")
+    run(*first, "train.stop_at=2")
+    monkeypatch.setattr(LanguageRecipe, "DEFAULTS", {"optim.weight_decay": 0.5, "data.overlong": "cut"})
+    assert "The run keeps what it began with: data.limit=12 model.lora.rank=2" in run(world.sft)
+    assert_identical("unbroken", "run")
+    assert "data.limit: 12 -> None" in refusal(world.sft, "data.limit=null")

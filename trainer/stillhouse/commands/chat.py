@@ -45,7 +45,7 @@ def chat(
 ) -> None:
     console.use_stderr()
     model, recipe = _find(run, name, trusted)
-    if recipe and recipe.reading == PROMPTS:
+    if recipe and recipe.data_kind == PROMPTS:
         raise UserError(NOT_A_LANGUAGE_MODEL.format(run))
     with tempfile.TemporaryDirectory() as scratch:
         if isinstance(model, Checkpoint):
@@ -89,7 +89,7 @@ def _open(folder: Path, recipe: Recipe | None, system: str | None, trusted: bool
     # A folder from trim-vocab has a map too, but its tokenizer gives the new ids already.
     needs_map = map_file.is_file() and len(storage.read_json(map_file, dict[str, int])) < len(tokenizer)
     vocab_map = VocabMap(map_file, tokenizer) if needs_map else None
-    chats = recipe.reading == CHATS if recipe else bool(tokenizer.chat_template)
+    chats = recipe.data_kind == CHATS if recipe else bool(tokenizer.chat_template)
     if system and not chats:
         raise UserError("this model continues text, so it takes no --system")
 

@@ -126,9 +126,9 @@ def _outcome(run: Run) -> str:
 
 def _validation_sets(runs: list[Run]) -> list[str]:
     """A name for each run's. A log without one is known by the fingerprint of all its data."""
-    marks = [run.curves.validations[-1].get("val_set") if run.curves.validations else "none" for run in runs]
-    if all(marks):
-        return list(map(str, marks))
+    fingerprints = [run.curves.validations[-1].get("val_set") if run.curves.validations else "none" for run in runs]
+    if all(fingerprints):
+        return list(map(str, fingerprints))
     newest = [Checkpoints(run.folder).all()[-1:] for run in runs]
     return [str(found[0].info["fingerprints"]["data"]) if found else str(i) for i, found in enumerate(newest)]
 
@@ -136,9 +136,9 @@ def _validation_sets(runs: list[Run]) -> list[str]:
 def _rank(runs: list[Run]) -> None:
     """Only among runs whose metrics measure the same thing."""
     groups: dict[str, list[Run]] = defaultdict(list)
-    for run, mark in zip(runs, _validation_sets(runs), strict=True):
+    for run, fingerprint in zip(runs, _validation_sets(runs), strict=True):
         if run.cost < math.inf:
-            groups[mark].append(run)
+            groups[fingerprint].append(run)
     names = [", ".join(run.name for run in group) for group in groups.values()]
     if len(groups) > 1:
         listing = " | ".join(names)

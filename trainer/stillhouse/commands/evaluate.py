@@ -117,7 +117,7 @@ def _on_the_users_set(
     task.validation_set = task.corpus.splits["train"]
     task.corpus = replace(task.corpus, splits=task.corpus.splits | {"val": task.validation_set})
     task.trained_on = own.without_targets().splits["train"] if own else None
-    if task.trained_on and recipe.reading != TEXT:
+    if task.trained_on and recipe.data_kind != TEXT:
         _warn_of_overlap(prepared.without_targets().splits["train"], task.trained_on)
     if kind.fits_its_start and not own:
         console.say("The run's own cache is not here, so its start is not scored")
@@ -140,7 +140,7 @@ def _own_data(recipe: Recipe, inputs: Inputs | None, checkpoint: Checkpoint, tru
     with console.silenced():
         found = find_cached(recipe, begun)
         has_sources = all(map(is_available, (*recipe.data.sources, *recipe.data.validation)))
-        if not recipe.distils and recipe.reading != TEXT and has_sources:
+        if not recipe.distils and recipe.data_kind != TEXT and has_sources:
             if recipe.answers and not AnswerJob(recipe, begun).is_finished():
                 return None
             found = Prepared.from_tokens(prepare_tokens(recipe, begun))
@@ -166,7 +166,7 @@ def _warn_of_overlap(scored: Examples, trained: Examples) -> None:
 
 
 def _begun(recipe: Recipe, inputs: Inputs | None, checkpoint: Checkpoint) -> Begun:
-    tokenizer = inputs.marked_tokenizer if inputs and not recipe.distils else None
+    tokenizer = inputs.known_tokenizer if inputs and not recipe.distils else None
     return Begun(checkpoint.info["fingerprints"]["data"], tokenizer, first_runs.is_from_before_additions(checkpoint))
 
 

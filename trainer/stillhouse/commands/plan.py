@@ -23,9 +23,9 @@ from stillhouse.stages import answers
 from stillhouse.stages.first_model import config_of, first_reader, fit_max_len, open_tokenizer
 from stillhouse.stages.order import find_cached
 from stillhouse.stages.prepared import Prepared
-from stillhouse.stages.targets import teacher_width
 from stillhouse.stages.tokens import prepare_tokens
 from stillhouse.targets import job, planning, teacher
+from stillhouse.targets.description import Description
 from stillhouse.tasks import lookup, student
 from stillhouse.tasks.base import StageCost, Task
 from stillhouse.tasks.inputs import Inputs
@@ -100,7 +100,7 @@ def plan(recipe: Recipe, card: int | None) -> None:
 def _stages(task: Task, facts: Facts, estimate: memory.Estimate, peak: float, room: float) -> list[StageCost]:
     """Their host memory leaves out one process's Python and libraries."""
     recipe, model, ranks = facts.recipe, estimate.model, estimate.launch.ranks
-    stages = [StageCost("tokens", 0, 0, facts.tokens * (2 if recipe.reading == TEXT else 8))]
+    stages = [StageCost("tokens", 0, 0, facts.tokens * (2 if recipe.data_kind == TEXT else 8))]
     if recipe.answers and not facts.prepared:
         stages.insert(0, _answers_stage(recipe, facts, room))
     if recipe.distils and not (facts.prepared and facts.prepared.cache):
@@ -137,10 +137,10 @@ def _facts(recipe: Recipe) -> Facts:
     data = recipe.data
     if found := find_cached(recipe):
         return _of_prepared(found)
-    if recipe.reading == TEXT and data.train_tokens and not holds_token_files(data):  # a stream takes hours to read
+    if recipe.data_kind == TEXT and data.train_tokens and not holds_token_files(data):  # a stream takes hours to read
         recipe = fit_max_len(recipe)
         vocabulary = recipe.model.bpe_size or len(open_tokenizer(recipe, first_reader(recipe))[0])
-        width = teacher_width(recipe, config_of(recipe.teacher)) if recipe.distils else 0
+        width = Description.of_model(recipe).width if recipe.distils else 0
         return Facts(recipe, data.train_tokens + (data.val_tokens or 0), recipe.data.max_len, vocabulary, None, width)
     if recipe.answers and not (answering := answers.AnswerJob(recipe)).is_finished():
         return _before_answers(answering)
@@ -158,7 +158,7 @@ def _before_answers(answering: answers.AnswerJob) -> Facts:
     rows = [*prompts.rows["train"], *prompts.rows["val"]]
     sizes = [int(prompts.index["size"][row]) + answering.room(row) for row in rows]
     console.say(f"{len(rows):,} prompts have yet to be answered, so this plan takes each answer at its longest")
-    width = teacher_width(recipe, config_of(reader)) if recipe.distils else 0
+    width = Description.of_model(recipe).width if recipe.distils else 0
     return Facts(recipe, sum(sizes), max(sizes), len(open_tokenizer(recipe, reader)[0]), None, width)
 
 

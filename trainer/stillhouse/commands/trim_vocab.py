@@ -29,7 +29,7 @@ ANY_LENGTH = 2**24
 
 def trim_vocab(recipe: Recipe, folder: Path, size: int | None, keep: Path | None) -> None:
     spec = recipe.model
-    if not spec.name or spec.vocab_map or recipe.reading == PROMPTS:
+    if not spec.name or spec.vocab_map or recipe.data_kind == PROMPTS:
         raise UserError(
             "trim-vocab needs a language model's recipe (sft, pretrain or distill_logits) "
             "with model.name and no model.vocab_map"
@@ -67,7 +67,7 @@ def trim_vocab(recipe: Recipe, folder: Path, size: int | None, keep: Path | None
 def _count_tokens(recipe: Recipe, tokenizer: PreTrainedTokenizerFast) -> Counter[int]:
     """Over all the data, whatever this recipe would skip or hold out."""
     whole = answered(recipe).updated({"data.limit": None, "data.val_size": None})
-    if recipe.reading == CHATS:
+    if recipe.data_kind == CHATS:
         whole = whole.updated({"data.max_len": ANY_LENGTH, "data.val_size": 0})
     tokens = tokenise(whole)
     if tokens.tokenizer and (difference := student.vocabulary_difference(tokens.tokenizer, tokenizer)):

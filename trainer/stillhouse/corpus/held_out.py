@@ -43,8 +43,8 @@ def beginning(text: str) -> int:
 
 def documents(pieces: Iterator[tuple[Record, str]]) -> Iterator[tuple[Record, str, int]]:
     """Each piece of text, with a hash of its document's beginning."""
-    mark = 0
+    start = 0
     for record, text in pieces:
         if not record.before:
-            mark = beginning(text)
-        yield record, text, mark
+            start = beginning(text)
+        yield record, text, start

@@ -138,24 +138,24 @@ def open_store(
         identity = {**identity, "validation": val_reader.fingerprint()}
     names = reader.names + val_reader.names
 
-    def opened(mark: str) -> TokenStore:
-        return TokenStore(cache_dir / f"tokens-{mark}", names, list(data.probes))
+    def opened(fingerprint: str) -> TokenStore:
+        return TokenStore(cache_dir / f"tokens-{fingerprint}", names, list(data.probes))
 
-    def is_outdated(mark: str) -> bool:
-        folder = cache_dir / f"tokens-{mark}"
+    def is_outdated(fingerprint: str) -> bool:
+        folder = cache_dir / f"tokens-{fingerprint}"
         if storage.damage(folder):
             return False
-        return not (records.is_read_as_today(read_meta(folder)) and is_current(opened(mark)))
+        return not (records.is_read_as_today(read_meta(folder)) and is_current(opened(fingerprint)))
 
     def write(draft: Path) -> None:
         meta = _write(draft, reader, val_reader, data, entries, is_prompts=identity["reading"] == "prompts")
         meta |= {"files": names, "probes": list(data.probes), "identity": identity}
-        header = {"version": VERSION, "reading": records.READING, "fingerprint": mark}
+        header = {"version": VERSION, "reading": records.READERS_VERSION, "fingerprint": fingerprint}
         storage.write_json(draft / "meta.json", header | meta)
 
-    mark = storage.free_fingerprint(storage.fingerprint([VERSION, identity]), is_outdated, own)
-    storage.build_once(cache_dir / f"tokens-{mark}", write)
-    return opened(mark)
+    fingerprint = storage.free_fingerprint(storage.fingerprint([VERSION, identity]), is_outdated, own)
+    storage.build_once(cache_dir / f"tokens-{fingerprint}", write)
+    return opened(fingerprint)
 
 
 def _write(

@@ -24,7 +24,7 @@ from stillhouse.files import ownership, storage
 from stillhouse.migrations import records
 from stillhouse.recipe.schema import Checkpointing
 
-KEPT = "kept"  # the folder in a checkpoint for the run's small inputs
+SMALL_INPUTS = "kept"  # the folder in a checkpoint for the run's small inputs
 
 
 class Stateful(Protocol):
@@ -204,7 +204,7 @@ class Checkpoints:
             with _tidying(leftover):
                 storage.remove_private(leftover)
 
-    def save(self, backend: Backend, info: RunInfo, kept: dict[str, bytes], again: bool = False) -> None:
+    def save(self, backend: Backend, info: RunInfo, small_inputs: dict[str, bytes], again: bool = False) -> None:
         """On every rank. `kept` has the files of the run's small inputs, on rank 0.
 
         With `again`, it replaces the checkpoint of this step that the run has resumed from.
@@ -219,9 +219,9 @@ class Checkpoints:
                     storage.sync(file)
             with ranks.together(doing):
                 if ranks.main:
-                    for name, content in kept.items():
-                        (draft / KEPT / name).parent.mkdir(parents=True, exist_ok=True)
-                        (draft / KEPT / name).write_bytes(content)
+                    for name, content in small_inputs.items():
+                        (draft / SMALL_INPUTS / name).parent.mkdir(parents=True, exist_ok=True)
+                        (draft / SMALL_INPUTS / name).write_bytes(content)
                     storage.write_json(draft / "run.json", {"version": VERSION, **info})
                     storage.seal(draft)
                     if not (storage.is_free(final) or (again and ownership.discard(final))):

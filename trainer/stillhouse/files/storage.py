@@ -42,7 +42,7 @@ def free_fingerprint(first: str, is_taken: Callable[[str], bool], preferred: str
     `preferred` is that of a run's own data, which the run keeps.
     """
     series = [first, *(fingerprint([first, number]) for number in range(2, 100))]
-    return preferred if preferred in series else next(mark for mark in series if not is_taken(mark))
+    return preferred if preferred in series else next(value for value in series if not is_taken(value))
 
 
 def digest(path: Path) -> str:

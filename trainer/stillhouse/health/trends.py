@@ -12,7 +12,7 @@ GRAD_NORM_LIMITS, LOSS_LIMITS = (0.3, 0.6), (0.02, 0.05)
 
 
 @dataclass
-class Spread:
+class RunningStatistics:
     """Running statistics of one metric.
 
     The mean, standard deviation and extremes are exact. Percentiles are exact up to MOST_SAMPLES values, and beyond
@@ -71,8 +71,8 @@ class Trends:
     recent: list[float] = field(default_factory=list)  # the smoothed loss over the window
     totals: dict[str, float] = field(default_factory=lambda: dict.fromkeys(("tokens", "clipped", "skipped"), 0))
     epoch: list[float] = field(default_factory=lambda: [0, 0.0, 0.0])  # finite steps, sum of losses, sum of norms
-    spreads: dict[str, Spread] = field(
-        default_factory=lambda: {name: Spread() for name in ("grad_norm", "grad_dead_pct", "step_ms")}
+    spreads: dict[str, RunningStatistics] = field(
+        default_factory=lambda: {name: RunningStatistics() for name in ("grad_norm", "grad_dead_pct", "step_ms")}
     )
 
     # In a new phase the loss has other terms, so it and the gradient norm jump. Each phase is judged by itself.
@@ -107,7 +107,7 @@ class Trends:
     def _begin_phase(self, phase: float) -> None:
         self.earlier_cvs = self._trend_cvs()
         self.phase, self.recent = phase, []
-        self.steps_before_phase, self.spreads["phase_grad_norm"] = self.steps, Spread()
+        self.steps_before_phase, self.spreads["phase_grad_norm"] = self.steps, RunningStatistics()
 
     def _smooth(self, loss: float) -> float:
         """A new phase begins with the plain mean, and its window opens once that has settled."""
@@ -168,7 +168,7 @@ class Trends:
 
     def load_state_dict(self, state: dict[str, object]) -> None:
         vars(self).update(copy.deepcopy(state))
-        self.spreads = {name: Spread(**spread) for name, spread in vars(self)["spreads"].items()}
+        self.spreads = {name: RunningStatistics(**spread) for name, spread in vars(self)["spreads"].items()}
 
 
 def _shown(value: float | str | None) -> str:

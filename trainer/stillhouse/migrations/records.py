@@ -11,7 +11,7 @@ from stillhouse.recipe.data import Data
 from stillhouse.recipe.roles import unstated_values
 from stillhouse.recipe.source import Source
 
-READING = 2  # stored with all tokens; raise it whenever the same sources may give other tokens
+READERS_VERSION = 2  # stored with all tokens; raise it whenever the same sources may give other tokens
 NOTHING = "none"  # the fingerprint of an input that a cache was made without
 
 
@@ -39,7 +39,7 @@ def summary(stored: dict[str, Any]) -> dict[str, Any]:
 
 def is_read_as_today(meta: dict[str, Any]) -> bool:
     """For the meta.json of stored tokens."""
-    return meta.get("reading", 1) >= READING
+    return meta.get("reading", 1) >= READERS_VERSION
 
 
 def cache_meta(meta: dict[str, Any]) -> dict[str, Any]:

@@ -288,10 +288,10 @@ def require_weights(folder: Path, fingerprint: str | None) -> None:
 
 
 def tokenizer_fingerprint(place: Path, with_named_templates: bool = False) -> str:
-    marks: list[object] = [storage.digest(file) for file in _tokenizer_files(place)]
+    digests: list[object] = [storage.digest(file) for file in _tokenizer_files(place)]
     if with_named_templates:
-        marks += [[file.name, storage.digest(file)] for file in sorted(place.glob(NAMED_TEMPLATES))]
-    return storage.fingerprint(marks)
+        digests += [[file.name, storage.digest(file)] for file in sorted(place.glob(NAMED_TEMPLATES))]
+    return storage.fingerprint(digests)
 
 
 def tokenizer_code_fingerprint(place: Path, spec: Pretrained) -> str | None:

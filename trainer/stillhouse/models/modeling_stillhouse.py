@@ -37,7 +37,7 @@ Layer = int | str
 
 
 @dataclass
-class Reading:
+class Outputs:
     """What is asked of the teacher, and so of its stand-in."""
 
     layers: list[Layer]
@@ -304,7 +304,7 @@ class Bridge:
 
 
 def student_inputs(
-    ids: Sequence[Tensor], masked: Sequence[int], bridge: Bridge | None, reading: Reading
+    ids: Sequence[Tensor], masked: Sequence[int], bridge: Bridge | None, outputs: Outputs
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The student's ids and mask, [B, L]; and for each of the teacher's tokens, the row and column to read: [N, 2]."""
     inputs, hidden = list(ids), list(masked)
@@ -312,7 +312,7 @@ def student_inputs(
     if bridge:
         inputs = []
         for row, count in zip(ids, masked, strict=True):
-            windows, index = bridge(row, min(reading.text_length(row, count), len(row) - count))
+            windows, index = bridge(row, min(outputs.text_length(row, count), len(row) - count))
             picks.append(index + sum(map(len, inputs)))
             inputs += windows
         hidden = [0] * len(inputs)
@@ -327,11 +327,11 @@ def student_features(
     ids: Sequence[Tensor],
     masked: Sequence[int],
     bridge: Bridge | None,
-    reading: Reading,
+    outputs: Outputs,
     device: torch.device,
 ) -> list[Tensor]:
     """For each text, the student's layers at each of the teacher's tokens: [L, F]."""
-    padded, mask, cells = student_inputs(ids, masked, bridge, reading)
+    padded, mask, cells = student_inputs(ids, masked, bridge, outputs)
     states, _ = side_by_side(student, layers, input_ids=padded.to(device), attention_mask=mask.to(device))
     places = cells[:, 0] * padded.shape[1] + cells[:, 1]
     return list(states.flatten(0, 1).index_select(0, places.to(states.device)).split([len(row) for row in ids]))
@@ -344,7 +344,7 @@ class StillhouseConfig(PreTrainedConfig):
 
     def __init__(self, **settings: Any) -> None:
         self.teacher = settings.pop("teacher", {})  # the numbers and switches of the teacher's config
-        self.reading = settings.pop("reading", {})  # the fields of `Reading`
+        self.reading = settings.pop("reading", {})  # the fields of `Outputs`
         self.adapters = settings.pop("adapters", {})  # the fields of `AdapterShape`, for `adapter` and `pooler`
         self.student = settings.pop("student", {})  # its module and class in transformers, and its config
         self.pipeline = settings.pop("pipeline", None)  # the pipeline that it was trained for
@@ -368,11 +368,11 @@ class NotLearned(LookupError, ValueError):
 class Unlearned:
     """Stands for an output that was not learned. Pipelines may look at its shape, and any other use raises."""
 
-    def __init__(self, output: Layer, reading: Reading, shape: tuple[int, ...]) -> None:
-        self.output, self.reading, self.shape, self.ndim = output, reading, torch.Size(shape), len(shape)
+    def __init__(self, output: Layer, outputs: Outputs, shape: tuple[int, ...]) -> None:
+        self.output, self.outputs, self.shape, self.ndim = output, outputs, torch.Size(shape), len(shape)
 
     def refuse(self, *_: object) -> NoReturn:
-        error = NotLearned(f"this encoder did not learn {output_name(self.output)}; it learned {self.reading.names}")
+        error = NotLearned(f"this encoder did not learn {output_name(self.output)}; it learned {self.outputs.names}")
         error.output = self.output
         raise error
 
@@ -443,8 +443,8 @@ class TextEncoder(nn.Module):
     language_model = model
 
     @property
-    def reading(self) -> Reading:
-        return Reading(**self.config.reading)
+    def outputs(self) -> Outputs:
+        return Outputs(**self.config.reading)
 
     def states(self, ids: Tensor, mask: Tensor | None) -> dict[Layer, Tensor]:
         """For ids [B, L]: each layer [B, L, D] that there is, and any pooled output [B, P] under its name."""
@@ -458,35 +458,35 @@ class TextEncoder(nn.Module):
         return_dict: bool | None = None,
         **_: object,
     ) -> ModelOutput | tuple[Any, ...]:
-        reading, states = self.reading, self.states(input_ids, attention_mask)
+        outputs, states = self.outputs, self.states(input_ids, attention_mask)
 
         def layer(key: Layer, *aliases: Layer, shape: Sequence[int] = input_ids.shape) -> Any:
             found = next((states[name] for name in (key, *aliases) if name in states), None)
             if found is not None or not self.config.strict:
                 return found
             shape = (*shape, self.config.projection_dim if key == "text_embeds" else self.config.hidden_size)
-            if key in reading.discarded:
+            if key in outputs.discarded:
                 return next(iter(states.values())).new_zeros(shape)
-            return Unlearned(key, reading, shape)
+            return Unlearned(key, outputs, shape)
 
-        count = reading.depth + 1
+        count = outputs.depth + 1
         hidden_states = [layer(i, i - count) for i in range(count - 1)]
-        if reading.by_pipeline:
+        if outputs.by_pipeline:
             hidden_states.append(layer(count - 1))
             last = layer(LAST)
         else:  # the learned layers side by side, whichever they are
             hidden_states.append(layer(count - 1, LAST))
-            last = torch.cat([states[key] for key in reading.layers], -1)
+            last = torch.cat([states[key] for key in outputs.layers], -1)
         if (unnormalised := self.norm(self.layers[-1](layer(BEFORE_NORM)))) is not None:
             last = hidden_states[-1] = unnormalised
 
-        outputs = {"last_hidden_state": last}
-        if reading.by_pipeline:
+        returned = {"last_hidden_state": last}
+        if outputs.by_pipeline:
             pooled = "text_embeds" if self.config.is_projected else "pooler_output"
-            outputs[pooled] = layer(pooled, shape=input_ids.shape[:1])
+            returned[pooled] = layer(pooled, shape=input_ids.shape[:1])
         if output_hidden_states:
-            outputs["hidden_states"] = HiddenStates(hidden_states)
-        output = EncoderOutput(**outputs)
+            returned["hidden_states"] = HiddenStates(hidden_states)
+        output = EncoderOutput(**returned)
         return output.to_tuple() if return_dict is False else output
 
 
@@ -512,7 +512,7 @@ class StillhouseEncoder(PreTrainedModel, TextEncoder):
         self.adapter, self.pooler = adapters.get("adapter"), adapters.get("pooler")
         self.add_hook_points()
         if "projection_dim" in config.teacher:  # as CLIP's has
-            self.encoder = _clip_layer_names(self.reading.depth)
+            self.encoder = _clip_layer_names(self.outputs.depth)
         for module in self.modules() if student else ():
             module._is_hf_initialized = True  # type: ignore[assignment]  # or `post_init` would draw new weights
         self.post_init()  # type: ignore[operator]
@@ -543,15 +543,15 @@ class StillhouseEncoder(PreTrainedModel, TextEncoder):
 
     def predict(self, ids: list[Tensor], masked: list[int], device: torch.device) -> tuple[Tensor, Tensor | None]:
         """The states of all texts' tokens in one row, [N, D], and any pooled outputs, [B, P]."""
-        reading, lengths = self.reading, [len(row) for row in ids]
-        if self.config.strict and max(lengths) > reading.max_len:
+        outputs, lengths = self.outputs, [len(row) for row in ids]
+        if self.config.strict and max(lengths) > outputs.max_len:
             raise NotLearned(
-                f"this encoder was trained for at most {reading.max_len} tokens (max_len), and got {max(lengths)}; "
+                f"this encoder was trained for at most {outputs.max_len} tokens (max_len), and got {max(lengths)}; "
                 "lower the pipeline's max_sequence_length, or train it for more"
             )
         layers = (self.adapter or self.pooler).shape.layers  # type: ignore[union-attr]
-        features = student_features(self.student, layers, ids, masked, self.bridge, reading, device)
-        ends = [reading.text_length(*text) for text in zip(ids, masked, strict=True)]
+        features = student_features(self.student, layers, ids, masked, self.bridge, outputs, device)
+        ends = [outputs.text_length(*text) for text in zip(ids, masked, strict=True)]
         states, pooled = features[0].new_zeros(sum(lengths), 0), None
         if self.adapter:
             rows = Rows.of(ids, [torch.arange(length) for length in lengths], ends)
@@ -566,23 +566,23 @@ class StillhouseEncoder(PreTrainedModel, TextEncoder):
 
     def states(self, ids: Tensor, mask: Tensor | None) -> dict[Layer, Tensor]:
         """Masked positions are moved to the end, as in training. They get zeros unless they were learned."""
-        reading = self.reading
+        outputs = self.outputs
         device = ids.device if self.device.type == "meta" else self.device  # offloaded weights are on no device
         ids = ids.cpu()
         visible = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.bool().cpu()
         order = (~visible).byte().argsort(dim=1, stable=True)
         counts = visible.sum(1).clamp(min=1).tolist()
-        kept = [row[:count] if reading.padding == "none" else row for row, count in zip(order, counts, strict=True)]
-        masked = [ids.shape[1] - count if reading.padding == "masked" else 0 for count in counts]
+        kept = [row[:count] if outputs.padding == "none" else row for row, count in zip(order, counts, strict=True)]
+        masked = [ids.shape[1] - count if outputs.padding == "masked" else 0 for count in counts]
         rows, pooled = self.predict([own[columns] for own, columns in zip(ids, kept, strict=True)], masked, device)
 
         places = torch.cat([number * ids.shape[1] + columns for number, columns in enumerate(kept)])
         states = rows.new_zeros(ids.numel(), rows.shape[1]).index_copy(0, places.to(rows.device), rows)
         states = states.unflatten(0, ids.shape)
-        if reading.padding == "none":
+        if outputs.padding == "none":
             states = states * visible.to(states.device)[..., None]
-        found = dict(zip(reading.layers, states.chunk(len(reading.layers) or 1, -1), strict=False))
-        return found | ({reading.pooled: pooled} if reading.pooled and pooled is not None else {})
+        found = dict(zip(outputs.layers, states.chunk(len(outputs.layers) or 1, -1), strict=False))
+        return found | ({outputs.pooled: pooled} if outputs.pooled and pooled is not None else {})
 
     @torch.no_grad()
     def encode(self, texts: list[str] | str) -> list[Tensor]:
@@ -590,15 +590,15 @@ class StillhouseEncoder(PreTrainedModel, TextEncoder):
         if self.prompts is None:
             raise NotImplementedError("`encode` needs stillhouse.load_encoder, on a folder that has the tokenizer")
         texts = [texts] if isinstance(texts, str) else list(texts)
-        outputs: list[Tensor] = []
+        encoded: list[Tensor] = []
         for start in range(0, len(texts), ENCODE_BATCH):
             ids, masked, positions = zip(*self.prompts(texts[start : start + ENCODE_BATCH]), strict=True)
             states, pooled = self.predict(list(ids), list(masked), self.device)
             if pooled is not None and not self.adapter:
-                outputs += pooled.split(1)
+                encoded += pooled.split(1)
             else:
-                outputs += [own[some] for own, some in zip(states.split(list(map(len, ids))), positions, strict=True)]
-        return outputs
+                encoded += [own[some] for own, some in zip(states.split(list(map(len, ids))), positions, strict=True)]
+        return encoded
 
     @classmethod
     def from_pretrained(cls, name: str | Path, *arguments: Any, **options: Any) -> Any:

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from stillhouse.recipe.roles import ALL_READINGS, CHATS, PROMPTS, TEXT, TOKEN_FILES, Affects, key
+from stillhouse.recipe.roles import ALL_KINDS, CHATS, PROMPTS, TEXT, TOKEN_FILES, Affects, key
 from stillhouse.recipe.section import Amount, Auto, Count, Day, OneOrMany, Section, Share
 from stillhouse.recipe.source import Source
 
@@ -12,20 +12,20 @@ from stillhouse.recipe.source import Source
 class Data(Section):
     sources: Annotated[list[Source], OneOrMany] = key([], "Where the examples come from.")
     validation: Annotated[list[Source], OneOrMany] = key(
-        [], "[Held-out sources](validation.md), written like `data.sources`, instead of a split.", Affects.INPUT
+        [], "[Held-out sources](sources.md#validation), written like `data.sources`, instead of a split.", Affects.INPUT
     )
     max_len: Annotated[int, Field(ge=2)] = key(
-        1024, "Most tokens in an example. The default shrinks to fit the model.", shapes=ALL_READINGS
+        1024, "Most tokens in an example. The default shrinks to fit the model.", shapes=ALL_KINDS
     )
     val_size: Amount | None = key(
         None,
         "Prompts held out; 0 for none. Default: a tenth, up to 128; for text, [windows](pretraining.md#validation).",
-        shapes=ALL_READINGS,
+        shapes=ALL_KINDS,
     )
     seed: Amount = key(0, "Seeds the split and the choice that `limit` makes.", shapes=(PROMPTS, CHATS))
     split_by: Literal["prompt", "tokens"] = key(
         "prompt",
-        "What the [split](validation.md#without-it) knows an example by.",
+        "What the [split](sources.md#without-it) knows an example by.",
         Affects.INPUT,
         shapes=(PROMPTS, CHATS),
         unstated="tokens",
@@ -37,9 +37,9 @@ class Data(Section):
         shapes=(PROMPTS, CHATS),
         unstated=None,
     )
-    limit: Count | None = key(None, "Keep this many training examples.", shapes=ALL_READINGS)
+    limit: Count | None = key(None, "Keep this many training examples.", shapes=ALL_KINDS)
     bad_records: Literal["error", "skip"] = key(
-        "error", "Stop at an unusable record, or skip and count it.", shapes=(*ALL_READINGS, TOKEN_FILES)
+        "error", "Stop at an unusable record, or skip and count it.", shapes=(*ALL_KINDS, TOKEN_FILES)
     )
     template: str | None = key(
         None, "Wraps prompts: a string with `{prompt}`, or `chat` for the chat template.", shapes=(PROMPTS,)

@@ -1,8 +1,8 @@
 """What a recipe key affects. Each key declares that on its field, and the resume and the caches read it from there."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from functools import cache
 from typing import Any, get_args
 
 from pydantic import BaseModel, Field
@@ -10,9 +10,9 @@ from pydantic.fields import FieldInfo
 from pydantic_core import PydanticUndefined
 
 REQUIRED = PydanticUndefined
-# The ways of reading sources. TOKEN_FILES is the part of TEXT that comes before text is cut into windows.
+# What sources are read as. TOKEN_FILES is the part of TEXT that comes before text is cut into windows.
 PROMPTS, CHATS, TEXT, TOKEN_FILES = "prompts", "chats", "text", "token files"
-ALL_READINGS = (PROMPTS, CHATS, TEXT)
+ALL_KINDS = (PROMPTS, CHATS, TEXT)
 
 
 class Affects(Enum):
@@ -28,7 +28,7 @@ class Affects(Enum):
 @dataclass(frozen=True)
 class Role:
     affects: Affects | None = None  # by default what the key's section does, and at the top level TRAJECTORY
-    shapes: tuple[str, ...] = ()  # the readings whose stored tokens or targets depend on the key
+    shapes: tuple[str, ...] = ()  # the kinds of data whose stored tokens or targets depend on the key
     # What a stored run or cache had, if it does not mention the key. Fingerprints leave this value out, so a new key
     # orphans no store. It never changes, whatever becomes of the default.
     unstated: object = REQUIRED
@@ -46,13 +46,16 @@ def _role(field: FieldInfo) -> Role:
     return next((item for item in field.metadata if isinstance(item, Role)), Role())
 
 
-def fields(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+@cache
+def fields(section: type[BaseModel], prefix: str = "") -> list[tuple[str, FieldInfo]]:
     """Every dotted key with its declaration, sections before their members."""
+    found = []
     for name, field in section.model_fields.items():
-        yield prefix + name, field
+        found.append((prefix + name, field))
         for kind in (field.annotation, *get_args(field.annotation)):
             if isinstance(kind, type) and issubclass(kind, BaseModel):
-                yield from fields(kind, f"{prefix}{name}.")
+                found += fields(kind, f"{prefix}{name}.")
+    return found
 
 
 def without_positions(name: str) -> str:
@@ -75,13 +78,13 @@ def unstated_values(section: type[BaseModel]) -> dict[str, object]:
     return {name: role.unstated for name, role in roles.items() if role.unstated is not REQUIRED}
 
 
-def shaping(section: BaseModel, reading: str) -> dict[str, Any]:
+def shaping(section: BaseModel, data_kind: str) -> dict[str, Any]:
     """The keys of a section that shape stored tokens or targets, with their values."""
-    names = {name for name, field in type(section).model_fields.items() if reading in _role(field).shapes}
+    names = {name for name, field in type(section).model_fields.items() if data_kind in _role(field).shapes}
     return section.model_dump(mode="json", include=names)
 
 
-def cache_settings(section: BaseModel, reading: str) -> dict[str, Any]:
+def cache_settings(section: BaseModel, data_kind: str) -> dict[str, Any]:
     """Those of them that go into a fingerprint."""
     unstated = unstated_values(type(section))
-    return {name: value for name, value in shaping(section, reading).items() if value != unstated.get(name, REQUIRED)}
+    return {name: value for name, value in shaping(section, data_kind).items() if value != unstated.get(name, REQUIRED)}

@@ -14,7 +14,7 @@ from pydantic import (
 
 from stillhouse.files.stored_json import Inside
 from stillhouse.recipe.data import Data
-from stillhouse.recipe.roles import ALL_READINGS, CHATS, PROMPTS, REQUIRED, TEXT, Affects, key
+from stillhouse.recipe.roles import ALL_KINDS, CHATS, PROMPTS, REQUIRED, TEXT, Affects, key
 from stillhouse.recipe.section import (
     Amount,
     Auto,
@@ -29,6 +29,7 @@ from stillhouse.recipe.section import (
     Weight,
 )
 
+HEAD_INPUT = "head_input"  # what the output head reads to predict each trained token; the head is stored with it
 LENGTHS = ("train.steps", "train.epochs")
 
 
@@ -41,7 +42,7 @@ class Pretrained(Section):
     tokenizer: Location | None = key(
         None, "Hub id, folder or `tokenizer.json`. Default: the model's own.", Affects.INPUT, is_path=True
     )
-    quantize: Quantize | None = key(None, "Load the frozen weights through bitsandbytes.", shapes=ALL_READINGS)
+    quantize: Quantize | None = key(None, "Load the frozen weights through bitsandbytes.", shapes=ALL_KINDS)
     trust_remote_code: bool = key(False, "Allow Python code that ships with the model to run.", Affects.NOTHING)
 
 
@@ -88,20 +89,20 @@ class Teacher(Pretrained):
         {}, "Arguments that you will call the pipeline with.", shapes=(PROMPTS,), unstated={}
     )
     layers: Annotated[list[int], OneOrMany, Field(min_length=1)] = key(
-        [-1], "Indices into `hidden_states`, concatenated; -1 is `last_hidden_state`.", shapes=ALL_READINGS
+        [-1], "Indices into `hidden_states`, concatenated; -1 is `last_hidden_state`.", shapes=ALL_KINDS
     )
     precision: Auto | Precision = key(
-        "auto", "What the teacher computes in. `auto` accepts an existing cache's.", shapes=ALL_READINGS
+        "auto", "What the teacher computes in. `auto` accepts an existing cache's.", shapes=ALL_KINDS
     )
     storage: Literal["bf16", "int8", "sampled"] = key(
         "bf16",
         "How targets are stored. [Samples](logits.md#a-smaller-cache) are for `distill_logits`.",
-        shapes=ALL_READINGS,
+        shapes=ALL_KINDS,
     )
     padding: Literal["none", "masked", "unmasked"] = key(
         "none",
         "Pad prompts to `data.max_len` and learn those positions too, with or without an attention mask.",
-        shapes=ALL_READINGS,
+        shapes=ALL_KINDS,
     )
     cache: Location | None = key(None, "The cache's folder, instead of one under `cache_dir`.", is_path=True)
     batch_size: Count | None = key(None, "Most examples per forward pass; 1 equals a plain forward bit for bit.")
@@ -123,7 +124,9 @@ class Teacher(Pretrained):
 
 
 class Answers(Section):
-    by: Literal["teacher", "student"] = key("teacher", "Who [answers the prompts](answers.md).")
+    by: Literal["teacher", "student"] = key(
+        "teacher", "Who [answers the prompts](logits.md#training-from-bare-prompts)."
+    )
     max_tokens: Count = key(256, "Most tokens in an answer. It also has to fit in `data.max_len`, with its prompt.")
     temperature: Weight = key(1.0, "0 always takes the likeliest token.")
     top_p: Annotated[float, Field(gt=0, le=1)] = key(1.0, "Sample among the likeliest tokens with this much mass.")
@@ -216,7 +219,7 @@ class Log(Section):
     every: Count = key(10, "Steps between the metrics per rank and per layer.")
     probe_tokens: Count = key(128, "Most tokens generated per probe.")
     decode_probes: bool = key(
-        False, "If an encoder's teacher has a decoder, show [what that writes](downstream.md#judging) for each probe."
+        False, "If an encoder's teacher has a decoder, show [what that writes](encoder.md#judging) for each probe."
     )
     wandb: Wandb = key({}, "")
 
@@ -242,17 +245,28 @@ class Recipe(Section):
     checkpoint: Checkpointing = key({}, "", Affects.NOTHING)
     log: Log = key({}, "", Affects.NOTHING)
 
-    distils: ClassVar[bool] = False  # whether it trains on a teacher's cached targets
-    needs_teachers_head: ClassVar[bool] = False  # whether those are the head's inputs, stored with the head
     DEFAULTS: ClassVar[dict[str, Any]] = {"train.epochs": 1.0}  # in place of the fields' own
     foreign_sections: ClassVar[tuple[str, ...]] = ()  # other tasks' sections, which it accepts and does not read
 
     _written: dict[str, Any] = PrivateAttr(default_factory=dict)
 
     @property
-    def reading(self) -> str:
+    def data_kind(self) -> str:
         """How the sources are read: as PROMPTS, CHATS or TEXT."""
         return CHATS
+
+    @property
+    def teacher_layers(self) -> list[int | str]:
+        """The teacher's outputs that the task trains on: indices into `hidden_states`, or HEAD_INPUT."""
+        return []
+
+    @property
+    def distils(self) -> bool:
+        return bool(self.teacher_layers)
+
+    @property
+    def needs_teachers_head(self) -> bool:
+        return HEAD_INPUT in self.teacher_layers
 
     @property
     def trains_student(self) -> bool:
@@ -275,14 +289,14 @@ class Recipe(Section):
     def _consistent(self) -> Self:
         self._written = self.model_dump(mode="json", exclude_unset=True)
         has_teacher = bool(self.teacher.name or self.teacher.pipeline or self.teacher.cache)
-        makes_token_files = self.reading == TEXT and not self.distils
+        makes_token_files = self.data_kind == TEXT and not self.distils
         if self.distils and not has_teacher:
             raise ValueError(f"{self.task} needs teacher.name, or teacher.cache for a finished cache")
         if has_teacher and not self.distils and not self.answers:
             raise ValueError(f"{self.task} has no teacher; remove `teacher`, or use task: distill_logits")
         if self.teacher.storage == "sampled" and "distill.temperature" not in self.own_cache_keys():
             raise ValueError("teacher.storage: sampled is for task: distill_logits; the smallest here is int8")
-        if self.teacher.pipeline and self.reading != PROMPTS:
+        if self.teacher.pipeline and self.data_kind != PROMPTS:
             raise ValueError("teacher.pipeline is for task: distill_hidden")
         if self.teacher.pipeline and self.data.template:
             raise ValueError("the pipeline applies its own template; remove data.template")
@@ -302,7 +316,7 @@ class Recipe(Section):
     def _can_answer(self) -> Self:
         if not self.answers:
             return self
-        if self.reading != CHATS:
+        if self.data_kind != CHATS:
             raise ValueError("answers makes chats, which are for task: sft, or distill_logits with distill.data: chats")
         if self.answers.by == "teacher" and self.data.sources and not self.teacher.name:
             raise ValueError("answers.by: teacher needs teacher.name")

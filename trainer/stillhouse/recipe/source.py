@@ -4,37 +4,37 @@ from typing import Any, Literal
 
 from pydantic import model_validator
 
-from stillhouse.recipe.roles import ALL_READINGS, REQUIRED, TEXT, Affects, key
+from stillhouse.recipe.roles import ALL_KINDS, REQUIRED, TEXT, Affects, key
 from stillhouse.recipe.section import Amount, Auto, Commit, Location, Positive, Section
 
 
 class Source(Section):
     path: Location = key(REQUIRED, "File, folder, glob or hub data set.", Affects.INPUT, is_path=True)
-    name: str | None = key(None, "The hub data set's configuration.", shapes=ALL_READINGS)
-    split: str | None = key(None, "The hub data set's split. Default: `train`.", shapes=ALL_READINGS)
-    revision: str | None = key(None, "The hub data set's branch, tag or commit.", shapes=ALL_READINGS)
+    name: str | None = key(None, "The hub data set's configuration.", shapes=ALL_KINDS)
+    split: str | None = key(None, "The hub data set's split. Default: `train`.", shapes=ALL_KINDS)
+    revision: str | None = key(None, "The hub data set's branch, tag or commit.", shapes=ALL_KINDS)
     commit: Commit | None = key(
         None,
         "The commit that `revision` stands for. Default: the hub's, when the run begins.",
         Affects.INPUT,
-        shapes=ALL_READINGS,
+        shapes=ALL_KINDS,
         unstated=None,
     )
     weight: Positive | None = key(None, "Share of the mix. Default: by size, or equal up to `data.train_tokens`.")
     columns: dict[Literal["prompt", "completion", "text", "messages"], str] = key(
-        {}, "Which column holds what.", shapes=ALL_READINGS
+        {}, "Which column holds what.", shapes=ALL_KINDS
     )
     filter: str | None = key(
-        None, "Keeps records for which this holds, such as `score >= 3 and lang == 'en'`.", shapes=ALL_READINGS
+        None, "Keeps records for which this holds, such as `score >= 3 and lang == 'en'`.", shapes=ALL_KINDS
     )
     txt: Auto | Literal["lines", "files"] = key("auto", "Whether each line or each whole .txt file is a record.")
     header: Auto | Amount = key(
-        "auto", "The line of a table's header; `false` if it has none.", shapes=ALL_READINGS, unstated="auto"
+        "auto", "The line of a table's header; `false` if it has none.", shapes=ALL_KINDS, unstated="auto"
     )
     quotes: Auto | bool = key(
         "auto",
         "Whether `\"` encloses a table's cells, or is part of their text.",
-        shapes=ALL_READINGS,
+        shapes=ALL_KINDS,
         unstated="auto",
     )
     dtype: Auto | Literal["uint16", "uint32", "int64"] = key(

@@ -69,19 +69,23 @@ class AnswerJob:
         self.recipe, self.settings, self.spec = fit_date(fit_max_len(recipe)), recipe.answers, recipe.answerer
         self.config = config_of(self.spec)
         self.max_len = min(self.recipe.data.max_len, loading.context_length(self.config) or recipe.data.max_len)
-        self.tokenizer, self._tokenizer_mark = open_tokenizer(recipe, self.spec)
+        self.tokenizer, self._tokenizer_fingerprint = open_tokenizer(recipe, self.spec)
         trained_on = first_reader(recipe)
-        self._readers_tokenizer, readers_mark = self.tokenizer, self._tokenizer_mark
+        self._readers_tokenizer, readers_fingerprint = self.tokenizer, self._tokenizer_fingerprint
         if trained_on.name and trained_on != self.spec:
-            self._readers_tokenizer, readers_mark = open_tokenizer(recipe, trained_on)
-        other = (self._readers_tokenizer, self.recipe.data.max_len) if readers_mark != self._tokenizer_mark else None
+            self._readers_tokenizer, readers_fingerprint = open_tokenizer(recipe, trained_on)
+        other = (
+            (self._readers_tokenizer, self.recipe.data.max_len)
+            if readers_fingerprint != self._tokenizer_fingerprint
+            else None
+        )
 
         # The prompts are split before they are answered, so that the same ones are held out whatever the answers are.
         data = self.recipe.data.model_copy(update={"max_len": self.max_len})
         reader = Reader(data, documents=False)
         entries = partial(question_entries, tokenizer=self.tokenizer, other=other)
-        identity = {"reading": "questions", "sources": reader.fingerprint(), "tokenizer": self._tokenizer_mark}
-        identity |= cache_settings(data, CHATS) | ({"reader": f"{readers_mark}-{other[1]}"} if other else {})
+        identity = {"reading": "questions", "sources": reader.fingerprint(), "tokenizer": self._tokenizer_fingerprint}
+        identity |= cache_settings(data, CHATS) | ({"reader": f"{readers_fingerprint}-{other[1]}"} if other else {})
         self.prompts = open_store(Path(recipe.cache_dir), identity, reader, data, entries)
 
     @cached_property
@@ -94,25 +98,27 @@ class AnswerJob:
         return ChatMaker(self.tokenizer, self._readers_tokenizer)
 
     @property
-    def _weights_mark(self) -> str:
+    def _weights_fingerprint(self) -> str:
         """Of the model's weights and tokenizer, and of how it is sampled."""
         settings = {name: value for name, value in self.settings.identity().items() if name not in ("by", "max_tokens")}
-        return storage.fingerprint([self._weights[1], self.spec.quantize, self._tokenizer_mark, settings])
+        return storage.fingerprint([self._weights[1], self.spec.quantize, self._tokenizer_fingerprint, settings])
 
     @cached_property
-    def _mark(self) -> str:
+    def _fingerprint(self) -> str:
         """Of all that decides an answer, beside its question."""
-        return storage.fingerprint([self._weights_mark, locate.generation_fingerprint(self._weights[0], self.spec)])
+        return storage.fingerprint(
+            [self._weights_fingerprint, locate.generation_fingerprint(self._weights[0], self.spec)]
+        )
 
     @cached_property
     def folder(self) -> Path:
         def chats_of(model: str) -> Path:
-            mark = storage.fingerprint([model, self.settings.max_tokens, self.prompts.meta["fingerprint"]])
-            return Path(self.recipe.cache_dir) / f"chats-{mark}"
+            fingerprint = storage.fingerprint([model, self.settings.max_tokens, self.prompts.meta["fingerprint"]])
+            return Path(self.recipe.cache_dir) / f"chats-{fingerprint}"
 
         # A run goes on with chats whose name does not cover the stop tokens.
-        is_its_own = self._has_older_chats and not storage.damage(chats_of(self._weights_mark))
-        return chats_of(self._weights_mark if is_its_own else self._mark)
+        is_its_own = self._has_older_chats and not storage.damage(chats_of(self._weights_fingerprint))
+        return chats_of(self._weights_fingerprint if is_its_own else self._fingerprint)
 
     def is_finished(self) -> bool:
         return bool(locate.local_model(self.spec)) and not storage.damage(self.folder)
@@ -163,7 +169,7 @@ class AnswerJob:
             return Question(self.prompts.example(row).ids, self.room(row), [self.settings.seed, *seeds[row]])
 
         longest_first = sorted(rows, key=lambda key: (-int(self.prompts.index["size"][rows[key]]), key))
-        folder = Path(self.recipe.cache_dir) / f"answers-{self._mark}-{storage.fingerprint(longest_first)}"
+        folder = Path(self.recipe.cache_dir) / f"answers-{self._fingerprint}-{storage.fingerprint(longest_first)}"
         shards.take_over(folder, longest_first, self._earlier_folders(folder))
         found = shards.answer_all(
             folder, longest_first, question, partial(self._load, device), self.settings.batch_size
@@ -172,12 +178,12 @@ class AnswerJob:
 
     def _earlier_folders(self, folder: Path) -> dict[Path, Callable[[Answer], bool]]:
         """Those with this model's answers, each with the test of whether one of them can be used."""
-        others = [other for other in sorted(folder.parent.glob(f"answers-{self._mark}-*")) if other != folder]
+        others = [other for other in sorted(folder.parent.glob(f"answers-{self._fingerprint}-*")) if other != folder]
         earlier: dict[Path, Callable[[Answer], bool]] = dict.fromkeys(others, lambda answer: True)
         # This one does not say which stop tokens, adapter or code the model had.
         if self._has_older_chats or not locate.additions_fingerprint(self._weights[0], self.spec):
             stop_ids = set(locate.stop_ids(self._weights[0]))
-            earlier[folder.with_name(f"answers-{self._weights_mark}")] = partial(is_whole, self._chats, stop_ids)
+            earlier[folder.with_name(f"answers-{self._weights_fingerprint}")] = partial(is_whole, self._chats, stop_ids)
         return earlier
 
     def _load(self, device: torch.device) -> Answerer:
@@ -187,7 +193,7 @@ class AnswerJob:
             spec = schema.Teacher(**spec.model_dump(include=set(schema.Pretrained.model_fields)))
         precision = native_precision(device) if self.settings.precision == "auto" else self.settings.precision
         folder, fingerprint = self._weights
-        loaded = Teacher(folder, spec, precision, device, logits=True, weights=fingerprint)
+        loaded = Teacher(folder, spec, precision, device, fingerprint, [schema.HEAD_INPUT])
         return Answerer(loaded, self.tokenizer, self.settings)
 
     def _write_chats(self, folder: Path, answers: dict[int, Answer]) -> None:

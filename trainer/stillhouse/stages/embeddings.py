@@ -22,8 +22,8 @@ CHUNK = 8192
 def token_table(recipe: Recipe, identity: dict[str, Any], width: int) -> Tensor:
     """[vocabulary, width]. `identity` is that of the teacher's cache."""
     weights, additions = identity.get("weights"), identity.get("additions")
-    mark = storage.fingerprint([weights, width, additions] if additions else [weights, width])
-    folder = Path(recipe.cache_dir) / f"embeddings-{mark}"
+    fingerprint = storage.fingerprint([weights, width, additions] if additions else [weights, width])
+    folder = Path(recipe.cache_dir) / f"embeddings-{fingerprint}"
 
     def write(draft: Path) -> None:
         table = _main_directions(_teachers_embeddings(recipe, weights), width)

@@ -14,12 +14,12 @@ from stillhouse.engine.meters import release_memory
 from stillhouse.engine.ranks import Ranks
 from stillhouse.files import storage
 from stillhouse.models import locate
-from stillhouse.models.modeling_stillhouse import Bridge, Reading, student_features
+from stillhouse.models.modeling_stillhouse import Bridge, Outputs, student_features
 from stillhouse.recipe import schema
 from stillhouse.targets.cache import TargetCache
 from stillhouse.targets.job import CacheJob
 from stillhouse.targets.meta import is_finished
-from stillhouse.targets.reuse import Needed, find_donors, useful_shards
+from stillhouse.targets.reuse import Needed, same_targets, useful_shards
 from stillhouse.targets.schema import FEATURES_KIND
 from stillhouse.targets.shard import Targets
 from stillhouse.targets.teacher import Teacher
@@ -34,7 +34,7 @@ BRIDGE_VERSION = 2  # raise it when the bridge picks other tokens, so that store
 
 class Bridged(NamedTuple):
     bridge: Bridge
-    reading: Reading
+    outputs: Outputs
 
 
 class Student(Teacher):
@@ -49,7 +49,7 @@ class Student(Teacher):
         weights: str | None,
         bridged: Bridged | None,
     ) -> None:
-        super().__init__(folder, spec, precision, device, weights=weights)
+        super().__init__(folder, spec, precision, device, weights, spec.layers)
         self.bridged = bridged
 
     def can_pack(self, row_tokens: int) -> bool:
@@ -90,7 +90,7 @@ def cache_features(
         identity["additions"] = additions
     if bridged:
         identity["outputs"] = storage.fingerprint(
-            [BRIDGE_VERSION, bridged.bridge.texts, bridged.bridge.context, asdict(bridged.reading)]
+            [BRIDGE_VERSION, bridged.bridge.texts, bridged.bridge.context, asdict(bridged.outputs)]
         )
     folder = Path(recipe.cache_dir) / f"features-{storage.fingerprint(identity)}"
     spec = schema.Teacher(name=recipe.model.name, layers=layers, trust_remote_code=recipe.model.trust_remote_code)
@@ -99,14 +99,14 @@ def cache_features(
         corpus,
         {"fingerprint": storage.fingerprint(identity), "identity": identity},
         lambda: Student(model, spec, precision, ranks.device, weights, bridged),
-        [] if is_there else find_donors(sorted(folder.parent.glob("features-*")), identity),
+        [] if is_there else same_targets(sorted(folder.parent.glob("features-*")), identity),
         config.get_text_config().hidden_size * len(layers),
         "bf16",
         label="student",
     )
     needed, size = Needed(job.corpus), 0
     if not insist and not folder.exists():
-        linked = (shard.path for shard in useful_shards(job.donors, needed) if shard.is_whole)
+        linked = (shard.path for shard in useful_shards(job.others, needed) if shard.is_whole)
         size = job.bytes_needed(needed.missing(linked))
     if not ranks.gather(not size or size < DISK_SHARE * storage.free_bytes(folder))[0]:
         console.say(f"The student runs in every step: its features would take {console.size(size)} of disk")

@@ -18,7 +18,7 @@ from stillhouse.targets.pipeline.parts import teacher_model
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerFast
 
-Marked = tuple["PreTrainedTokenizerFast", str]  # a tokenizer and its fingerprint
+KnownTokenizer = tuple["PreTrainedTokenizerFast", str]  # a tokenizer and its fingerprint
 
 
 def first_reader(recipe: Recipe) -> Pretrained:
@@ -30,12 +30,12 @@ def config_of(spec: Pretrained) -> PreTrainedConfig:
     return loading.load_config(locate.fetch_model(spec, weights=False), spec)
 
 
-def open_tokenizer(recipe: Recipe, spec: Pretrained, place: Path | None = None) -> Marked:
+def open_tokenizer(recipe: Recipe, spec: Pretrained, place: Path | None = None) -> KnownTokenizer:
     """The tokenizer as the recipe sets it up, and its fingerprint."""
     place = place or locate.fetch_tokenizer(spec)
     special = spec.special_tokens if isinstance(spec, Model) else {}
     tokenizer = load_tokenizer(place, special, spec.trust_remote_code)
-    if recipe.reading == CHATS:
+    if recipe.data_kind == CHATS:
         choose_template(tokenizer, recipe.data.chat_template)
     inputs = [locate.tokenizer_fingerprint(place), special, tokenizer.chat_template]
     code = locate.tokenizer_code_fingerprint(place, spec)

@@ -12,8 +12,7 @@ from stillhouse.files.stored_json import LARGEST_SIZE
 from stillhouse.models.tokenizer import load_tokenizer
 from stillhouse.recipe.schema import Recipe
 from stillhouse.stages.begun import AFRESH, Begun
-from stillhouse.stages.first_model import config_of, first_reader
-from stillhouse.stages.targets import as_cached, teacher_width
+from stillhouse.stages.targets import as_cached
 from stillhouse.stages.tokens import Tokens
 from stillhouse.targets.cache import TargetCache
 from stillhouse.targets.pipeline.observer import Findings
@@ -30,7 +29,7 @@ class Prepared:
     corpus: Corpus
     tokenizer: PreTrainedTokenizerFast | None  # the one that made the ids, which is the teacher's if there is one
     vocabulary: int  # the size that a model needs for those ids
-    tokenizer_mark: str | None = None
+    tokenizer_fingerprint: str | None = None
     teacher_width: int = 0
     cache: TargetCache | None = None
     pipeline: Findings | None = None
@@ -39,14 +38,12 @@ class Prepared:
     @classmethod
     def from_tokens(cls, tokens: Tokens, begun: Begun = AFRESH) -> Prepared:
         recipe, corpus, tokenizer = tokens.recipe, tokens.corpus, tokens.tokenizer
-        if recipe.distils:
-            teacher = config_of(first_reader(recipe))
-            vocabulary = teacher.get_text_config().vocab_size
-            found = tokens.observer.findings if tokens.observer else None
-            width = found.width if found else teacher_width(recipe, teacher)
-            return cls(recipe, corpus, tokenizer, vocabulary, teacher_width=width, pipeline=found, begun=begun)
+        if teacher := tokens.teacher:
+            return cls(
+                recipe, corpus, tokenizer, teacher.vocabulary, None, teacher.width, None, teacher.findings, begun
+            )
         vocabulary = len(tokenizer) if tokenizer else corpus.largest_id + 1
-        return cls(recipe, corpus, tokenizer, vocabulary, tokens.tokenizer_mark, begun=begun)
+        return cls(recipe, corpus, tokenizer, vocabulary, tokens.tokenizer_fingerprint, begun=begun)
 
     @classmethod
     def from_cache(cls, recipe: Recipe, cache: TargetCache, begun: Begun = AFRESH) -> Prepared:
@@ -76,6 +73,6 @@ class Prepared:
         """It is much quicker to read through."""
         return self.cache.corpus(with_targets=False) if self.cache else self.corpus
 
-    def first_use(self, marked: Tensor) -> tuple[str, int] | None:
-        """The source and the id of the first token for which `marked[id]` holds."""
-        return self.cache.first_use(marked) if self.cache else first_use(self.corpus, marked)
+    def first_use(self, is_sought: Tensor) -> tuple[str, int] | None:
+        """The source and the id of the first token for which `is_sought[id]` holds."""
+        return self.cache.first_use(is_sought) if self.cache else first_use(self.corpus, is_sought)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,12 +17,12 @@ from stillhouse.errors import UserError
 from stillhouse.files import storage
 from stillhouse.migrations import records
 from stillhouse.migrations.first_caches import mixed_lengths
-from stillhouse.models import loading, locate, tower
+from stillhouse.models import locate, tower
 from stillhouse.recipe import roles
 from stillhouse.recipe.loading import with_stored
 from stillhouse.recipe.schema import Recipe
 from stillhouse.stages.begun import AFRESH, Begun
-from stillhouse.stages.first_model import check_ids, config_of, first_reader, open_tokenizer
+from stillhouse.stages.first_model import check_ids, first_reader, open_tokenizer
 from stillhouse.stages.tokens import Tokens, with_the_pipelines_length
 from stillhouse.targets import identity, pt, sampling
 from stillhouse.targets.cache import TargetCache
@@ -31,15 +30,13 @@ from stillhouse.targets.finding import Search
 from stillhouse.targets.identity import Identity
 from stillhouse.targets.job import CacheJob
 from stillhouse.targets.meta import META, is_finished
-from stillhouse.targets.pipeline.parts import teacher_model
-from stillhouse.targets.pipeline.teacher import PipelineTeacher
-from stillhouse.targets.reuse import Donor, find_donors
+from stillhouse.targets.reuse import OtherCache, same_targets
 from stillhouse.targets.self_check import gives_stored_targets
 from stillhouse.targets.teacher import Teacher
 from stillhouse.targets.writer import write_cache
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedConfig
+    pass
 
 NAMING = 1  # goes into a cache's fingerprint, which checkpoints hold, so it stays the same when the format changes
 
@@ -92,7 +89,7 @@ def as_cached(recipe: Recipe, cache: TargetCache) -> Recipe:
     """The recipe with the settings that the cache was made with. Only the keys that shape a cache are taken."""
     unstated = {key: value for key, value in identity.UNSTATED.items() if not recipe.given(key)}
     stored = {key: unstated[key] for key in ("data.split_by", "data.date") if key in unstated} | cache.meta["identity"]
-    if recipe.reading == roles.PROMPTS:
+    if recipe.data_kind == roles.PROMPTS:
         stored["data.max_len"] = cache.meta["prompts"]["max_len"]
     settings = {key: stored[key] for key in _describing_keys(recipe) if key in stored}
     if "pipeline" in cache.meta:
@@ -106,62 +103,49 @@ def _describing_keys(recipe: Recipe) -> list[str]:
     return [*(key for key in own if key.partition(".")[0] in sections), "teacher.batch_size", "teacher.component"]
 
 
-def teacher_width(recipe: Recipe, config: PreTrainedConfig) -> int:
-    return config.get_text_config().hidden_size * len(recipe.teacher.layers)
-
-
 def write_targets(tokens: Tokens, device: torch.device, begun: Begun = AFRESH) -> TargetCache:
     """Runs the teacher over whatever the cache still lacks."""
-    recipe = tokens.recipe
-    spec, observer = teacher_model(recipe.teacher), tokens.observer
-    config = config_of(spec)
-    tower.check_layers(spec.layers, config, "teacher.layers")
-    check_ids(tokens.corpus, config, "the teacher")
+    recipe, teacher = tokens.recipe, tokens.teacher
+    assert teacher
+    spec = teacher.spec
+    tower.check_layers(spec.layers, teacher.config, "teacher.layers")
+    check_ids(tokens.corpus, teacher.config, "the teacher")
     if spec.storage == "sampled":
-        sampling.require_small_ids(config.get_text_config().vocab_size)
+        sampling.require_small_ids(teacher.vocabulary)
     weights = locate.fetch_model(spec)
 
     search = Search(recipe, begun.data)
     found = search.find()
     _require_same_inputs(tokens)
-    settings = search.metas[found]["identity"] if found else search.wanted.fingerprinted()
-    if observer:
-        settings = settings | {"outputs": [observer.reading.layers, observer.reading.pooled]}
-    donors = find_donors(search.metas, settings)
-    unproven = [] if donors or found else _unproven_donors(search, settings)
-    precisions = (donor.meta["identity"]["teacher.precision"] for donor in (*donors, *unproven))
+    settings = search.metas[found]["identity"] if found else search.wanted.fingerprinted() | teacher.identity()
+    others = same_targets(search.metas, settings)
+    unproven = [] if others or found else _unproven_caches(search, settings)
+    precisions = (other.meta["identity"]["teacher.precision"] for other in (*others, *unproven))
     settings = {"teacher.precision": next(precisions, native_precision(device))} | settings
 
     @cache
     def load() -> Teacher:
-        precision = settings["teacher.precision"]
-        if observer:
-            teacher: Teacher = PipelineTeacher(weights, observer, precision, device, settings["weights"])
-        else:
-            teacher = Teacher(weights, spec, precision, device, recipe.needs_teachers_head, settings["weights"])
+        loaded = teacher.load(weights, settings["teacher.precision"], device, settings["weights"])
         if Identity.of_recipe(recipe).content("additions") != search.wanted.content("additions"):
             raise UserError(f"the model in {weights} changed while this job ran; run the command again")
-        return teacher
+        return loaded
 
-    donors += [donor for donor in unproven if gives_stored_targets(load(), TargetCache(donor.folder))]
-    mark = search.metas[found]["fingerprint"] if found else _new_fingerprint(search, settings)
-    folder = found or _new_folder(search, mark)
+    others += [other for other in unproven if gives_stored_targets(load(), TargetCache(other.folder))]
+    fingerprint = search.metas[found]["fingerprint"] if found else _new_fingerprint(search, settings)
+    folder = found or _new_folder(search, fingerprint)
     header = {
-        "fingerprint": mark,
+        "fingerprint": fingerprint,
         "identity": settings,
         "inputs": search.wanted.recorded(),
-        "reading": records.READING,
+        "reading": records.READERS_VERSION,
         "prompts": {"template": recipe.data.template, "max_len": recipe.data.max_len, "padding": spec.padding},
         "corpus": tokens.corpus.fingerprint,
-        "vocabulary": config.get_text_config().vocab_size,
-        "context": loading.context_length(config),
+        **teacher.header(),
     }
-    if observer:
-        header["pipeline"] = asdict(observer.findings)
-
-    width = observer.findings.width if observer else teacher_width(recipe, config)
-    others = [donor for donor in donors if donor.folder != folder]
-    job = CacheJob(tokens.corpus, header, load, others, width, spec.storage, spec.shard_size, tokens.tokenizer)
+    elsewhere = [other for other in others if other.folder != folder]
+    job = CacheJob(
+        tokens.corpus, header, load, elsewhere, teacher.width, spec.storage, spec.shard_size, tokens.tokenizer
+    )
     if spec.storage == "sampled":
         job.corpus = sampling.with_draws(job.corpus, all_scored=isinstance(recipe.data, HeldOut))
         job.sampling = sampling.Sampling(recipe.flat()["distill.temperature"])
@@ -173,25 +157,27 @@ def write_targets(tokens: Tokens, device: torch.device, begun: Begun = AFRESH) -
     return TargetCache(folder)
 
 
-def _unproven_donors(search: Search, settings: dict[str, Any]) -> list[Donor]:
+def _unproven_caches(search: Search, settings: dict[str, Any]) -> list[OtherCache]:
     """Finished caches of these weights which do not say whether they were made with this adapter or code."""
     folders = [folder for folder, meta in search.metas.items() if search.may_be_of_another_teacher(meta)]
-    return find_donors(filter(is_finished, folders), settings | {"additions": None})
+    return same_targets(filter(is_finished, folders), settings | {"additions": None})
 
 
 def _new_fingerprint(search: Search, settings: dict[str, Any]) -> str:
-    def is_taken(mark: str) -> bool:
+    def is_taken(fingerprint: str) -> bool:
         metas = search.metas.items()
-        return any(meta["fingerprint"] == mark and search.is_outdated(folder, meta) for folder, meta in metas)
+        return any(meta["fingerprint"] == fingerprint and search.is_outdated(folder, meta) for folder, meta in metas)
 
     return storage.free_fingerprint(storage.fingerprint([NAMING, settings]), is_taken, search.own)
 
 
-def _new_folder(search: Search, mark: str) -> Path:
+def _new_folder(search: Search, fingerprint: str) -> Path:
     """A named cache never changes, so a grown one goes to cache_dir."""
     named = search.recipe.teacher.cache
     return (
-        Path(named) if named and Path(named) not in search.metas else Path(search.recipe.cache_dir, f"targets-{mark}")
+        Path(named)
+        if named and Path(named) not in search.metas
+        else Path(search.recipe.cache_dir, f"targets-{fingerprint}")
     )
 
 
@@ -200,5 +186,5 @@ def _require_same_inputs(tokens: Tokens) -> None:
     if not tokens.reader:
         return
     tokens.reader.require_unchanged()
-    if open_tokenizer(tokens.recipe, first_reader(tokens.recipe))[1] != tokens.tokenizer_mark:
+    if open_tokenizer(tokens.recipe, first_reader(tokens.recipe))[1] != tokens.tokenizer_fingerprint:
         raise UserError("the teacher's tokenizer changed while it was being read; run the command again")

@@ -30,6 +30,7 @@ from stillhouse.stages.answers import answered
 from stillhouse.stages.begun import AFRESH, Begun
 from stillhouse.stages.dates import fit_date
 from stillhouse.stages.first_model import config_of, first_reader, fit_max_len, open_tokenizer
+from stillhouse.targets.description import Description
 from stillhouse.targets.pipeline import report
 from stillhouse.targets.pipeline.observer import Observer
 from stillhouse.targets.pipeline.parts import INDEX
@@ -46,10 +47,10 @@ class Tokens:
     folder: Path
     corpus: Corpus
     tokenizer: PreTrainedTokenizerFast  # None for token files that came without one
-    tokenizer_mark: str | None = None  # None for ready-made token files, and so is the reader
+    tokenizer_fingerprint: str | None = None  # None for ready-made token files, and so is the reader
     reader: Reader | None = None
     store: TokenStore | None = None  # None for text
-    observer: Observer | None = None  # for `teacher.pipeline`
+    teacher: Description | None = None
 
 
 def prepare_tokens(recipe: Recipe, begun: Begun = AFRESH) -> Tokens:
@@ -66,13 +67,13 @@ def prepare_tokens(recipe: Recipe, begun: Begun = AFRESH) -> Tokens:
     for key in [] if isinstance(recipe.data, HeldOut) else _unused_keys(recipe):
         console.warn(f"{key} has no effect on task: {recipe.task}")
     tokens = _through_the_pipeline(recipe, begun) if recipe.teacher.pipeline else tokenise(fit_max_len(recipe), begun)
-    if recipe.reading == PROMPTS and recipe.teacher.name and _is_a_pipeline(recipe.teacher):
+    if recipe.data_kind == PROMPTS and recipe.teacher.name and _is_a_pipeline(recipe.teacher):
         console.say(
             f"Note: {recipe.teacher.name} is a pipeline. With teacher.pipeline in place of teacher.name, "
             "its template, layers, length and padding are found for you"
         )
     _describe(tokens)
-    return tokens
+    return replace(tokens, teacher=Description.of_model(recipe)) if recipe.distils and not tokens.teacher else tokens
 
 
 def _is_a_pipeline(spec: Pretrained) -> bool:
@@ -89,8 +90,8 @@ def _list_files(source: Source) -> None:
 
 def _unused_keys(recipe: Recipe) -> list[str]:
     """The keys of other tasks that are not at their defaults."""
-    used = {"sources", "validation", "probes", "split_by", "date", *cache_settings(recipe.data, recipe.reading)}
-    if recipe.reading == PROMPTS:
+    used = {"sources", "validation", "probes", "split_by", "date", *cache_settings(recipe.data, recipe.data_kind)}
+    if recipe.data_kind == PROMPTS:
         used.add("special_rate")
     changed = recipe.model_dump(exclude_defaults=True)
     unused = [f"data.{key}" for key in changed.get("data", {}) if key not in used]
@@ -103,9 +104,9 @@ def tokenise(recipe: Recipe, begun: Begun = AFRESH) -> Tokens:
         return replace(tokenise(answered(recipe, begun), begun), recipe=recipe)
     data = recipe.data
     if not windows.holds_token_files(data):
-        reader = Reader(data, documents=recipe.reading != PROMPTS)
-        return _text(recipe, reader, begun) if recipe.reading == TEXT else _examples(recipe, reader, begun)
-    if recipe.reading != TEXT:
+        reader = Reader(data, documents=recipe.data_kind != PROMPTS)
+        return _text(recipe, reader, begun) if recipe.data_kind == TEXT else _examples(recipe, reader, begun)
+    if recipe.data_kind != TEXT:
         raise UserError(
             f"{data.sources[0].path} holds token files, which are for task: pretrain, "
             "or distill_logits with distill.data: text"
@@ -116,12 +117,12 @@ def tokenise(recipe: Recipe, begun: Begun = AFRESH) -> Tokens:
 def _examples(recipe: Recipe, reader: Reader, begun: Begun) -> Tokens:
     """Prompts or chats, in a token store."""
     data = recipe.data
-    tokenizer, mark = begun.tokenizer or open_tokenizer(recipe, first_reader(recipe))
-    identity = {"reading": recipe.reading, "sources": reader.fingerprint(), "tokenizer": mark}
-    identity |= cache_settings(data, recipe.reading)
+    tokenizer, fingerprint = begun.tokenizer or open_tokenizer(recipe, first_reader(recipe))
+    identity = {"reading": recipe.data_kind, "sources": reader.fingerprint(), "tokenizer": fingerprint}
+    identity |= cache_settings(data, recipe.data_kind)
     identity.pop("chat_template", None)  # the tokenizer's mark has its content
     entries: Entries
-    if recipe.reading == PROMPTS:
+    if recipe.data_kind == PROMPTS:
         identity["padding"] = recipe.teacher.padding
         prompts = PromptFormat(tokenizer, data.template, data.max_len, recipe.teacher.padding, data.date)
         entries = partial(prompt_entries, encode=prompts)
@@ -132,17 +133,17 @@ def _examples(recipe: Recipe, reader: Reader, begun: Begun) -> Tokens:
             identity["vocab_map"] = storage.digest(Path(recipe.model.vocab_map))
         entries = partial(SupervisedEntries, tokenizer=tokenizer, remap=remap)
     store = open_store(Path(recipe.cache_dir), identity, reader, data, entries, begun.data)
-    return Tokens(recipe, store.folder, store.corpus(), tokenizer, mark, reader, store)
+    return Tokens(recipe, store.folder, store.corpus(), tokenizer, fingerprint, reader, store)
 
 
 def _through_the_pipeline(recipe: Recipe, begun: Begun) -> Tokens:
     """Prompts as `teacher.pipeline` gives them to its encoder, in a token store."""
     observer = Observer(recipe.teacher)
-    found, reading = observer.findings, observer.reading
+    found, outputs = observer.findings, observer.outputs
     report.describe(found)
-    recipe = with_the_pipelines_length(fit_date(recipe), reading.max_len)
+    recipe = with_the_pipelines_length(fit_date(recipe), outputs.max_len)
     data, reader = recipe.data, Reader(recipe.data, documents=False)
-    tokenizer, mark = open_tokenizer(recipe, observer.model)
+    tokenizer, fingerprint = open_tokenizer(recipe, observer.model)
     identity = {"reading": PROMPTS, "sources": reader.fingerprint(), **cache_settings(data, PROMPTS)}
     identity["pipeline"] = [observer.parts.fingerprint(), found.component, found.arguments, found.reading, found.sample]
 
@@ -151,8 +152,10 @@ def _through_the_pipeline(recipe: Recipe, begun: Begun) -> Tokens:
 
     entries = partial(pipeline_entries, observer=observer)
     store = open_store(Path(recipe.cache_dir), identity, reader, data, entries, is_current=is_current)
-    corpus = store.corpus() if isinstance(data, HeldOut) else with_sampled_padding(store.corpus(), reading)
-    return Tokens(recipe, store.folder, corpus, tokenizer, mark, reader, store, observer)
+    corpus = store.corpus() if isinstance(data, HeldOut) else with_sampled_padding(store.corpus(), outputs)
+    return Tokens(
+        recipe, store.folder, corpus, tokenizer, fingerprint, reader, store, Description.of_pipeline(observer)
+    )
 
 
 def with_the_pipelines_length(recipe: Recipe, max_len: int) -> Recipe:
@@ -173,7 +176,7 @@ def _text(recipe: Recipe, reader: Reader, begun: Begun) -> Tokens:
     if recipe.model.bpe_size and not own:
         sampler = Reader(data, documents=True)  # its own, so that skipped records are not counted twice
         own = open_tokenizer(recipe, spec, train_bpe(cache_dir, sampler, recipe.model.bpe_size))
-    tokenizer, mark = own or open_tokenizer(recipe, spec)
+    tokenizer, fingerprint = own or open_tokenizer(recipe, spec)
     if tokenizer.bos_token_id is None and tokenizer.eos_token_id is None:
         console.warn(
             "the tokenizer has no BOS or EOS, so documents run into each other; name them in model.special_tokens"
@@ -181,9 +184,9 @@ def _text(recipe: Recipe, reader: Reader, begun: Begun) -> Tokens:
     whole = data.model_copy(update={"val_size": None}) if data.validation else data
     opened = partial(windows.open_token_files, data=whole, vocabulary=len(tokenizer))
     folder = prepare_token_files(
-        cache_dir, reader, data, tokenizer, mark, is_own=lambda found: opened(found).fingerprint == begun.data
+        cache_dir, reader, data, tokenizer, fingerprint, is_own=lambda found: opened(found).fingerprint == begun.data
     )
-    return Tokens(recipe, folder, opened(folder), tokenizer, mark, reader)
+    return Tokens(recipe, folder, opened(folder), tokenizer, fingerprint, reader)
 
 
 def _ready_made(recipe: Recipe, spec: Pretrained, folder: Path) -> Tokens:
@@ -217,8 +220,8 @@ def _with_validation(corpus: Corpus, recipe: Recipe, tokenizer: PreTrainedTokeni
     if not tokenizer:
         raise UserError("data.validation is text, and these token files came without a tokenizer; set model.tokenizer")
     console.warn("token files are used as they are, so text that data.validation also has is not dropped from them")
-    data, mark = held_out(recipe.data), storage.fingerprint(tokenizer.backend_tokenizer.to_str())
-    folder = prepare_token_files(Path(recipe.cache_dir), Reader(data, documents=True), data, tokenizer, mark)
+    data, fingerprint = held_out(recipe.data), storage.fingerprint(tokenizer.backend_tokenizer.to_str())
+    folder = prepare_token_files(Path(recipe.cache_dir), Reader(data, documents=True), data, tokenizer, fingerprint)
     given = windows.open_token_files(folder, data, len(tokenizer))
     return replace(
         corpus,

@@ -35,7 +35,7 @@ class TargetCache:
                 raise UserError(f"{folder} is not finished; run `cache` again")
             raise UserError(f"{folder} holds no teacher cache")
         self.is_pt = pt.holds_one(folder)
-        with self._reading():
+        with self._refusing_garbage():
             self.meta, self.index = pt.describe(folder) if self.is_pt else _open_whole(folder)
             files = self.meta["files"]
             self._shard = cache(lambda number: Shard(folder / files[number]["name"]))  # a header is small
@@ -49,7 +49,7 @@ class TargetCache:
                 raise stored_json.altered(folder / META, problem)
 
     @contextmanager
-    def _reading(self) -> Iterator[None]:
+    def _refusing_garbage(self) -> Iterator[None]:
         """Files with sound checksums may still not be ours, since anyone can write a checksum."""
         try:
             yield
@@ -66,7 +66,7 @@ class TargetCache:
         return map(self.read, range(len(self)))
 
     def read(self, index: int, with_targets: bool = True) -> Example:
-        with self._reading():
+        with self._refusing_garbage():
             example = self._read(index, with_targets)
             if example.ids.numpy().max() >= self._id_limit:
                 raise ValueError(f"{example.source} has a token beyond the cache's vocabulary")
@@ -86,13 +86,13 @@ class TargetCache:
             start += len(splits[split])
         return Corpus(splits, *(self.meta[key] for key in ("sources", "fingerprint", "longest", "largest_id")))
 
-    def first_use(self, marked: Tensor) -> tuple[str, int] | None:
-        """The source and the id of the first token for which `marked[id]` holds."""
+    def first_use(self, is_sought: Tensor) -> tuple[str, int] | None:
+        """The source and the id of the first token for which `is_sought[id]` holds."""
         by_shard = (self._shard(number).read("ids").long() for number in range(len(self.meta["files"])))
         # This is much quicker than reading the examples. A shard may also hold rows that we do not use.
-        if not any(marked[ids[ids < len(marked)]].any() for ids in by_shard):
+        if not any(is_sought[ids[ids < len(is_sought)]].any() for ids in by_shard):
             return None
-        return first_use(self.corpus(with_targets=False), marked)
+        return first_use(self.corpus(with_targets=False), is_sought)
 
     @property
     def tokenizer_folder(self) -> Path | None:

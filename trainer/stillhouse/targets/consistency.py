@@ -53,12 +53,12 @@ def require_encoder_targets(targets: dict[str, Any], path: Path) -> None:
     widths = {"mean": width or (pipeline and pipeline["pooled_width"])}
     groups = {"mean": targets} | targets.get("groups", {})
     if pipeline:
-        reading = pipeline["reading"]
+        outputs = pipeline["reading"]
         widths["pooled"] = pipeline["pooled_width"]
         holds["pipeline.width"] = pipeline["width"] == width
         holds["pipeline.encoders"] = pipeline["component"] in pipeline["encoders"]
-        holds["pipeline.reading"] = reading["by_pipeline"] and bool(reading["pooled"]) == bool(widths["pooled"])
-        holds["groups"] = bool(reading["pooled"]) == ("pooled" in groups) and bool(layers) == ("all" in groups)
+        holds["pipeline.reading"] = outputs["by_pipeline"] and bool(outputs["pooled"]) == bool(widths["pooled"])
+        holds["groups"] = bool(outputs["pooled"]) == ("pooled" in groups) and bool(layers) == ("all" in groups)
     for name, group in groups.items():
         holds[name] = len(group["mean"]) == len(group["std"]) == widths.get(name, width)
     if wrong := [key for key, is_right in holds.items() if not is_right]:

@@ -133,9 +133,9 @@ def _settings(recipe: Recipe) -> dict[str, Any]:
     settings = {
         f"{section}.{name}": value
         for section in ("teacher", "data")
-        for name, value in roles.shaping(getattr(recipe, section), recipe.reading).items()
+        for name, value in roles.shaping(getattr(recipe, section), recipe.data_kind).items()
     }
-    settings |= {} if recipe.reading == roles.TEXT else {"data.whole": isinstance(recipe.data, HeldOut)}
+    settings |= {} if recipe.data_kind == roles.TEXT else {"data.whole": isinstance(recipe.data, HeldOut)}
     settings |= recipe.own_cache_keys() | {"answers": recipe.answers and recipe.answers.identity()}
     if recipe.teacher.batch_size == 1:
         settings["teacher.batch_size"] = 1
@@ -217,7 +217,7 @@ def _answerers_inputs(recipe: Recipe) -> dict[str, Input]:
 def _source_inputs(key: str, recipe: Recipe, data: Data) -> dict[str, Input]:
     """The list, which has a fingerprint only if all of it is here, and each of its sources."""
     sources = [source.model_copy(update={"commit": None}) for source in data.sources]
-    is_text = recipe.reading == roles.TEXT
+    is_text = recipe.data_kind == roles.TEXT
     here = [source for source in sources if is_available(source)]
     weights = [source.weight for source in sources]
     if is_text and holds_token_files(data):
@@ -225,7 +225,7 @@ def _source_inputs(key: str, recipe: Recipe, data: Data) -> dict[str, Input]:
         parts: list[Any] = [digests if sources[0].dtype == "auto" else [digests, sources[0].dtype]]
         whole = fingerprint(parts[0])
     else:
-        documents = is_text or (recipe.reading == roles.CHATS and not recipe.answers)
+        documents = is_text or (recipe.data_kind == roles.CHATS and not recipe.answers)
         parts = Reader(data.model_copy(update={"sources": here}), documents).contents()
         whole = fingerprint([fingerprint(parts), weights]) if is_text else fingerprint(parts)
 

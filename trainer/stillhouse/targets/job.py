@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from stillhouse.corpus.examples import Corpus, Sample, iterate
-from stillhouse.targets.reuse import Donor
+from stillhouse.targets.reuse import OtherCache
 from stillhouse.targets.sampling import TRAINING_DRAWS, Sampling, row_bytes, with_draws
 from stillhouse.targets.teacher import Teacher
 
@@ -22,7 +22,7 @@ class CacheJob:
     corpus: Corpus
     header: dict[str, Any]  # fingerprint, identity and whatever else goes into meta.json unchanged
     load_teacher: Callable[[], Teacher]
-    donors: list[Donor]
+    others: list[OtherCache]
     width: int
     storage: str
     shard_size: int | None = None

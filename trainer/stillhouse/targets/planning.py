@@ -19,10 +19,10 @@ from stillhouse.files import ownership, storage
 from stillhouse.targets import shard_records
 from stillhouse.targets.job import CacheJob
 from stillhouse.targets.meta import META, PLAN, VERSION, read_meta, read_plan, write_checked
-from stillhouse.targets.reuse import Donor, Needed, Reusable, useful_shards
+from stillhouse.targets.reuse import Needed, OtherCache, Reusable, useful_shards
 from stillhouse.targets.self_check import choose_batching
 from stillhouse.targets.shard import HEAD, Shard
-from stillhouse.targets.shard_records import Receipt
+from stillhouse.targets.shard_records import Record
 from stillhouse.targets.view import INDEX, LABELS
 
 Plan = dict[str, Any]
@@ -49,10 +49,10 @@ def open_plan(folder: Path, job: CacheJob, needed: Needed) -> Plan:
         raise UserError(f"another job has just begun a different cache in {folder}; give each its own teacher.cache")
 
     # A cache of another version, or one that lost a reused shard for good, is planned again around the shards it has.
-    if plan.get("version") != VERSION or not _bring_reused(folder, plan["reused"], job.donors, needed):
+    if plan.get("version") != VERSION or not _bring_reused(folder, plan["reused"], job.others, needed):
         plan = _new_plan(folder, job, needed, plan)
         _write_with_extras(folder, job, plan)
-        if not _bring_reused(folder, plan["reused"], job.donors, needed):
+        if not _bring_reused(folder, plan["reused"], job.others, needed):
             raise UserError(f"a cache that {folder} reuses has just changed; run the command again")
     elif not all(storage.is_intact(folder / name, sha256) for name, sha256 in _own_extras(plan).items()):
         _write_with_extras(folder, job, plan)
@@ -65,7 +65,7 @@ def _own_extras(plan: Plan) -> dict[str, str]:
 
 
 def new_shards(plan: Plan, missing: dict[str, np.ndarray]) -> list[NewShard]:
-    taken, size, shards = {receipt["name"] for receipt in plan["reused"]}, plan["shard_size"], []
+    taken, size, shards = {record["name"] for record in plan["reused"]}, plan["shard_size"], []
     for split, rows in missing.items():
         prefix = "shard" if split == "train" else split
         names = (name for n in itertools.count() if (name := f"{prefix}_{n:05d}.safetensors") not in taken)
@@ -82,18 +82,18 @@ def require_disk(folder: Path, needed: int) -> None:
 
 
 def _new_plan(folder: Path, job: CacheJob, needed: Needed, earlier: Plan) -> Plan:
-    donors = [Donor(folder, earlier), *job.donors]
-    found = list(useful_shards(donors, needed))
+    others = [OtherCache(folder, earlier), *job.others]
+    found = list(useful_shards(others, needed))
     own_names = {shard.path.name for shard in found if shard.path.parent == folder}
     names = (name for n in itertools.count() if (name := f"reused_{n:05d}.safetensors") not in own_names)
     missing = needed.missing(shard.path for shard in found)
     require_disk(folder, job.bytes_needed(missing) + sum(_copied_bytes(shard, needed) for shard in found))
     reused = [
-        shard.receipt if shard.path.parent == folder else _planned(shard, needed) | {"name": next(names)}
+        shard.record if shard.path.parent == folder else _planned(shard, needed) | {"name": next(names)}
         for shard in found
     ]
 
-    known = next((donor.meta for donor in donors if "teacher" in donor.meta), None)
+    known = next((other.meta for other in others if "teacher" in other.meta), None)
     if known and not any(map(len, missing.values())):
         of_teacher = {key: known[key] for key in ("teacher", "self_check", "batching")}
     else:
@@ -117,32 +117,32 @@ def _needed_part(path: Path, needed: Needed) -> bytes:
     return shard.with_only(needed.find(shard)[0])
 
 
-def _planned(found: Reusable, needed: Needed) -> Receipt:
+def _planned(found: Reusable, needed: Needed) -> Record:
     """A shard is linked whole, or else the needed rows are copied, so that a folder holds only its own examples."""
-    receipt = {key: value for key, value in found.receipt.items() if key != "copied_from"}
+    record = {key: value for key, value in found.record.items() if key != "copied_from"}
     if found.is_whole:
-        return receipt
-    return receipt | {
+        return record
+    return record | {
         "examples": len(needed.find(Shard(found.path))[0]),
         "sha256": hashlib.sha256(_needed_part(found.path, needed)).hexdigest(),
-        "copied_from": receipt["sha256"],
+        "copied_from": record["sha256"],
     }
 
 
-def _bring_reused(folder: Path, reused: list[Receipt], donors: list[Donor], needed: Needed) -> bool:
+def _bring_reused(folder: Path, reused: list[Record], others: list[OtherCache], needed: Needed) -> bool:
     """Links or copies each reused shard that the folder lacks. Returns whether all are there."""
-    lacking = [receipt for receipt in reused if not storage.is_intact(folder / receipt["name"], receipt["sha256"])]
+    lacking = [record for record in reused if not storage.is_intact(folder / record["name"], record["sha256"])]
     places: dict[str, list[Path]] = defaultdict(list)
-    for donor in donors if lacking else ():
-        for receipt in shard_records.listed_shards(donor.folder, donor.meta):
-            places[receipt["sha256"]].append(donor.folder / receipt["name"])
-    for receipt in lacking:
-        sha256 = receipt.get("copied_from") or receipt["sha256"]
+    for other in others if lacking else ():
+        for record in shard_records.listed_shards(other.folder, other.meta):
+            places[record["sha256"]].append(other.folder / record["name"])
+    for record in lacking:
+        sha256 = record.get("copied_from") or record["sha256"]
         original = next((path for path in places[sha256] if storage.is_intact(path, sha256)), None)
         if not original:
             return False
-        with shard_records.writing_shard(folder, receipt) as draft:
-            if "copied_from" in receipt:
+        with shard_records.writing_shard(folder, record) as draft:
+            if "copied_from" in record:
                 draft.write_bytes(_needed_part(original, needed))
             else:
                 storage.share(original, draft)
@@ -155,7 +155,7 @@ def _write_with_extras(folder: Path, job: CacheJob, plan: Plan) -> None:
         if job.tokenizer:
             job.tokenizer.save_pretrained(draft / "tokenizer")
         if job.with_head:
-            plan["head"] = _store_head(draft / HEAD, job, [Donor(folder, plan), *job.donors])
+            plan["head"] = _store_head(draft / HEAD, job, [OtherCache(folder, plan), *job.others])
         files = sorted(file for file in draft.rglob("*") if file.is_file())
         plan["extras"] = {file.relative_to(draft).as_posix(): storage.read_digest(file) for file in files}
         written = read_plan(folder) or {}
@@ -164,26 +164,26 @@ def _write_with_extras(folder: Path, job: CacheJob, plan: Plan) -> None:
             write_checked(folder / PLAN, plan)
         for name, sha256 in plan["extras"].items():
             file = draft / name
-            if original := _sound_copy(name, job.donors, sha256):
+            if original := _sound_copy(name, job.others, sha256):
                 file = storage.temporary(file)
                 storage.share(original.folder / name, file)
             shard_records.put(file, folder, name, sha256)
 
 
-def _sound_copy(name: str, donors: list[Donor], sha256: str | None = None) -> Donor | None:
-    """A donor whose file of this name is sound, and has `sha256` if that is given."""
-    for donor in donors:
-        listed = donor.meta.get("extras", {}).get(name)
-        if listed and sha256 in (None, listed) and storage.is_intact(donor.folder / name, listed):
-            return donor
+def _sound_copy(name: str, others: list[OtherCache], sha256: str | None = None) -> OtherCache | None:
+    """Another cache whose file of this name is sound, and has `sha256` if that is given."""
+    for other in others:
+        listed = other.meta.get("extras", {}).get(name)
+        if listed and sha256 in (None, listed) and storage.is_intact(other.folder / name, listed):
+            return other
     return None
 
 
-def _store_head(path: Path, job: CacheJob, donors: list[Donor]) -> dict[str, float | None]:
+def _store_head(path: Path, job: CacheJob, others: list[OtherCache]) -> dict[str, float | None]:
     """Returns the head's settings."""
-    if donor := _sound_copy(HEAD, [donor for donor in donors if "head" in donor.meta]):
-        storage.share(donor.folder / HEAD, path)
-        return donor.meta["head"]
+    if other := _sound_copy(HEAD, [other for other in others if "head" in other.meta]):
+        storage.share(other.folder / HEAD, path)
+        return other.meta["head"]
     head = job.load_teacher().head()
     tensors = {"weight": head.weight} if head.bias is None else {"weight": head.weight, "bias": head.bias}
     save_file(tensors, path)

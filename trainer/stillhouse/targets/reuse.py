@@ -16,7 +16,7 @@ from stillhouse.files import storage
 from stillhouse.migrations.first_caches import mixed_lengths
 from stillhouse.targets.meta import read_metas
 from stillhouse.targets.shard import UNREADABLE, Shard
-from stillhouse.targets.shard_records import Receipt, listed_shards
+from stillhouse.targets.shard_records import Record, listed_shards
 
 # With an example's key, these determine its targets. The rest of a cache's identity only chooses and orders examples.
 DETERMINING = (
@@ -33,25 +33,25 @@ DETERMINING = (
 
 
 @dataclass(frozen=True)
-class Donor:
+class OtherCache:
     """A cache, finished or not, whose targets are those that a job would compute."""
 
     folder: Path
     meta: dict[str, Any]
 
 
-def find_donors(folders: Iterable[Path], identity: dict[str, Any]) -> list[Donor]:
-    """If `identity` leaves the precision open, the first donor's holds."""
-    donors = []
+def same_targets(folders: Iterable[Path], identity: dict[str, Any]) -> list[OtherCache]:
+    """If `identity` leaves the precision open, the first one's holds."""
+    others = []
     for folder, meta in read_metas(folders).items():
         theirs = meta["identity"]
         wanted = {"teacher.precision": theirs["teacher.precision"]} | identity
         same_teacher = all(theirs.get(key) == wanted.get(key) for key in DETERMINING)
         exact_enough = identity.get("teacher.batch_size") in (None, theirs.get("teacher.batch_size"))
         if same_teacher and exact_enough and not mixed_lengths(meta):
-            donors.append(Donor(folder, meta))
+            others.append(OtherCache(folder, meta))
             identity = wanted
-    return donors
+    return others
 
 
 class Needed:
@@ -113,23 +113,23 @@ class Needed:
 @dataclass(frozen=True)
 class Reusable:
     path: Path
-    receipt: Receipt
+    record: Record
     is_whole: bool  # whether all of its rows may come along
 
 
-def useful_shards(donors: list[Donor], needed: Needed) -> Iterator[Reusable]:
+def useful_shards(others: list[OtherCache], needed: Needed) -> Iterator[Reusable]:
     """The sound shards that each add an example. Those that can be linked come first, as they take no disk."""
     found = []
-    listed = {donor.folder / r["name"]: r for donor in donors for r in listed_shards(donor.folder, donor.meta)}
-    for path, receipt in listed.items():
+    listed = {other.folder / r["name"]: r for other in others for r in listed_shards(other.folder, other.meta)}
+    for path, record in listed.items():
         # The keys are read before the checksum, which spares hashing shards of no use. So they may be garbage.
         with suppress(OSError, UserError, *UNREADABLE):
             shard = Shard(path)
             if len(indices := needed.find(shard)[1]):
-                found.append((Reusable(path, receipt, needed.has_all_of(shard)), indices))
+                found.append((Reusable(path, record, needed.has_all_of(shard)), indices))
     covered = np.zeros(len(needed.keys), bool)
     for shard_found, indices in sorted(found, key=lambda pair: not pair[0].is_whole):
         path = shard_found.path
-        if not covered[indices].all() and storage.is_intact(path, shard_found.receipt["sha256"]):
+        if not covered[indices].all() and storage.is_intact(path, shard_found.record["sha256"]):
             covered[indices] = True
             yield shard_found

@@ -46,7 +46,7 @@ class PromptSettings(TypedDict):
 
 
 @closed
-class ReadingFields(TypedDict):
+class OutputFields(TypedDict):
     layers: list[Layer]
     depth: Depth
     padding: Padding
@@ -76,7 +76,7 @@ class PipelineFindings(PipelinePlace):
     kind: str
     encoders: dict[str, Total]
     teacher: dict[str, bool | int | float | str | None]
-    reading: ReadingFields
+    reading: OutputFields
     width: Size
     pooled_width: Size
     sample: SampleCounts

@@ -103,7 +103,7 @@ class Shard:
         return self.tensors["bounds"].shape[0] - 1
 
     @contextmanager
-    def _reading(self) -> Iterator[Read]:
+    def _opened(self) -> Iterator[Read]:
         descriptor = os.open(self.path, os.O_RDONLY)
         try:
             yield partial(self._read, descriptor)
@@ -120,12 +120,12 @@ class Shard:
         return tensor
 
     def read(self, name: str, rows: slice = slice(None)) -> Tensor:
-        with self._reading() as read:
+        with self._opened() as read:
             return read(name, rows)
 
     def example(self, row: int, with_targets: bool = True) -> tuple[Tensor, Targets]:
         """An example's ids, less any repeats of the last one, and its targets."""
-        with self._reading() as read:
+        with self._opened() as read:
             starts, stops = read("bounds", slice(row, row + 2)).tolist()
             ids = read("ids", slice(starts[0], stops[0])).long()
             targets = {}

@@ -1,4 +1,4 @@
-"""The files of a cache that is being written. A shard counts once a receipt with its checksum stands beside it."""
+"""The files of a cache that is being written. A shard counts once a record with its checksum stands beside it."""
 
 import os
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from stillhouse.errors import UserError
 from stillhouse.files import storage
 from stillhouse.targets.schema import ShardRecord
 
-Receipt = dict[str, Any]  # a shard's `name`, `examples` and `sha256`, and how computing it went
+Record = dict[str, Any]  # a shard's `name`, `examples` and `sha256`, and how computing it went
 
 
 def set_aside(folder: Path, name: str) -> None:
@@ -28,42 +28,40 @@ def put(draft: Path, folder: Path, name: str, sha256: str) -> None:
 
 
 @contextmanager
-def writing_shard(folder: Path, receipt: Receipt) -> Iterator[Path]:
-    """Yields the shard's draft. The block may add to the receipt, which gets a `sha256` unless it has one."""
-    with storage.drafting(folder / receipt["name"]) as draft:
+def writing_shard(folder: Path, record: Record) -> Iterator[Path]:
+    """Yields the shard's draft. The block may add to the record, which gets a `sha256` unless it has one."""
+    with storage.drafting(folder / record["name"]) as draft:
         yield draft
-        if "sha256" not in receipt:
-            receipt["sha256"] = storage.read_digest(draft)
-        # The receipt is written first, so that even after a kill every shard has one to prove that it is ours.
-        name = receipt_name(receipt["name"])
+        if "sha256" not in record:
+            record["sha256"] = storage.read_digest(draft)
+        # The record is written first, so that even after a kill every shard has one to prove that it is ours.
+        name = record_name(record["name"])
         with storage.drafting(folder / name) as file:
-            file.write_text(storage.json_text(receipt))
+            file.write_text(storage.json_text(record))
             put(file, folder, name, storage.read_digest(file))
-        put(draft, folder, receipt["name"], receipt["sha256"])
+        put(draft, folder, record["name"], record["sha256"])
 
 
-def receipt_name(shard: str) -> str:
+def record_name(shard: str) -> str:
     return f"receipts/{shard.partition('.')[0]}.json"
 
 
-def _read(path: Path) -> Receipt | None:
+def _read(path: Path) -> Record | None:
     with suppress(OSError, UserError):
         return storage.read_json(path, ShardRecord)
     return None
 
 
-def sound_receipt(folder: Path, shard: str) -> Receipt | None:
-    """The shard's receipt, or None unless the shard still matches it."""
-    receipt = _read(folder / receipt_name(shard))
+def sound_record(folder: Path, shard: str) -> Record | None:
+    """The shard's record, or None unless the shard still matches it."""
+    record = _read(folder / record_name(shard))
     return (
-        receipt
-        if receipt and receipt["name"] == shard and storage.is_intact(folder / shard, receipt["sha256"])
-        else None
+        record if record and record["name"] == shard and storage.is_intact(folder / shard, record["sha256"]) else None
     )
 
 
-def listed_shards(folder: Path, meta: dict[str, Any]) -> list[Receipt]:
+def listed_shards(folder: Path, meta: dict[str, Any]) -> list[Record]:
     """The shards that a cache has written so far. Whether they are still sound is not checked."""
-    receipts = filter(None, map(_read, sorted(folder.glob("receipts/*.json"))))
-    by_name = {receipt["name"]: receipt for receipt in (*meta.get("files", ()), *receipts)}
+    written = filter(None, map(_read, sorted(folder.glob("receipts/*.json"))))
+    by_name = {record["name"]: record for record in (*meta.get("files", ()), *written)}
     return list(by_name.values())

@@ -12,7 +12,7 @@ from torch import Tensor
 from stillhouse.corpus.examples import Example, Examples, Sample, iterate
 from stillhouse.corpus.prompts import batched
 from stillhouse.models.kernels.packing import first_tokens
-from stillhouse.models.modeling_stillhouse import Reading, Rows
+from stillhouse.models.modeling_stillhouse import Outputs, Rows
 
 PERCENTILES = (1, 10, 50, 90, 99)
 MOST_NORMS = 2**22
@@ -20,12 +20,12 @@ SAMPLE_TOKENS = 2**20
 CHUNK_EXAMPLES = 64
 
 
-def of_examples(examples: Examples, tokens: int, reading: Reading | None = None) -> dict[str, Any]:
+def of_examples(examples: Examples, tokens: int, outputs: Outputs | None = None) -> dict[str, Any]:
     """The statistics of a split with so many tokens. Beyond a million, they come from an evenly spaced sample."""
     sample = Sample(examples, math.ceil(len(examples) * SAMPLE_TOKENS / tokens))
     chunks = batched(iterate(sample), CHUNK_EXAMPLES)
-    if reading:
-        return _of_a_pipeline(chunks, reading)
+    if outputs:
+        return _of_a_pipeline(chunks, outputs)
     return combine((_summarise_examples(chunk) for chunk in chunks), 0)
 
 
@@ -34,17 +34,17 @@ def _summarise_examples(examples: list[Example]) -> dict[str, Tensor]:
     return summarise(torch.cat(targets), first_tokens(list(map(len, targets))))
 
 
-def _of_a_pipeline(chunks: Iterable[list[Example]], reading: Reading) -> dict[str, Any]:
+def _of_a_pipeline(chunks: Iterable[list[Example]], outputs: Outputs) -> dict[str, Any]:
     """Also `groups`: the mean of all that is read, and of its parts. Sampled padding counts by its weight."""
     summaries: dict[str, list[dict[str, Tensor]]] = defaultdict(list)
     for chunk in chunks:
-        if reading.pooled:
+        if outputs.pooled:
             pooled = torch.stack([example.pooled for example in chunk if example.pooled is not None])
             summaries["pooled"].append(summarise(pooled, torch.zeros(len(chunk), dtype=torch.bool)))
-        if reading.layers:
+        if outputs.layers:
             y = torch.cat([example.y for example in chunk if example.y is not None])
             weights = torch.cat([e.weights[e.positions] for e in chunk if e.weights is not None])
-            layout = rows_of(chunk, [example.positions for example in chunk], reading)
+            layout = rows_of(chunk, [example.positions for example in chunk], outputs)
             is_first, is_text = layout.positions == 0, layout.is_text
             groups = {"all": is_text | ~is_text, "rest": ~is_first, "prompt": is_text & ~is_first, "padding": ~is_text}
             for name, members in groups.items():
@@ -56,8 +56,8 @@ def _of_a_pipeline(chunks: Iterable[list[Example]], reading: Reading) -> dict[st
     return usual | {"groups": kept}
 
 
-def rows_of(examples: list[Example], positions: list[Tensor], reading: Reading) -> Rows:
-    lengths = [reading.text_length(example.ids, example.masked) for example in examples]
+def rows_of(examples: list[Example], positions: list[Tensor], outputs: Outputs) -> Rows:
+    lengths = [outputs.text_length(example.ids, example.masked) for example in examples]
     return Rows.of([example.ids for example in examples], positions, lengths)
 
 

@@ -27,7 +27,7 @@ from stillhouse.models import causal, isolation, loading, locate, tower
 from stillhouse.models.kernels import attention
 from stillhouse.models.kernels.head import Head
 from stillhouse.models.kernels.packing import first_positions
-from stillhouse.models.modeling_stillhouse import Layer
+from stillhouse.models.modeling_stillhouse import LAST, Layer
 from stillhouse.recipe import schema
 from stillhouse.targets.shard import Targets
 
@@ -68,11 +68,7 @@ def _shared_beginning(inputs: list[Tensor]) -> int:
 
 
 class Teacher:
-    """Computes targets with the teacher model.
-
-    With `logits`, the targets are the hidden states that the output head reads to predict each trained token.
-    Otherwise they are the hidden states of `spec.layers` at every token.
-    """
+    """Computes targets with the teacher model: `layers` side by side, and any `pooled` output."""
 
     def __init__(
         self,
@@ -80,12 +76,12 @@ class Teacher:
         spec: schema.Teacher,
         precision: str,
         device: torch.device,
-        logits: bool = False,
-        weights: str | None = None,
+        weights: str | None,
+        layers: Sequence[Layer],
+        pooled: str | None = None,
     ) -> None:
-        self.folder, self.spec, self.precision, self.device, self.logits = folder, spec, precision, device, logits
-        self.layers: Sequence[Layer] = spec.layers
-        self.pooled: str | None = None  # the output that has one vector per example, if it is a target
+        self.folder, self.spec, self.precision, self.device = folder, spec, precision, device
+        self.layers, self.pooled, self.logits = layers, pooled, schema.HEAD_INPUT in layers
         self.weights = weights  # the weights' fingerprint, under which the targets will be stored
         self.events: Counter[str] = Counter()
         self._offload_folder = tempfile.TemporaryDirectory(prefix="stillhouse-offload-")
@@ -239,7 +235,7 @@ class Teacher:
         """What the student and the export need to know of this model."""
         return {
             "config": self.config.get_text_config().to_diff_dict(),
-            "layers": list(self.layers),
+            "layers": [LAST] if self.logits else list(self.layers),
             "depth": tower.depth(self.config),
             "causal": self.is_causal,
             "width": self._probe([self._probe_documents[:1]])[0][0].shape[1] if self.layers else 0,

@@ -12,14 +12,14 @@ from stillhouse import console
 from stillhouse.corpus.examples import SPLITS, Subset
 from stillhouse.errors import UserError
 from stillhouse.files import storage
-from stillhouse.models.modeling_stillhouse import Reading
+from stillhouse.models.modeling_stillhouse import Outputs
 from stillhouse.targets import planning, sampling, shard_records, statistics
 from stillhouse.targets.job import CacheJob
 from stillhouse.targets.meta import META, PLAN, is_finished, write_checked
 from stillhouse.targets.planning import NewShard, Plan
 from stillhouse.targets.reuse import Needed
 from stillhouse.targets.shard import Shard, write_shard
-from stillhouse.targets.shard_records import Receipt
+from stillhouse.targets.shard_records import Record
 from stillhouse.targets.teacher import Batching
 from stillhouse.targets.turns import in_turns
 from stillhouse.targets.view import INDEX, LABELS, View, write_view
@@ -31,13 +31,13 @@ def write_cache(folder: Path, job: CacheJob, needed: Needed | None = None) -> No
     needed = needed or Needed(job.corpus)
     with storage.lock(folder / PLAN):
         plan = planning.open_plan(folder, job, needed)
-    missing = needed.missing(folder / receipt["name"] for receipt in plan["reused"])
+    missing = needed.missing(folder / record["name"] for record in plan["reused"])
     shards = planning.new_shards(plan, missing)
 
-    done = {shard.name: receipt for shard in shards if (receipt := _receipt(folder, shard, needed))}
+    done = {shard.name: record for shard in shards if (record := _sound_record(folder, shard, needed))}
     to_do = [shard for shard in shards if shard.name not in done]
     for shard in to_do:
-        if (folder / shard_records.receipt_name(shard.name)).exists() and not _receipt(folder, shard, needed):
+        if (folder / shard_records.record_name(shard.name)).exists() and not _sound_record(folder, shard, needed):
             console.warn(f"{folder / shard.name} is missing or damaged; computing it again")
     share_to_do = len(to_do) / max(len(shards), 1)
     planning.require_disk(folder, int(job.bytes_needed(missing) * share_to_do))
@@ -49,8 +49,8 @@ def write_cache(folder: Path, job: CacheJob, needed: Needed | None = None) -> No
 
     by_name, rank = {shard.name: shard for shard in to_do}, int(os.environ.get("RANK", 0))
 
-    def make(name: str) -> Receipt:
-        return _receipt(folder, by_name[name], needed) or _compute(folder, by_name[name], job, plan, rank)
+    def make(name: str) -> Record:
+        return _sound_record(folder, by_name[name], needed) or _compute(folder, by_name[name], job, plan, rank)
 
     before = len(done)
     with console.progress(f"{job.label} shards", before + len(by_name), before) as show:
@@ -60,28 +60,28 @@ def write_cache(folder: Path, job: CacheJob, needed: Needed | None = None) -> No
             _finish(folder, job, plan, needed, [done[shard.name] for shard in shards])
 
 
-def _receipt(folder: Path, shard: NewShard, needed: Needed) -> Receipt | None:
+def _sound_record(folder: Path, shard: NewShard, needed: Needed) -> Record | None:
     """None unless the shard is sound, and has the planned examples. One from an earlier plan may have others."""
-    receipt = shard_records.sound_receipt(folder, shard.name)
-    if receipt and np.array_equal(Shard(folder / shard.name).keys(), needed.keys_of(shard.split, shard.rows)):
-        return receipt
+    record = shard_records.sound_record(folder, shard.name)
+    if record and np.array_equal(Shard(folder / shard.name).keys(), needed.keys_of(shard.split, shard.rows)):
+        return record
     return None
 
 
-def _compute(folder: Path, shard: NewShard, job: CacheJob, plan: Plan, rank: int) -> Receipt:
+def _compute(folder: Path, shard: NewShard, job: CacheJob, plan: Plan, rank: int) -> Record:
     examples, teacher = [job.corpus.splits[shard.split][row] for row in shard.rows.tolist()], job.load_teacher()
     teacher.events.clear()
     targets = teacher.targets(examples, Batching(**plan["batching"]))
     codec = job.storage
     if job.sampling:
         targets, codec = job.sampling(teacher, examples, targets), sampling.codec_for(examples[0].draws)
-    receipt = {"name": shard.name, "examples": len(examples), "events": dict(teacher.events), "rank": rank}
-    with shard_records.writing_shard(folder, receipt) as draft:
-        receipt["error"] = write_shard(draft, examples, targets, codec)
-    return receipt
+    record = {"name": shard.name, "examples": len(examples), "events": dict(teacher.events), "rank": rank}
+    with shard_records.writing_shard(folder, record) as draft:
+        record["error"] = write_shard(draft, examples, targets, codec)
+    return record
 
 
-def _finish(folder: Path, job: CacheJob, plan: Plan, needed: Needed, computed: list[Receipt]) -> None:
+def _finish(folder: Path, job: CacheJob, plan: Plan, needed: Needed, computed: list[Record]) -> None:
     """Writes the view and then meta.json, which marks the cache as finished."""
     corpus, files = job.corpus, [*plan["reused"], *computed]
     shards, rows = needed.places(folder / file["name"] for file in files)
@@ -99,7 +99,7 @@ def _finish(folder: Path, job: CacheJob, plan: Plan, needed: Needed, computed: l
     error, error_rows = np.sum([[0, 0], *(file["error"] for file in files if "error" in file)], 0)
     for event, count in _events(computed).items():
         console.warn(f"{count} {event}; their rounding may differ from the others'")
-    reading = Reading(**plan["pipeline"]["reading"]) if "pipeline" in plan else None
+    outputs = Outputs(**plan["pipeline"]["reading"]) if "pipeline" in plan else None
     meta = plan | {
         "teacher_mode": plan["identity"]["teacher.precision"],
         "len": plan["identity"].get("data.max_len"),
@@ -117,9 +117,9 @@ def _finish(folder: Path, job: CacheJob, plan: Plan, needed: Needed, computed: l
     }
     if not job.sampling:  # these are about hidden states
         meta["storage_error"] = float(error / max(error_rows, 1))
-        meta |= statistics.of_examples(train, corpus.train_tokens, reading)
+        meta |= statistics.of_examples(train, corpus.train_tokens, outputs)
     write_checked(folder / META, meta)
 
 
-def _events(files: list[Receipt]) -> Counter[str]:
+def _events(files: list[Record]) -> Counter[str]:
     return sum((Counter(file.get("events", {})) for file in files), Counter[str]())

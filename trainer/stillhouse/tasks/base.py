@@ -80,10 +80,10 @@ class Task(ABC):
     @classmethod
     def gather_inputs(cls, prepared: Prepared) -> Inputs:
         """All that `build` and `export` need, but for the pretrained weights."""
-        return Inputs(prepared.tokenizer, prepared.tokenizer_mark, prepared.vocabulary)
+        return Inputs(prepared.tokenizer, prepared.tokenizer_fingerprint, prepared.vocabulary)
 
     @classmethod  # noqa: B027 (optional)
-    def check_kept(cls, inputs: Inputs, path: Path) -> None:
+    def check_saved(cls, inputs: Inputs, path: Path) -> None:
         """Refuses inputs from a checkpoint's file that `gather_inputs` cannot have made."""
 
     def __init__(self, recipe: schema.Recipe, inputs: Inputs, device: torch.device) -> None:

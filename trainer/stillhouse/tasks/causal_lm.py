@@ -150,7 +150,7 @@ class CausalLm(Task):
 
     @cached_property
     def generator(self) -> TextGenerator:
-        return TextGenerator(self.tokenizer, self.vocab_map, self.recipe.reading == CHATS, self.recipe.data.date)
+        return TextGenerator(self.tokenizer, self.vocab_map, self.recipe.data_kind == CHATS, self.recipe.data.date)
 
     def report(self, val: Metrics, start: Metrics) -> None:
         super().report(val, start)

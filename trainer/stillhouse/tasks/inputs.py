@@ -40,7 +40,7 @@ class OtherTokenizer(TypedDict):
     max_length: Count
 
 
-class KeptTargets(TypedDict, total=False):
+class SavedTargets(TypedDict, total=False):
     width: Size
     vocabulary: Size
     tokens_per_target: Annotated[float, Field(ge=1, le=LARGEST_SIZE)]
@@ -51,28 +51,28 @@ class KeptTargets(TypedDict, total=False):
 class Facts(TypedDict):
     tokenizer_mark: Fingerprint | None
     vocabulary: Annotated[Size, Field(gt=0)]
-    targets: KeptTargets
+    targets: SavedTargets
 
 
 @dataclass(frozen=True)
 class Inputs:
     tokenizer: PreTrainedTokenizerFast  # as the run set it up, or None for token files that came without one
-    tokenizer_mark: str | None  # the fingerprint under which its tokens are stored
+    tokenizer_fingerprint: str | None  # the fingerprint under which its tokens are stored
     vocabulary: int  # the rows of the embedding, for a model that starts from random weights
     targets: dict[str, Any] = field(default_factory=dict)  # what the task needs to know of the teacher's targets
     files: dict[str, Path] = field(default_factory=dict)  # further files, by the name that they are kept under
 
     @property
-    def marked_tokenizer(self) -> tuple[PreTrainedTokenizerFast, str] | None:
+    def known_tokenizer(self) -> tuple[PreTrainedTokenizerFast, str] | None:
         """What the tokens stage takes in place of the recipe's tokenizer."""
-        return (self.tokenizer, self.tokenizer_mark) if self.tokenizer_mark else None
+        return (self.tokenizer, self.tokenizer_fingerprint) if self.tokenizer_fingerprint else None
 
     def write(self, folder: Path) -> None:
         if self.tokenizer:
             self.tokenizer.save_pretrained(folder / "tokenizer")
         for name, file in self.files.items():
             shutil.copyfile(file, folder / name)
-        facts = {"tokenizer_mark": self.tokenizer_mark, "vocabulary": self.vocabulary, "targets": self.targets}
+        facts = {"tokenizer_mark": self.tokenizer_fingerprint, "vocabulary": self.vocabulary, "targets": self.targets}
         storage.write_json(folder / FACTS, facts)
 
     def contents(self) -> dict[str, bytes]:
@@ -89,7 +89,7 @@ class Inputs:
         files = {file.name: file for file in folder.iterdir() if file.is_file() and file.name != FACTS}
         return cls(tokenizer, facts["tokenizer_mark"], facts["vocabulary"], facts["targets"], files)
 
-    def as_kept(self, trust_remote_code: bool) -> dict[str, object]:
+    def as_saved(self, trust_remote_code: bool) -> dict[str, object]:
         """`compared` of the copy that a checkpoint would keep. Saving and loading may respell a tokenizer."""
         with tempfile.TemporaryDirectory() as temporary:
             self.write(Path(temporary))

@@ -1,7 +1,7 @@
 """From a recipe's `task` to its class and its schema. A built-in task's recipe is checked without importing torch."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cache
 from importlib import import_module, invalidate_caches
 from pathlib import Path
@@ -101,7 +101,7 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
     return parse_recipe({"out": f"runs/{path.stem}"} | tree, overrides, str(path))
 
 
-def recipe_keys() -> Iterator[tuple[str, FieldInfo]]:
+def recipe_keys() -> list[tuple[str, FieldInfo]]:
     """Every key of every built-in task. docs/recipe.md is made from this."""
     return roles.fields(_with_foreign_sections(Recipe))
 

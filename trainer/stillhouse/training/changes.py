@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from pydantic_core import to_jsonable_python
 
-from stillhouse.engine.checkpoints import KEPT, Checkpoint, Checkpoints
+from stillhouse.engine.checkpoints import SMALL_INPUTS, Checkpoint, Checkpoints
 from stillhouse.engine.launch_config import Launch
 from stillhouse.engine.ranks import Ranks
 from stillhouse.engine.run_info import Fingerprints, Hardware
@@ -41,16 +41,16 @@ class RunInputs:
 
     def _compare(self, checkpoint: Checkpoint) -> list[str]:
         old = checkpoint.info["fingerprints"]
-        marks = _changed({name: old.get(name, mark) for name, mark in self.fingerprints.items()}, self.fingerprints)
-        found = [f"the fingerprint of the {line} ({FINGERPRINTED[name]})" for name, line in marks.items()]
-        kept = checkpoint.folder / KEPT
-        if kept.is_dir() and not self._has_the_bytes_of(kept):
-            then, now = Inputs.read(kept, self.is_trusted).compared(), self.small.as_kept(self.is_trusted)
-            found += [f"{name}: not the same as in {kept}" for name in _changed(then, now)]
+        changed = _changed({name: old.get(name, value) for name, value in self.fingerprints.items()}, self.fingerprints)
+        found = [f"the fingerprint of the {line} ({FINGERPRINTED[name]})" for name, line in changed.items()]
+        saved = checkpoint.folder / SMALL_INPUTS
+        if saved.is_dir() and not self._has_the_bytes_of(saved):
+            then, now = Inputs.read(saved, self.is_trusted).compared(), self.small.as_saved(self.is_trusted)
+            found += [f"{name}: not the same as in {saved}" for name in _changed(then, now)]
         return found
 
-    def _has_the_bytes_of(self, kept: Path) -> bool:
-        files = {file.relative_to(kept).as_posix(): file.read_bytes() for file in kept.rglob("*") if file.is_file()}
+    def _has_the_bytes_of(self, saved: Path) -> bool:
+        files = {file.relative_to(saved).as_posix(): file.read_bytes() for file in saved.rglob("*") if file.is_file()}
         return files == self.small.contents()
 
 
@@ -91,7 +91,7 @@ def _stated_conflicts(recipe: Recipe, checkpoint: Checkpoint) -> list[str]:
     found = _recipe_changes(recipe, checkpoint, Affects.TRAJECTORY)
     for key, line in _recipe_changes(recipe, checkpoint, Affects.INPUT).items():
         role = role_of(recipe, key)
-        if recipe.reading in role.shapes and not role.is_path:  # it is sure to change the teacher's cache
+        if recipe.data_kind in role.shapes and not role.is_path:  # it is sure to change the teacher's cache
             found[key] = line
     new = recipe.flat()
     return [line for key, line in found.items() if recipe.given(key) and new.get(key) not in ([], "auto")]

@@ -63,7 +63,7 @@ def _validation_windows(recipe: Recipe, start: Start) -> int | None:
     if checkpoint and checkpoint.info["fingerprints"]["data"] == start.info["fingerprints"]["data"]:
         return checkpoint.info["val_windows"]  # a run keeps its validation set
     by_default = data.val_size is None and data.val_tokens is None and not recipe.given("train.eval_every")
-    if recipe.reading == TEXT and by_default:
+    if recipe.data_kind == TEXT and by_default:
         return validation.default_windows(start.schedule.steps * recipe.train.batch_tokens, data.max_len)
     return None
 

@@ -31,7 +31,7 @@ class Loop:
         self.task, self.backend, self.plan, self.shrinker = task, backend, plan, shrinker
         self.recipe, self.schedule, self.info = task.recipe, plan.start.schedule, plan.info.copy()
         self.sampler = task.sampler()
-        self._kept = task.inputs.contents() if backend.ranks.main else {}
+        self._small_inputs = task.inputs.contents() if backend.ranks.main else {}
         self.ranks = backend.ranks
         self.step = 0
         self.trends, self.guard, self.validations = Trends(), Guard(self.recipe.guard), Validations()
@@ -211,7 +211,7 @@ class Loop:
         }
         if self.step == self.schedule.steps:
             facts["export_step"] = self._step_to_export()
-        self.checkpoints.save(self.backend, facts | self.info, self._kept, again)
+        self.checkpoints.save(self.backend, facts | self.info, self._small_inputs, again)
         if self.ranks.main:
             self.checkpoints.prune(self.recipe.checkpoint, self.branch_step)
         self._saved_at = time.monotonic()

@@ -63,7 +63,7 @@ class Estimate:
         self.model = task.footprint(self.dtype, launch.autocasts)
         self.costs = costs_of(self.model, launch, self.dtype, recipe.optim.name)
         # Otherwise a micro-batch is as large as its budget, with any padding.
-        is_uneven = recipe.trains_student if recipe.reading == PROMPTS else recipe.train.packing
+        is_uneven = recipe.trains_student if recipe.data_kind == PROMPTS else recipe.train.packing
         self._sampled_corpus = corpus if is_uneven else None
         self._workloads = cache(self._find_workloads)
 
@@ -155,7 +155,7 @@ class Estimate:
             )
         if recipe.model.name and recipe.trains_student and not recipe.model.lora:
             ways.append("train a LoRA: model.lora.rank=16")
-        elif recipe.model.lora and recipe.reading == PROMPTS:  # an encoder cannot be quantized
+        elif recipe.model.lora and recipe.data_kind == PROMPTS:  # an encoder cannot be quantized
             ways.append("freeze the student, so that it need not stay on the device: model.lora=null")
         elif recipe.model.name and recipe.model.lora and not recipe.model.quantize:
             ways.append("load the frozen weights in 4 bits: model.quantize=4bit")

@@ -69,7 +69,7 @@ def _require_room(recipe: Recipe) -> None:
 
 
 @contextmanager
-def side_matter(doing: str) -> Iterator[None]:
+def best_effort(doing: str) -> Iterator[None]:
     """For what must never stand between the user and the model."""
     try:
         yield
@@ -131,13 +131,13 @@ def clear_the_way(recipe: Recipe, checkpoint: Checkpoint | None) -> None:
 
 def write_recipe(recipe: Recipe) -> None:
     path = Path(recipe.out, "recipe.yaml")
-    with side_matter(f"writing {path}"), ownership.rewriting(path, if_theirs="leave") as draft:
+    with best_effort(f"writing {path}"), ownership.rewriting(path, if_theirs="leave") as draft:
         draft.write_text(dump_recipe(recipe), "utf-8")
 
 
 def draw_curves(out: Path) -> None:
     path = out / "curves.png"
-    with side_matter(f"drawing {path}"), ownership.rewriting(path, if_theirs="leave") as draft:
+    with best_effort(f"drawing {path}"), ownership.rewriting(path, if_theirs="leave") as draft:
         plot({out.resolve().name: read_curves(out)}, draft)
 
 
@@ -168,7 +168,7 @@ def _new_wandb_id(out: Path) -> str:
     taken = (_noted_wandb_id(out), callers_run_id())
     wanted = os.environ.get("WANDB_RUN_ID")
     run_id = wanted if wanted and wanted not in taken else uuid.uuid4().hex[:8]
-    with side_matter(f"writing {out / WANDB_ID}"), ownership.rewriting(out / WANDB_ID, if_theirs="leave") as draft:
+    with best_effort(f"writing {out / WANDB_ID}"), ownership.rewriting(out / WANDB_ID, if_theirs="leave") as draft:
         draft.write_text(storage.json_text(run_id))
     return run_id
 

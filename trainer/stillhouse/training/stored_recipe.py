@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from stillhouse.engine.checkpoints import KEPT, Checkpoint
+from stillhouse.engine.checkpoints import SMALL_INPUTS, Checkpoint
 from stillhouse.errors import UserError
 from stillhouse.files import storage
 from stillhouse.models import locate, own_code
@@ -36,14 +36,16 @@ def recipe_of(
     recipe = parse_stored(tree, overrides, origin, trusted, directory)
     if directory != Path.cwd():
         _anchor_paths(tree, recipe, directory)
-    if (checkpoint.folder / KEPT / VOCAB_MAP).is_file():
-        tree["model"]["vocab_map"] = str(checkpoint.folder / KEPT / VOCAB_MAP)
+    if (checkpoint.folder / SMALL_INPUTS / VOCAB_MAP).is_file():
+        tree["model"]["vocab_map"] = str(checkpoint.folder / SMALL_INPUTS / VOCAB_MAP)
     _keep_writes_at_home(tree, recipe, checkpoint.home)
     recipe = parse_stored(tree, overrides, origin, trusted, directory)
     for name in MODELS if loads else ():
         spec = getattr(recipe, name)
         if stored[name].get("trust_remote_code") and not spec.trust_remote_code:
-            _refuse_own_code([*(_places(spec) if name in loads else ()), checkpoint.folder / KEPT / "tokenizer"])
+            _refuse_own_code(
+                [*(_places(spec) if name in loads else ()), checkpoint.folder / SMALL_INPUTS / "tokenizer"]
+            )
     return recipe
 
 

@@ -37,7 +37,7 @@ def sample_workloads(recipe: Recipe, corpus: Corpus, budget: int, ranks: int, on
     batches = ((batch, number > 0) for step in own_batches for number, batch in enumerate(step) if batch)
     found = []
     for batch, accumulates in islice(batches, SAMPLE):
-        if recipe.reading == PROMPTS:
+        if recipe.data_kind == PROMPTS:
             found.append(_padded([draw.size for draw in batch], accumulates))
         else:
             found.append(_packed([draw.read() for draw in batch], accumulates, on_gpu))

@@ -14,7 +14,7 @@ from stillhouse.files import bundled
 from stillhouse.models import loading
 from stillhouse.models.tokenizer import load_tokenizer
 from stillhouse.recipe.data import Data
-from stillhouse.recipe.schema import Recipe
+from stillhouse.recipe.schema import Recipe, Teacher
 from stillhouse.tasks.lookup import built_in, parse_recipe
 
 SOURCES = {
@@ -68,7 +68,7 @@ def sample_recipe(folder: Path, task: str, model: str, out: str, *overrides: str
         "optim": {"lr": 3e-3, "warmup_steps": 2},
         "log": {"every": STEPS // 2, "wandb": {"mode": "disabled"}},
     }
-    if built_in()[task].distils:
+    if built_in()[task].model_construct(teacher=Teacher()).distils:
         tree["teacher"] = {"name": str(folder / "teacher")}
     if "adapter" in built_in()[task].model_fields:
         tree["data"]["limit"] = 128

@@ -16,10 +16,10 @@ from stillhouse.corpus.chat.messages import (
     read_function,
     read_turn,
     structured,
-    truth,
 )
 from stillhouse.corpus.readers.meaning import refuse_other_meanings
 from stillhouse.corpus.readers.records import Record, column, lower_keys, only_text, text_of
+from stillhouse.corpus.readers.values import truth
 from stillhouse.errors import BadRecord
 from stillhouse.recipe.source import Source
 
@@ -74,10 +74,11 @@ class _Parser:
         columns = {name.lower() for name in source.columns.values()}
         others = {name: value for name, value in self.fields.items() if name not in columns}
         meaning.refuse_media(others)
+        meaning.refuse_nested_input({} if named else others)
         if not turns and self.needs_answer:
             return self._text()
         turns = turns or self._turns(only_text(self.record, source, QUESTIONS).strip(), "user")
-        meaning.refuse_marks(others, has_named_columns=bool(named))
+        meaning.refuse_verdicts(others, has_named_columns=bool(named))
         for name in VERDICTS:
             if truth(others.get(name)):
                 self._read(name)

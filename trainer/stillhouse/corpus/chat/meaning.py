@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from stillhouse.corpus.chat.messages import MEDIA, ROLE_OF, SWITCHES, VERDICTS, WEIGHTS, is_empty, truth
+from stillhouse.corpus.chat.messages import MEDIA, ROLE_OF, VERDICTS, is_empty
+from stillhouse.corpus.readers.meaning import SWITCHES, WEIGHTS
+from stillhouse.corpus.readers.values import truth
 from stillhouse.errors import BadRecord
 
 
@@ -11,6 +13,11 @@ def refuse_media(fields: Mapping[str, Any]) -> None:
     for name in MEDIA:
         if not is_empty(fields.get(name)):
             raise _refusal(name, f'the record has "{name}"; only text can be trained on')
+
+
+def refuse_nested_input(fields: Mapping[str, Any]) -> None:
+    if not is_empty(fields.get("instances")):
+        raise _refusal("instances", 'the record has its input under "instances"; write a record for each of those')
 
 
 def refuse_lone_turn(fields: Mapping[str, Any]) -> None:
@@ -23,7 +30,7 @@ def refuse_lone_turn(fields: Mapping[str, Any]) -> None:
         )
 
 
-def refuse_marks(fields: Mapping[str, Any], has_named_columns: bool) -> None:
+def refuse_verdicts(fields: Mapping[str, Any], has_named_columns: bool) -> None:
     """Refuses a chat that is marked as bad, or as weighing more or less than others.
 
     A table whose columns the recipe has to name may be about anything, so there 0 can be a class and 70 a weight.

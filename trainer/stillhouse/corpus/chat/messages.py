@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from stillhouse.corpus.readers.formats import parse_json
+from stillhouse.corpus.readers.meaning import SWITCHES, WEIGHTS
 from stillhouse.corpus.readers.records import lower_keys, text_of
+from stillhouse.corpus.readers.values import truth
 from stillhouse.errors import BadRecord
 
 ROLES = {
@@ -15,12 +17,10 @@ ROLES = {
     "tool": ("tool", "function", "observation"),
 }
 ROLE_OF = {alias: role for role, aliases in ROLES.items() for alias in aliases}
-WEIGHTS = ("weight", "loss_weight", "loss_scale")
-SWITCHES = ("loss", "train", "training", "trainable", "loss_mask", "step_loss_mask", "compute_loss")
 INVERSE_SWITCHES = ("masked",)  # true means that the turn is not trained
 VERDICTS = ("label", "kto_tag", "desirable", "is_desirable")  # false marks a bad answer
 # Trainers disagree on which way `mask` points, and the others mark stretches of a turn.
-UNCLEAR_MARKS = ("mask", "train_detail", "training_detail")
+UNCLEAR_KEYS = ("mask", "train_detail", "training_detail")
 REASONING = ("reasoning_content", "thinking", "reasoning", "thought")
 MEDIA = tuple(
     medium + ending
@@ -29,7 +29,6 @@ MEDIA = tuple(
 )
 TEXT_PARTS = ("text", "input_text", "output_text")
 REASONING_PARTS = (*REASONING, "think", "reasoning_text", "summary_text")
-TRUTHS = {"true": True, "yes": True, "1": True, "1.0": True, "false": False, "no": False, "0": False, "0.0": False}
 Message = dict[str, Any]
 
 
@@ -106,7 +105,7 @@ def _refuse_media(keys: _Keys, what: str) -> None:
 
 def _weight(keys: _Keys, what: str) -> float | None:
     """The loss weight that a turn's keys give it, if they give one."""
-    for name, value in keys.take_all(*UNCLEAR_MARKS).items():
+    for name, value in keys.take_all(*UNCLEAR_KEYS).items():
         if not is_empty(value):
             raise BadRecord(f'{what} has "{name}", which we cannot follow; give the turn `weight: 0` or `weight: 1`')
     weights = {name: _number(value, what) for name, value in keys.take_all(*WEIGHTS).items()}
@@ -146,7 +145,7 @@ def _content(content: object, what: str, unread: set[str]) -> tuple[str, str]:
         if kind.lower() not in (*TEXT_PARTS, *REASONING_PARTS):
             raise BadRecord(f'{what} has a part of type "{kind}"; only text can be trained on')
         _refuse_media(part, f"a part of {what}")
-        if part.take_all(*WEIGHTS, *SWITCHES, *INVERSE_SWITCHES, *UNCLEAR_MARKS):
+        if part.take_all(*WEIGHTS, *SWITCHES, *INVERSE_SWITCHES, *UNCLEAR_KEYS):
             raise BadRecord(f"{what} has a weight on one of its parts; put it on the turn, beside the role")
         is_flagged = isinstance(part.left.get("thought"), bool) and part.take("thought")
         if kind.lower() in REASONING_PARTS or is_flagged:
@@ -161,11 +160,6 @@ def _content(content: object, what: str, unread: set[str]) -> tuple[str, str]:
 def _reasoning(thought: object, what: str) -> str:
     """Reasoning is a text, or a list of parts of its own."""
     return "".join(_content(thought, f"{what}'s reasoning", set())) if thought else ""
-
-
-def truth(value: object) -> bool | None:
-    """True or false, as JSON or a table writes them. None for anything else."""
-    return TRUTHS.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None
 
 
 def is_empty(value: object) -> bool:

@@ -22,7 +22,7 @@ from stillhouse.recipe.source import Source
 FORMATS = (".txt", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 COMPRESSIONS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".xz": lzma.open, ".zst": zstandard.open}
 READ_ERRORS = (OSError, EOFError, UnicodeError, lzma.LZMAError, zstandard.ZstdError, gzip.zlib.error)  # type: ignore[attr-defined]
-MARKED = ("utf-8-sig", "utf-16", "utf-32")  # what a byte-order mark is detected as
+WITH_BOM = ("utf-8-sig", "utf-16", "utf-32")  # what a byte-order mark is detected as
 # UTF-16 is full of these if it is read as UTF-8, and has this if it is read in the wrong byte order.
 LOW_CONTROLS, SWAPPED_NEWLINE = re.compile(r"[\x00-\x06\x0e]"), "\u0a00"
 SUPPORTED = f"{', '.join(FORMATS)}, also as {', '.join(COMPRESSIONS)}"
@@ -92,7 +92,7 @@ def _walk(folder: Path) -> list[Path]:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def naming_errors(path: Path) -> Iterator[None]:
     """Names the file in the errors of the libraries that open, decompress and decode it."""
     try:
         yield
@@ -108,7 +108,7 @@ def open_text(path: Path) -> TextIO:
     encoding = json.detect_encoding(head)
     if encoding == "utf-8" and head.count(0) > len(head) / 4:  # with no byte-order mark, it needs to start on ASCII
         encoding = json.detect_encoding(head[head.index(0) // 2 * 2 :])
-    if encoding not in MARKED and _is_misread(head.decode(encoding, "ignore")):
+    if encoding not in WITH_BOM and _is_misread(head.decode(encoding, "ignore")):
         raise UserError(f"{path}: this is not text, or is UTF-16 with no byte-order mark; save it as UTF-8")
     return io.TextIOWrapper(opener(path, "rb"), encoding, errors="surrogateescape")
 

@@ -21,7 +21,7 @@ COMMENTS = ("#", "```")
 
 
 @dataclass(frozen=True)
-class Layout:
+class TableStart:
     delimiter: str
     first_line: int  # the header's, or without one the first record's
     has_header: bool = True
@@ -41,15 +41,15 @@ class _Line:
         return [cell.strip('" \t').lower() for cell in masked.split(delimiter)]
 
 
-def find_layout(path: Path, source: Source) -> Layout:
+def find_start(path: Path, source: Source) -> TableStart:
     lines = _sample(path, source.header if isinstance(source.header, int) else 0)
     if not lines and source.header not in ("auto", 0, 1):
         raise UserError(f"{path}: the source has `header: {source.header}`, but the file ends before that line")
     if not lines:
-        return Layout(",", 1)
+        return TableStart(",", 1)
     first = lines[0]
     if source.header != "auto":
-        return Layout(first.delimiter, first.number, has_header=bool(source.header))
+        return TableStart(first.delimiter, first.number, has_header=bool(source.header))
 
     named = {name.strip().lower() for name in source.columns.values()}
     for names in (named, USUAL_COLUMNS, set(PLURALS)):
@@ -58,13 +58,13 @@ def find_layout(path: Path, source: Source) -> Layout:
         if index is None:
             continue
         if names is named or not _reads_like_a_prompt(lines, index, names):
-            return Layout(lines[index].delimiter, lines[index].number, titles=index)
+            return TableStart(lines[index].delimiter, lines[index].number, titles=index)
         if index == 0 or not _is_named_like_a_column(first):
             raise _doubt(path, lines[index])
     is_one_column = len(first.cells()) == 1
     if is_one_column and not _is_label(first, lines[1:]):
         raise _doubt(path, first)
-    return Layout(first.delimiter, first.number, is_guess=is_one_column)
+    return TableStart(first.delimiter, first.number, is_guess=is_one_column)
 
 
 def _sample(path: Path, start: int) -> list[_Line]:
@@ -112,16 +112,8 @@ def _reads_like_a_prompt(lines: list[_Line], index: int, names: set[str]) -> boo
     if len(cells) == 1:
         is_amid_texts = follows_a_text and index > 1 and lines[index - 1].number == line.number - 1
         return is_amid_texts and cells[0] not in ("prompt", "prompts")
-    if line.delimiter != ",":
-        return False
-    has_short_rows = any(len(row.cells(",")) < len(cells) and '"' not in row.text for row in below)
-    is_spaced = ", " in line.text
-    is_prose = is_spaced and any(" " in cell for cell in cells)
-    if follows_a_text and "prompt" in cells:
-        return has_short_rows and is_spaced
-    if follows_a_text:
-        return has_short_rows or is_prose
-    return has_short_rows and is_prose and cells[0] not in names
+    is_like_prose = line.delimiter == "," and ", " in line.text and "prompt" not in cells and cells[0] not in names
+    return is_like_prose and (follows_a_text or any(len(row.cells(",")) < len(cells) for row in below))
 
 
 def _is_named_like_a_column(line: _Line) -> bool:

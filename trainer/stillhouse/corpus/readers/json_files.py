@@ -24,12 +24,14 @@ from stillhouse.corpus.readers.formats import (
     read_lines,
     syntax_error,
 )
+from stillhouse.corpus.readers.headers import USUAL_COLUMNS
 from stillhouse.errors import BadRecord, UserError
 
 WRAPPERS = ("data", "prompts", "records", "examples", "rows", "items")
 NOT_SPACE = re.compile(r"[^\s\ufeff]")
 # The start of an indented object, or of an array of records, in a file that is named .jsonl.
 ORDINARY_JSON = re.compile(r"\{[ \t]*\n|\[\s*(\"|\n|\{(?!\s*\"(role|from|content|value)\"))")
+MAP_OF_RECORDS = "this is an object whose values are the records; save those values as an array"
 CHUNK = 2**16  # characters
 LONGEST_TOKEN = 16  # characters of a number, a word or an escape that the buffer's end may cut
 
@@ -57,7 +59,15 @@ def read_json(path: Path) -> Rows:
             elif first == "{" and _may_wrap_records(stream):
                 yield from _wrapped(stream)
             else:
-                yield stream.value()
+                line, value = stream.value()
+                yield line, BadRecord(MAP_OF_RECORDS) if _is_a_map_of_records(value) else value
+
+
+def _is_a_map_of_records(value: object) -> bool:
+    """Its keys are names, and each value has a column that the object itself lacks."""
+    if not (isinstance(value, dict) and value and USUAL_COLUMNS.isdisjoint(map(str.lower, value))):
+        return False
+    return all(isinstance(record, dict) and USUAL_COLUMNS & set(map(str.lower, record)) for record in value.values())
 
 
 def _array(stream: "_Stream") -> Rows:

@@ -1,12 +1,13 @@
 """Keys that change what a plain text or a prompt means. Reading only its text would ignore them."""
 
 from stillhouse.corpus.readers.fields import Fields
-from stillhouse.corpus.readers.values import is_true
+from stillhouse.corpus.readers.values import truth
 from stillhouse.errors import BadRecord
 
-SWITCHES = ("train", "loss", "weight", "loss_weight")
+WEIGHTS = ("weight", "loss_weight", "loss_scale")
+SWITCHES = ("loss", "train", "training", "trainable", "loss_mask", "step_loss_mask", "compute_loss")
 MEDIA = ("image", "images", "audio", "audios", "video", "videos")
-MARKS = {*SWITCHES, *MEDIA, "label", "role", "from", "chosen", "rejected"}
+TELLING_KEYS = {*SWITCHES, *WEIGHTS, *MEDIA, "label", "role", "from", "chosen", "rejected"}
 ROLES = ("system", "user", "human", "prompter", "assistant", "gpt", "bot", "tool")
 
 
@@ -15,7 +16,9 @@ def refuse_other_meanings(fields: Fields, text_column: str, is_prompt: bool) -> 
 
     A prompt is never an answer and needs no picture, so only a switch changes what it means.
     """
-    for name in sorted(MARKS.intersection(fields) - fields.read):
+    if TELLING_KEYS.isdisjoint(fields):
+        return
+    for name in sorted(TELLING_KEYS.intersection(fields) - fields.read):
         value = dict.get(fields, name)  # a look that does not count as reading it
         if value is None:
             continue
@@ -27,7 +30,7 @@ def refuse_other_meanings(fields: Fields, text_column: str, is_prompt: bool) -> 
 
 
 def _switched_off(name: str, value: object) -> str | None:
-    if name in SWITCHES and value != "" and not is_true(value):
+    if name in (*SWITCHES, *WEIGHTS) and truth(value) is False:
         return f"the record has {name}: {value!r:.20}; leave out such records with `filter: not {name} == false`"
     return None
 

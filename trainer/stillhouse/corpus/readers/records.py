@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from stillhouse import console
 from stillhouse.corpus.readers import meaning, text_files
 from stillhouse.corpus.readers.fields import Fields
-from stillhouse.corpus.readers.files import find_files, format_of, is_streamed, reading
+from stillhouse.corpus.readers.files import find_files, format_of, is_streamed, naming_errors
 from stillhouse.corpus.readers.filters import Filter
 from stillhouse.corpus.readers.formats import ObjectWithRepeats, Remark, Rows, read_lines, read_parquet
 from stillhouse.corpus.readers.headers import USUAL_COLUMNS
@@ -156,7 +156,7 @@ class Reader:
             return
         whole_txt = text_files.are_whole(source, files, self.documents)
         for number, path in enumerate(files, first):
-            with reading(path):
+            with naming_errors(path):
                 if format_of(path) != ".txt":
                     is_only_column = cache(partial(_is_only_column, path, source))
                     yield from self._wrap(_rows(path, source), number, is_only_column)
@@ -165,7 +165,8 @@ class Reader:
                         yield Record(Fields([("text", piece.text)]), number, piece.line, piece.before, piece.more)
                 else:
                     is_guess = source.txt == "auto" and len(files) > 1
-                    yield from self._wrap(text_files.prompts(path, whole_txt, is_guess), number, lambda name: True)
+                    rows = text_files.prompts(path, whole_txt, is_guess, as_written=source.txt != "auto")
+                    yield from self._wrap(rows, number, lambda name: True)
 
     def _wrap(self, rows: Rows, file: int, is_only_column: Callable[[str], bool]) -> Iterator[Record]:
         for line, value in rows:

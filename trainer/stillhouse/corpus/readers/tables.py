@@ -10,7 +10,7 @@ from typing import Literal, TextIO
 from stillhouse.corpus.readers.fields import Fields
 from stillhouse.corpus.readers.files import open_text
 from stillhouse.corpus.readers.formats import MAX_RECORD, NOT_UTF8, TOO_LARGE, Remark, Rows, is_unicode
-from stillhouse.corpus.readers.headers import PLURALS, USUAL_COLUMNS, Layout, find_layout
+from stillhouse.corpus.readers.headers import PLURALS, USUAL_COLUMNS, TableStart, find_start
 from stillhouse.errors import BadRecord, UserError
 from stillhouse.recipe.source import Source
 
@@ -35,40 +35,43 @@ class _BrokenRow(UserError):
 def read_table(path: Path, source: Source) -> Rows:
     """Without a header, each line is one text, or else the source's `columns` names cells by their numbers."""
     csv.field_size_limit(MAX_RECORD)
-    layout = find_layout(path, source)
-    for _ in range(layout.titles):
+    start = find_start(path, source)
+    for _ in range(start.titles):
         yield 1, Remark(f"lines above the header of {path} are not read (the source's `header` decides it)")
-    quoted = _has_quoting(path, layout) if source.quotes == "auto" else source.quotes
-    rows = _rows(path, layout, quoted)
-    header = next(rows, None) if layout.has_header else None
-    if header and layout.is_guess:
+    quoted = _has_quoting(path, start) if source.quotes == "auto" else source.quotes
+    rows = _rows(path, start, quoted)
+    header = next(rows, None) if start.has_header else None
+    if header and start.is_guess:
         yield 1, Remark(f"line of {path}, {header.text!r:.60}, is taken as a header; if not, set `header: false`")
     names = [] if source.columns else ["text"]
     if header:
         names = _column_names(path, header, source)
-    keeps_spaces = not header or f"{layout.delimiter} " not in header.text  # `id, prompt` sets every cell off so
+    keeps_spaces = not header or f"{start.delimiter} " not in header.text  # `id, prompt` sets every cell off so
 
     for row in rows:
-        if source.quotes == "auto" and _may_be_several(row, layout.delimiter):
-            yield row.line, _joined_rows(path, row, layout.delimiter)
+        if source.quotes == "auto" and _may_be_several(row, start.delimiter):
+            yield row.line, _joined_rows(path, row, start.delimiter)
         if not is_unicode(row.text):
             yield row.line, BadRecord(NOT_UTF8)
         elif header and len(names) > 1 and row.text.lstrip("\ufeff") == header.text:  # files joined with `cat`
             yield row.line, Remark(f"repeats of the header of {path} are not read")
+        elif not (header or source.columns) and start.delimiter == "\t" and len(row.cells) > 1:
+            problem = f"the line has {len(row.cells)} cells; name one by its number, as in `columns: {{prompt: 1}}`"
+            yield row.line, BadRecord(problem)
         elif len(names) == 1:
-            yield from _record(row, names, [_whole_text(row)], layout)
+            yield from _record(row, names, [_whole_text(row)], start)
         elif row.problem:
             yield row.line, BadRecord(row.problem)
         else:
-            cells = _with_leading_spaces(row, layout.delimiter, quoted) if keeps_spaces else row.cells
-            yield from _record(row, names, cells, layout)
+            cells = _with_leading_spaces(row, start.delimiter, quoted) if keeps_spaces else row.cells
+            yield from _record(row, names, cells, start)
 
 
-def _record(row: _Row, names: list[str], cells: list[str], layout: Layout) -> Rows:
+def _record(row: _Row, names: list[str], cells: list[str], start: TableStart) -> Rows:
     """One record, after any remarks on it. Empty and missing cells are None."""
     names = names or [str(number) for number in range(1, min(len(cells), MAX_COLUMNS) + 1)]
     if any(map(str.strip, cells[len(names) :])):
-        problem = f"{len(cells)} cells under a header of {len(names)}; quote text with {layout.delimiter!r}"
+        problem = f"{len(cells)} cells under a header of {len(names)}; quote text with {start.delimiter!r}"
         yield row.line, BadRecord(problem)
         return
     missing = [word for word in MISSING if word in cells and f'"{word}"' not in row.text]
@@ -76,7 +79,7 @@ def _record(row: _Row, names: list[str], cells: list[str], layout: Layout) -> Ro
         yield row.line, Remark(f"rows have a cell that says {word}, which is read as missing; quote it if it is text")
     values = [None if not cell or cell in missing else cell for cell in cells[: len(names)]]
     values += [None] * (min(len(names), PADDED_COLUMNS) - len(values))
-    yield row.line, Fields(zip(names, values, strict=False), decimal_comma=layout.delimiter == ";")
+    yield row.line, Fields(zip(names, values, strict=False), decimal_comma=start.delimiter == ";")
 
 
 def _column_names(path: Path, header: _Row, source: Source) -> list[str]:
@@ -127,29 +130,29 @@ def _joined_rows(path: Path, row: _Row, delimiter: str) -> Remark:
     return Remark(f"rows of {path} are joined by quotes from lines that each look like a row; {NO_QUOTES}")
 
 
-def _has_quoting(path: Path, layout: Layout) -> bool:
+def _has_quoting(path: Path, start: TableStart) -> bool:
     """Many TSV files use none, so a quote there is text. We know them by the errors that parsing quotes gives."""
     try:
-        return layout.delimiter != "\t" or not any(row.problem for row in _rows(path, layout, quoted=True))
+        return start.delimiter != "\t" or not any(row.problem for row in _rows(path, start, quoted=True))
     except _BrokenRow:
         return False
 
 
-def _rows(path: Path, layout: Layout, quoted: bool) -> Iterator[_Row]:
+def _rows(path: Path, start: TableStart, quoted: bool) -> Iterator[_Row]:
     """The rows that have text, from the layout's first line on."""
     with open_text(path) as file:
         lines = _Lines(file)
-        for _ in range(layout.first_line - 1):
+        for _ in range(start.first_line - 1):
             file.readline(MAX_RECORD)
         reader = csv.reader(
             lines,
-            delimiter=layout.delimiter,
+            delimiter=start.delimiter,
             quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
             strict=True,
-            skipinitialspace=layout.delimiter != "\t",
+            skipinitialspace=start.delimiter != "\t",
         )
         while True:
-            line = layout.first_line + reader.line_num
+            line = start.first_line + reader.line_num
             try:
                 cells = next(reader)
             except StopIteration:

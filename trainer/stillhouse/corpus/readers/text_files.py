@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from stillhouse.corpus.readers.files import format_of, open_text, reading
+from stillhouse.corpus.readers.files import format_of, naming_errors, open_text
 from stillhouse.corpus.readers.formats import (
     MAX_RECORD,
     NOT_UTF8,
@@ -24,6 +24,11 @@ PIECE = 2**15  # characters of a document that are read and tokenised at once
 OVERLAP = 64  # characters of the previous piece that are tokenised with a piece, as its context
 SAMPLED_FILES = 100
 LINES_OF_A_LIST = 10
+SAMPLING_OPTIONS = re.compile(r" --(w \d+ --h|d|l) \d")  # a size, a seed or a guidance scale
+WITH_OPTIONS = (
+    "the prompt ends in options such as --w or --d, as in a trainer's list of sample prompts; "
+    "remove them and any # comments, or set `txt: lines` in the source to read each line as it is"
+)
 IMAGES = "png apng jpg jpeg jpe jfif jxl jp2 webp avif heic heif bmp gif tif tiff tga exr hdr psd svg ppm pgm dng ico"
 VIDEOS = "mp4 m4v mov mkv webm avi wmv flv mpg mpeg mts m2ts ogv 3gp"
 SOUNDS = "wav mp3 flac ogg opus m4a aac"
@@ -67,11 +72,11 @@ def _have_media_beside_them(texts: list[Path]) -> bool:
 
 
 def _count_lines(path: Path) -> int:
-    with reading(path):
+    with naming_errors(path):
         return len(list(islice(read_lines(path), LINES_OF_A_LIST)))
 
 
-def prompts(path: Path, whole: bool, is_guess: bool) -> Rows:
+def prompts(path: Path, whole: bool, is_guess: bool, as_written: bool) -> Rows:
     """The file as one record, or each line as one. A guess is told where the other reading would differ."""
     if whole:
         caption = _caption(path)
@@ -82,7 +87,8 @@ def prompts(path: Path, whole: bool, is_guess: bool) -> Rows:
     for count, (line, text) in enumerate(read_lines(path), 1):
         if is_guess and count == 2:
             yield line, Remark(".txt files are read as one prompt a line; `txt: files` would keep each whole")
-        yield line, text
+        has_options = not as_written and isinstance(text, str) and " --" in text and SAMPLING_OPTIONS.search(text)
+        yield line, BadRecord(WITH_OPTIONS) if has_options else text
 
 
 def _caption(path: Path) -> str | BadRecord:

@@ -11,6 +11,7 @@ from typing import Any
 Test = Callable[[Any, Any], bool]
 ORDER = (operator.lt, operator.le, operator.gt, operator.ge)
 BOOLEANS = {"true": True, "false": False, "yes": True, "no": False, "y": True, "n": False, "t": True, "f": False}
+TRUTHS = BOOLEANS | {"1": True, "1.0": True, "0": False, "0.0": False}
 NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?")
 THOUSANDS_OR_DECIMALS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 GROUPED = re.compile(r"[-+]?\d{1,3}(?P<mark>[,. '])\d{3}((?P=mark)\d{3})*((?!(?P=mark))[.,]\d+)?")
@@ -34,6 +35,11 @@ def is_missing(value: object) -> bool:
     if isinstance(value, str):
         return not value.strip()
     return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def truth(value: object) -> bool | None:
+    """True or false, as JSON or a table writes them. None for anything else."""
+    return TRUTHS.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None
 
 
 def is_true(value: object) -> bool:

@@ -18,7 +18,7 @@ BATCH_CHARACTERS = 2**19
 BATCH_RECORDS = 4096
 COLUMNS = ("text", "content")
 
-Batch = list[tuple[Record, str]]
+Records = list[tuple[Record, str]]
 
 
 def read_texts(reader: Reader, index: int) -> Generator[tuple[Record, str], None, None]:
@@ -59,18 +59,18 @@ class Spool:
             ownership.cut_back(path, size)
         self._texts = read_texts(reader, index)
         self._pool = ThreadPoolExecutor(2)
-        self._encoded = self._encode_ahead(islice(self._kept(held_out), self.records, None))
+        self._encoded = self._encode_ahead(islice(self._small_inputs(held_out), self.records, None))
 
-    def _kept(self, held_out: Container[int]) -> Iterator[tuple[Record, str]]:
-        for record, text, mark in documents(self._texts):
-            if mark not in held_out:
+    def _small_inputs(self, held_out: Container[int]) -> Iterator[tuple[Record, str]]:
+        for record, text, start in documents(self._texts):
+            if start not in held_out:
                 yield record, text
             elif not record.before:
                 self.reader.counts["training documents dropped, as data.validation has them"] += 1
 
-    def _encode_ahead(self, texts: Iterator[tuple[Record, str]]) -> Iterator[tuple[Batch, list[list[int]]]]:
+    def _encode_ahead(self, texts: Iterator[tuple[Record, str]]) -> Iterator[tuple[Records, list[list[int]]]]:
         """Reads the next batch while the tokenizer's threads work on this one."""
-        waiting: tuple[Batch, Future[list[list[int]]]] | None = None
+        waiting: tuple[Records, Future[list[list[int]]]] | None = None
         while batch := _take(texts):
             started = batch, self._pool.submit(self.encoder.encode, batch)
             if waiting:
@@ -116,7 +116,7 @@ class Spool:
         self._texts.close()
 
 
-def _take(texts: Iterator[tuple[Record, str]]) -> Batch:
+def _take(texts: Iterator[tuple[Record, str]]) -> Records:
     batch, characters = [], 0
     for item in texts:
         batch.append(item)

@@ -69,7 +69,7 @@ def prepare_token_files(
     reader: Reader,
     data: Data,
     tokenizer: PreTrainedTokenizerFast,
-    tokenizer_mark: str,
+    tokenizer_fingerprint: str,
     is_own: Callable[[Path], bool] = lambda folder: False,
 ) -> Path:
     """Writes the token files, unless they are cached, and returns their folder.
@@ -80,18 +80,21 @@ def prepare_token_files(
     identity |= {
         "sources": reader.fingerprint(),
         "weights": [s.weight for s in data.sources],
-        "tokenizer": tokenizer_mark,
+        "tokenizer": tokenizer_fingerprint,
     }
     val_reader = Reader(held_out(data), documents=True)
     if data.validation:
         identity["validation"] = val_reader.fingerprint()
 
-    def is_outdated(mark: str) -> bool:
-        folder = cache_dir / f"text-{mark}"
+    def is_outdated(fingerprint: str) -> bool:
+        folder = cache_dir / f"text-{fingerprint}"
         return not (storage.damage(folder) or records.is_read_as_today(read_meta(folder)) or is_own(folder))
 
-    mark = storage.free_fingerprint(storage.fingerprint([VERSION, identity]), is_outdated)
-    folder, spool_folder = cache_dir / f"text-{mark}", cache_dir / f".text-{mark}-{records.READING}.spool"
+    fingerprint = storage.free_fingerprint(storage.fingerprint([VERSION, identity]), is_outdated)
+    folder, spool_folder = (
+        cache_dir / f"text-{fingerprint}",
+        cache_dir / f".text-{fingerprint}-{records.READERS_VERSION}.spool",
+    )
 
     def write(draft: Path) -> None:
         spool_folder.mkdir(exist_ok=True)
@@ -101,8 +104,8 @@ def prepare_token_files(
             meta = _write(draft, spool_folder, reader, data, tokenizer)
         reader.require_unchanged()
         tokenizer.save_pretrained(draft / "tokenizer")
-        meta |= {"tokenizer": tokenizer_mark, "vocab_size": len(tokenizer), "dtype": id_type(len(tokenizer))}
-        header = {"version": VERSION, "reading": records.READING, "fingerprint": mark}
+        meta |= {"tokenizer": tokenizer_fingerprint, "vocab_size": len(tokenizer), "dtype": id_type(len(tokenizer))}
+        header = {"version": VERSION, "reading": records.READERS_VERSION, "fingerprint": fingerprint}
         storage.write_json(draft / "meta.json", {**header, **meta, "identity": identity})
 
     storage.build_once(folder, write)
@@ -120,10 +123,12 @@ def _write_with_validation(
     val_spools.mkdir(exist_ok=True)
     val = _write(folder, val_spools, val_reader, held_out(data), tokenizer, {"train": "val.bin"})
     sources = range(len(data.validation))
-    marks = {mark for i in sources for _, text, mark in documents(read_texts(val_reader, i)) if text.strip()}
+    fingerprints = {
+        fingerprint for i in sources for _, text, fingerprint in documents(read_texts(val_reader, i)) if text.strip()
+    }
     val_reader.require_unchanged()
     unsplit = data.model_copy(update={"val_tokens": 0})
-    meta = _write(folder, spool_folder, reader, unsplit, tokenizer, {"train": "train.bin"}, marks)
+    meta = _write(folder, spool_folder, reader, unsplit, tokenizer, {"train": "train.bin"}, fingerprints)
     return meta | {"val_tokens": val["train_tokens"]}
 
 
@@ -192,7 +197,7 @@ def _repeated_documents(spools: list[Spool], plan: list[tuple[range, range]]) ->
         val_hashes.update(hashes(spool, val))
     repeats = 0
     for spool, (train, _) in zip(spools, plan, strict=True):
-        repeats += sum(val_hashes.pop(mark, 0) for mark in hashes(spool, train))
+        repeats += sum(val_hashes.pop(fingerprint, 0) for fingerprint in hashes(spool, train))
     return repeats
 
 

@@ -77,8 +77,8 @@ def open_token_files(folder: Path, data: Data, vocabulary: int | None) -> Corpus
     identity = [digests, data.max_len, data.limit, data.val_size]
     if dtype != usual:
         identity.append(dtype)
-    mark = storage.fingerprint(identity)
-    return Corpus({"train": train, "val": val}, [[len(train), train.tokens]], mark, train.size(0), largest)
+    fingerprint = storage.fingerprint(identity)
+    return Corpus({"train": train, "val": val}, [[len(train), train.tokens]], fingerprint, train.size(0), largest)
 
 
 def _foreign_dtype(path: Path, data: Data, vocabulary: int) -> str:

@@ -102,7 +102,7 @@ class VocabMap:
         return [self._pieces[old] for old in ids]
 
     @cached_property
-    def _kept(self) -> dict[str, int]:
+    def _small_inputs(self) -> dict[str, int]:
         added = self.tokenizer.added_tokens_decoder
         return {
             token: self.old_to_new[old]
@@ -123,11 +123,11 @@ class VocabMap:
             options = []
             for start in best:
                 piece = token[start:end]
-                if piece in self._kept:
-                    options.append(best[start] + [self._kept[piece]])
+                if piece in self._small_inputs:
+                    options.append(best[start] + [self._small_inputs[piece]])
             as_bytes = [f"<0x{byte:02X}>" for byte in token[end - 1].replace("▁", " ").encode()]
-            if self._byte_fallback and end - 1 in best and all(byte in self._kept for byte in as_bytes):
-                options.append(best[end - 1] + [self._kept[byte] for byte in as_bytes])
+            if self._byte_fallback and end - 1 in best and all(byte in self._small_inputs for byte in as_bytes):
+                options.append(best[end - 1] + [self._small_inputs[byte] for byte in as_bytes])
             if options:
                 best[end] = min(options, key=len)
         return best.get(len(token))

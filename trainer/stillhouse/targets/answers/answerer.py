@@ -100,7 +100,7 @@ class Answerer:
                 attention_mask=mask,
                 past_key_values=cache,
                 max_new_tokens=steps,
-                logits_processor=[Sampler(self.settings, self._noise, stretch.to(self.device))],
+                logits_processor=[GumbelNoise(self.settings, self._noise, stretch.to(self.device))],
                 return_dict_in_generate=True,
             )
             ids, cache = output.sequences, output.past_key_values
@@ -134,7 +134,7 @@ class Answerer:
         return Answer(text.rstrip("\ufffd"), True, length, ids) if length >= question.room else None
 
 
-class Sampler:
+class GumbelNoise:
     """A logits processor, after which greedy decoding takes a sample."""
 
     def __init__(self, settings: Answers, noise: Tensor, offsets: Tensor) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stillhouse.corpus.examples import Example
 from stillhouse.models import loading, tower
-from stillhouse.models.modeling_stillhouse import NotLearned, Reading
+from stillhouse.models.modeling_stillhouse import NotLearned, Outputs
 from stillhouse.recipe.schema import Teacher
 from stillhouse.targets.pipeline import calling
 from stillhouse.targets.pipeline.parts import fetch_parts
@@ -35,7 +35,7 @@ class Findings:
     component: str
     encoders: dict[str, int]  # the parameters of each
     teacher: dict[str, Any]  # the numbers and switches of the component's config
-    reading: dict[str, Any]  # the fields of `Reading`
+    reading: dict[str, Any]  # the fields of `Outputs`
     width: int
     pooled_width: int
     sample: dict[str, int]  # how many of a short prompt's tokens are given, read as text, and read as padding
@@ -55,7 +55,7 @@ class Observer:
             self._takes = {name: calling.takes(self.pipeline, name) for name in ("device", "negative_prompt")}
             self._choose_arguments(teacher.pipeline_args)
             self._find_rows()
-            self.reading = self._with_discarded(self._find_reading())
+            self.outputs = self._with_discarded(self._find_outputs())
             self.findings = self._describe(teacher)
             self._speed_up()
 
@@ -105,12 +105,12 @@ class Observer:
         (self._prompt_row,) = prompts
         self._negative_row = next((i for i in changed[1] if i != self._prompt_row), None)
 
-    def _find_reading(self) -> Reading:
+    def _find_outputs(self) -> Outputs:
         short, long = (self._record(prompt)[self._prompt_row] for prompt in (PROMPT, LONG_PROMPT))
         read = short.read()
         # With `clip_skip`, SDXL reads one layer of the prompt and another of the negative.
         used = {name for request in self._record(PROMPT) for name in request.read()}
-        layers = [layer for layer in self.recorder.reading.layers if layer in used]
+        layers = [layer for layer in self.recorder.outputs.layers if layer in used]
         pooled = next((name for name in POOLED if name in read), None)
         padding, pad_id = "none", None
         if short.mask is None:
@@ -122,12 +122,12 @@ class Observer:
         if len(long.ids) > 2 * MOST_TOKENS:
             max_len = min(max_len, MOST_TOKENS)
         pad_is_end = pad_id == int(long.ids[-1])
-        return Reading(layers, self.recorder.reading.depth, padding, max_len, pooled, True, pad_id, pad_is_end)
+        return Outputs(layers, self.recorder.outputs.depth, padding, max_len, pooled, True, pad_id, pad_is_end)
 
-    def _with_discarded(self, reading: Reading) -> Reading:
+    def _with_discarded(self, outputs: Outputs) -> Outputs:
         """Finds the outputs without which the pipeline raises, although nothing of them reaches the denoiser."""
         recorder, discarded = self.recorder, []
-        recorder.withheld = [name for name in recorder.watched if name not in (*reading.layers, reading.pooled)]
+        recorder.withheld = [name for name in recorder.watched if name not in (*outputs.layers, outputs.pooled)]
         while True:
             try:
                 self.encode(PROMPT)
@@ -138,13 +138,13 @@ class Observer:
                 discarded.append(error.output)
             else:
                 recorder.withheld = []
-                return replace(reading, discarded=discarded)
+                return replace(outputs, discarded=discarded)
 
     def _describe(self, teacher: Teacher) -> Findings:
-        reading, name = self.reading, self.parts.name
+        outputs, name = self.outputs, self.parts.name
         request = self._record(PROMPT)[self._prompt_row]
         example = self._example(request, PROMPT)
-        is_text = example.positions < reading.text_length(example.ids, example.masked)
+        is_text = example.positions < outputs.text_length(example.ids, example.masked)
         return Findings(
             name=str(Path(name).resolve()) if Path(name).exists() else name,
             revision=teacher.revision,
@@ -153,15 +153,15 @@ class Observer:
             component=self.component,
             encoders={encoder: self.parts.parameters(encoder) for encoder in self.recorders},
             teacher=self.recorder.config.teacher,
-            reading=asdict(reading),
-            width=sum(map(self.recorder.width, reading.layers)),
-            pooled_width=self.recorder.width(reading.pooled) if reading.pooled else 0,
+            reading=asdict(outputs),
+            width=sum(map(self.recorder.width, outputs.layers)),
+            pooled_width=self.recorder.width(outputs.pooled) if outputs.pooled else 0,
             sample={"given": len(request.ids), "text": int(is_text.sum()), "padding": int((~is_text).sum())},
         )
 
     def _speed_up(self) -> None:
         """Each prompt is recorded, so from here on the states are narrow, if the pipeline reads them alike."""
-        self.recorder.watched = list(self.reading.layers)
+        self.recorder.watched = list(self.outputs.layers)
         wide = self.prompt(PROMPT)
         self.set_width(NARROW)
         try:
@@ -193,7 +193,7 @@ class Observer:
         """Masked positions go to the end, and are left out from where nothing more is read."""
         ids, read = request.ids, request.read()
         is_read = torch.zeros(len(ids), dtype=torch.bool)
-        for layer in self.reading.layers:
+        for layer in self.outputs.layers:
             is_read |= read.get(layer, False)
         order, visible = text_first(request.mask, len(ids))
         ids, is_read = ids[order], is_read[order]

@@ -13,7 +13,7 @@ from stillhouse.corpus.keys import key_of
 from stillhouse.corpus.prompts import texts_of
 from stillhouse.corpus.readers.records import Reader
 from stillhouse.corpus.store import Entry
-from stillhouse.models.modeling_stillhouse import Reading
+from stillhouse.models.modeling_stillhouse import Outputs
 from stillhouse.models.tokenizer import enough_of
 from stillhouse.recipe.data import Data
 from stillhouse.targets.pipeline import calling
@@ -26,7 +26,7 @@ UNENCODABLE = (TypeError, RuntimeError, ValueError)
 
 
 def pipeline_entries(reader: Reader, data: Data, observer: Observer) -> Iterator[Entry]:
-    reading, special = observer.reading, set()
+    outputs, special = observer.outputs, set()
     for entry in texts_of(reader, data):
         with calling.following(observer.parts):
             examples = _examples(entry, observer)
@@ -35,12 +35,12 @@ def pipeline_entries(reader: Reader, data: Data, observer: Observer) -> Iterator
                 if key_of(example) in special:
                     continue
                 special.add(key_of(example))
-            if len(example.ids) > reading.max_len:
-                reader.counts[f"prompts of over {reading.max_len:,} tokens skipped"] += 1
-            elif not (len(example.ids) and (len(example.positions) or reading.pooled)):
+            if len(example.ids) > outputs.max_len:
+                reader.counts[f"prompts of over {outputs.max_len:,} tokens skipped"] += 1
+            elif not (len(example.ids) and (len(example.positions) or outputs.pooled)):
                 reader.counts["prompts of which the pipeline reads nothing skipped"] += role == "pool"
             else:
-                is_full = reading.text_length(example.ids, example.masked) == reading.max_len
+                is_full = outputs.text_length(example.ids, example.masked) == outputs.max_len
                 reader.counts["prompts that fill the pipeline's length, or are cut to it"] += is_full
                 assert example.weights is not None
                 weights = example.weights.numpy()
@@ -60,25 +60,25 @@ def _examples(entry: Entry, observer: Observer) -> list[tuple[str, Example]]:
     elif entry.role == "neg":
         found = [("neg", observer.negative(entry.text))]
     else:
-        found = [(entry.role, observer.prompt(enough_of(entry.text, observer.reading.max_len)))]
+        found = [(entry.role, observer.prompt(enough_of(entry.text, observer.outputs.max_len)))]
     return [(role, example) for role, example in found if example]
 
 
-def with_sampled_padding(corpus: Corpus, reading: Reading) -> Corpus:
+def with_sampled_padding(corpus: Corpus, outputs: Outputs) -> Corpus:
     """Validation and the probes keep all of theirs."""
     sampled = {
-        name: Changed(corpus.splits[name], partial(sample_padding, reading=reading)) for name in ("train", "special")
+        name: Changed(corpus.splits[name], partial(sample_padding, outputs=outputs)) for name in ("train", "special")
     }
     return replace(corpus, splits={**corpus.splits, **sampled})
 
 
-def sample_padding(example: Example, reading: Reading) -> Example:
+def sample_padding(example: Example, outputs: Outputs) -> Example:
     """Cuts the padding that is read into stretches, and keeps one position of each, with the stretch's weight.
 
     So the expected loss is that over all positions. The draw depends on the example alone.
     """
     positions = example.positions.numpy()
-    padding = positions[positions >= reading.text_length(example.ids, example.masked)]
+    padding = positions[positions >= outputs.text_length(example.ids, example.masked)]
     count = max(round(len(padding) * PADDING_SHARE), LEAST_PADDING)
     if len(padding) <= count:
         return example

@@ -22,8 +22,8 @@ def reads_alike(observer: Observer, stored: Examples) -> bool:
     """Whether it gives a few of the stored prompts the same ids, and reads the same positions of them."""
 
     def is_alike(example: Example) -> bool:
-        now = observer.prompt(enough_of(example.text, observer.reading.max_len))
-        return key_of(example) in (key_of(now), key_of(sample_padding(now, observer.reading)))
+        now = observer.prompt(enough_of(example.text, observer.outputs.max_len))
+        return key_of(example) in (key_of(now), key_of(sample_padding(now, observer.outputs)))
 
     with calling.following(observer.parts):
         return all(map(is_alike, iterate(Sample(stored, PROMPTS))))
@@ -39,8 +39,8 @@ class Recheck:
     def agrees(self, findings: dict[str, Any], stored: Examples | None) -> bool:
         if not (observer := self._observer(findings)):
             return True
-        same_reading = asdict(observer.reading) == {"discarded": []} | findings["reading"]
-        return same_reading and (not stored or reads_alike(observer, stored))
+        same_outputs = asdict(observer.outputs) == {"discarded": []} | findings["reading"]
+        return same_outputs and (not stored or reads_alike(observer, stored))
 
     def _observer(self, findings: dict[str, Any]) -> Observer | None:
         named = self.teacher if self.teacher.pipeline else None

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from stillhouse.models.modeling_stillhouse import BEFORE_NORM, LAST, Layer, Reading, StillhouseConfig, TextEncoder
+from stillhouse.models.modeling_stillhouse import BEFORE_NORM, LAST, Layer, Outputs, StillhouseConfig, TextEncoder
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -56,7 +56,7 @@ class Recorder(TextEncoder):
     def __init__(self, teacher: dict[str, Any], depth: int) -> None:
         super().__init__()
         layers: list[Layer] = [*range(depth + 1), LAST, BEFORE_NORM]
-        self.config = StillhouseConfig(teacher=teacher, reading=asdict(Reading(layers, depth, "masked", 0, None, True)))
+        self.config = StillhouseConfig(teacher=teacher, reading=asdict(Outputs(layers, depth, "masked", 0, None, True)))
         self.add_hook_points()
         self.watched: list[Layer] = [*layers, *POOLED]
         self.withheld: list[Layer] = []
@@ -69,7 +69,7 @@ class Recorder(TextEncoder):
     def states(self, ids: Tensor, mask: Tensor | None) -> dict[Layer, Tensor]:
         pooled = "text_embeds" if self.config.teacher["is_projected"] else "pooler_output"
         states, leaves = {}, {}
-        for name in (*self.reading.layers, pooled):
+        for name in (*self.outputs.layers, pooled):
             shape = ids.shape[:1] if name == pooled else ids.shape
             base, direction = noise((*shape, self.narrow or self.width(name)), ids.device)
             states[name] = base.to(self.dtype)

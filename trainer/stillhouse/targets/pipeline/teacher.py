@@ -38,8 +38,9 @@ class PipelineTeacher(Teacher):
 
     def __init__(self, folder: Path, observer: Observer, precision: str, device: torch.device, weights: str) -> None:
         self.observer = observer
-        super().__init__(folder, observer.model, precision, device, weights=weights)
-        self.layers, self.pooled = observer.reading.layers, observer.reading.pooled
+        super().__init__(
+            folder, observer.model, precision, device, weights, observer.outputs.layers, observer.outputs.pooled
+        )
         with calling.following(observer.parts), torch.no_grad():
             self._prove()
 
@@ -111,15 +112,15 @@ class Replay(TextEncoder):
         self._answers = iter(zip(examples, targets, strict=True))
 
     def states(self, ids: Tensor, mask: Tensor | None) -> dict[Layer, Tensor]:
-        reading, pooled = self.reading, []
+        outputs, pooled = self.outputs, []
         states = torch.zeros(*ids.shape, self._width)
         for row in range(len(ids)):
             example, targets = next(self._answers)
             order, _ = text_first(None if mask is None else mask[row].bool().cpu(), ids.shape[1])
             if "y" in targets:
                 states[row, order[example.positions]] = targets["y"].float()
-            if reading.pooled:
+            if outputs.pooled:
                 pooled.append(targets["pooled"])
-        found = dict(zip(reading.layers, states.chunk(len(reading.layers) or 1, -1), strict=False))
-        found |= {reading.pooled: torch.stack(pooled)} if reading.pooled else {}
+        found = dict(zip(outputs.layers, states.chunk(len(outputs.layers) or 1, -1), strict=False))
+        found |= {outputs.pooled: torch.stack(pooled)} if outputs.pooled else {}
         return {name: x.to(ids.device, self.dtype) for name, x in found.items()}

@@ -74,13 +74,13 @@ class Spread:
 
 
 @dataclass
-class Targets:
+class TargetStatistics:
     rest: Spread  # of all tokens but the first
     groups: dict[str, Spread]  # of a pipeline's targets: `all`, `prompt`, `padding` and `pooled`, where it has them
     times_seen: Tensor | None = None  # of each id in training; set only for `eval`
 
     @classmethod
-    def of(cls, meta: dict[str, Any], device: torch.device) -> "Targets":
+    def of(cls, meta: dict[str, Any], device: torch.device) -> "TargetStatistics":
         groups = {name: Spread.of(group, device) for name, group in meta.get("groups", {}).items()}
         return cls(Spread.of(meta, device), groups)
 

@@ -10,7 +10,7 @@ from stillhouse.corpus.batching import group_by_length
 from stillhouse.corpus.examples import Example, in_one_row
 from stillhouse.models.kernels import packing
 from stillhouse.models.kernels.collated import EXACT, Collated, Sizes, unless_identity, with_last_repeated, with_zeros
-from stillhouse.models.modeling_stillhouse import Bridge, Reading, Rows, student_inputs
+from stillhouse.models.modeling_stillhouse import Bridge, Outputs, Rows, student_inputs
 from stillhouse.tasks.distill_hidden.positions import Positions
 
 
@@ -35,13 +35,13 @@ class EncoderBatch(Collated):
 
 @dataclass
 class Collator:
-    reading: Reading
+    outputs: Outputs
     with_context: bool
     bridge: Bridge | None
     packed: bool = False  # whether the student reads a batch as one row
 
     def __call__(self, examples: list[Example], sizes: Sizes = EXACT) -> EncoderBatch:
-        positions = Positions.of(examples, self.reading, self.with_context)
+        positions = Positions.of(examples, self.outputs, self.with_context)
         rows, targets = _padded(positions.rows, sizes), sizes.of(len(positions.scored))
         size, features = len(rows.positions), None
         calls: list[dict[str, Any]] = []
@@ -52,9 +52,9 @@ class Collator:
             calls, places = self._student_calls(examples, sizes)
             starts = packing.first_positions([len(example.ids) for example in examples])
             tokens = positions.rows.positions + starts.repeat_interleave(torch.tensor(rows.counts))
-            outputs = sum(call["input_ids"].numel() for call in calls)
-            student_rows = unless_identity(with_last_repeated(places[tokens], size), outputs)
-        has_y = bool(self.reading.layers)
+            output_rows = sum(call["input_ids"].numel() for call in calls)
+            student_rows = unless_identity(with_last_repeated(places[tokens], size), output_rows)
+        has_y = bool(self.outputs.layers)
         batch = EncoderBatch(
             examples=examples,
             positions=positions,
@@ -66,7 +66,7 @@ class Collator:
             y=with_last_repeated(in_one_row(example.y for example in examples), targets) if has_y else None,
             weights=with_zeros(positions.weights, targets),
         )
-        return _with_pooled(batch, sizes.of(len(examples))) if self.reading.pooled else batch
+        return _with_pooled(batch, sizes.of(len(examples))) if self.outputs.pooled else batch
 
     def _student_calls(self, examples: list[Example], sizes: Sizes) -> tuple[list[dict[str, Any]], Tensor]:
         """Also where each of the examples' tokens is, among the rows of the calls' outputs."""
@@ -79,7 +79,7 @@ class Collator:
         for group in group_by_length(lengths, sum(lengths)):
             texts = [examples[i] for i in group]
             ids, mask, cells = student_inputs(
-                [e.ids for e in texts], [e.masked for e in texts], self.bridge, self.reading
+                [e.ids for e in texts], [e.masked for e in texts], self.bridge, self.outputs
             )
             count, length = sizes.of(len(ids)), sizes.of(ids.shape[1], sizes.longest)
             places = sum(call["input_ids"].numel() for call in calls) + cells[:, 0] * length + cells[:, 1]

@@ -18,7 +18,7 @@ from stillhouse.models.modeling_stillhouse import (
     Adapter,
     AdapterShape,
     Bridge,
-    Reading,
+    Outputs,
     StillhouseConfig,
     StillhouseEncoder,
 )
@@ -45,12 +45,12 @@ class Shape(TypedDict):
     max_len: Size
 
 
-def reading_of(targets: dict[str, Any]) -> Reading:
+def outputs_of(targets: dict[str, Any]) -> Outputs:
     """`targets` is the part of a cache's meta.json that a run keeps."""
     if "pipeline" in targets:
-        return Reading(**targets["pipeline"]["reading"])
+        return Outputs(**targets["pipeline"]["reading"])
     teacher, prompts = targets["teacher"], targets["prompts"]
-    return Reading(teacher["layers"], teacher["depth"], prompts["padding"], prompts["max_len"])
+    return Outputs(teacher["layers"], teacher["depth"], prompts["padding"], prompts["max_len"])
 
 
 def save_encoder(
@@ -113,7 +113,7 @@ def encoder_config(
     return StillhouseConfig(
         format_version=VERSION,
         teacher=_without_generation_settings(teacher),
-        reading=asdict(reading_of(targets)),
+        reading=asdict(outputs_of(targets)),
         adapters={name: asdict(shape) for name, shape in shapes.items()},
         student={
             "module": type(student).__module__,

@@ -21,7 +21,7 @@ from stillhouse.models import loading, own_code
 from stillhouse.models.modeling_stillhouse import (
     Adapter,
     AdapterShape,
-    Reading,
+    Outputs,
     StillhouseConfig,
     StillhouseEncoder,
 )
@@ -29,7 +29,7 @@ from stillhouse.models.refusing import refusing
 from stillhouse.models.tokenizer import PromptFormat, enough_of, load_tokenizer
 from stillhouse.recipe.schema import Pretrained, Teacher
 from stillhouse.targets.pipeline.observer import Observer
-from stillhouse.targets.schema import PipelinePlace, ReadingFields
+from stillhouse.targets.schema import OutputFields, PipelinePlace
 from stillhouse.tasks.distill_hidden.encoder import PIPELINE, VERSION, Shape
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 class Settings(TypedDict):
     """What we read ourselves of an encoder's config.json."""
 
-    reading: ReadingFields
+    reading: OutputFields
     adapters: dict[Literal["adapter", "pooler"], Shape]
     pipeline: PipelinePlace | None
     template: str | None
@@ -139,9 +139,9 @@ class Prompts:
         return inputs
 
     def _inputs(self, texts: list[str]) -> list[tuple[Tensor, int, Tensor | slice]]:
-        reading = Reading(**self.config.reading)
+        outputs = Outputs(**self.config.reading)
         if self.config.pipeline:
-            examples = (self._observer.prompt(enough_of(text, reading.max_len)) for text in texts)
+            examples = (self._observer.prompt(enough_of(text, outputs.max_len)) for text in texts)
             return [(example.ids, example.masked, example.positions) for example in examples]
-        prompts = PromptFormat(self.tokenizer, self.config.template, reading.max_len, reading.padding)
+        prompts = PromptFormat(self.tokenizer, self.config.template, outputs.max_len, outputs.padding)
         return [(torch.tensor(ids), masked, slice(None)) for ids, masked, _ in prompts(texts)]

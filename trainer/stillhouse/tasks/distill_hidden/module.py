@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from stillhouse.corpus.examples import Example
 from stillhouse.models.kernels.collated import select
 from stillhouse.models.kernels.packing import first_positions
-from stillhouse.models.modeling_stillhouse import Adapter, Bridge, Reading, side_by_side
+from stillhouse.models.modeling_stillhouse import Adapter, Bridge, Outputs, side_by_side
 from stillhouse.tasks.base import Output
-from stillhouse.tasks.distill_hidden.agreement import Spread, Targets
+from stillhouse.tasks.distill_hidden.agreement import Spread, TargetStatistics
 from stillhouse.tasks.distill_hidden.batch import Collator, EncoderBatch
-from stillhouse.tasks.distill_hidden.downstream.model import Consumer, divergences, judge
+from stillhouse.tasks.distill_hidden.downstream.model import DownstreamModel, divergences, judge
 from stillhouse.tasks.distill_hidden.recipe import AdapterOptions
 
 if TYPE_CHECKING:
@@ -45,16 +45,16 @@ class Prediction(NamedTuple):
 
 
 class Phase(NamedTuple):
-    """A step that also trains through the consumer."""
+    """A step that also trains through the downstream model."""
 
-    consumer: Consumer
+    downstream: DownstreamModel
     weight: float
     step: int
 
 
 class EncoderLoss(nn.Module):
     phase: Phase | None = None
-    judge: Consumer | None = None  # while it is set, the metrics are its verdict
+    judge: DownstreamModel | None = None  # while it is set, the metrics are its verdict
 
     def __init__(
         self,
@@ -62,14 +62,14 @@ class EncoderLoss(nn.Module):
         student: PreTrainedModel,
         trained: bool,
         settings: AdapterOptions,
-        reading: Reading,
-        targets: Targets,
+        outputs: Outputs,
+        targets: TargetStatistics,
         bridge: Bridge | None,
     ) -> None:
         super().__init__()
         self.adapter, self.pooler = adapters.get("adapter"), adapters.get("pooler")
-        self.settings, self.reading, self.targets = settings, reading, targets
-        self.collate = Collator(reading, bool(settings.attention_blocks), bridge)
+        self.settings, self.outputs, self.targets = settings, outputs, targets
+        self.collate = Collator(outputs, bool(settings.attention_blocks), bridge)
         # A frozen student is kept in a list, so that it is not registered as a submodule.
         # Otherwise DeepSpeed would recast it, DDP would copy it, and train() would turn its dropout on.
         self.student: PreTrainedModel | None = student if trained else None
@@ -131,21 +131,21 @@ class EncoderLoss(nn.Module):
         output = self._against_the_targets(batch, prediction)
         if not (self.phase and self.training):
             return output
-        consumer, weight, step = self.phase
-        losses = divergences(consumer, batch.examples, prediction.by_example(), step, grad_scale)
+        downstream, weight, step = self.phase
+        losses = divergences(downstream, batch.examples, prediction.by_example(), step, grad_scale)
         losses = weight * losses * batch.positions.text_weights.to(losses.device)
         firsts = first_positions(output.counts).to(losses.device)
         return Output(
             output.loss + losses.sum(), output.metrics.index_add(0, firsts, losses.detach()[:, None]), output.counts
         )
 
-    def _judged(self, consumer: Consumer, batch: EncoderBatch, prediction: Prediction) -> Output:
+    def _judged(self, downstream: DownstreamModel, batch: EncoderBatch, prediction: Prediction) -> Output:
         """One row for each example, as `verdict.summarise` takes them."""
         groups = self.targets.groups
         means = {"y": groups.get("all", self.targets.rest).mean, "pooled": groups.get("pooled", self.targets.rest).mean}
         ours = prediction.by_example()
         baseline = [{name: means[name].expand_as(x) for name, x in own.items()} for own in ours]
-        metrics = torch.cat([judge(consumer, batch.examples, states) for states in (ours, baseline)], 1)
+        metrics = torch.cat([judge(downstream, batch.examples, states) for states in (ours, baseline)], 1)
         weights = batch.positions.text_weights.to(metrics.device)[:, None]
         return Output(metrics.new_zeros(()), torch.cat([weights, weights * metrics], 1), [1] * len(ours))
 

@@ -7,18 +7,18 @@ from torch import Tensor
 
 from stillhouse.corpus.examples import Example
 from stillhouse.models.kernels.packing import first_positions
-from stillhouse.models.modeling_stillhouse import Reading, Rows
+from stillhouse.models.modeling_stillhouse import Outputs, Rows
 from stillhouse.targets.statistics import rows_of
 
 
-def needed_positions(example: Example, reading: Reading, with_context: bool) -> Tensor:
+def needed_positions(example: Example, outputs: Outputs, with_context: bool) -> Tensor:
     """Where the student's features are needed: at each target, and at the tokens that those draw on."""
     if example.weights is None:
         return example.positions
-    needed, end = example.weights != 0, reading.text_length(example.ids, example.masked)
+    needed, end = example.weights != 0, outputs.text_length(example.ids, example.masked)
     if with_context:
         needed[:end] = True
-    if reading.pooled:
+    if outputs.pooled:
         needed[end - 1] = True
     return needed.nonzero()[:, 0]
 
@@ -34,9 +34,9 @@ class Positions:
     last: Tensor  # [B] the row of each text's last token, if a pooled output is learned
 
     @classmethod
-    def of(cls, examples: list[Example], reading: Reading, with_context: bool) -> "Positions":
-        positions = [needed_positions(example, reading, with_context) for example in examples]
-        rows = rows_of(examples, positions, reading)
+    def of(cls, examples: list[Example], outputs: Outputs, with_context: bool) -> "Positions":
+        positions = [needed_positions(example, outputs, with_context) for example in examples]
+        rows = rows_of(examples, positions, outputs)
         by_text = [
             torch.ones(len(own)) if example.weights is None else example.weights[own]
             for example, own in zip(examples, positions, strict=True)

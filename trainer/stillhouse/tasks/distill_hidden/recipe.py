@@ -33,9 +33,10 @@ class AdapterOptions(Section):
 
 class DownstreamOptions(Section):
     steps: Amount | None = key(
-        None, "How many of the last steps also train [through the consumer](downstream.md). Default: a fifth."
+        None,
+        "How many of the last steps also train [through the downstream model](encoder.md#the-downstream-model). Default: a fifth.",
     )
-    weight: Positive = key(1.0, "Weight of the consumer's divergence in those steps' loss.")
+    weight: Positive = key(1.0, "Weight of the downstream model's divergence in those steps' loss.")
     sampling: dict[str, Any] = key({}, "Arguments for a pipeline's call, such as `height` or `num_inference_steps`.")
     prompts: Count | None = key(
         None, "How many validation prompts `eval` judges by. Default: all, or 16 for a pipeline.", Affects.NOTHING
@@ -46,7 +47,6 @@ class DistillHiddenRecipe(Recipe):
     adapter: AdapterOptions = key({}, "")
     downstream: DownstreamOptions | None = key(None, "")
 
-    distils = True
     DEFAULTS = {
         "data.max_len": 256,
         "adapter.attention_blocks": 1,
@@ -65,8 +65,13 @@ class DistillHiddenRecipe(Recipe):
         return defaults
 
     @property
-    def reading(self) -> str:
+    def data_kind(self) -> str:
         return PROMPTS
+
+    @property
+    def teacher_layers(self) -> list[int | str]:
+        """A pipeline has the last word on them."""
+        return [*self.teacher.layers]
 
     @property
     def trains_student(self) -> bool:

@@ -11,7 +11,7 @@ from stillhouse.corpus.examples import Corpus, Example
 from stillhouse.corpus.sampler import Sampler, Share
 from stillhouse.engine.ranks import Ranks
 from stillhouse.files import storage
-from stillhouse.models.modeling_stillhouse import Reading
+from stillhouse.models.modeling_stillhouse import Outputs
 from stillhouse.targets.cache import TargetCache
 from stillhouse.tasks.distill_hidden.module import EncoderLoss
 from stillhouse.tasks.distill_hidden.positions import needed_positions
@@ -21,14 +21,14 @@ from stillhouse.tasks.distill_hidden.ridge import fit_once, fit_start
 RIDGE_BATCH_TOKENS = 2048
 
 
-def corpus_for_features(cache: TargetCache, reading: Reading, adapter: AdapterOptions) -> Corpus:
+def corpus_for_features(cache: TargetCache, outputs: Outputs, adapter: AdapterOptions) -> Corpus:
     """The examples with weights at the positions whose features the adapters need."""
-    if not reading.by_pipeline:
+    if not outputs.by_pipeline:
         return cache.corpus(with_targets=False)
     with_context = bool(adapter.attention_blocks)
 
     def weighted(_: int, example: Example) -> Example:
-        needed = needed_positions(example, reading, with_context)
+        needed = needed_positions(example, outputs, with_context)
         return replace(example, weights=torch.zeros(len(example.ids)).index_fill(0, needed, 1))
 
     corpus = cache.corpus(weighted, with_targets=False)

@@ -36,7 +36,7 @@ from stillhouse.tasks.distill_hidden.adapter import adapter_shapes, default_laye
 from stillhouse.tasks.distill_hidden.batch import EncoderBatch
 from stillhouse.tasks.distill_hidden.downstream import choice, verdict
 from stillhouse.tasks.distill_hidden.downstream.use import Downstream
-from stillhouse.tasks.distill_hidden.encoder import reading_of, save_encoder
+from stillhouse.tasks.distill_hidden.encoder import outputs_of, save_encoder
 from stillhouse.tasks.distill_hidden.module import EncoderLoss
 from stillhouse.tasks.distill_hidden.recipe import DistillHiddenRecipe
 from stillhouse.tasks.distill_hidden.start import corpus_for_features, fit_on_all_ranks
@@ -48,8 +48,8 @@ from stillhouse.tasks.main_metric import MainMetric
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-KEPT_META = ("width", "teacher", "prompts", "mean", "std", "norm_floor")
-KEPT_OF_A_PIPELINE = ("pipeline", "groups", "teacher_mode", "events")
+SAVED_META = ("width", "teacher", "prompts", "mean", "std", "norm_floor")
+SAVED_OF_A_PIPELINE = ("pipeline", "groups", "teacher_mode", "events")
 # Placeholders for that part of meta.json, so that the module can be built before the teacher has run.
 UNKNOWN_TARGETS = {
     "teacher": {"causal": True, "layers": [-1], "depth": 1},
@@ -89,13 +89,13 @@ class DistillHidden(Task):
         cache, targets = prepared.cache, prepared.known_of_targets()
         tokenizer = prepared.tokenizer or guess_tokenizer(prepared)
         if cache:
-            targets |= {key: cache.meta[key] for key in KEPT_META + (KEPT_OF_A_PIPELINE if prepared.pipeline else ())}
+            targets |= {key: cache.meta[key] for key in SAVED_META + (SAVED_OF_A_PIPELINE if prepared.pipeline else ())}
         targets["vocabulary"] = prepared.vocabulary
         targets[OTHER_TOKENIZER] = other_tokenizer(prepared.recipe, tokenizer)
         return Inputs(tokenizer, None, len(tokenizer), targets)
 
     @classmethod
-    def check_kept(cls, inputs: Inputs, path: Path) -> None:
+    def check_saved(cls, inputs: Inputs, path: Path) -> None:
         require_encoder_targets(inputs.targets, path)
         if not inputs.tokenizer:
             raise stored_json.altered(path.parent, "it has no tokenizer")
@@ -151,8 +151,8 @@ class DistillHidden(Task):
         assert self._cache
         meta, adapter = self._cache.meta, self.recipe.adapter
         teacher = meta["identity"].get("weights") or meta["fingerprint"]
-        outputs = meta["identity"].get("outputs", meta["teacher"]["layers"])
-        return [self.recipe.task, teacher, outputs, adapter.mse_weight, adapter.cosine_weight]
+        layers = meta["identity"].get("outputs", meta["teacher"]["layers"])
+        return [self.recipe.task, teacher, layers, adapter.mse_weight, adapter.cosine_weight]
 
     def _shapes(self) -> dict[str, AdapterShape]:
         vocabulary = self._targets.get("vocabulary", self.inputs.vocabulary)
@@ -166,10 +166,12 @@ class DistillHidden(Task):
         if self._wants_features:  # then the student is not on the device while the adapter trains
             model.frozen_bytes = 0
         model.frozen_bytes += sum(4 * shape.vocabulary * shape.token_width for shape in shapes.values())
-        if overrides := self._overrides_without_consumer:
-            consumer = choice.consumer_bytes(self.recipe, self._targets.get("pipeline"), dtype)
-            model.frozen_bytes += consumer
-            model.remedies = (f"leave out the consumer, which takes {console.size(consumer)}: {' '.join(overrides)}",)
+        if overrides := self._overrides_without_downstream:
+            downstream = choice.model_bytes(self.recipe, self._targets.get("pipeline"), dtype)
+            model.frozen_bytes += downstream
+            model.remedies = (
+                f"leave out the downstream model, which takes {console.size(downstream)}: {' '.join(overrides)}",
+            )
         model.trained += sum(sizes)
         model.largest = max(model.largest, *sizes)
         if autocast and dtype != torch.float32:
@@ -198,9 +200,9 @@ class DistillHidden(Task):
         trainable.freeze_unread(model)
         if recipe.train.precision == "fp16":
             overflow.keep_in_fp32(model)
-        reading, targets = reading_of(self._targets), agreement.Targets.of(self._targets, self.device)
+        outputs, targets = outputs_of(self._targets), agreement.TargetStatistics.of(self._targets, self.device)
         self.module = EncoderLoss(
-            adapters, model, recipe.trains_student, recipe.adapter, reading, targets, self._bridge
+            adapters, model, recipe.trains_student, recipe.adapter, outputs, targets, self._bridge
         )
 
     def _load_student(self) -> PreTrainedModel:
@@ -218,7 +220,7 @@ class DistillHidden(Task):
             return
         trainable.switch_off_dropout(self.module.tower)  # the ridge start is fitted to its states without any
         # A pack has no attention mask, and holds the teacher's own ids.
-        if self.recipe.train.packing and self.module.reading.padding != "masked" and not self._bridge:
+        if self.recipe.train.packing and self.module.outputs.padding != "masked" and not self._bridge:
             self.module.collate.packed = tower.enable_packing(self.module.tower, self.recipe.train.batch_tokens)
         use_lean_norms(self.module.tower)
 
@@ -233,10 +235,10 @@ class DistillHidden(Task):
             self.inputs = replace(self.inputs, targets=self.inputs.targets | {PRECISION: precision})
         if prepared.cache and self._wants_features:
             corpus, layers = (
-                corpus_for_features(prepared.cache, self.module.reading, recipe.adapter),
+                corpus_for_features(prepared.cache, self.module.outputs, recipe.adapter),
                 recipe.adapter.layers,
             )
-            bridged = Bridged(self._bridge, self.module.reading) if self._bridge else None
+            bridged = Bridged(self._bridge, self.module.outputs) if self._bridge else None
             self._features = cache_features(recipe, corpus, layers, self.config, ranks, wanted is True, bridged)
         if self._features:
             self.module.drop_student()
@@ -255,8 +257,8 @@ class DistillHidden(Task):
         fit_on_all_ranks(self.module, self.recipe, self.mix(), self._sparseness, self._features, ranks, dtype)
 
     @cached_property
-    def _overrides_without_consumer(self) -> list[str]:
-        """Empty unless training loads the consumer. It is kept, as finding out may read the teacher's config."""
+    def _overrides_without_downstream(self) -> list[str]:
+        """Empty unless training loads the downstream model. Finding out may read the teacher's config."""
         return choice.overrides_to_leave_out(self.recipe)
 
     @cached_property
@@ -276,12 +278,14 @@ class DistillHidden(Task):
         val = agreement.validate(self.corpus.splits, measure, thorough)
         if thorough:
             val |= self._downstream.judge(self.module, measure)
-        if self.corpus.splits["probe"] and ((thorough and self.recipe.downstream) or self._overrides_without_consumer):
+        if self.corpus.splits["probe"] and (
+            (thorough and self.recipe.downstream) or self._overrides_without_downstream
+        ):
             val |= self._downstream.decode_probes(self.module, self.tokenizer)
         return val
 
     def has_regressed(self, start: float, best: float, last: float) -> bool:
-        """Training through the consumer gives up some R² on purpose, so then the unexplained share must double."""
+        """The downstream phase gives up some R² on purpose, so then the unexplained share must double."""
         if self.phase:
             return 1 + last > 2 * (1 + best)
         return super().has_regressed(start, best, last)

@@ -29,8 +29,8 @@ def other_tokenizer(recipe: Recipe, teachers: PreTrainedTokenizerFast | None) ->
 
 def bridge_for(recipe: Recipe, inputs: Inputs, config: PreTrainedConfig) -> Bridge | None:
     """A kept tokenizer comes before the one in the student's folder, which may have changed since."""
-    is_kept = OTHER_TOKENIZER in inputs.targets
-    own = inputs.targets[OTHER_TOKENIZER] if is_kept else other_tokenizer(recipe, inputs.tokenizer)
+    is_saved = OTHER_TOKENIZER in inputs.targets
+    own = inputs.targets[OTHER_TOKENIZER] if is_saved else other_tokenizer(recipe, inputs.tokenizer)
     if not own:
         return None
     # RoBERTa's config counts two positions that it cannot use, and its tokenizer knows that.

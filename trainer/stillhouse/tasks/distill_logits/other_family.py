@@ -72,11 +72,11 @@ def _stored(prepared: Prepared, teacher: Side, student: Side, context: int | Non
     examples = (prepared.cache and prepared.cache.meta.get("corpus")) or prepared.corpus.fingerprint
     tokenizer = student.tokenizer
     inputs = [VERSION, examples, tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, student.ends, context]
-    mark = storage.fingerprint([*inputs, day] if (day := prepared.recipe.data.date) else inputs)
-    folder = Path(prepared.recipe.cache_dir) / f"student-tokens-{mark}"
+    fingerprint = storage.fingerprint([*inputs, day] if (day := prepared.recipe.data.date) else inputs)
+    folder = Path(prepared.recipe.cache_dir) / f"student-tokens-{fingerprint}"
 
     def write(draft: Path) -> None:
-        translator = Translator(teacher, student, prepared.recipe.data, prepared.recipe.reading == CHATS)
+        translator = Translator(teacher, student, prepared.recipe.data, prepared.recipe.data_kind == CHATS)
         _write(draft, prepared, translator, context)
 
     is_new = storage.build_once(folder, write)
@@ -90,7 +90,7 @@ def _write(folder: Path, prepared: Prepared, translator: Translator, context: in
     index, counts = np.zeros(sum(map(len, parts)), ENTRY), translator.counts
     shares: Counter[str] = Counter()
     start = 0
-    if prepared.recipe.reading == CHATS:
+    if prepared.recipe.data_kind == CHATS:
         found = _from_the_sources(prepared, translator, parts)
     else:
         found = (([number], translator.text(_tokens(example))) for number, example in enumerate(iterate(*parts)))

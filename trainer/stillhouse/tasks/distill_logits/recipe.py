@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from stillhouse.corpus.held_out import HeldOut
 from stillhouse.errors import UserError
 from stillhouse.recipe.roles import CHATS, TEXT, key
+from stillhouse.recipe.schema import HEAD_INPUT
 from stillhouse.recipe.section import Positive, Section
 from stillhouse.tasks.language_recipe import LanguageRecipe
 
@@ -25,11 +26,12 @@ class DistillOptions(Section):
 class DistillLogitsRecipe(LanguageRecipe):
     distill: DistillOptions = key({}, "")
 
-    distils = True
-    needs_teachers_head = True
+    @property
+    def teacher_layers(self) -> list[int | str]:
+        return [HEAD_INPUT]
 
     @property
-    def reading(self) -> str:
+    def data_kind(self) -> str:
         return self.distill.data
 
     def own_cache_keys(self) -> dict[str, Any]:

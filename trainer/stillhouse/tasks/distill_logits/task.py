@@ -68,7 +68,7 @@ class DistillLogits(CausalLm):
         # The rows of the teacher's head that are compared: for one family, those of the student's tokens in order.
         self._rows = torch.arange(min(size, prepared.vocabulary))
         if _is_of_another_family(self.recipe, prepared.tokenizer, ours):
-            chats = self.recipe.reading == CHATS
+            chats = self.recipe.data_kind == CHATS
             sides = Side(prepared.tokenizer, chats, is_teacher=True), Side(self.tokenizer, chats, is_teacher=False)
             self.recipe = self.recipe.updated(
                 {"data.date": students_date(self.recipe.data, self.tokenizer) if chats else None}

@@ -14,7 +14,7 @@ class PretrainRecipe(LanguageRecipe):
     }
 
     @property
-    def reading(self) -> str:
+    def data_kind(self) -> str:
         return TEXT
 
 

@@ -1,4 +1,4 @@
-"""Which consumer a recipe has, and what it costs."""
+"""Which downstream model a recipe has, and what it costs."""
 
 from typing import Any
 
@@ -9,12 +9,12 @@ from stillhouse.errors import UserError
 from stillhouse.targets.pipeline.observer import Findings
 from stillhouse.tasks.distill_hidden.downstream.decoder import Decoder, decoder_bytes, has_decoder
 from stillhouse.tasks.distill_hidden.downstream.denoiser import Denoiser, denoiser_bytes
-from stillhouse.tasks.distill_hidden.downstream.model import Consumer
+from stillhouse.tasks.distill_hidden.downstream.model import DownstreamModel
 from stillhouse.tasks.distill_hidden.recipe import DistillHiddenRecipe
 
 
 def overrides_to_leave_out(recipe: DistillHiddenRecipe) -> list[str]:
-    """If training loads the consumer: the overrides that would leave it out."""
+    """If training loads the downstream model: the overrides that would leave it out."""
     overrides = []
     if recipe.downstream and recipe.downstream.steps != 0:
         overrides.append("downstream=null")
@@ -23,8 +23,8 @@ def overrides_to_leave_out(recipe: DistillHiddenRecipe) -> list[str]:
     return overrides
 
 
-def consumer_bytes(recipe: DistillHiddenRecipe, pipeline: dict[str, Any] | None, dtype: torch.dtype) -> float:
-    """Also refuses a teacher that has no consumer."""
+def model_bytes(recipe: DistillHiddenRecipe, pipeline: dict[str, Any] | None, dtype: torch.dtype) -> float:
+    """Also refuses a teacher that has no downstream model."""
     if not (recipe.teacher.pipeline if pipeline else recipe.teacher.name):
         raise UserError(f"downstream runs a part of the teacher; set teacher.{'pipeline' if pipeline else 'name'}")
     if pipeline:
@@ -32,9 +32,9 @@ def consumer_bytes(recipe: DistillHiddenRecipe, pipeline: dict[str, Any] | None,
     return decoder_bytes(recipe.teacher, dtype)
 
 
-def load_consumer(
+def load_model(
     recipe: DistillHiddenRecipe, meta: dict[str, Any], special: list[Example], dtype: torch.dtype, device: torch.device
-) -> Consumer:
+) -> DownstreamModel:
     """`meta` is that of the teacher's cache."""
     with torch.random.fork_rng([device] if device.type == "cuda" else []):  # so that a resume draws the same dropout
         if "pipeline" in meta:

@@ -1,4 +1,4 @@
-"""A sequence-to-sequence teacher's own decoder as the consumer. It is fed the prompt, and so has to read it back."""
+"""A sequence-to-sequence teacher's own decoder as the downstream model. It is fed the prompt, to read it back."""
 
 from __future__ import annotations
 

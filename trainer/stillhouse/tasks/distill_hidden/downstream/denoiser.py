@@ -1,4 +1,4 @@
-"""A pipeline's denoiser as the consumer.
+"""A pipeline's denoiser as the downstream model.
 
 Its calls are recorded while the real pipeline samples with the teacher's states. They are then replayed with whichever
 arguments came from the encoder replaced by the student's, so no code here knows a particular model.
@@ -22,7 +22,7 @@ from stillhouse.engine.precision import DTYPES
 from stillhouse.errors import UserError
 from stillhouse.files import storage
 from stillhouse.models import locate
-from stillhouse.models.modeling_stillhouse import Layer, Reading, StillhouseConfig, TextEncoder
+from stillhouse.models.modeling_stillhouse import Layer, Outputs, StillhouseConfig, TextEncoder
 from stillhouse.recipe.schema import Teacher
 from stillhouse.targets.pipeline import calling
 from stillhouse.targets.pipeline.denoiser_type import DENOISERS, stored_precision
@@ -207,7 +207,7 @@ class Lookup(TextEncoder):
 
     def __init__(self, found: Findings, special: list[Example], dtype: torch.dtype, device: torch.device) -> None:
         super().__init__()
-        self.config = StillhouseConfig(teacher=found.teacher, reading=asdict(Reading(**found.reading)))
+        self.config = StillhouseConfig(teacher=found.teacher, reading=asdict(Outputs(**found.reading)))
         self.dtype, self.device = dtype, device
         self.add_hook_points()
         self._special = {_text_of(example): (example, teachers(example)) for example in special}
@@ -217,7 +217,7 @@ class Lookup(TextEncoder):
         self._known = self._special | {_text_of(example): (example, states)}
 
     def states(self, ids: Tensor, mask: Tensor | None) -> dict[Layer, Tensor]:
-        reading, tokens, pooled = self.reading, [], []
+        outputs, tokens, pooled = self.outputs, [], []
         for row, own in enumerate(ids.cpu()):
             order, visible = text_first(None if mask is None else mask[row].bool().cpu(), len(own))
             if not (known := self._known.get(tuple(own[order][:visible].tolist()))):
@@ -226,15 +226,15 @@ class Lookup(TextEncoder):
                     "if downstream.sampling has a negative prompt, add it to data.negatives"
                 )
             example, states = known
-            if reading.layers:
+            if outputs.layers:
                 nearest = torch.searchsorted(example.positions, order.argsort()).clamp(max=len(states["y"]) - 1)
                 tokens.append(states["y"].to(ids.device).index_select(0, nearest.to(ids.device)))
-            if reading.pooled:
+            if outputs.pooled:
                 pooled.append(states["pooled"].to(ids.device))
         found = (
-            dict(zip(reading.layers, torch.stack(tokens).chunk(len(reading.layers), -1), strict=True)) if tokens else {}
+            dict(zip(outputs.layers, torch.stack(tokens).chunk(len(outputs.layers), -1), strict=True)) if tokens else {}
         )
-        found |= {reading.pooled: torch.stack(pooled)} if reading.pooled else {}
+        found |= {outputs.pooled: torch.stack(pooled)} if outputs.pooled else {}
         return {name: x.to(self.dtype) for name, x in found.items()}
 
 

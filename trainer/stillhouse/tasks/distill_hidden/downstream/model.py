@@ -1,4 +1,4 @@
-"""What a consumer offers, and how its verdict becomes a loss."""
+"""What a downstream model offers, and how its verdict becomes a loss."""
 
 from collections.abc import Iterator
 from typing import Any, Protocol
@@ -10,7 +10,7 @@ from stillhouse.corpus.examples import Example
 from stillhouse.targets.shard import Targets
 
 
-class Consumer(Protocol):
+class DownstreamModel(Protocol):
     metric_names: tuple[str, ...]  # the first is the divergence that training lowers
 
     def batches(self, examples: list[Example]) -> Iterator[list[int]]:
@@ -27,24 +27,26 @@ def teachers(example: Example) -> Targets:
     return {name: x for name in ("y", "pooled") if (x := getattr(example, name)) is not None}
 
 
-def judge(consumer: Consumer, examples: list[Example], states: list[Targets]) -> Tensor:
+def judge(downstream: DownstreamModel, examples: list[Example], states: list[Targets]) -> Tensor:
     found: dict[int, Tensor] = {}
-    for batch in consumer.batches(examples):
-        metrics = consumer.compare([examples[i] for i in batch], [states[i] for i in batch], None)
+    for batch in downstream.batches(examples):
+        metrics = downstream.compare([examples[i] for i in batch], [states[i] for i in batch], None)
         found.update(zip(batch, metrics, strict=True))
     return torch.stack([found[i] for i in range(len(examples))])
 
 
 def divergences(
-    consumer: Consumer, examples: list[Example], states: list[Targets], step: int, grad_scale: float
+    downstream: DownstreamModel, examples: list[Example], states: list[Targets], step: int, grad_scale: float
 ) -> Tensor:
     """[B], differentiable. Each batch's backward pass runs at once, so only one batch's activations are ever held."""
     found: dict[int, Tensor] = {}
-    for batch in consumer.batches(examples):
+    for batch in downstream.batches(examples):
         leaves = [{name: x.detach().requires_grad_() for name, x in states[i].items()} for i in batch]
-        values = consumer.compare([examples[i] for i in batch], leaves, step)[:, 0]
-        with torch.autocast(values.device.type, enabled=False):  # the consumer may be in another type
-            (values.sum() * grad_scale).backward()  # scaled, or 16-bit gradients would vanish inside the consumer
+        values = downstream.compare([examples[i] for i in batch], leaves, step)[:, 0]
+        with torch.autocast(values.device.type, enabled=False):  # the downstream model may be in another type
+            (
+                values.sum() * grad_scale
+            ).backward()  # scaled, or 16-bit gradients would vanish inside the downstream model
         for i, value, own in zip(batch, values.detach(), leaves, strict=True):
             gradients = [torch.zeros_like(x) if x.grad is None else x.grad / grad_scale for x in own.values()]
             found[i] = _WithGradients.apply(value, gradients, *states[i].values())

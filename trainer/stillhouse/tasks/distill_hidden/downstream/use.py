@@ -1,4 +1,4 @@
-"""When a run turns to the consumer: in its last steps, in `eval`, and for its probes."""
+"""When a run turns to the downstream model: in its last steps, in `eval`, and for its probes."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from stillhouse.tasks.base import Measure, Metrics
 from stillhouse.tasks.distill_hidden.downstream import choice, verdict
 from stillhouse.tasks.distill_hidden.downstream.decoder import Decoder
 from stillhouse.tasks.distill_hidden.downstream.denoiser import Denoiser
-from stillhouse.tasks.distill_hidden.downstream.model import Consumer
+from stillhouse.tasks.distill_hidden.downstream.model import DownstreamModel
 from stillhouse.tasks.distill_hidden.module import EncoderLoss, Phase
 from stillhouse.tasks.distill_hidden.recipe import DistillHiddenRecipe
 
@@ -34,52 +34,54 @@ class Downstream:
     device: torch.device
 
     @cached_property
-    def consumer(self) -> Consumer:
+    def model(self) -> DownstreamModel:
         """It is loaded when first needed, which may be never."""
         dtype = DTYPES[self.recipe.train.precision]
-        choice.consumer_bytes(self.recipe, self.meta.get("pipeline"), dtype)
-        return choice.load_consumer(self.recipe, self.meta, read_all(self.splits["special"]), dtype, self.device)
+        choice.model_bytes(self.recipe, self.meta.get("pipeline"), dtype)
+        return choice.load_model(self.recipe, self.meta, read_all(self.splits["special"]), dtype, self.device)
 
     def begin_step(self, module: EncoderLoss, step: int, steps: int) -> bool:
-        """Tells the module whether this step trains through the consumer, and returns that."""
+        """Tells the module whether this step trains through the downstream model, and returns that."""
         if not (options := self.recipe.downstream):
             return False
         last = min(steps // 5 if options.steps is None else options.steps, steps)
         if step == 1 and 0 < last < steps:
-            console.say(f"The last {last:,} steps also run the consumer. They are slower than the time left assumes")
-            if module.reading.by_pipeline and isinstance(self.consumer, Denoiser):
-                self.consumer.try_out(self.splits["train"][0])
+            console.say(
+                f"The last {last:,} steps also run the downstream model. They are slower than the time left assumes"
+            )
+            if module.outputs.by_pipeline and isinstance(self.model, Denoiser):
+                self.model.try_out(self.splits["train"][0])
         is_late = step > steps - last
         if is_late and not module.phase:
-            console.say(f"From step {step:,} on, the loss also has the consumer's divergence")
-        module.phase = Phase(self.consumer, options.weight, step) if is_late else None
+            console.say(f"From step {step:,} on, the loss also has the downstream model's divergence")
+        module.phase = Phase(self.model, options.weight, step) if is_late else None
         return is_late
 
     def judge(self, module: EncoderLoss, measure: Measure) -> Metrics:
-        """The consumer's verdict on the validation prompts, if the recipe asks for one."""
+        """The downstream model's verdict on the validation prompts, if the recipe asks for one."""
         options, examples = self.recipe.downstream, self.splits["val"]
         if not (options and examples):
             return {}
-        count = options.prompts or (JUDGED_PICTURES if module.reading.by_pipeline else len(examples))
-        console.say(f"Running the consumer on {console.counted(min(count, len(examples)), 'prompt')}")
-        module.judge = self.consumer
+        count = options.prompts or (JUDGED_PICTURES if module.outputs.by_pipeline else len(examples))
+        console.say(f"Running the downstream model on {console.counted(min(count, len(examples)), 'prompt')}")
+        module.judge = self.model
         rows = measure(Sample(examples, count))
         module.judge = None
-        return {"downstream": verdict.summarise(self.consumer.metric_names, rows)}
+        return {"downstream": verdict.summarise(self.model.metric_names, rows)}
 
     def decode_probes(self, module: EncoderLoss, tokenizer: PreTrainedTokenizerFast) -> Metrics:
         """What a decoder writes for each probe. A pipeline's probes are drawn instead."""
-        if module.reading.by_pipeline:
+        if module.outputs.by_pipeline:
             return {}
-        assert isinstance(self.consumer, Decoder)
+        assert isinstance(self.model, Decoder)
         probes = read_all(self.splits["probe"])
         states = module.predict(module.on_its_device(probes)).by_example()
-        return {"decoded": verdict.decoded(self.consumer, probes, states, tokenizer, self.recipe.log.probe_tokens)}
+        return {"decoded": verdict.decoded(self.model, probes, states, tokenizer, self.recipe.log.probe_tokens)}
 
     def draw_probes(self, module: EncoderLoss, path: Path) -> bool:
         probes = read_all(self.splits["probe"])
-        if not (self.recipe.downstream and probes and isinstance(self.consumer, Denoiser)):
+        if not (self.recipe.downstream and probes and isinstance(self.model, Denoiser)):
             return False
         with torch.no_grad():
-            self.consumer.draw(probes, module.eval().predict(module.on_its_device(probes)).by_example(), path)
+            self.model.draw(probes, module.eval().predict(module.on_its_device(probes)).by_example(), path)
         return True

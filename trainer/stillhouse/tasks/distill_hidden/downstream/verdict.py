@@ -1,4 +1,4 @@
-"""What a validation reports of the consumer."""
+"""What a validation reports of the downstream model."""
 
 from __future__ import annotations
 
