@@ -77,10 +77,13 @@ def out_of_memory(step, above, rank=0, where="backward"):
             if number >= step and self.ranks.rank == rank and tokens[-1] > above:
                 raise torch.OutOfMemoryError("planted")
 
-        module = self.task.module
-        layer = module.model.model.layers[0].mlp.up_proj
+        def collate(examples, real=self.task.collate):
+            tokens.append(sum(len(example.ids) for example in examples))
+            return real(examples)
+
+        layer = self.task.module.model.model.layers[0].mlp.up_proj
         with (
-            module.register_forward_pre_hook(lambda _, inputs: tokens.append(sum(len(e.ids) for e in inputs[0]))),
+            patch.object(self.task, "collate", collate),
             layer.weight.register_hook(fail) if where == "backward" else layer.register_forward_hook(fail),
         ):
             return take(self, number, *rest)

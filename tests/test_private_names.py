@@ -20,7 +20,7 @@ PRIVATE = {
     "__compatible_ops__": ("deepspeed.ops", "engine/ranks.py"),
     "_reset_state": ("accelerate.state", ZERO),
     "_attn_implementation": ("transformers.configuration_utils", "models/kernels/attention.py"),
-    "_from_model_config": ("transformers.generation.configuration_utils", "corpus/chat/generation.py"),
+    "_from_model_config": ("transformers.generation.configuration_utils", "tasks/language_export.py"),
     "_apply": ("torch.nn.modules.module", "models/modeling_stillhouse.py"),
     "_is_hf_initialized": ("transformers.modeling_utils", "models/modeling_stillhouse.py"),
     "_keep_in_fp32_modules": ("transformers.modeling_utils", "models/overflow.py"),
@@ -36,7 +36,8 @@ UNDOCUMENTED = {
     "transformers.integrations.sdpa_attention": "use_gqa_in_sdpa",
     "transformers.core_model_loading": "revert_weight_conversion",
     "wandb.sdk.lib.wbauth": "read_netrc_auth",
-    "peft.tuners.lora.layer": "lora_A lora_B lora_dropout scaling base_layer disable_adapters merged",
+    "peft.tuners.lora.layer": "lora_A lora_B lora_dropout scaling base_layer",
+    "peft.tuners.tuners_utils": "disable_adapters merged",
 }
 PYTHONS_OWN = re.compile(r"_replace|_exit|__(?!compatible)\w+__")
 

@@ -29,7 +29,7 @@ LINES = {
     "eval run --checkpoint best": "run/eval-step-",
     "export run --checkpoint 4 --to again": "again/model.safetensors",
     "compare run --to curves.png": "curves.png",
-    "trim-vocab sft.yaml --to trimmed --size 262 --keep prompts.txt": "trimmed/old_to_new.json",
+    "trim-vocab sft.yaml --to trimmed --size 270 --keep prompts.txt": "trimmed/old_to_new.json",
     "init new": "new/launch/recipes/sft.yaml",
 }
 

@@ -9,6 +9,7 @@ import tiny
 from chat_files import ANSWER, ASK, WRONG, ChatFile
 from stillhouse.corpus.chat.generation import TextGenerator
 from stillhouse.corpus.chat.template import CHATML, Template
+from stillhouse.tasks.language_export import save_tokenizer_and_stops
 
 MARKERS = ["<U>", "<A>", "<T>", "<C>", "</C>", "<done>", "<pause>", "<go>"]
 
@@ -94,7 +95,7 @@ def test_generation_stops_at_the_end_of_each_trained_turn_and_not_before(world, 
     words = words_with(text)
     assert ChatFile(world, [{"messages": messages}], words).trained() == expected
 
-    TextGenerator(words, None, chats=True).save(model := tiny.model(), Path("export"))
+    save_tokenizer_and_stops(TextGenerator(words, None, chats=True), model := tiny.model(), Path("export"))
     model.generation_config.save_pretrained("export")
     stops = GenerationConfig.from_pretrained("export").eos_token_id
     stops = stops if isinstance(stops, list) else [stops]

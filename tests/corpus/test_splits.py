@@ -117,7 +117,8 @@ def test_a_stored_run_keeps_its_split_without_its_cache_and_a_new_one_does_not()
     shutil.copytree(RELEASED, ".", dirs_exist_ok=True, ignore=shutil.ignore_patterns("cache"))
     assert "Resuming" in run("sft.yaml")
     run("sft.yaml", "out=new")
-    assert [resolved(out)["data"]["split_by"] for out in ("runs/sft", "new")] == ["tokens", "prompt"]
+    infos = [max(Path(out).glob("checkpoints/step-*/run.json")) for out in ("runs/sft", "new")]
+    assert [json.loads(info.read_text())["recipe"]["data"]["split_by"] for info in infos] == ["tokens", "prompt"]
 
 
 def test_a_run_without_a_fixed_day_is_refused_when_its_split_has_moved(world, on_day, monkeypatch):

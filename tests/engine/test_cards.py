@@ -3,7 +3,6 @@
 import os
 import warnings
 from pathlib import Path
-from unittest.mock import Mock
 
 import pytest
 import torch
@@ -32,8 +31,13 @@ def machine(monkeypatch):
                 warnings.warn(error, stacklevel=1)
             return error == NO_KERNELS
 
+        def ones(*shape, real=torch.ones, **options):
+            if str(options.get("device")).startswith("cuda"):
+                raise RuntimeError(error)
+            return real(*shape, **options)
+
         monkeypatch.setattr(torch, "__version__", "2.13.0")
-        monkeypatch.setattr(torch, "ones", Mock(side_effect=RuntimeError(error)))
+        monkeypatch.setattr(torch, "ones", ones)
         monkeypatch.setattr(torch.version, "cuda", torch_cuda)
         monkeypatch.setattr(torch.cuda, "is_available", is_available)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)

@@ -13,7 +13,6 @@ from stillhouse.engine import generators
 from stillhouse.engine.checkpoints import Checkpoint
 from stillhouse.errors import Failure
 from stillhouse.files import storage
-from stillhouse.tasks.distill_hidden import task as distill_hidden
 from stillhouse.training.step import Stepper
 
 NEWEST = Path("run/checkpoints/step-00000006")
@@ -163,7 +162,7 @@ def test_a_second_job_on_one_folder_is_refused(recipe):
 def test_auto_choices_and_the_ridge_start_are_not_made_again(world, monkeypatch):
     recipe = [world.distill_hidden, "train.precision=auto"]
     run(*recipe, "train.stop_at=2", "train.precision=fp16", "train.micro_batch_tokens=50", "train.threads=2")
-    monkeypatch.setattr(distill_hidden, "fit_start", None)
+    monkeypatch.setattr("stillhouse.tasks.distill_hidden.start.fit_start", None)
     output = run(*recipe)
     assert all(
         line in Path("run/recipe.yaml").read_text()

@@ -15,10 +15,11 @@ import transformers
 import tiny
 import tiny_pipelines
 from harness import assert_identical, folder_from, inspected, refusal, run, tensors_in
-from stillhouse import TargetCache, UserError, migrations
+from stillhouse import TargetCache, UserError
 from stillhouse.corpus import prompts
 from stillhouse.corpus.readers import hub
 from stillhouse.corpus.text import spool
+from stillhouse.migrations import records
 from stillhouse.targets.meta import write_checked
 from stillhouse.targets.teacher import Teacher
 
@@ -278,7 +279,7 @@ def test_what_an_older_reader_stored_serves_its_run_and_no_new_one(world, monkey
     Path("p.txt").write_text("\n".join(["a fox at dawn", *(f"a cat of {n} summers" for n in range(30))]))
     recipe = [getattr(world, task), "data.sources=p.txt", "cache_dir=cache"]
     with monkeypatch.context() as earlier:
-        earlier.setattr(migrations, "READERS_VERSION", 1)
+        earlier.setattr(records, "READERS_VERSION", 1)
         for module in (prompts, spool):
             earlier.setattr(module, "only_text", lambda *given, read=module.only_text: read(*given).replace("fox", "f"))
         run(*recipe, "out=unbroken")

@@ -182,8 +182,8 @@ def test_a_failed_export_leaves_a_summary_and_names_the_way_on(world, monkeypatc
 
     with monkeypatch.context() as failing:
         failing.setattr(Sft, "export", fail)
-        assert re.search(r"ran out of memory\n.*`stillhouse export run`", refusal(world.sft, kind=Failure))
-        assert "out of host memory" in refusal("export", "run", kind=Failure)
+        assert re.search(r"ran out of memory.*\n.*`stillhouse export run`", refusal(world.sft, kind=Failure))
+        assert "ran out of memory; it takes 4 bytes" in refusal("export", "run", kind=Failure)
     assert (summary("run")["finished"], summary("run")["exported_step"]) == (True, None)
     run("export", "run")
     run(world.sft, "out=whole")

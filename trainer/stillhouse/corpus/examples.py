@@ -158,9 +158,9 @@ def read_all(examples: Examples) -> list[Example]:
     return list(iterate(examples))
 
 
-def first_use(corpus: Corpus, is_sought: Tensor) -> tuple[str, int] | None:
-    """The source and the id of the first token for which `is_sought[id]` holds."""
+def first_use(corpus: Corpus, marked: Tensor) -> tuple[str, int] | None:
+    """The source and the id of the first token for which `marked[id]` holds."""
     for example in iterate(*corpus.splits.values()):
-        if len(found := example.ids[is_sought[example.ids]]):
+        if len(found := example.ids[marked[example.ids]]):
             return example.source, int(found[0])
     return None

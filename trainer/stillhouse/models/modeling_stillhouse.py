@@ -82,19 +82,15 @@ class Rows:
     def of(cls, ids: Sequence[Tensor], positions: Sequence[Tensor], text_lengths: Sequence[int]) -> Rows:
         counts, joined = [len(own) for own in positions], torch.cat(list(positions))
         is_text = joined < torch.tensor(text_lengths).repeat_interleave(torch.tensor(counts))
-        return cls._laid_out(
-            counts, joined, is_text, torch.cat([x[own] for x, own in zip(ids, positions, strict=True)])
-        )
+        return cls.laid_out(counts, joined, is_text, torch.cat([x[own] for x, own in zip(ids, positions, strict=True)]))
 
     @classmethod
     def one_each(cls, texts: int) -> Rows:
         """For pooled outputs. None of them is a first token."""
-        return cls._laid_out(
-            [1] * texts, torch.ones(texts, dtype=torch.long), torch.ones(texts, dtype=torch.bool), None
-        )
+        return cls.laid_out([1] * texts, torch.ones(texts, dtype=torch.long), torch.ones(texts, dtype=torch.bool), None)
 
     @classmethod
-    def _laid_out(cls, counts: list[int], positions: Tensor, is_text: Tensor, ids: Tensor | None) -> Rows:
+    def laid_out(cls, counts: list[int], positions: Tensor, is_text: Tensor, ids: Tensor | None) -> Rows:
         lengths, steps = torch.tensor(counts)[:, None], torch.arange(max(counts))
         to_batch, is_real = lengths.cumsum(0) - lengths + steps.minimum(lengths - 1), steps < lengths
         firsts, from_batch = (positions == 0).nonzero()[:, 0], is_real.flatten().nonzero()[:, 0]

@@ -73,6 +73,6 @@ class Prepared:
         """It is much quicker to read through."""
         return self.cache.corpus(with_targets=False) if self.cache else self.corpus
 
-    def first_use(self, is_sought: Tensor) -> tuple[str, int] | None:
-        """The source and the id of the first token for which `is_sought[id]` holds."""
-        return self.cache.first_use(is_sought) if self.cache else first_use(self.corpus, is_sought)
+    def first_use(self, marked: Tensor) -> tuple[str, int] | None:
+        """The source and the id of the first token for which `marked[id]` holds."""
+        return self.cache.first_use(marked) if self.cache else first_use(self.corpus, marked)

@@ -86,13 +86,13 @@ class TargetCache:
             start += len(splits[split])
         return Corpus(splits, *(self.meta[key] for key in ("sources", "fingerprint", "longest", "largest_id")))
 
-    def first_use(self, is_sought: Tensor) -> tuple[str, int] | None:
-        """The source and the id of the first token for which `is_sought[id]` holds."""
+    def first_use(self, marked: Tensor) -> tuple[str, int] | None:
+        """The source and the id of the first token for which `marked[id]` holds."""
         by_shard = (self._shard(number).read("ids").long() for number in range(len(self.meta["files"])))
         # This is much quicker than reading the examples. A shard may also hold rows that we do not use.
-        if not any(is_sought[ids[ids < len(is_sought)]].any() for ids in by_shard):
+        if not any(marked[ids[ids < len(marked)]].any() for ids in by_shard):
             return None
-        return first_use(self.corpus(with_targets=False), is_sought)
+        return first_use(self.corpus(with_targets=False), marked)
 
     @property
     def tokenizer_folder(self) -> Path | None:

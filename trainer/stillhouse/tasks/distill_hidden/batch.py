@@ -90,7 +90,7 @@ class Collator:
 
 
 def _with_pooled(batch: EncoderBatch, texts: int) -> EncoderBatch:
-    pooled = torch.stack([example.pooled for example in batch.examples if example.pooled is not None])
+    pooled = in_one_row(example.pooled[None] for example in batch.examples if example.pooled is not None)
     return replace(
         batch,
         last=with_last_repeated(batch.positions.last, texts),

@@ -34,7 +34,8 @@ class AdapterOptions(Section):
 class DownstreamOptions(Section):
     steps: Amount | None = key(
         None,
-        "How many of the last steps also train [through the downstream model](encoder.md#the-downstream-model). Default: a fifth.",
+        "How many of the last steps also train [through the downstream model](encoder.md#the-downstream-model). "
+        "Default: a fifth.",
     )
     weight: Positive = key(1.0, "Weight of the downstream model's divergence in those steps' loss.")
     sampling: dict[str, Any] = key({}, "Arguments for a pipeline's call, such as `height` or `num_inference_steps`.")
