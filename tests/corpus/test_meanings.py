@@ -15,7 +15,6 @@ from harness import refusal
 from stillhouse.corpus import prompts
 from stillhouse.corpus.chat.chats import parse_prompt, parse_record
 from stillhouse.corpus.readers import json_files
-from stillhouse.corpus.readers.fields import Fields
 from stillhouse.corpus.readers.filters import Filter
 from stillhouse.corpus.readers.formats import MAX_RECORD
 from stillhouse.corpus.readers.records import Reader, only_text
@@ -306,12 +305,6 @@ def test_unread_keys_are_named_once_with_their_count():
 def test_endless_unread_keys_are_not_all_named():
     content = jsonl(*({"prompt": "a", f"key{i}": 1} for i in range(100)))
     assert told("a.jsonl", content).splitlines()[20:] == ["80 records have further keys that are not read"]
-
-
-def test_reading_a_copy_of_the_filled_fields_counts():
-    fields = Fields([("A", 1), ("b", 2), ("c", None)])
-    assert fields.filled()["a"] == 1
-    assert fields.unread() == ["b"]
 
 
 def test_a_wrapped_array_may_be_larger_than_a_record():

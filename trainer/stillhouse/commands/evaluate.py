@@ -105,7 +105,7 @@ def _on_the_users_set(
         inputs = kind.gather_inputs(own)
     if not inputs and (kind.fits_its_start or recipe.model.bpe_size):
         raise UserError(f"{checkpoint.folder} kept no statistics or tokenizer, so it needs its run's cache and sources")
-    if recipe.distils and not (recipe.teacher.name or recipe.teacher.pipeline):
+    if recipe.distils and not recipe.teacher.origin:
         key = "pipeline" if inputs and "pipeline" in inputs.targets else "name"
         raise UserError(f"scoring another file needs the teacher; add teacher.{key}=NAME")
 

@@ -112,6 +112,11 @@ class Teacher(Pretrained):
         None, "Most bytes of weights on the device, such as `4GiB`; the rest is streamed."
     )
 
+    @property
+    def origin(self) -> str | None:
+        """The hub id or folder that it is loaded from, whether that holds a model or a pipeline."""
+        return self.name or self.pipeline
+
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
         if not self.pipeline and not self.cache and (self.component or self.pipeline_args):
@@ -288,7 +293,7 @@ class Recipe(Section):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         self._written = self.model_dump(mode="json", exclude_unset=True)
-        has_teacher = bool(self.teacher.name or self.teacher.pipeline or self.teacher.cache)
+        has_teacher = bool(self.teacher.origin or self.teacher.cache)
         makes_token_files = self.data_kind == TEXT and not self.distils
         if self.distils and not has_teacher:
             raise ValueError(f"{self.task} needs teacher.name, or teacher.cache for a finished cache")

@@ -34,7 +34,7 @@ def token_table(recipe: Recipe, identity: dict[str, Any], width: int) -> Tensor:
 
 
 def _teachers_embeddings(recipe: Recipe, weights: str | None) -> Tensor:
-    if not (weights and (recipe.teacher.name or recipe.teacher.pipeline)):
+    if not (weights and recipe.teacher.origin):
         raise UserError(
             "adapter.token_embeddings needs the teacher's weights, once; name the teacher, "
             "or copy its embeddings-… folder into cache_dir, or set adapter.token_embeddings=0"

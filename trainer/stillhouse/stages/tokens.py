@@ -120,7 +120,7 @@ def _examples(recipe: Recipe, reader: Reader, begun: Begun) -> Tokens:
     tokenizer, fingerprint = begun.tokenizer or open_tokenizer(recipe, first_reader(recipe))
     identity = {"reading": recipe.data_kind, "sources": reader.fingerprint(), "tokenizer": fingerprint}
     identity |= cache_settings(data, recipe.data_kind)
-    identity.pop("chat_template", None)  # the tokenizer's mark has its content
+    identity.pop("chat_template", None)  # the tokenizer's fingerprint has its content
     entries: Entries
     if recipe.data_kind == PROMPTS:
         identity["padding"] = recipe.teacher.padding

@@ -126,7 +126,7 @@ def cache_kind(recipe: Recipe) -> str:
 
 def is_complete(recipe: Recipe) -> bool:
     """Whether the recipe says how to make its cache. Otherwise it relies on one that exists."""
-    return bool((recipe.teacher.name or recipe.teacher.pipeline) and recipe.data.sources)
+    return bool(recipe.teacher.origin and recipe.data.sources)
 
 
 def _settings(recipe: Recipe) -> dict[str, Any]:
@@ -154,9 +154,9 @@ def _as_a_model(teacher: Teacher) -> Teacher:
 
 
 def _teacher_inputs(teacher: Teacher) -> dict[str, Input]:
-    if not (teacher.name or teacher.pipeline):
+    if not teacher.origin:
         return {}
-    name_parts = (teacher.name or teacher.pipeline, teacher.subfolder, teacher.revision)
+    name_parts = (teacher.origin, teacher.subfolder, teacher.revision)
     name = "/".join(filter(None, name_parts))
     inputs = {"pipeline": Input(NOTHING, name)}
     if teacher.pipeline:

@@ -202,7 +202,7 @@ class Task(ABC):
         facts = {
             "Task": recipe.task,
             "Started from": public_name(recipe.model.name or "random weights"),
-            "Teacher": public_name(recipe.teacher.name or recipe.teacher.pipeline or ""),
+            "Teacher": public_name(recipe.teacher.origin or ""),
             "Data": ", ".join(Path(source.path).name for source in recipe.data.sources),
             "Steps": f"{step:,}",
         }

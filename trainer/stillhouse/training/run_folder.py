@@ -53,7 +53,7 @@ def _lock(out: Path) -> AbstractContextManager[object]:
 def _require_room(recipe: Recipe) -> None:
     """Refuses to write over the run's own inputs, or to begin a run among files that have the names of its own."""
     out = Path(recipe.out)
-    inputs = [recipe.model.name, recipe.model.tokenizer, recipe.teacher.name, recipe.teacher.pipeline]
+    inputs = [recipe.model.name, recipe.model.tokenizer, recipe.teacher.origin]
     if clash := [name for name in inputs if name and Path(name).resolve().is_relative_to((out / "model").resolve())]:
         raise UserError(f"this run reads {clash[0]}, and would export to {out / 'model'}; set `out` to a new folder")
     if (out / "checkpoints").is_file():

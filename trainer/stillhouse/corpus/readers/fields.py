@@ -35,15 +35,9 @@ class Fields(dict[str, Any]):
         return super().get(name, default)
 
     def items(self) -> Any:
-        """Marks every key, because we cannot follow the values from here. `filled` is a copy that we can follow."""
+        """Marks every key, because we cannot follow the values from here."""
         self.read.update(self)
         return super().items()
-
-    def filled(self) -> "Fields":
-        """The fields that have a value. What is read from the copy counts as read here."""
-        copy = Fields((name, value) for name, value in super().items() if value is not None)
-        copy.read = self.read
-        return copy
 
     def unread(self) -> list[str]:
         """The keys that have a value which nothing has taken."""
