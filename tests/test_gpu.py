@@ -128,6 +128,7 @@ def test_the_plan_is_within_5_percent_of_the_peak(world, bigger, config):
         "model.lora.rank=8",
         "out=encoder",
     ]
+    commands["unpacked"] = [*commands["encoder"], "train.packing=false", "out=unpacked"]
     outputs = on_one_card(config, commands | {f"plan {name}": ["plan", *command] for name, command in commands.items()})
     for name in commands:
         assert_ran_on(name, config)
@@ -164,7 +165,7 @@ def test_offload_starts_and_evaluates_in_less_than_4_bytes_a_parameter(world, ta
     outputs = on_one_card("zero2_offload", {"train": [getattr(world, task), *settings, cap], "eval": ["eval", "run"]})
     assert "error:" not in outputs["train"] + outputs["eval"], outputs
     assert_ran_on("run", "zero2_offload")
-    evaluated = json.loads(Path("run/eval-step-00000001.json").read_text())
+    evaluated = json.loads(Path(f"run/eval-step-{summary('run')['exported_step']:08d}.json").read_text())
     assert evaluated["val"]["loss"] == pytest.approx(summary("run")["val"]["loss"], rel=1e-3)
 
 
@@ -181,8 +182,8 @@ def test_a_users_own_task_is_made_longer_evaluated_and_exported(world, config):
         "short": [*recipe, "train.steps=5"],
         "longer": [*recipe, "train.steps=10"],
         "planned": [*recipe, "train.steps=10", "out=planned"],
-        "eval": ["eval", "run"],
-        "export": ["export", "run"],
+        "eval": ["eval", "run", "--trust-remote-code"],
+        "export": ["export", "run", "--trust-remote-code"],
     }
     outputs = on_one_card(config, commands)
     assert "error:" not in "".join(outputs.values()), outputs

@@ -32,6 +32,7 @@ class Footprint:
     per_token: float = 0  # bytes of activations kept for the backward pass
     per_token_checkpointed: float = 0  # the same with checkpointing: each layer's input, and what the final norm keeps
     layer_per_token: float = 0  # one layer's share of `per_token`
+    per_prediction: float = 0  # bytes that an adapter keeps for each token, also for those of a shared beginning
     remedies: tuple[str, ...] = ()  # the task's own ways to need less
     head_rows: int = 0
     head_trained: bool = False
@@ -39,6 +40,7 @@ class Footprint:
     width: int = 0
     frozen: int = 0  # the number of frozen parameters
     depth: int = 0
+    packs: bool = False  # whether it is expected to read a micro-batch as one row; only the real model can prove it
     query_bytes: int = 0  # per token and layer; attention's output is as large
     key_bytes: int = 0  # the same for its keys, and for its values
 
@@ -90,6 +92,7 @@ def measure(
         largest=max(sizes, default=0),
         width=config.get_text_config().hidden_size,
         frozen=sum(p.numel() for p in model.parameters() if not p.requires_grad),
+        packs=causal or any(getattr(module, "is_causal", False) for module in model.modules()),
     )
     if causal:
         head = model.get_output_embeddings().weight

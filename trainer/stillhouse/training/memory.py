@@ -15,6 +15,7 @@ from stillhouse.engine.ranks import host_memory_share
 from stillhouse.errors import UserError
 from stillhouse.health.gradients import CPU_CHUNK, GPU_CHUNK
 from stillhouse.models.kernels.attention import has_fast_gqa
+from stillhouse.models.kernels.collated import Sizes
 from stillhouse.models.kernels.head import chunk_tokens
 from stillhouse.recipe.roles import PROMPTS
 from stillhouse.recipe.schema import Recipe
@@ -69,7 +70,8 @@ class Estimate:
 
     def _find_workloads(self, tokens: int) -> list[Workload]:
         if self._sampled_corpus:
-            return sample_workloads(self.recipe, self._sampled_corpus, tokens, self.launch.ranks, self.device.gpu)
+            sizes, ranks = Sizes(self.device.gpu), self.launch.ranks
+            return sample_workloads(self.recipe, self._sampled_corpus, tokens, ranks, sizes, self.model)
         return [Workload.full(tokens, accumulates=tokens * self.launch.ranks < self.recipe.train.batch_tokens)]
 
     def _layer(self, load: Workload) -> float:
@@ -101,6 +103,7 @@ class Estimate:
             outside_layers = load.tokens * (model.per_token - model.depth * model.layer_per_token)
             kept = outside_layers + model.depth * layer
             backward = LAYER_GRADIENTS * layer
+        kept += load.predicted * model.per_prediction
         if not self.launch.autocasts:  # the statistics of a 16-bit gradient take two fp32 copies of a chunk
             backward += 8 * min(model.largest, GPU_CHUNK if self.device.gpu else CPU_CHUNK)
         return self.costs.peak(Activations(kept + model.copies, self._logits(load), backward, load.accumulates))

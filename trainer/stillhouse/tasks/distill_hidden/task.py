@@ -160,6 +160,7 @@ class DistillHidden(Task):
 
     def footprint(self, dtype: torch.dtype, autocast: bool) -> Footprint:
         model = footprint.measure(self.config, self.recipe.model, dtype, False, self.recipe.trains_student, autocast)
+        model.packs &= self._may_pack
         shapes = self._shapes()
         with torch.device("meta"):
             sizes = [parameter.numel() for shape in shapes.values() for parameter in Adapter(shape).parameters()]
@@ -177,8 +178,7 @@ class DistillHidden(Task):
         if autocast and dtype != torch.float32:
             model.copies += dtype.itemsize * sum(sizes)
         if shape := shapes.get("adapter"):
-            model.per_token += 4 * values_per_token(shape)
-            model.per_token_checkpointed += 4 * values_per_token(shape)
+            model.per_prediction = 4 * values_per_token(shape)
         return model
 
     def stage_costs(self, tokens: int, model: Footprint) -> list[StageCost]:
@@ -191,6 +191,11 @@ class DistillHidden(Task):
     @property
     def _wants_features(self) -> bool:
         return self.recipe.can_cache_features and bool(self.recipe.adapter.cache_features)
+
+    @property
+    def _may_pack(self) -> bool:
+        """A pack has no attention mask, and holds the teacher's own ids."""
+        return self.recipe.train.packing and outputs_of(self._targets).padding != "masked" and not self._bridge
 
     def build(self) -> None:
         recipe = self.recipe
@@ -219,8 +224,7 @@ class DistillHidden(Task):
         if not self.recipe.trains_student:
             return
         trainable.switch_off_dropout(self.module.tower)  # the ridge start is fitted to its states without any
-        # A pack has no attention mask, and holds the teacher's own ids.
-        if self.recipe.train.packing and self.module.outputs.padding != "masked" and not self._bridge:
+        if self._may_pack:
             self.module.collate.packed = tower.enable_packing(self.module.tower, self.recipe.train.batch_tokens)
         use_lean_norms(self.module.tower)
 
