@@ -34,7 +34,7 @@ def test_the_wheel_works_outside_the_checkout():
     )
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     assert "/env/" in subprocess.check_output(
-        [python, "-c", "from stillhouse import bundled; print(bundled.DEMO.resolve(True))"], text=True
+        [python, "-c", "from stillhouse.files import bundled; print(bundled.DEMO.resolve(True))"], text=True
     )
 
     subprocess.run(["env/bin/stillhouse", "init", "mine"], check=True)
