@@ -1,10 +1,8 @@
 """The second stage: tokens to the teacher's targets."""
 
-from __future__ import annotations
-
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -34,9 +32,6 @@ from stillhouse.targets.reuse import OtherCache, same_targets
 from stillhouse.targets.self_check import gives_stored_targets
 from stillhouse.targets.teacher import Teacher
 from stillhouse.targets.writer import write_cache
-
-if TYPE_CHECKING:
-    pass
 
 NAMING = 1  # goes into a cache's fingerprint, which checkpoints hold, so it stays the same when the format changes
 

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from stillhouse.corpus.chat.template import read_template
+from stillhouse.corpus.chat.template import names_a_file, read_template
 from stillhouse.corpus.held_out import HeldOut, held_out
 from stillhouse.corpus.readers.files import is_available, is_on_the_hub
 from stillhouse.corpus.readers.records import Reader
@@ -75,7 +75,7 @@ class Identity:
             if data.sources or is_complete(recipe):
                 inputs |= _source_inputs(key, recipe, data)
         inputs |= _commits(recipe.data)
-        if _names_a_file(template := settings.get("data.chat_template")):
+        if names_a_file(template := settings.get("data.chat_template")):
             file = Path(settings.pop("data.chat_template")).expanduser()
             settings |= {"data.chat_template": read_template(file)} if file.is_file() else {}
             inputs["template"] = Input(NOTHING if file.is_file() else None, template)  # its content is in `settings`
@@ -252,10 +252,6 @@ def _commits(data: Data) -> dict[str, Input]:
 
 def _is_a_folder(name: str | None) -> bool:
     return bool(name and Path(name).exists())
-
-
-def _names_a_file(template: str | None) -> bool:
-    return bool(template and template != "chatml" and "{" not in template)
 
 
 def _plain(name: Any) -> Any:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from stillhouse import console
 from stillhouse.corpus.examples import Sample
-from stillhouse.engine.backends.choice import require_support
+from stillhouse.engine.backends.choice import require_backend_support
 from stillhouse.engine.launch_config import Launch
 from stillhouse.engine.meters import release_memory
 from stillhouse.engine.ranks import Ranks
@@ -89,7 +89,7 @@ def _micro_batch(task: Task, ranks: Ranks) -> MicroBatch:
 
 def _estimate(recipe: Recipe, task: Task, ranks: Ranks, device: memory.Device, room: float) -> memory.Estimate:
     """Refuses a job that no setting can make fit."""
-    require_support(ranks, quantized=loading.is_quantized(task.config))
+    require_backend_support(ranks, quantized=loading.is_quantized(task.config))
     estimate = memory.Estimate(task, recipe, Launch.of(ranks), device, task.corpus)
     estimate.require_room(room, task.corpus.longest)
     return estimate

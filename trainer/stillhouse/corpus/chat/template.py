@@ -30,13 +30,18 @@ def choose_template(tokenizer: PreTrainedTokenizerFast, choice: str | None) -> N
     if choice == "chatml" or not (choice or tokenizer.chat_template):
         adds_bos = tokenizer.bos_token_id is not None and tokenizer("a").input_ids[0] == tokenizer.bos_token_id
         tokenizer.chat_template = "{{ bos_token }}" + CHATML if adds_bos else CHATML
-    elif choice and "{" in choice:
-        tokenizer.chat_template = choice
-    elif choice:
+    elif choice and names_a_file(choice):
         path = Path(choice).expanduser()
         if not path.is_file():
             raise UserError(f"data.chat_template: {choice} is not `chatml`, a Jinja template or a file")
         tokenizer.chat_template = read_template(path)
+    elif choice:
+        tokenizer.chat_template = choice
+
+
+def names_a_file(choice: str | None) -> bool:
+    """Whether `data.chat_template` is a path, and not `chatml` or a template itself."""
+    return bool(choice and choice != "chatml" and "{" not in choice)
 
 
 def read_template(path: Path) -> str:

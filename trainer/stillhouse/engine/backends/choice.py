@@ -17,6 +17,6 @@ def make_backend(module: nn.Module, optimizers: list[Optimizer], recipe: Recipe,
     return ZeroBackend(module, optimizers, recipe, ranks)
 
 
-def require_support(ranks: Ranks, quantized: bool) -> None:
+def require_backend_support(ranks: Ranks, quantized: bool) -> None:
     if ranks.deepspeed and quantized:
         raise UserError("DeepSpeed recasts every weight, and these are quantized; launch with single_gpu or multi_gpu")
