@@ -242,7 +242,12 @@ def write_recipe(folder, pipeline, encoder_name, **teacher):
         "cache_dir": str(folder / "cache"),
         "model": {"name": str(student(folder / "student", encoder_name))},
         "teacher": {"pipeline": str(pipeline), "precision": "fp32", **teacher},
-        "data": {"sources": str(folder / "train.txt"), "validation": str(folder / "held.txt"), "negatives": "Blurry"},
+        "data": {
+            "sources": str(folder / "train.txt"),
+            "validation": str(folder / "held.txt"),
+            "negatives": "Blurry",
+            "bundled_prompts": False,
+        },
         "train": {"steps": 4, "precision": "fp32"},
         "adapter": {"width": 16},
         "log": {"wandb": {"mode": "disabled"}},

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import diffusers
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -84,6 +85,7 @@ def test_through_a_denoiser_the_error_falls_and_the_pictures_converge():
     Path("train.txt").write_text("a red kite\na grey fox\nan iron key")
     downstream = f"downstream={json.dumps({'steps': 20, 'weight': 1e4, 'sampling': SAMPLING, 'prompts': 3})}"
     settings = [downstream, "train.steps=20", "train.batch_tokens=96", "data.probes.kite=a kite", "optim.lr=1e-2"]
+    settings += ["data.vary_padding=false"]  # so that all three prompts go through the denoiser
     run(recipe, *settings, "checkpoint.every=1", "checkpoint.keep=20")
     first, last = (verdict("run", "--checkpoint", step, "data.validation=train.txt") for step in (1, 20))
     assert last["error"] < 0.5 * first["error"] < first["mean_predictor"]["error"]
@@ -94,11 +96,19 @@ def test_through_a_denoiser_the_error_falls_and_the_pictures_converge():
     early = folder_from("export", "run", "--checkpoint", 1)
     distances = [(picture(text_encoder_2=load_encoder(model)) - picture()).norm() for model in (early, "run")]
     assert distances[1] < distances[0]
-    side_by_side = imread(folder_from("eval", "run").with_suffix(".png"))
-    real = diffusers.DiffusionPipeline.from_pretrained(folder)
-    wanted = real("a kite", generator=torch.Generator().manual_seed(0), output_type="np", **SAMPLING, **short).images[0]
-    assert side_by_side.shape[:2] == (16, 32)
-    assert abs(side_by_side[:, :16, :3] - wanted).max() < 0.01
+    result = folder_from("eval", "run")
+
+    def kite(seed, **parts):
+        pipe, generator = (
+            diffusers.DiffusionPipeline.from_pretrained(folder, **parts),
+            torch.Generator().manual_seed(seed),
+        )
+        return pipe("a kite", generator=generator, output_type="np", **SAMPLING, **short).images[0]
+
+    teachers, students, other_seed = wanted = kite(0), kite(0, text_encoder_2=load_encoder("run")), kite(1)
+    assert abs(imread(result.with_suffix(".png"))[..., :3] - np.concatenate(wanted, 1)).max() < 0.01
+    share = np.linalg.norm(students - teachers) / np.linalg.norm(other_seed - teachers)
+    assert json.loads(result.read_text())["val"]["pictures"]["distance"] == pytest.approx(share, rel=0.1)
 
 
 @pytest.mark.parametrize("setting", ["downstream.steps=2", "log.decode_probes=true"])

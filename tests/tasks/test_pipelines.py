@@ -196,8 +196,6 @@ def test_it_names_what_it_did_not_learn(flux):
         output.hidden_states[-2]
     with pytest.raises(ValueError, match="did not learn pooler_output"):
         torch.cat([output.pooler_output])
-    with pytest.raises(ValueError, match="at most 512 tokens"):
-        encoder(torch.ones(1, 513, dtype=torch.long))
 
 
 def test_inspect_and_plan_show_what_was_found_and_what_the_swap_saves(flux):

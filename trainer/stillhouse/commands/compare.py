@@ -16,7 +16,7 @@ from stillhouse.recipe.loading import read_recipe_file
 from stillhouse.recipe.schema import flatten
 from stillhouse.tasks import lookup
 from stillhouse.tasks.base import Metrics, Task
-from stillhouse.tasks.main_metric import MainMetric
+from stillhouse.tasks.main_metric import BUNDLED, MainMetric
 from stillhouse.training.summary import WHAT_TO_TRY, read_summary
 
 HEALTH = ("tokens_per_s", "loss_verdict", "grad_norm_verdict")
@@ -109,10 +109,9 @@ def _read_recipe(folder: Path) -> dict[str, Any]:
 
 
 def _metrics(row: dict[str, Any]) -> Metrics:
-    """A row of the log as a validation, without its groups."""
-    return {
-        key.removeprefix("val/"): value for key, value in row.items() if key.startswith("val/") and key.count("/") == 1
-    }
+    """A row of the log as a validation. Of its groups, only the bundled test set is kept."""
+    found = {key.removeprefix("val/"): value for key, value in row.items() if key.startswith("val/")}
+    return {key: value for key, value in found.items() if "/" not in key or key.startswith(f"{BUNDLED}/")}
 
 
 def _outcome(run: Run) -> str:
@@ -182,7 +181,9 @@ def _figures_of(run: Run, everything: bool) -> dict[str, Any]:
     figures: dict[str, Any] = {"step": run.curves.step}
     validations, maximised = list(run.validations.values()), _maximised(run)
     for name, value in validations[-1].items() if validations else ():
-        if everything or name == run.metric.key:
+        if name.startswith(f"{BUNDLED}/") and name != run.metric.key:
+            figures[f"final val/{name}"] = value
+        elif everything or name == run.metric.key:
             best = max if name in maximised else min
             sound = [val[name] for val in validations if math.isfinite(val.get(name, math.nan))]
             figures |= {f"final val/{name}": value, f"best val/{name}": best(sound, default=None)}

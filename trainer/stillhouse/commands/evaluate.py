@@ -55,24 +55,27 @@ def evaluate(run: Path, name: str | None, overrides: Sequence[str], trusted: boo
             start = results.validations_of(checkpoint).start if is_own_set else {}
         results.load_module(task, checkpoint)
         val = _score(task, checkpoint, ranks, thorough=True)
-    task.report(val, start)
+    path = checkpoint.home / f"eval-step-{checkpoint.step:08d}.json"
+    result: Metrics = {"step": checkpoint.step, "val": val, "val_at_start": start}
+    if not is_own_set:
+        result["sources"] = [source.path for source in recipe.data.validation or recipe.data.sources]
+        path = storage.unused(path.with_stem(f"{path.stem}-{validation_fingerprint(task)[:8]}"))
     if ranks.main:
-        result = {"step": checkpoint.step, "val": val, "val_at_start": start}
-        path = checkpoint.home / f"eval-step-{checkpoint.step:08d}.json"
-        if not is_own_set:
-            result["sources"] = [source.path for source in recipe.data.validation or recipe.data.sources]
-            path = storage.unused(path.with_stem(f"{path.stem}-{validation_fingerprint(task)[:8]}"))
-        _draw(task, path.with_suffix(".png"))
+        val |= _draw(task, path.with_suffix(".png"))
+        task.report(val, start)
         ownership.rewrite_json(path, result)
         console.say(str(path))
 
 
-def _draw(task: Task, path: Path) -> None:
+def _draw(task: Task, path: Path) -> Metrics:
     with tempfile.TemporaryDirectory() as folder:
-        if task.draw(picture := Path(folder, path.name)):
+        if measured := task.draw(picture := Path(folder, path.name)):
             with ownership.rewriting(path, if_theirs="move") as draft:
                 shutil.copyfile(picture, draft)
-            console.say(f"The probes, with the teacher on the left and the student on the right: {path}")
+            console.say(
+                f"From left to right, the teacher's, the student's, and the teacher's with another seed: {path}"
+            )
+    return measured
 
 
 def _on_the_recipes_set(
@@ -82,7 +85,7 @@ def _on_the_recipes_set(
     prepared = prepare(recipe, ranks.device, _begun(recipe, inputs, checkpoint))
     first_runs.require_same_bpe(checkpoint, prepared)
     task = open_task(lookup.task_class(recipe.task), prepared, ranks.device, inputs)
-    if not task.validation_set and not recipe.data.probes:
+    if not (any(task.scored()) or recipe.data.probes):
         raise UserError("this run has no validation set; name one with data.validation=FILE")
     same_data = task.corpus.fingerprint == checkpoint.info["fingerprints"]["data"]
     if not same_data:

@@ -20,7 +20,8 @@ from stillhouse.models.vocab.vocab_map import VocabMap
 from stillhouse.recipe.schema import Recipe
 from stillhouse.stages.prepared import Prepared
 from stillhouse.stages.targets import find_targets
-from stillhouse.stages.tokens import Tokens, prepare_tokens
+from stillhouse.stages.tokenised import Tokens
+from stillhouse.stages.tokens import prepare_tokens
 from stillhouse.targets.cache import TargetCache
 
 if TYPE_CHECKING:

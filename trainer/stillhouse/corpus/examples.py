@@ -1,6 +1,6 @@
 """What every kind of corpus hands to the sampler and the tasks."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-SPLITS = ("train", "val", "special", "probe")
+SPLITS = ("train", "val", "special", "probe", "test")
 
 
 @dataclass
@@ -19,7 +19,7 @@ class Example:
     # hidden state at position i, and None weighs all alike.
     weights: Tensor | None = None
     text: str = ""
-    kind: str = "pool"  # or val, empty, neg, or a probe's name
+    kind: str = "pool"  # or val, empty, neg, a probe's name, or a bundled test prompt's kind
     masked: int = 0  # how many of the last positions are padding that attention may not read
     y: Tensor | None = None  # the teacher's targets: [L, D], or one row per non-zero weight
     features: Tensor | None = None  # [L, F], the output of the frozen student
@@ -83,26 +83,31 @@ class Subset:
 
 
 @dataclass
-class Sample:
-    """At most `most` examples of a split, evenly spaced."""
+class Picked:
+    """Some examples of a split."""
 
     examples: Examples
-    most: int
+    rows: Sequence[int]
 
     def __len__(self) -> int:
-        return min(self.most, len(self.examples))
-
-    def _row(self, index: int) -> int:
-        return index * len(self.examples) // len(self)
+        return len(self.rows)
 
     def __getitem__(self, index: int) -> Example:
-        return self.examples[self._row(index)]
+        return self.examples[self.rows[index]]
 
     def size(self, index: int) -> int:
-        return self.examples.size(self._row(index))
+        return self.examples.size(self.rows[index])
 
     def weight(self, index: int) -> float:
-        return self.examples.weight(self._row(index))
+        return self.examples.weight(self.rows[index])
+
+
+class Sample(Picked):
+    """At most `most` examples of a split, evenly spaced."""
+
+    def __init__(self, examples: Examples, most: int) -> None:
+        count = min(most, len(examples))
+        super().__init__(examples, [index * len(examples) // count for index in range(count)])
 
 
 @dataclass
@@ -127,11 +132,16 @@ class Changed:
 
 @dataclass
 class Corpus:
-    splits: dict[str, Examples]  # train and val; prompts also have special and probe
+    splits: dict[str, Examples]  # train and val; prompts also have special, probe and test
     sources: list[list[int]]  # [examples, tokens] of each source; the train split holds them in this order
     fingerprint: str
     longest: int
     largest_id: int
+
+    @property
+    def has_bundled_prompts(self) -> bool:
+        """Then those are its last source, and their test set is the split `test`."""
+        return bool(self.splits.get("test"))
 
     @property
     def train_tokens(self) -> int:

@@ -1,10 +1,15 @@
-"""Prompts for an encoder, from the sources and from the recipe."""
+"""Prompts for an encoder, from the recipe, the sources and the bundled ones."""
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import TypeVar
 
+import numpy as np
+
+from stillhouse.corpus import bundled_prompts
+from stillhouse.corpus.keys import short_key
 from stillhouse.corpus.readers.records import Reader, only_text
+from stillhouse.corpus.splits import DEFAULT_VAL_SIZE, ranks
 from stillhouse.corpus.store import Entry
 from stillhouse.recipe.data import Data
 
@@ -30,7 +35,7 @@ def prompt_entries(
 
 
 def texts_of(reader: Reader, data: Data) -> Iterator[Entry]:
-    """Entries without ids: the recipe's own prompts, and then those of the sources."""
+    """Entries without ids: the recipe's own prompts, then those of the sources, and then any bundled ones."""
     yield Entry([], role="empty")
     yield from (Entry([], text=text, role="neg") for text in dict.fromkeys(data.negatives) if text)
     yield from (Entry([], text=text, role="probe", line=i) for i, text in enumerate(data.probes.values()))
@@ -40,3 +45,19 @@ def texts_of(reader: Reader, data: Data) -> Iterator[Entry]:
                 yield Entry([], text=text, source=index, file=record.file, line=record.line, prompts=[text])
             else:
                 reader.counts["empty prompts skipped"] += 1
+    if data.bundled_prompts is True:
+        for role, prompts in (("pool", _bundled_for_training(reader, data)), ("test", bundled_prompts.read("test"))):
+            for text, file, line in prompts:
+                source, file = len(reader.sources), len(reader.names) + file
+                yield Entry([], text=text, role=role, source=source, file=file, line=line, prompts=[text])
+
+
+def _bundled_for_training(reader: Reader, data: Data) -> list[bundled_prompts.Prompt]:
+    """Only those that `data.limit` can choose, since a pipeline takes a minute to read them all."""
+    prompts = list(bundled_prompts.read("train"))
+    if not data.limit:
+        return prompts
+    keys = np.array([short_key(prompt.text.encode()) for prompt in prompts], np.uint64)
+    chosen = ranks(keys, data.seed).argsort()[: data.limit + max(data.val_size or 0, DEFAULT_VAL_SIZE)]
+    reader.counts["beyond data.limit"] += len(prompts) - len(chosen)
+    return [prompts[i] for i in sorted(chosen)]

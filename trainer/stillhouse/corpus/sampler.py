@@ -12,6 +12,7 @@ from stillhouse.corpus.examples import Corpus, Example, Examples
 
 BLOCK = 1024
 ROUNDS = 6
+OWN_SHARE = 1 / 3  # beside the bundled prompts, the user's own get at least this much
 
 
 class Draw(NamedTuple):
@@ -39,12 +40,17 @@ class Share:
 
 
 def shares(corpus: Corpus, weights: Sequence[float | None]) -> list[Share]:
-    """The training sources, mixed by `weights` if each has one and otherwise by size."""
-    given = [weight for weight in weights if weight]
-    by_weight = len(corpus.sources) > 1 and len(given) == len(corpus.sources)
+    """The user's sources, mixed by `weights` if each has one and otherwise by size; and then any bundled prompts."""
+    tokens: list[float] = [size for _, size in corpus.sources]
+    own, bundled = (tokens[:-1], tokens[-1:]) if corpus.has_bundled_prompts else (tokens, [])
+    total, given = sum(own), [weight for weight in weights if weight]
+    if len(own) > 1 and len(given) == len(own):
+        own = [total * weight / sum(given) for weight in given]
+    if 0 < total < (least := sum(bundled) * OWN_SHARE / (1 - OWN_SHARE)):
+        own = [size * least / total for size in own]
+
     mix, start = [], 0
-    for i, (count, tokens) in enumerate(corpus.sources):
-        wanted = corpus.train_tokens * given[i] / sum(given) if by_weight else tokens
+    for (count, _), wanted in zip(corpus.sources, own + bundled, strict=True):
         if count:
             mix.append(Share(corpus.splits["train"], range(start, start + count), wanted))
         start += count

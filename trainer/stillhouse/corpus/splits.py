@@ -1,14 +1,15 @@
 """Choosing the training and validation examples."""
 
+import math
 from collections import Counter
 
 import numpy as np
 
-from stillhouse.corpus.sampler import scramble
+from stillhouse.corpus.sampler import OWN_SHARE, scramble
 from stillhouse.errors import UserError
 from stillhouse.recipe.data import Data
 
-ROLES = ("pool", "empty", "neg", "probe", "val")
+ROLES = ("pool", "empty", "neg", "probe", "val", "test")
 DEFAULT_VAL_SIZE = 128
 MOST_CHATS_OF_A_PROMPT = 32  # a message that more chats share is a greeting or an instruction, and not their prompt
 
@@ -31,14 +32,13 @@ def split_rows(
 ) -> dict[str, np.ndarray]:
     """Rows of each split, in file order. No key in `prompts` is in both train and val; `unique` drops all repeats."""
     roles, keys = index["role"], index["key"]
-    pool = np.flatnonzero(roles == ROLES.index("pool"))
+    pool, given, probe, test = (np.flatnonzero(roles == ROLES.index(role)) for role in ("pool", "val", "probe", "test"))
     special = np.flatnonzero((roles == ROLES.index("empty")) | (roles == ROLES.index("neg")))
-    given = np.flatnonzero(roles == ROLES.index("val"))
-    if data.validation:
+    for name, held in (("data.validation", given), ("the bundled test set", test)):
         before = len(pool) + len(special)
-        is_given = np.isin(keys, keys[given]) | np.isin(prompts, prompts[given])
-        pool, special = (rows[~is_given[rows]] for rows in (pool, special))
-        counts["training examples dropped, as data.validation has them"] = before - len(pool) - len(special)
+        is_held = np.isin(keys, keys[held]) | np.isin(prompts, prompts[held])
+        pool, special = (rows[~is_held[rows]] for rows in (pool, special))
+        counts[f"training examples dropped, as {name} has them"] = before - len(pool) - len(special)
     if unique:
         # The recipe's own prompts come first in the index, so the sources' copies are dropped.
         distinct = np.intersect1d(pool, _first_copies(np.arange(len(keys)), keys))
@@ -47,40 +47,49 @@ def split_rows(
     if not len(pool):
         raise _nothing_left(data, counts)
 
-    salt = np.random.SeedSequence(data.seed).generate_state(1, np.uint64)[0]
+    is_bundled = index["source"] == len(data.sources)
     train, val = pool, given
     if not data.validation:
-        is_held = np.isin(prompts[pool], _hold_out(prompts[pool], data.val_size, salt))
+        is_held = np.isin(prompts[pool], _hold_out(prompts[pool], is_bundled[pool], data))
         val = _first_copies(pool[is_held], keys)
         train = pool[~is_held & ~np.isin(keys[pool], keys[val])]
         counts["copies of validation examples dropped"] = len(pool) - len(train) - len(val)
     if data.limit:
-        counts["beyond data.limit"] = max(len(train) - data.limit, 0)
-        shuffled = np.argsort(scramble(prompts[train], salt), kind="stable")
-        train = np.sort(train[shuffled[: data.limit]])
-    return {
-        "train": train,
-        "val": np.sort(val),
-        "special": special,
-        "probe": np.flatnonzero(roles == ROLES.index("probe")),
-    }
+        counts["beyond data.limit"] += max(len(train) - data.limit, 0)
+        ranked = train[np.argsort(ranks(prompts[train], data.seed), kind="stable")]
+        train = np.sort(_first_of_each(ranked, is_bundled[ranked], data.limit, most_own=len(ranked)))
+    return {"train": train, "val": np.sort(val), "special": special, "probe": probe, "test": test}
+
+
+def ranks(prompts: np.ndarray, seed: int) -> np.ndarray:
+    """The lowest are held out, and the next are within `data.limit`.
+
+    Ranking by content keeps a prompt on its side of the split when others are added or reordered.
+    """
+    return scramble(prompts, np.random.SeedSequence(seed).generate_state(1, np.uint64)[0])
+
+
+def _first_of_each(ranked: np.ndarray, is_bundled: np.ndarray, count: int, most_own: int) -> np.ndarray:
+    """The first `count`. The user's own get their share of those, up to `most_own`, however they rank."""
+    own, bundled = ranked[~is_bundled], ranked[is_bundled]
+    own = own[: max(min(math.ceil(OWN_SHARE * count), most_own), count - len(bundled))]
+    return np.concatenate([own, bundled[: count - len(own)]])
 
 
 def _first_copies(rows: np.ndarray, keys: np.ndarray) -> np.ndarray:
     return rows[np.unique(keys[rows], return_index=True)[1]]
 
 
-def _hold_out(prompts: np.ndarray, size: int | None, salt: np.uint64) -> np.ndarray:
-    """Ranking by content keeps a prompt on its side of the split when others are added or reordered."""
-    distinct, examples = np.unique(prompts, return_counts=True)
-    size = min(DEFAULT_VAL_SIZE, len(distinct) // 10) if size is None else size
+def _hold_out(prompts: np.ndarray, is_bundled: np.ndarray, data: Data) -> np.ndarray:
+    distinct, firsts, examples = np.unique(prompts, return_index=True, return_counts=True)
+    size = min(DEFAULT_VAL_SIZE, len(distinct) // 10) if data.val_size is None else data.val_size
     if size >= len(distinct):
         raise UserError(
             f"data.val_size is {size}, but the data has only {len(distinct)} distinct examples; lower it. "
             "Those with the same prompt count as one"
         )
-    ranking = np.lexsort((scramble(distinct, salt), examples > 1))  # prompts that occur once come first
-    return distinct[ranking[:size]]
+    ranked = firsts[np.lexsort((ranks(distinct, data.seed), examples > 1))]  # prompts that occur once come first
+    return _first_of_each(prompts[ranked], is_bundled[ranked], size, most_own=np.sum(~is_bundled) // 10)
 
 
 def _nothing_left(data: Data, counts: Counter[str]) -> UserError:

@@ -14,6 +14,7 @@ import torch
 from typing_extensions import TypedDict
 
 from stillhouse import console
+from stillhouse.corpus import bundled_prompts
 from stillhouse.corpus.examples import SPLITS, Corpus, Example, Examples, Subset
 from stillhouse.corpus.held_out import HeldOut, held_out
 from stillhouse.corpus.keys import id_bytes, short_key
@@ -92,7 +93,7 @@ class TokenStore:
         self._ids = np.asarray(map_file(folder / "ids.bin", "<u4"))
         self._weights = np.asarray(map_file(folder / "weights.bin", "<f4"))
         self._texts = np.asarray(map_file(folder / "texts.bin", "u1"))
-        self.rows = {split: np.asarray(np.load(folder / f"{split}.npy", mmap_mode="r")) for split in SPLITS}
+        self.rows = {split: records.rows_of_split(folder / f"{split}.npy") for split in SPLITS}
         found = _sizes(self.index, self.rows, len(self.meta["sources"]) or 1) | {"largest_id": int(self._ids.max())}
         if wrong := [key for key, value in found.items() if self.meta[key] != value]:
             raise stored_json.altered(folder / "meta.json", f"{wrong[0]} cannot be right")
@@ -103,8 +104,10 @@ class TokenStore:
         text_bytes = self._texts[int(entry["text_start"]) :][: entry["text_size"]]
         text = text_bytes.tobytes().decode()
         kind = ROLES[entry["role"]]
-        if kind in ("pool", "val"):
-            source = f"{self.file_names[entry['file']]}:{entry['line']}"
+        if kind in ("pool", "val", "test"):
+            file = self.file_names[entry["file"]]
+            source = f"{file}:{entry['line']}"
+            kind = Path(file).stem if kind == "test" else kind
         else:
             if kind == "probe":  # a probe's `line` is its position among the recipe's probes
                 kind = self.probes[entry["line"]]
@@ -136,7 +139,10 @@ def open_store(
     val_reader = Reader(held_out(data), reader.documents)
     if data.validation:
         identity = {**identity, "validation": val_reader.fingerprint()}
-    names = reader.names + val_reader.names
+    bundled_names = bundled_prompts.file_names() if data.bundled_prompts is True else []
+    if bundled_names:
+        identity = {**identity, "bundled": bundled_prompts.fingerprint()}
+    names = reader.names + bundled_names + val_reader.names
 
     def opened(fingerprint: str) -> TokenStore:
         return TokenStore(cache_dir / f"tokens-{fingerprint}", names, list(data.probes))
@@ -148,7 +154,13 @@ def open_store(
         return not (records.is_read_as_today(read_meta(folder)) and is_current(opened(fingerprint)))
 
     def write(draft: Path) -> None:
-        meta = _write(draft, reader, val_reader, data, entries, is_prompts=identity["reading"] == "prompts")
+        val_entries = _val_entries(val_reader, data, entries, first_file=len(names) - len(val_reader.names))
+        largest_id, prompts = _write_entries(draft, chain(entries(reader, data), val_entries))
+        reader.require_unchanged()
+        val_reader.require_unchanged()
+        val_counts = Counter({f"{reason} in data.validation": count for reason, count in val_reader.counts.items()})
+        unique = identity["reading"] == "prompts" and not isinstance(data, HeldOut)
+        meta = _write_splits(draft, prompts, data, reader.counts + val_counts, unique) | {"largest_id": largest_id}
         meta |= {"files": names, "probes": list(data.probes), "identity": identity}
         header = {"version": VERSION, "reading": records.READERS_VERSION, "fingerprint": fingerprint}
         storage.write_json(draft / "meta.json", header | meta)
@@ -156,19 +168,6 @@ def open_store(
     fingerprint = storage.free_fingerprint(storage.fingerprint([VERSION, identity]), is_outdated, own)
     storage.build_once(cache_dir / f"tokens-{fingerprint}", write)
     return opened(fingerprint)
-
-
-def _write(
-    folder: Path, reader: Reader, val_reader: Reader, data: Data, entries: Entries, is_prompts: bool
-) -> dict[str, object]:
-    """Writes all but meta.json, and returns what goes into that."""
-    val_entries = _val_entries(val_reader, data, entries, len(reader.names))
-    largest_id, prompts = _write_entries(folder, chain(entries(reader, data), val_entries))
-    reader.require_unchanged()
-    val_reader.require_unchanged()
-    val_counts = Counter({f"{reason} in data.validation": count for reason, count in val_reader.counts.items()})
-    unique = is_prompts and not isinstance(data, HeldOut)
-    return _write_splits(folder, prompts, data, reader.counts + val_counts, unique) | {"largest_id": largest_id}
 
 
 def _val_entries(reader: Reader, data: Data, entries: Entries, first_file: int) -> Iterator[Entry]:
@@ -226,7 +225,9 @@ def _write_splits(
     rows = split_rows(index, prompts if data.split_by == "prompt" else index["key"], data, counts, unique)
     for split in SPLITS:
         np.save(folder / f"{split}.npy", rows[split])
-    return _sizes(index, rows, len(data.sources)) | {"counts": dict(+counts)}  # unary plus drops the zeros
+    return _sizes(index, rows, len(data.sources) + (data.bundled_prompts is True)) | {
+        "counts": dict(+counts)
+    }  # unary plus drops the zeros
 
 
 def _sizes(index: np.ndarray, rows: dict[str, np.ndarray], source_count: int) -> dict[str, object]:

@@ -9,7 +9,7 @@ from stillhouse.files import storage
 _INSTALLED = Path(__file__).parents[1] / "bundled"
 ROOT = _INSTALLED if _INSTALLED.is_dir() else Path(__file__).parents[3]
 DEMO = ROOT / "launch/recipes/demo.yaml"
-PATTERNS = ("accelerate_configs/*", "ds_configs/*", "data/*", "launch/recipes/*", "launch/sweep.yaml")
+PATTERNS = ("accelerate_configs/*", "ds_configs/*", "data/*.*", "launch/recipes/*", "launch/sweep.yaml")
 
 
 def copy_to(folder: Path) -> int:

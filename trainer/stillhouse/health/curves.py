@@ -34,7 +34,7 @@ def read_curves(run: Path) -> Curves:
         curves.step = row["step"]
         if "loss" in row:
             curves.trends.add(row)
-        elif "val/loss" in row:
+        elif any(name.startswith("val/") and not name.startswith("val/probes/") for name in row):
             curves.validations.append(row)
         for name in ("loss", *PANELS):
             if name in row:

@@ -29,7 +29,12 @@ def run_info(info: dict[str, Any]) -> dict[str, Any]:
         "higher_is_better": [],
         "written": [] if info.get("fitted_warm_up", True) else ["optim.warmup_steps"],
     }
-    return unstated | info | {"recipe": info["recipe"] | {"data": data}}
+    recipe = info["recipe"] | {"data": data}
+    if (
+        isinstance(adapter := recipe.get("adapter"), dict) and "attention_blocks" in adapter
+    ):  # else it is a user's task's
+        recipe["adapter"] = {"neighbours": 0} | adapter
+    return unstated | info | {"recipe": recipe}
 
 
 def summary(stored: dict[str, Any]) -> dict[str, Any]:
@@ -42,9 +47,18 @@ def is_read_as_today(meta: dict[str, Any]) -> bool:
     return meta.get("reading", 1) >= READERS_VERSION
 
 
+def rows_of_split(file: Path) -> np.ndarray:
+    """A token store from before the bundled prompts has no file for their test set."""
+    if file.stem == "test" and not file.exists():
+        return np.empty(0, int)
+    return np.asarray(np.load(file, mmap_mode="r"))
+
+
 def cache_meta(meta: dict[str, Any]) -> dict[str, Any]:
     """A cache's plan.json or meta.json."""
     unstated: dict[str, Any] = {"reading": meta["version"], "reused": []}
+    if "files" in meta:
+        unstated["n_test"] = 0
     if "inputs" not in meta:
         unstated["inputs"] = _cache_inputs(meta["identity"], meta.get("names", {}))
     return meta | {key: value for key, value in unstated.items() if key not in meta}
@@ -63,21 +77,6 @@ def _cache_inputs(identity: dict[str, Any], names: dict[str, Any]) -> dict[str, 
         inputs[f"{key}.count"] = {"content": None, "name": len(sources)}
         inputs |= {f"{key}.{number}": {"content": None, "name": source} for number, source in enumerate(sources)}
     return inputs
-
-
-def records_all_of_its_teacher(meta: dict[str, Any]) -> bool:
-    """Whether a cache says which adapter and which code of its own the teacher had."""
-    return "additions" in meta["inputs"]
-
-
-def may_hold_removed_examples(meta: dict[str, Any], folder: Path) -> bool:
-    """A cache that does not record all of its teacher was grown by linking every useful shard whole."""
-    if records_all_of_its_teacher(meta) or not meta["reused"]:
-        return False
-    if "files" not in meta or not (folder / "index.npy").is_file():
-        return True
-    used = np.unique(np.load(folder / "index.npy")[["shard", "row"]])
-    return len(used) < sum(file["examples"] for file in meta["files"])
 
 
 def shard_header(header: dict[str, Any]) -> dict[str, Any]:

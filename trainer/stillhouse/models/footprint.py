@@ -72,7 +72,13 @@ def weight_bytes(model: PreTrainedModel, quantize: str | None) -> float:
 
 
 def measure(
-    config: PreTrainedConfig, spec: Model, dtype: torch.dtype, causal: bool, trained: bool, autocast: bool
+    config: PreTrainedConfig,
+    spec: Model,
+    dtype: torch.dtype,
+    causal: bool,
+    trained: bool,
+    autocast: bool,
+    only_layers: bool = False,
 ) -> Footprint:
     """`dtype` is the training precision. With `autocast` the trained weights are fp32; without, all are in `dtype`."""
     weights_dtype = torch.float32 if autocast and trained and not spec.lora else dtype
@@ -84,6 +90,8 @@ def measure(
             for parameter in model.parameters():
                 parameter.data = parameter.data.to(dtype)
     trainable.freeze_unread(model)
+    if only_layers:
+        trainable.freeze_embeddings(model)
     use_lean_norms(model)
     sizes = [p.numel() for p in model.parameters() if p.requires_grad]
     found = Footprint(

@@ -55,8 +55,8 @@ class Outputs:
         return ", ".join(map(output_name, [*self.layers, *filter(None, [self.pooled])]))
 
     def text_length(self, ids: Tensor, masked: int) -> int:
-        """How many of the ids come before a pipeline's padding. Without a pipeline, padding counts as text."""
-        if not self.by_pipeline:
+        """How many of the ids come before the padding. With neither a pipeline nor `pad_id`, it counts as text."""
+        if not self.by_pipeline and self.pad_id is None:
             return len(ids)
         if masked or self.pad_id is None:
             return len(ids) - masked
@@ -73,6 +73,7 @@ class Rows:
     positions: Tensor  # [N], in their texts
     is_text: Tensor  # [N]; False for padding, which attends to the text and is not attended to
     ids: Tensor | None  # [N], the teacher's
+    padding: Tensor  # [N]: how many positions of padding each row's text has
     firsts: Tensor  # the rows that are at position 0
     to_batch: Tensor  # [B, L]: the row at each place of a padded batch
     from_batch: Tensor  # [N]: each row's place in that batch, flattened
@@ -81,24 +82,28 @@ class Rows:
     @classmethod
     def of(cls, ids: Sequence[Tensor], positions: Sequence[Tensor], text_lengths: Sequence[int]) -> Rows:
         counts, joined = [len(own) for own in positions], torch.cat(list(positions))
-        is_text = joined < torch.tensor(text_lengths).repeat_interleave(torch.tensor(counts))
-        return cls.laid_out(counts, joined, is_text, torch.cat([x[own] for x, own in zip(ids, positions, strict=True)]))
+        lengths = torch.tensor([text_lengths, list(map(len, ids))]).repeat_interleave(torch.tensor(counts), 1)
+        own_ids = torch.cat([x[own] for x, own in zip(ids, positions, strict=True)])
+        return cls.laid_out(counts, joined, joined < lengths[0], own_ids, lengths[1] - lengths[0])
 
     @classmethod
     def one_each(cls, texts: int) -> Rows:
         """For pooled outputs. None of them is a first token."""
-        return cls.laid_out([1] * texts, torch.ones(texts, dtype=torch.long), torch.ones(texts, dtype=torch.bool), None)
+        ones = torch.ones(texts, dtype=torch.long)
+        return cls.laid_out([1] * texts, ones, ones.bool(), None, 0 * ones)
 
     @classmethod
-    def laid_out(cls, counts: list[int], positions: Tensor, is_text: Tensor, ids: Tensor | None) -> Rows:
+    def laid_out(
+        cls, counts: list[int], positions: Tensor, is_text: Tensor, ids: Tensor | None, padding: Tensor
+    ) -> Rows:
         lengths, steps = torch.tensor(counts)[:, None], torch.arange(max(counts))
         to_batch, is_real = lengths.cumsum(0) - lengths + steps.minimum(lengths - 1), steps < lengths
         firsts, from_batch = (positions == 0).nonzero()[:, 0], is_real.flatten().nonzero()[:, 0]
-        return cls(counts, positions, is_text, ids, firsts, to_batch, from_batch, is_text[to_batch] & is_real)
+        return cls(counts, positions, is_text, ids, padding, firsts, to_batch, from_batch, is_text[to_batch] & is_real)
 
     def to(self, device: torch.device, non_blocking: bool = True) -> Rows:
         fields: dict[str, Any] = vars(self).copy()
-        for name in ("positions", "ids", "firsts", "to_batch", "from_batch", "visible"):
+        for name in ("positions", "ids", "padding", "firsts", "to_batch", "from_batch", "visible"):
             fields[name] = None if fields[name] is None else fields[name].to(device, non_blocking=non_blocking)
         return Rows(**fields)
 
@@ -115,10 +120,12 @@ class AdapterShape:
     max_len: int
     token_width: int = 0  # of an embedding of the teacher's token, which is read beside the student's layers
     vocabulary: int = 0
+    padding_width: int = 0  # how many features say how much padding the text has: one for each time that it doubles
+    neighbours: int = 0  # on either side
 
     @property
     def features(self) -> int:
-        return len(self.layers) * self.student_width + self.token_width
+        return len(self.layers) * self.student_width + self.token_width + self.padding_width
 
 
 class Adapter(nn.Module):
@@ -149,25 +156,31 @@ class Adapter(nn.Module):
         nn.init.zeros_(self.down.weight)
         nn.init.zeros_(self.down.bias)
         self.context = Context(shape) if shape.attention_blocks else None
+        self.neighbours = Neighbours(shape) if shape.neighbours else None
 
-    def normalise(self, features: Tensor, ids: Tensor | None) -> Tensor:
-        """RMS-normalises each layer of each token, which scales down attention sinks, and adds any embedding: [N, F].
+    def normalise(self, features: Tensor, ids: Tensor | None, padding: Tensor) -> Tensor:
+        """RMS-normalises each layer of each token, which scales down attention sinks, and adds the rest: [N, F].
 
         It computes in fp32, because the squares overflow fp16.
         """
-        by_layer = features.float().unflatten(1, (len(self.shape.layers), -1))
-        normal = F.rms_norm(by_layer, [self.shape.student_width]).flatten(1)
-        if ids is None or not self.shape.token_width:
-            return normal
-        return torch.cat([normal, self.token_table.index_select(0, ids.to(normal.device, non_blocking=True))], 1)
+        shape, device = self.shape, features.device
+        by_layer = features.float().unflatten(1, (len(shape.layers), -1))
+        parts = [F.rms_norm(by_layer, [shape.student_width]).flatten(1)]
+        if ids is not None and shape.token_width:
+            parts.append(self.token_table.index_select(0, ids.to(device, non_blocking=True)))
+        if shape.padding_width:
+            doublings = (padding.to(device, non_blocking=True) + 1).log2()
+            parts.append((doublings[:, None] - torch.arange(shape.padding_width, device=device)).clamp(0, 1))
+        return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
     def forward(self, features: Tensor, rows: Rows) -> Tensor:
         """Maps features [N, F] to fp32 predictions [N, D]."""
-        normal, firsts = self.normalise(features, rows.ids), rows.firsts
+        normal, firsts = self.normalise(features, rows.ids, rows.padding), rows.firsts
         x_first = (normal.index_select(0, firsts) - self.feature_mean[1]) / self.feature_std[1]
         x = ((normal - self.feature_mean[0]) / self.feature_std[0]).index_copy(0, firsts, x_first)
         x = x.to(self.up.weight.dtype)
-        hidden = F.gelu(self.up(F.dropout(x, self.shape.dropout, self.training)))
+        hidden = self.up(F.dropout(x, self.shape.dropout, self.training))
+        hidden = F.gelu(self.neighbours(hidden, rows) if self.neighbours else hidden)
         if self.context:
             hidden = hidden + self.context(hidden, rows)
         residual = self.down(hidden).float()
@@ -187,6 +200,24 @@ class LinearMaps(nn.Module):
 
     def forward(self, x: Tensor, x_first: Tensor) -> tuple[Tensor, Tensor]:
         return F.linear(x, self.rest), F.linear(x_first, self.first)
+
+
+class Neighbours(nn.Module):
+    """A convolution of each channel over a text's tokens. Much of what the student gets wrong lies in the next few."""
+
+    def __init__(self, shape: AdapterShape) -> None:
+        super().__init__()
+        before = range(1, shape.neighbours + 1)
+        self.offsets = [*before] if shape.causal else [*before, *(-offset for offset in before)]
+        self.weight = nn.Parameter(0.15 * torch.randn(len(self.offsets) * shape.width))  # as a vector, not for Muon
+
+    def forward(self, x: Tensor, rows: Rows) -> Tensor:
+        """Transforms x [N, width]. Positions begin anew with each text, so they show which rows are neighbours."""
+        is_text, mixed = rows.visible.flatten().index_select(0, rows.from_batch), x
+        for offset, weight in zip(self.offsets, self.weight.to(x.dtype).chunk(len(self.offsets)), strict=True):
+            is_there = is_text & is_text.roll(offset) & (rows.positions.roll(offset) == rows.positions - offset)
+            mixed = mixed + weight * x.roll(offset, 0).masked_fill(~is_there[:, None], 0)
+        return mixed
 
 
 class Context(nn.Module):
@@ -540,10 +571,11 @@ class StillhouseEncoder(PreTrainedModel, TextEncoder):
     def predict(self, ids: list[Tensor], masked: list[int], device: torch.device) -> tuple[Tensor, Tensor | None]:
         """The states of all texts' tokens in one row, [N, D], and any pooled outputs, [B, P]."""
         outputs, lengths = self.outputs, [len(row) for row in ids]
-        if self.config.strict and max(lengths) > outputs.max_len:
+        context = None if self.bridge else getattr(self.student.config, "max_position_embeddings", None)
+        if self.config.strict and max(lengths) > max(context or math.inf, outputs.max_len):
             raise NotLearned(
-                f"this encoder was trained for at most {outputs.max_len} tokens (max_len), and got {max(lengths)}; "
-                "lower the pipeline's max_sequence_length, or train it for more"
+                f"this encoder's student reads at most {context} tokens, and got {max(lengths)}; "
+                "shorten the prompt, or lower the pipeline's max_sequence_length"
             )
         layers = (self.adapter or self.pooler).shape.layers  # type: ignore[union-attr]
         features = student_features(self.student, layers, ids, masked, self.bridge, outputs, device)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -81,6 +81,16 @@ class PromptFormat:
     padding: str
     day: str | None = None
 
+    @property
+    def pad_id(self) -> int:
+        return filler_id(self.tokenizer)
+
+    @property
+    def pad_is_end(self) -> bool:
+        """Whether a text ends in that token even without padding."""
+        ((ids, _, _),) = replace(self, padding="none")(["a"])
+        return ids[-1] == self.pad_id
+
     def __call__(self, texts: list[str]) -> list[tuple[list[int], int, bool]]:
         """For each text: its ids, the number of masked padding tokens at their end, and whether it was truncated."""
         texts = [self._wrap(enough_of(text, self.max_len)) for text in texts]
@@ -94,9 +104,9 @@ class PromptFormat:
                     text, add_special_tokens=special, truncation=True, max_length=self.max_len
                 ).input_ids
                 self.tokenizer.backend_tokenizer.no_truncation()  # or the setting would be saved with the tokenizer
-            ids = ids or [filler_id(self.tokenizer)]
+            ids = ids or [self.pad_id]
             extra = 0 if self.padding == "none" else self.max_len - len(ids)
-            padded = ids + [filler_id(self.tokenizer)] * extra
+            padded = ids + [self.pad_id] * extra
             masked = extra if self.padding == "masked" else 0
             results.append((padded, masked, was_cut))
         return results

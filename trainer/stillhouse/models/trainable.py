@@ -76,6 +76,11 @@ def freeze_unread(model: nn.Module) -> None:
             parameter.requires_grad_(False)
 
 
+def freeze_embeddings(model: PreTrainedModel) -> None:
+    """Rows that training moves would no longer go with those of the tokens that it never sees."""
+    model.get_input_embeddings().requires_grad_(False)
+
+
 def switch_off_dropout(model: PreTrainedModel) -> None:
     """Of the model's own, and not of a LoRA. `eval()` would switch off gradient checkpointing too."""
     for name, module in model.named_modules():

@@ -11,6 +11,14 @@ from stillhouse.recipe.source import Source
 
 class Data(Section):
     sources: Annotated[list[Source], OneOrMany] = key([], "Where the examples come from.")
+    bundled_prompts: Auto | bool = key(
+        "auto",
+        "Also train and judge an encoder on [our image prompts](encoder.md#prompts). "
+        "`auto`: with a pipeline, or with no sources.",
+        Affects.INPUT,
+        shapes=(PROMPTS,),
+        unstated=False,
+    )
     validation: Annotated[list[Source], OneOrMany] = key(
         [], "[Held-out sources](sources.md#validation), written like `data.sources`, instead of a split.", Affects.INPUT
     )
@@ -46,6 +54,13 @@ class Data(Section):
     )
     negatives: Annotated[list[str], OneOrMany] = key(
         [], "Negative prompts, trained beside the empty prompt.", shapes=(PROMPTS,)
+    )
+    vary_padding: Auto | bool = key(
+        "auto",
+        "Train at [many padded lengths](encoder.md#any-length). `auto`: where the teacher reads unmasked padding.",
+        Affects.INPUT,
+        shapes=(PROMPTS,),
+        unstated=False,
     )
     special_rate: Share = key(0.02, "Share of training examples that are the empty or a negative prompt.")
     probes: dict[str, str] = key({}, "Named prompts that each validation reports on.", Affects.INPUT, shapes=(PROMPTS,))

@@ -261,6 +261,12 @@ class Recipe(Section):
         return CHATS
 
     @property
+    def has_bundled_prompts(self) -> bool:
+        if self.data.bundled_prompts == "auto":
+            return self.data_kind == PROMPTS and bool(self.teacher.pipeline or not self.data.sources)
+        return self.data.bundled_prompts
+
+    @property
     def teacher_layers(self) -> list[int | str]:
         """The teacher's outputs that the task trains on: indices into `hidden_states`, or HEAD_INPUT."""
         return []
@@ -290,6 +296,10 @@ class Recipe(Section):
     def defaults(self) -> dict[str, Any]:
         return dict(self.DEFAULTS)
 
+    def defaults_on_a_gpu(self) -> dict[str, Any]:
+        """Those that a run which begins on a GPU has instead. They are of keys that the user left out."""
+        return {}
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         self._written = self.model_dump(mode="json", exclude_unset=True)
@@ -305,7 +315,9 @@ class Recipe(Section):
             raise ValueError("teacher.pipeline is for task: distill_hidden")
         if self.teacher.pipeline and self.data.template:
             raise ValueError("the pipeline applies its own template; remove data.template")
-        if not self.data.sources and not self.teacher.cache:
+        if self.has_bundled_prompts and self.data_kind != PROMPTS:
+            raise ValueError("data.bundled_prompts is for task: distill_hidden")
+        if not (self.data.sources or self.has_bundled_prompts or self.teacher.cache):
             raise ValueError("data.sources is missing; add, say, `data: {sources: [{path: my.jsonl}]}`")
         if self.model.quantize and not self.model.lora:
             raise ValueError("quantized weights cannot be trained; add model.lora, or remove model.quantize")

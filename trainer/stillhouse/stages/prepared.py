@@ -13,7 +13,7 @@ from stillhouse.models.tokenizer import load_tokenizer
 from stillhouse.recipe.schema import Recipe
 from stillhouse.stages.begun import AFRESH, Begun
 from stillhouse.stages.targets import as_cached
-from stillhouse.stages.tokens import Tokens
+from stillhouse.stages.tokenised import Tokens
 from stillhouse.targets.cache import TargetCache
 from stillhouse.targets.pipeline.observer import Findings
 

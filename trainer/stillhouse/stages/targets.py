@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from stillhouse import console
+from stillhouse.corpus import bundled_prompts
 from stillhouse.corpus.held_out import HeldOut, refuse_ignored_splits
 from stillhouse.corpus.readers.files import is_available
 from stillhouse.engine.meters import release_memory
@@ -21,7 +22,8 @@ from stillhouse.recipe.loading import with_stored
 from stillhouse.recipe.schema import Recipe
 from stillhouse.stages.begun import AFRESH, Begun
 from stillhouse.stages.first_model import check_ids, first_reader, open_tokenizer
-from stillhouse.stages.tokens import Tokens, with_the_pipelines_length
+from stillhouse.stages.prompts import with_the_pipelines_length
+from stillhouse.stages.tokenised import Tokens
 from stillhouse.targets import identity, pt, sampling
 from stillhouse.targets.cache import TargetCache
 from stillhouse.targets.finding import Search
@@ -83,7 +85,8 @@ def _require_served(recipe: Recipe, cache: TargetCache) -> None:
 def as_cached(recipe: Recipe, cache: TargetCache) -> Recipe:
     """The recipe with the settings that the cache was made with. Only the keys that shape a cache are taken."""
     unstated = {key: value for key, value in identity.UNSTATED.items() if not recipe.given(key)}
-    stored = {key: unstated[key] for key in ("data.split_by", "data.date") if key in unstated} | cache.meta["identity"]
+    stored = {key: unstated[key] for key in ("data.split_by", *identity.FOUND_OUT) if key in unstated}
+    stored |= cache.meta["identity"]
     if recipe.data_kind == roles.PROMPTS:
         stored["data.max_len"] = cache.meta["prompts"]["max_len"]
     settings = {key: stored[key] for key in _describing_keys(recipe) if key in stored}
@@ -113,6 +116,8 @@ def write_targets(tokens: Tokens, device: torch.device, begun: Begun = AFRESH) -
     found = search.find()
     _require_same_inputs(tokens)
     settings = search.metas[found]["identity"] if found else search.wanted.fingerprinted() | teacher.identity()
+    if tokens.corpus.has_bundled_prompts and not found:
+        settings["bundled"] = bundled_prompts.fingerprint()
     others = same_targets(search.metas, settings)
     unproven = [] if others or found else _unproven_caches(search, settings)
     precisions = (other.meta["identity"]["teacher.precision"] for other in (*others, *unproven))
@@ -128,12 +133,13 @@ def write_targets(tokens: Tokens, device: torch.device, begun: Begun = AFRESH) -
     others += [other for other in unproven if gives_stored_targets(load(), TargetCache(other.folder))]
     fingerprint = search.metas[found]["fingerprint"] if found else _new_fingerprint(search, settings)
     folder = found or _new_folder(search, fingerprint)
+    prompts = {"template": recipe.data.template, "max_len": recipe.data.max_len, "padding": spec.padding}
     header = {
         "fingerprint": fingerprint,
         "identity": settings,
         "inputs": search.wanted.recorded(),
         "reading": records.READERS_VERSION,
-        "prompts": {"template": recipe.data.template, "max_len": recipe.data.max_len, "padding": spec.padding},
+        "prompts": prompts | tokens.padding,
         "corpus": tokens.corpus.fingerprint,
         **teacher.header(),
     }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,78 +11,60 @@ from stillhouse import console
 from stillhouse.corpus.chat.supervised import SupervisedEntries
 from stillhouse.corpus.examples import Corpus
 from stillhouse.corpus.held_out import HeldOut, held_out, refuse_ignored_splits
-from stillhouse.corpus.prompts import prompt_entries
 from stillhouse.corpus.readers.files import find_files, is_on_the_hub
 from stillhouse.corpus.readers.records import Reader
-from stillhouse.corpus.store import Entries, TokenStore, open_store
+from stillhouse.corpus.store import open_store
 from stillhouse.corpus.text import windows
 from stillhouse.corpus.text.bpe import train_bpe
 from stillhouse.corpus.text.token_files import prepare_token_files, read_meta
 from stillhouse.errors import UserError
 from stillhouse.files import storage
 from stillhouse.models import locate
-from stillhouse.models.tokenizer import PromptFormat, load_tokenizer
+from stillhouse.models.tokenizer import load_tokenizer
 from stillhouse.models.vocab.vocab_map import VocabMap
-from stillhouse.recipe.roles import PROMPTS, TEXT, cache_settings
+from stillhouse.recipe.roles import CHATS, PROMPTS, TEXT, cache_settings, shaping
 from stillhouse.recipe.schema import Pretrained, Recipe
 from stillhouse.recipe.source import Source
 from stillhouse.stages.answers import answered
 from stillhouse.stages.begun import AFRESH, Begun
 from stillhouse.stages.dates import fit_date
 from stillhouse.stages.first_model import config_of, first_reader, fit_max_len, open_tokenizer
+from stillhouse.stages.prompts import tokenise_prompts
+from stillhouse.stages.tokenised import Tokens
 from stillhouse.targets.description import Description
-from stillhouse.targets.pipeline import report
-from stillhouse.targets.pipeline.observer import Observer
-from stillhouse.targets.pipeline.parts import INDEX
-from stillhouse.targets.pipeline.prompts import pipeline_entries, with_sampled_padding
-from stillhouse.targets.pipeline.recheck import reads_alike
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
-
-@dataclass(frozen=True)
-class Tokens:
-    recipe: Recipe  # with `data.max_len` fitted to the model
-    folder: Path
-    corpus: Corpus
-    tokenizer: PreTrainedTokenizerFast  # None for token files that came without one
-    tokenizer_fingerprint: str | None = None  # None for ready-made token files, and so is the reader
-    reader: Reader | None = None
-    store: TokenStore | None = None  # None for text
-    teacher: Description | None = None
+KEPT_BY_ANY_RUN = ("split_by", "date", "bundled_prompts", "vary_padding")  # so they may differ from their defaults
 
 
 def prepare_tokens(recipe: Recipe, begun: Begun = AFRESH) -> Tokens:
     """Tokenises the sources unless that has been done, and tells the user about them."""
-    if not recipe.data.sources:
+    if not (recipe.data.sources or recipe.has_bundled_prompts):
         raise UserError("data.sources is missing, so there is nothing to tokenise")
     refuse_ignored_splits(recipe.data)
-    texts = [] if windows.holds_token_files(recipe.data) else recipe.data.sources
+    is_ready_made = windows.holds_token_files(recipe.data)
+    if is_ready_made and recipe.data_kind != TEXT:
+        raise UserError(
+            f"{recipe.data.sources[0].path} holds token files, which are for task: pretrain, "
+            "or distill_logits with distill.data: text"
+        )
+    texts = [] if is_ready_made else recipe.data.sources
     for source in (*texts, *recipe.data.validation):  # a wrong path is reported before anything is downloaded
-        _list_files(source)
+        _list_files(source, with_pictures=recipe.data_kind == PROMPTS or bool(recipe.answers))
     for key in ("data.val_size", "data.val_tokens"):
         if recipe.data.validation and recipe.flat()[key]:
             console.say(f"All of data.validation is scored, so {key} has no effect")
     for key in [] if isinstance(recipe.data, HeldOut) else _unused_keys(recipe):
         console.warn(f"{key} has no effect on task: {recipe.task}")
-    tokens = _through_the_pipeline(recipe, begun) if recipe.teacher.pipeline else tokenise(fit_max_len(recipe), begun)
-    if recipe.data_kind == PROMPTS and recipe.teacher.name and _is_a_pipeline(recipe.teacher):
-        console.say(
-            f"Note: {recipe.teacher.name} is a pipeline. With teacher.pipeline in place of teacher.name, "
-            "its template, layers, length and padding are found for you"
-        )
+    tokens = tokenise_prompts(recipe, begun) if recipe.data_kind == PROMPTS else tokenise(fit_max_len(recipe), begun)
     _describe(tokens)
     return replace(tokens, teacher=Description.of_model(recipe)) if recipe.distils and not tokens.teacher else tokens
 
 
-def _is_a_pipeline(spec: Pretrained) -> bool:
-    root = locate.on_disk(str(spec.name), spec.revision)
-    return bool(root and (root / INDEX).is_file())
-
-
-def _list_files(source: Source) -> None:
-    files = find_files(source)
+def _list_files(source: Source, with_pictures: bool) -> None:
+    files = find_files(source, with_pictures)
     if len(files) > 1:
         names = [file.name for file in files[:6]] + (["..."] if len(files) > 6 else [])
         console.say(f"{source.path}: {len(files):,} files ({', '.join(names)})")
@@ -90,7 +72,7 @@ def _list_files(source: Source) -> None:
 
 def _unused_keys(recipe: Recipe) -> list[str]:
     """The keys of other tasks that are not at their defaults."""
-    used = {"sources", "validation", "probes", "split_by", "date", *cache_settings(recipe.data, recipe.data_kind)}
+    used = {"sources", "validation", "probes", *KEPT_BY_ANY_RUN, *shaping(recipe.data, recipe.data_kind)}
     if recipe.data_kind == PROMPTS:
         used.add("special_rate")
     changed = recipe.model_dump(exclude_defaults=True)
@@ -99,72 +81,30 @@ def _unused_keys(recipe: Recipe) -> list[str]:
 
 
 def tokenise(recipe: Recipe, begun: Begun = AFRESH) -> Tokens:
+    """Chats or plain text."""
     recipe = fit_date(recipe)
     if recipe.answers:
         return replace(tokenise(answered(recipe, begun), begun), recipe=recipe)
     data = recipe.data
     if not windows.holds_token_files(data):
-        reader = Reader(data, documents=recipe.data_kind != PROMPTS)
-        return _text(recipe, reader, begun) if recipe.data_kind == TEXT else _examples(recipe, reader, begun)
-    if recipe.data_kind != TEXT:
-        raise UserError(
-            f"{data.sources[0].path} holds token files, which are for task: pretrain, "
-            "or distill_logits with distill.data: text"
-        )
+        reader = Reader(data, documents=True)
+        return _text(recipe, reader, begun) if recipe.data_kind == TEXT else _chats(recipe, reader, begun)
     return _ready_made(recipe, first_reader(recipe), Path(data.sources[0].path))
 
 
-def _examples(recipe: Recipe, reader: Reader, begun: Begun) -> Tokens:
-    """Prompts or chats, in a token store."""
+def _chats(recipe: Recipe, reader: Reader, begun: Begun) -> Tokens:
     data = recipe.data
     tokenizer, fingerprint = begun.tokenizer or open_tokenizer(recipe, first_reader(recipe))
-    identity = {"reading": recipe.data_kind, "sources": reader.fingerprint(), "tokenizer": fingerprint}
-    identity |= cache_settings(data, recipe.data_kind)
+    identity = {"reading": CHATS, "sources": reader.fingerprint(), "tokenizer": fingerprint}
+    identity |= cache_settings(data, CHATS)
     identity.pop("chat_template", None)  # the tokenizer's fingerprint has its content
-    entries: Entries
-    if recipe.data_kind == PROMPTS:
-        identity["padding"] = recipe.teacher.padding
-        prompts = PromptFormat(tokenizer, data.template, data.max_len, recipe.teacher.padding, data.date)
-        entries = partial(prompt_entries, encode=prompts)
-    else:
-        remap = None
-        if recipe.model.vocab_map and not recipe.distils:  # a teacher reads the tokenizer's own ids
-            remap = VocabMap(recipe.model.vocab_map, tokenizer).pieces
-            identity["vocab_map"] = storage.digest(Path(recipe.model.vocab_map))
-        entries = partial(SupervisedEntries, tokenizer=tokenizer, remap=remap)
+    remap = None
+    if recipe.model.vocab_map and not recipe.distils:  # a teacher reads the tokenizer's own ids
+        remap = VocabMap(recipe.model.vocab_map, tokenizer).pieces
+        identity["vocab_map"] = storage.digest(Path(recipe.model.vocab_map))
+    entries = partial(SupervisedEntries, tokenizer=tokenizer, remap=remap)
     store = open_store(Path(recipe.cache_dir), identity, reader, data, entries, begun.data)
     return Tokens(recipe, store.folder, store.corpus(), tokenizer, fingerprint, reader, store)
-
-
-def _through_the_pipeline(recipe: Recipe, begun: Begun) -> Tokens:
-    """Prompts as `teacher.pipeline` gives them to its encoder, in a token store."""
-    observer = Observer(recipe.teacher)
-    found, outputs = observer.findings, observer.outputs
-    report.describe(found)
-    recipe = with_the_pipelines_length(fit_date(recipe), outputs.max_len)
-    data, reader = recipe.data, Reader(recipe.data, documents=False)
-    tokenizer, fingerprint = open_tokenizer(recipe, observer.model)
-    identity = {"reading": PROMPTS, "sources": reader.fingerprint(), **cache_settings(data, PROMPTS)}
-    identity["pipeline"] = [observer.parts.fingerprint(), found.component, found.arguments, found.reading, found.sample]
-
-    def is_current(store: TokenStore) -> bool:
-        return reads_alike(observer, store.corpus().splits["train"])
-
-    entries = partial(pipeline_entries, observer=observer)
-    store = open_store(Path(recipe.cache_dir), identity, reader, data, entries, is_current=is_current)
-    corpus = store.corpus() if isinstance(data, HeldOut) else with_sampled_padding(store.corpus(), outputs)
-    return Tokens(
-        recipe, store.folder, corpus, tokenizer, fingerprint, reader, store, Description.of_pipeline(observer)
-    )
-
-
-def with_the_pipelines_length(recipe: Recipe, max_len: int) -> Recipe:
-    if recipe.given("data.max_len") and recipe.data.max_len != max_len:
-        raise UserError(
-            f"data.max_len is {recipe.data.max_len}, but the pipeline decides it, and gives {max_len}; remove it. "
-            "Most pipelines take teacher.pipeline_args.max_sequence_length"
-        )
-    return recipe.updated({"data.max_len": max_len})
 
 
 def _text(recipe: Recipe, reader: Reader, begun: Begun) -> Tokens:
@@ -239,6 +179,9 @@ def _describe(tokens: Tokens) -> None:
     console.say(
         f"Data: {train:,} {'examples' if tokens.store else 'windows'} with {corpus.train_tokens:,} tokens to {use}"
     )
+    if corpus.has_bundled_prompts:
+        own, bundled = train - corpus.sources[-1][0], corpus.sources[-1][0]
+        console.say(f"  {own:,} are yours and {bundled:,} are bundled, with a test set (data.bundled_prompts)")
     if tokens.recipe.data.date and tokens.store:
         console.say(f"  The chat template's date is {tokens.recipe.data.date} (data.date)")
     if tokens.store:

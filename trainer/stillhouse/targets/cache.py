@@ -26,7 +26,7 @@ from stillhouse.targets.view import INDEX, View
 
 
 class TargetCache:
-    """All examples of a cache: training, validation, the empty and negative prompts, then the probes."""
+    """All examples of a cache: training, validation, the empty and negative prompts, the probes, the test set."""
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = folder = Path(folder).expanduser()

@@ -5,14 +5,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from stillhouse.corpus import bundled_prompts
 from stillhouse.errors import UserError
-from stillhouse.migrations import records
-from stillhouse.migrations.first_caches import mixed_lengths
+from stillhouse.migrations import older_caches, records
 from stillhouse.recipe.schema import Recipe
 from stillhouse.recipe.source import Source
 from stillhouse.targets.cache import TargetCache
-from stillhouse.targets.identity import LISTS, Identity, is_complete
+from stillhouse.targets.identity import Identity, is_complete
 from stillhouse.targets.meta import is_finished, read_meta, read_metas
+from stillhouse.targets.padding import is_worth_varying
 from stillhouse.targets.pipeline.recheck import Recheck
 
 # These only choose among examples. A cache that differs in nothing else is the start of a grown one.
@@ -27,6 +28,8 @@ CHOOSING = (
     "data.seed",
     "data.split_by",
     "data.date",
+    "data.bundled_prompts",
+    "data.vary_padding",
     "data.limit",
     "data.negatives",
     "data.probes",
@@ -78,14 +81,9 @@ class Search:
         if not self.recipe.given("data.max_len") and meta["identity"].get("data.max_len") == meta.get("context"):
             found.pop("data.max_len", None)  # the default shrank to fit the teacher
         if meta["fingerprint"] == self.own:  # its run goes on with what it cannot verify
-            found = {key: line for key, line in found.items() if not self._is_unverifiable(key, meta)}
+            here = {key for key in self.wanted.inputs if self.wanted.content(key)}
+            found = {key: line for key, line in found.items() if older_caches.can_verify(meta, key, here)}
         return found
-
-    def _is_unverifiable(self, key: str, meta: dict[str, Any]) -> bool:
-        """In a cache that has no fingerprint of each source, and no name for its tokenizer."""
-        whole, is_here = key.partition(".")[0], bool(self.wanted.content(key))
-        is_one_of_some = whole in LISTS and is_here and not self.wanted.content(whole)
-        return not records.records_all_of_its_teacher(meta) and (is_one_of_some or (key == "tokenizer" and not is_here))
 
     def nearest_with(self, missing: Source) -> str:
         """Why no cache that was made from a source of this name can stand in for it, if there is such a cache."""
@@ -125,17 +123,23 @@ class Search:
         if meta["fingerprint"] == self.own or not self.wanted.can_be_made:
             return False
         return (
-            not records.is_read_as_today(meta)
-            or mixed_lengths(meta)
-            or records.may_hold_removed_examples(meta, folder)
+            older_caches.must_be_made_again(folder, meta, has_answers="generation" in self.wanted.inputs)
             or self.may_be_of_another_teacher(meta)
-            or ("generation" in self.wanted.inputs and "generation" not in meta["inputs"])
+            or self._has_other_prompts(meta)
             or self._pipeline_has_changed(folder, meta)
         )
 
+    def _has_other_prompts(self, meta: dict[str, Any]) -> bool:
+        """Than the recipe would get today: other bundled ones, or at other lengths than `auto` gives."""
+        bundled = bundled_prompts.fingerprint() if self.recipe.has_bundled_prompts else None
+        prompts = meta["pipeline"]["reading"] if "pipeline" in meta else meta["prompts"]
+        wants_varied = is_worth_varying(prompts["padding"], prompts["max_len"], meta.get("context"))
+        has_other_lengths = self.recipe.data.vary_padding == "auto" and wants_varied != ("varied" in meta["prompts"])
+        return has_other_lengths or meta["identity"].get("bundled") != bundled
+
     def may_be_of_another_teacher(self, meta: dict[str, Any]) -> bool:
         has_additions = self.wanted.content("additions") != records.NOTHING
-        return has_additions and not records.records_all_of_its_teacher(meta)
+        return has_additions and not older_caches.records_all_of_its_teacher(meta)
 
     def _pipeline_has_changed(self, folder: Path, meta: dict[str, Any]) -> bool:
         if "pipeline" not in meta:

@@ -17,6 +17,7 @@ from stillhouse.recipe import roles
 from stillhouse.recipe.data import Data
 from stillhouse.recipe.schema import Pretrained, Recipe, Teacher
 from stillhouse.recipe.source import Source
+from stillhouse.targets.meta import META
 from stillhouse.targets.pipeline.parts import fetch_parts, local_parts
 from stillhouse.targets.schema import HIDDEN_KIND, LOGITS_KIND
 
@@ -41,6 +42,7 @@ UNSTATED: dict[str, Any] = {
     "teacher.batch_size": None,
     "answers": None,
 }
+FOUND_OUT = ("data.date", "data.bundled_prompts", "data.vary_padding")  # by the tokens stage, where they are `auto`
 PIPELINE_DECIDES = ("teacher.layers", "teacher.padding", "data.template", "data.max_len")
 
 
@@ -126,7 +128,9 @@ def cache_kind(recipe: Recipe) -> str:
 
 def is_complete(recipe: Recipe) -> bool:
     """Whether the recipe says how to make its cache. Otherwise it relies on one that exists."""
-    return bool(recipe.teacher.origin and recipe.data.sources)
+    names_a_finished_one = recipe.teacher.cache and Path(recipe.teacher.cache, META).is_file()
+    has_prompts = recipe.data.sources or (recipe.has_bundled_prompts and not names_a_finished_one)
+    return bool(recipe.teacher.origin and has_prompts)
 
 
 def _settings(recipe: Recipe) -> dict[str, Any]:
@@ -142,7 +146,7 @@ def _settings(recipe: Recipe) -> dict[str, Any]:
     if recipe.teacher.pipeline and (component := _as_a_model(recipe.teacher).subfolder or recipe.teacher.component):
         settings["teacher.component"] = component
 
-    left_open = [key for key in ("teacher.precision", "data.date") if settings.get(key) == "auto"]
+    left_open = [key for key in ("teacher.precision", *FOUND_OUT) if settings.get(key) == "auto"]
     left_open += PIPELINE_DECIDES if recipe.teacher.pipeline else ()
     left_open += () if is_complete(recipe) else (key for key in settings if not recipe.given(key))
     return {"task": cache_kind(recipe)} | {key: value for key, value in settings.items() if key not in left_open}

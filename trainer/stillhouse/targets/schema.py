@@ -43,6 +43,9 @@ class PromptSettings(TypedDict):
     template: str | None
     max_len: Length
     padding: Padding
+    pad_id: NotRequired[Size]  # without it, padding counts as text
+    pad_is_end: NotRequired[bool]
+    varied: NotRequired[bool]  # whether training examples have many padded lengths
 
 
 @closed
@@ -151,6 +154,7 @@ class Meta(Plan):
     n_val: Total
     n_special: Total
     n_probe: Total
+    n_test: NotRequired[Total]
     tokens: Total
     width: Size
     events: dict[str, Total]

@@ -167,20 +167,24 @@ class Task(ABC):
         means = measure(self.validation_set).sum(0) / self.validation_weight()
         return dict(zip(self.metric_names, means.tolist(), strict=True))
 
+    def scored(self) -> list[Examples]:
+        """What each validation reads, beside any probes. The main metric is of the first."""
+        return [self.validation_set]
+
     def validation_weight(self) -> float:
         return math.fsum(map(self.validation_set.weight, range(len(self.validation_set))))
 
     @classmethod
     def main_metric(cls, val: Metrics) -> MainMetric:
-        return next((metric for metric in cls.main_metrics if metric.key in val), MainMetric())
+        return next((metric for metric in cls.main_metrics if metric.value(val) is not None), MainMetric())
 
     def has_regressed(self, start: float, best: float, last: float) -> bool:
         """Whether to export the best step in place of the last. These are the main metric's costs."""
         return last - best > (start - best) / 2
 
-    def draw(self, path: Path) -> bool:
-        """After `eval`, writes a PNG of the model at work, if the task has one. Returns whether it did."""
-        return False
+    def draw(self, path: Path) -> Metrics:
+        """After `eval`, writes a PNG of the model at work, if the task has one. Returns what it measured on that."""
+        return {}
 
     def report(self, val: Metrics, start: Metrics) -> None:
         """Prints a validation beside the one before the first step."""
@@ -197,16 +201,21 @@ class Task(ABC):
         """Python that loads and uses the export."""
         return f"# The files are in {folder}"
 
+    def figures(self, val: Metrics) -> dict[str, float]:
+        """For the model card."""
+        return {f"Validation {name}": value for name, value in val.items() if isinstance(value, float)}
+
     def model_card(self, step: int, val: Metrics) -> str:
         recipe = self.recipe
+        sources = [Path(source.path).name for source in recipe.data.sources]
         facts = {
             "Task": recipe.task,
             "Started from": public_name(recipe.model.name or "random weights"),
             "Teacher": public_name(recipe.teacher.origin or ""),
-            "Data": ", ".join(Path(source.path).name for source in recipe.data.sources),
+            "Data": ", ".join(sources + ["Stillhouse's model-written image prompts"] * recipe.has_bundled_prompts),
             "Steps": f"{step:,}",
         }
-        facts |= {f"Validation {name}": f"{value:.4g}" for name, value in val.items() if isinstance(value, float)}
+        facts |= {name: f"{value:.4g}" for name, value in self.figures(val).items()}
         listing = "".join(f"- {name}: {value}\n" for name, value in facts.items() if value)
         return (
             f"# {Path(recipe.out).resolve().name}\n\nTrained with Stillhouse.\n\n"

@@ -44,7 +44,7 @@ def fit(task: Task, start: Start, ranks: Ranks) -> Plan:
     _require_same_split(recipe, val_set, start)
     eval_every = recipe.train.eval_every
     if not recipe.given("train.eval_every"):
-        eval_every = validation.default_interval(eval_every, steps, recipe.train.batch_tokens, task.validation_set)
+        eval_every = validation.default_interval(eval_every, steps, recipe.train.batch_tokens, task.scored())
     return Plan(start, eval_every, _micro_batch(task, ranks), start.info | {"val_windows": windows, "val_set": val_set})
 
 

@@ -155,7 +155,7 @@ class Loop:
     def _is_best(self) -> bool:
         """Whether this step was validated, and beats every checkpoint."""
         val = self.validations.at(self.step)
-        return "loss" in val and self._cost(val) < self._best_saved()[0]
+        return bool(val) and self._cost(val) < self._best_saved()[0]
 
     def _step_to_export(self) -> int:
         best, best_step = self._best_saved()
@@ -188,8 +188,11 @@ class Loop:
         self.validations.add(self.step, val)
         if self.logbook and val:
             self.logbook.write(self.step, flatten(val, "val/", "/") | {"val_set": self.info["val_set"]})
-        names = sorted(val, key=lambda name: name != self.task.main_metric(val).key)
-        if shown := [f"{name} {val[name]:.4g}" for name in names if isinstance(val[name], float)]:
+        figures = {name: value for name, value in val.items() if isinstance(value, float)}
+        metric = self.task.main_metric(val)
+        if (main := metric.value(val)) is not None:
+            figures = {metric.key: main} | figures
+        if shown := [f"{name} {value:.4g}" for name, value in figures.items()]:
             console.say(f"Validation at step {self.step}: {', '.join(shown[:4])}")
 
     def _save(self, needed: bool, again: bool = False) -> None:

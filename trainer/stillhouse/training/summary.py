@@ -56,12 +56,12 @@ def tell_outcome(summary: Summary, metric: MainMetric) -> None:
         summary["val_at_end"],
         summary["exported_step"],
     )
-    if metric.key not in now:
+    if metric.value(now) is None:
         if summary["finished"]:
             console.say("This run has no validation set, so nothing shows whether training helped.", "bold")
         return
     has_improved = metric.cost(now) < metric.cost(start)
-    if metric.key not in start:
+    if metric.value(start) is None:
         console.say(f"The {metric.change(start, now)}.", "bold")
     elif has_improved:
         console.say(f"Training improved the model: its {metric.change(start, now)}.", "bold")
@@ -70,7 +70,7 @@ def tell_outcome(summary: Summary, metric: MainMetric) -> None:
     is_earlier = exported not in (None, summary["step"])
     if is_earlier:
         held = f"step {exported:,}" if exported else "the start"
-        last = console.number(end.get(metric.key))
+        last = console.number(metric.value(end))
         console.say(f"By the last step, {summary['step']:,}, it was {last}, so the model is that of {held}.")
     if is_earlier or not has_improved:
         console.say(WHAT_TO_TRY)

@@ -48,8 +48,8 @@ class Validations:
 
 
 def validation_fingerprint(task: Task) -> str:
-    """It is the same for two runs if their validation losses can be compared."""
-    examples, content = task.validation_set, hashlib.sha256()
+    """It is the same for two runs if their main metrics can be compared."""
+    examples, content = task.scored()[0], hashlib.sha256()
     for example in (examples[i] for i in range(len(examples))):
         for part in (example.ids, example.weights):
             content.update(b"|" if part is None else part.numpy().tobytes() + b"|")
@@ -65,9 +65,9 @@ def default_windows(run_tokens: int, window: int) -> int:
     return math.ceil(tokens / window)
 
 
-def default_interval(usual: int, steps: int, batch_tokens: int, examples: Examples) -> int:
+def default_interval(usual: int, steps: int, batch_tokens: int, scored: list[Examples]) -> int:
     """The least multiple of `usual` steps that keeps a run's validations, with its first and last, within budget."""
-    tokens = sum(map(examples.size, range(len(examples))))
+    tokens = sum(examples.size(row) for examples in scored for row in range(len(examples)))
     after_the_first = max(math.floor(DEFAULT_BUDGET * steps * batch_tokens / max(tokens, 1)) - 1, 1)
     return usual * math.ceil(steps / after_the_first / usual)
 

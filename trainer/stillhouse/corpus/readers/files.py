@@ -20,6 +20,7 @@ from stillhouse.errors import UserError, first_line
 from stillhouse.recipe.source import Source
 
 FORMATS = (".txt", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+PICTURES = (".png", ".jpg", ".jpeg", ".webp")
 COMPRESSIONS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".xz": lzma.open, ".zst": zstandard.open}
 READ_ERRORS = (OSError, EOFError, UnicodeError, lzma.LZMAError, zstandard.ZstdError, gzip.zlib.error)  # type: ignore[attr-defined]
 WITH_BOM = ("utf-8-sig", "utf-16", "utf-32")  # what a byte-order mark is detected as
@@ -40,7 +41,7 @@ def is_streamed(source: Source) -> bool:
     path = Path(source.path)
     if path.exists():
         return path.is_dir() and bool(source.split or (source.name and (path / "README.md").exists()))
-    if format_of(path) in FORMATS or path.suffix.lower() in COMPRESSIONS:
+    if format_of(path) in FORMATS or path.suffix.lower() in (*COMPRESSIONS, *PICTURES):
         return False
     if re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", source.path):
         return not path.parent.exists()
@@ -55,13 +56,17 @@ def is_available(source: Source) -> bool:
     return is_streamed(source) or Path(source.path).exists() or bool(glob.glob(source.path, recursive=True))
 
 
-def find_files(source: Source) -> list[Path]:
-    """The source's local files, in a fixed order. A hub data set has none."""
+def is_picture(path: Path) -> bool:
+    return path.suffix.lower() in PICTURES
+
+
+def find_files(source: Source, with_pictures: bool = False) -> list[Path]:
+    """The source's local files, in a fixed order, and then its pictures without a caption. A hub data set has none."""
     path = Path(source.path)
     if path.is_file():
         if path.name in ("train.bin", "val.bin"):
             raise UserError(f"{path}: to train on token files, name their folder as the source")
-        if format_of(path) not in FORMATS:
+        if format_of(path) not in FORMATS and not (with_pictures and is_picture(path)):
             raise UserError(f"{path}: cannot tell the format from the name; we read {SUPPORTED}")
         return [path]
     if not is_available(source):
@@ -75,6 +80,7 @@ def find_files(source: Source) -> list[Path]:
     for match in matches:
         found += _walk(match) if match.is_dir() else [match]
     readable = sorted({file for file in found if format_of(file) in FORMATS and file.is_file()})
+    readable += _without_captions(found, readable) if with_pictures else []
     top = path if path.is_dir() else Path(*takewhile(lambda part: glob.escape(part) == part, path.parts))
     files = without_ours(readable, top)
     if readable and not files:
@@ -84,6 +90,13 @@ def find_files(source: Source) -> list[Path]:
     if not files:
         raise UserError(f"{path} holds no file that we read ({SUPPORTED})")
     return files
+
+
+def _without_captions(found: list[Path], readable: list[Path]) -> list[Path]:
+    """The pictures, but for a `fox.png` that has a `fox.txt` or a `fox.png.txt` among the files that are read."""
+    captioned = {file.with_suffix("") for file in readable if file.suffix.lower() == ".txt"}
+    pictures = {file for file in found if is_picture(file) and file.is_file()}
+    return sorted(file for file in pictures if captioned.isdisjoint((file, file.with_suffix(""))))
 
 
 def _walk(folder: Path) -> list[Path]:

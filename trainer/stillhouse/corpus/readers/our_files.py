@@ -8,7 +8,7 @@ from stillhouse.files import storage
 
 IN_A_RUN = re.compile(
     r"checkpoints|wandb|model(-step-\d+)?(-[bf][fp]16)?|superseded(-\d+)?"
-    r"|(metrics|log|summary|eval-step-[\w-]+)(\.yours[-\d]*)?\.(csv|jsonl|json)"
+    r"|(metrics|log|summary|curves|eval-step-[\w-]+)(\.yours[-\d]*)?\.(csv|jsonl|json|png)"
 )
 
 

@@ -12,12 +12,13 @@ from typing import Any, TypeVar
 from stillhouse import console
 from stillhouse.corpus.readers import meaning, text_files
 from stillhouse.corpus.readers.fields import Fields
-from stillhouse.corpus.readers.files import find_files, format_of, is_streamed, naming_errors
+from stillhouse.corpus.readers.files import find_files, format_of, is_picture, is_streamed, naming_errors
 from stillhouse.corpus.readers.filters import Filter
 from stillhouse.corpus.readers.formats import ObjectWithRepeats, Remark, Rows, read_lines, read_parquet
 from stillhouse.corpus.readers.headers import USUAL_COLUMNS
 from stillhouse.corpus.readers.hub import stream_rows
 from stillhouse.corpus.readers.json_files import read_json, read_jsonl
+from stillhouse.corpus.readers.pictures import read_picture
 from stillhouse.corpus.readers.tables import read_table
 from stillhouse.errors import BadRecord, UserError
 from stillhouse.files.storage import digest, fingerprint
@@ -59,7 +60,7 @@ class Reader:
     def __init__(self, data: Data, documents: bool) -> None:
         self.sources, self.documents = data.sources, documents
         self.skip_bad = data.bad_records == "skip"
-        self.files = [find_files(source) for source in self.sources]
+        self.files = [find_files(source, with_pictures=not documents) for source in self.sources]
         self.filters = [Filter(source.filter) if source.filter else None for source in self.sources]
         self.counts: Counter[str] = Counter()
         self._unread_lines: dict[str, str] = {}  # for each key that is named in `counts`, its line there
@@ -89,7 +90,7 @@ class Reader:
         """For each source, its content and how it is read. A hub data set's name and commit stand for its content."""
         parts: list[object] = []
         for source, files in zip(self.sources, self.files, strict=True):
-            content = [(format_of(file), digest(file)) for file in files] or source.path
+            content = _content(files) if files else source.path
             settings = roles.cache_settings(source, roles.TEXT if self.documents else roles.PROMPTS)
             parts.append([content, settings, text_files.are_whole(source, files, self.documents)])
         return parts
@@ -157,7 +158,9 @@ class Reader:
         whole_txt = text_files.are_whole(source, files, self.documents)
         for number, path in enumerate(files, first):
             with naming_errors(path):
-                if format_of(path) != ".txt":
+                if is_picture(path):
+                    yield from self._wrap(read_picture(path), number, lambda name: True)
+                elif format_of(path) != ".txt":
                     is_only_column = cache(partial(_is_only_column, path, source))
                     yield from self._wrap(_rows(path, source), number, is_only_column)
                 elif whole_txt and self.documents:
@@ -179,6 +182,13 @@ class Reader:
             else:
                 found = "a missing value" if value is None else f"{value!r:.60}"
                 self.reject(Record(Fields(), file, line), BadRecord(f"expected an object or a text, found {found}"))
+
+
+def _content(files: list[Path]) -> list[tuple[str, str]]:
+    """Pictures count by their prompts, which are much quicker to read."""
+    content = [(format_of(file), digest(file)) for file in files if not is_picture(file)]
+    prompts = [text for file in filter(is_picture, files) for _, text in read_picture(file) if isinstance(text, str)]
+    return [*content, ("pictures", fingerprint(prompts))] if prompts else content
 
 
 def _rows(path: Path, source: Source) -> Rows:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from stillhouse.corpus.readers.files import format_of, naming_errors, open_text
+from stillhouse.corpus.readers.files import format_of, is_picture, naming_errors, open_text
 from stillhouse.corpus.readers.formats import (
     MAX_RECORD,
     NOT_UTF8,
@@ -17,6 +17,7 @@ from stillhouse.corpus.readers.formats import (
     is_unicode,
     read_lines,
 )
+from stillhouse.corpus.readers.pictures import in_parameters
 from stillhouse.errors import BadRecord, UserError
 from stillhouse.recipe.source import Source
 
@@ -55,7 +56,7 @@ def are_whole(source: Source, files: list[Path], documents: bool) -> bool:
         return documents
     if _have_media_beside_them(texts):
         return True
-    if len(files) < 2 or texts != files:
+    if len(texts) < 2 or texts != [file for file in files if not is_picture(file)]:
         return False
     lengths = [_count_lines(file) for file in texts[:SAMPLED_FILES]]
     return max(lengths) < LINES_OF_A_LIST and lengths.count(1) > len(lengths) / 2
@@ -80,6 +81,9 @@ def prompts(path: Path, whole: bool, is_guess: bool, as_written: bool) -> Rows:
     """The file as one record, or each line as one. A guess is told where the other reading would differ."""
     if whole:
         caption = _caption(path)
+        if isinstance(caption, str) and (found := in_parameters(caption)):  # it was saved beside the picture
+            yield from enumerate(found, 1)
+            return
         if is_guess and isinstance(caption, str) and "\n" in caption:
             yield 1, Remark(".txt files of several lines are each read as one prompt; `txt: lines` would split them")
         yield 1, caption

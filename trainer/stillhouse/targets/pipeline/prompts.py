@@ -21,6 +21,7 @@ from stillhouse.targets.pipeline.observer import Observer
 
 PADDING_SHARE = 1 / 20
 LEAST_PADDING = 4
+SAMPLED = ("train", "special", "test")
 # Some pipelines raise these for an empty text, or for no negative. Then no user can send one either.
 UNENCODABLE = (TypeError, RuntimeError, ValueError)
 
@@ -66,9 +67,7 @@ def _examples(entry: Entry, observer: Observer) -> list[tuple[str, Example]]:
 
 def with_sampled_padding(corpus: Corpus, outputs: Outputs) -> Corpus:
     """Validation and the probes keep all of theirs."""
-    sampled = {
-        name: Changed(corpus.splits[name], partial(sample_padding, outputs=outputs)) for name in ("train", "special")
-    }
+    sampled = {name: Changed(corpus.splits[name], partial(sample_padding, outputs=outputs)) for name in SAMPLED}
     return replace(corpus, splits={**corpus.splits, **sampled})
 
 

@@ -10,6 +10,7 @@ from stillhouse.corpus.keys import key_of
 from stillhouse.errors import UserError
 from stillhouse.models.tokenizer import enough_of
 from stillhouse.recipe.schema import Teacher
+from stillhouse.targets.padding import shortened
 from stillhouse.targets.pipeline import calling
 from stillhouse.targets.pipeline.observer import Observer
 from stillhouse.targets.pipeline.parts import local_parts
@@ -23,6 +24,8 @@ def reads_alike(observer: Observer, stored: Examples) -> bool:
 
     def is_alike(example: Example) -> bool:
         now = observer.prompt(enough_of(example.text, observer.outputs.max_len))
+        if observer.outputs.padding == "unmasked":  # its padding may have been varied
+            now = shortened(now, max(len(example.ids), observer.outputs.text_length(now.ids, 0)))
         return key_of(example) in (key_of(now), key_of(sample_padding(now, observer.outputs)))
 
     with calling.following(observer.parts):

@@ -26,8 +26,15 @@ def adapter_shapes(
         layers, student_width, width, settings.width, settings.dropout, settings.attention_blocks, causal, max_len
     )
     token_width = int(settings.token_embeddings)
+    padding_width = max_len.bit_length() - 1 if targets["prompts"].get("varied") else 0
+    for_tokens = replace(shape, neighbours=settings.neighbours)
     shapes = {
-        "adapter": replace(shape, token_width=token_width, vocabulary=vocabulary if token_width else 0),
+        "adapter": replace(
+            for_tokens,
+            token_width=token_width,
+            vocabulary=vocabulary if token_width else 0,
+            padding_width=padding_width,
+        ),
         "pooler": replace(shape, teacher_width=pooled_width, attention_blocks=0),
     }
     return {name: shape for name, shape in shapes.items() if shape.teacher_width}
@@ -35,7 +42,8 @@ def adapter_shapes(
 
 def values_per_token(shape: AdapterShape) -> int:
     """Roughly how many activation values per token are kept for the backward pass."""
-    return 5 * shape.features + 3 * shape.width + 8 * shape.teacher_width + 16 * BLOCK_WIDTH * shape.attention_blocks
+    context = 16 * BLOCK_WIDTH * shape.attention_blocks + 2 * shape.neighbours * shape.width
+    return 5 * shape.features + 3 * shape.width + 8 * shape.teacher_width + context
 
 
 def default_layers(student: PreTrainedConfig) -> list[int]:

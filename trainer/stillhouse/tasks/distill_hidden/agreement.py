@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stillhouse import console
-from stillhouse.corpus.examples import Examples, iterate, read_all
+from stillhouse.corpus.examples import Examples, read_all
 from stillhouse.tasks.base import Measure
-from stillhouse.tasks.distill_hidden.coverage import RARE, by_kind
+from stillhouse.tasks.distill_hidden.coverage import RARE
 from stillhouse.tasks.distill_hidden.positions import Positions
 
 FREQUENCIES = ("never seen", "rarely seen", "often seen")
@@ -32,6 +32,7 @@ SUMS = (
     "first_cosine",
     "first_error",
     "prompt_tokens",
+    "text_error",
     "all_error",
     "all_spread",
     "prompt_error",
@@ -100,6 +101,7 @@ class TargetStatistics:
             "mean_cosine": F.cosine_similarity(mean[None], y),
             "mean_error": spread / norm,
             "prompt_tokens": one * is_text,
+            "text_error": error**2 * is_text,
         }
         first = {"texts": one, "first_cosine": cosine, "first_error": error / norm}
         columns = {name: values.masked_fill(is_first, 0) for name, values in rest.items()}
@@ -185,10 +187,8 @@ def _details(examples: Examples, rows: Tensor) -> dict[str, object]:
     worst = (
         (sums["loss"] / (sums["tokens"] + sums["texts"]).clamp(min=1)).argsort(descending=True)[:WORST_PROMPTS].tolist()
     )
-    kinds = by_kind([example.text for example in iterate(examples)])
     total = {name: float(values.sum()) for name, values in sums.items()}
     return {
-        "by_kind": {kind: {"prompts": int(own.sum())} | summarise(rows[own]) for kind, own in kinds.items()},
         "by_frequency": {
             name: {"tokens": int(total[f"{name}_tokens"]), "r2": 1 - total[f"{name}_error"] / total[f"{name}_spread"]}
             for name in FREQUENCIES
@@ -199,7 +199,7 @@ def _details(examples: Examples, rows: Tensor) -> dict[str, object]:
     }
 
 
-def report(val: dict[str, Any], start: dict[str, Any]) -> None:
+def report(val: dict[str, Any], start: dict[str, Any], heading: str) -> None:
     def table(title: str, rows: dict[str, dict[str, float]]) -> None:
         measured = {label: metrics for label, metrics in rows.items() if metrics.keys() & SHOWN}
         if measured:
@@ -212,10 +212,9 @@ def report(val: dict[str, Any], start: dict[str, Any]) -> None:
 
     overall = {"mean predictor": val.get("mean_predictor", {}), "ridge start": start, "trained": val}
     probes = {f"probe {name}": metrics for name, metrics in val.get("probes", {}).items()}
-    table("validation", overall | probes)
+    table(heading, overall | probes)
 
     table("by length", {counted(f"{span} tokens", row): row for span, row in val.get("by_length", {}).items()})
-    table("by kind", {counted(kind, row): row for kind, row in val.get("by_kind", {}).items()})
     frequencies = val.get("by_frequency", {})
     table("tokens in training", {counted(name, row, "token"): row for name, row in frequencies.items()})
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from stillhouse.corpus.batching import group_by_length
 from stillhouse.corpus.examples import Example, in_one_row
+from stillhouse.models import shared_rows
 from stillhouse.models.kernels import packing
 from stillhouse.models.kernels.collated import EXACT, Collated, Sizes, unless_identity, with_last_repeated, with_zeros
 from stillhouse.models.modeling_stillhouse import Bridge, Outputs, Rows, student_inputs
@@ -39,6 +40,7 @@ class Collator:
     with_context: bool
     bridge: Bridge | None
     packed: bool = False  # whether the student reads a batch as one row
+    shares_rows: bool = False  # or else, whether several texts go into each row of a padded one
 
     def __call__(self, examples: list[Example], sizes: Sizes = EXACT) -> EncoderBatch:
         positions = Positions.of(examples, self.outputs, self.with_context)
@@ -73,6 +75,8 @@ class Collator:
         if self.packed:
             arguments, places = packing.packed([example.ids for example in examples], sizes.on_gpu, sizes)
             return [arguments], places
+        if self.shares_rows:
+            return shared_rows.calls_for([example.ids for example in examples], sizes)
         lengths = [len(example.ids) for example in examples]
         calls: list[dict[str, Any]] = []
         by_example: dict[int, Tensor] = {}
@@ -110,6 +114,7 @@ def _padded(rows: Rows, sizes: Sizes) -> Rows:
         rows,
         positions=with_last_repeated(rows.positions, size),
         ids=with_last_repeated(rows.ids, size),
+        padding=with_last_repeated(rows.padding, size),
         firsts=torch.cat([rows.firsts, count + torch.arange(more_firsts)]),
         to_batch=with_zeros(rows.to_batch, *shape),
         from_batch=with_last_repeated(rows.from_batch // length * shape[1] + rows.from_batch % length, size),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NotRequired
 
 from pydantic import Field
 from safetensors.torch import save_file
@@ -26,6 +26,7 @@ from stillhouse.models.public_names import public_name, without_origin
 from stillhouse.targets.pipeline.parts import INDEX, Parts
 from stillhouse.targets.pipeline.recorder import numbers_of
 from stillhouse.targets.schema import MOST_LAYERS, Layer
+from stillhouse.tasks.distill_hidden.recipe import MOST_NEIGHBOURS
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerFast
@@ -43,6 +44,8 @@ class Shape(TypedDict):
     width: Size
     attention_blocks: Annotated[int, Field(ge=0, le=MOST_LAYERS)]
     max_len: Size
+    neighbours: NotRequired[Annotated[int, Field(ge=0, le=MOST_NEIGHBOURS)]]
+    padding_width: NotRequired[Annotated[int, Field(ge=0, le=64)]]
 
 
 def outputs_of(targets: dict[str, Any]) -> Outputs:
@@ -50,7 +53,8 @@ def outputs_of(targets: dict[str, Any]) -> Outputs:
     if "pipeline" in targets:
         return Outputs(**targets["pipeline"]["reading"])
     teacher, prompts = targets["teacher"], targets["prompts"]
-    return Outputs(teacher["layers"], teacher["depth"], prompts["padding"], prompts["max_len"])
+    padding = {key: prompts[key] for key in ("pad_id", "pad_is_end") if key in prompts}
+    return Outputs(teacher["layers"], teacher["depth"], prompts["padding"], prompts["max_len"], **padding)
 
 
 def save_encoder(

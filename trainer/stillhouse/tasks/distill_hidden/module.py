@@ -69,7 +69,7 @@ class EncoderLoss(nn.Module):
         super().__init__()
         self.adapter, self.pooler = adapters.get("adapter"), adapters.get("pooler")
         self.settings, self.outputs, self.targets = settings, outputs, targets
-        self.collate = Collator(outputs, bool(settings.attention_blocks), bridge)
+        self.collate = Collator(outputs, settings.reads_context, bridge)
         # A frozen student is kept in a list, so that it is not registered as a submodule.
         # Otherwise DeepSpeed would recast it, DDP would copy it, and train() would turn its dropout on.
         self.student: PreTrainedModel | None = student if trained else None

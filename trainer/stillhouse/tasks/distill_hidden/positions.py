@@ -61,6 +61,10 @@ class Positions:
         return self.rows.ids[self.scored]
 
     @property
+    def padding(self) -> Tensor:
+        return self.rows.padding[self.scored]
+
+    @property
     def text_weights(self) -> Tensor:
         """[B]: each example's share of the step's total weight."""
         return torch.stack([own.sum() for own in self.weights.split(self.counts)]).clamp(min=1)

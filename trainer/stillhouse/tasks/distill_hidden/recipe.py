@@ -1,14 +1,17 @@
 """The keys, defaults and needs of `distill_hidden`."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from stillhouse.recipe.roles import PROMPTS, Affects, key
-from stillhouse.recipe.schema import Recipe
+from stillhouse.recipe.schema import LENGTHS, Recipe
 from stillhouse.recipe.section import Amount, Auto, Count, OneOrMany, Positive, Section, Share, Weight
 
 DECAY_SHARE = 3 / 5
+MOST_NEIGHBOURS = 16
+STEPS_WITH_BUNDLED_PROMPTS = 1400
+LONGER_ON_A_GPU = 3
 
 
 class AdapterOptions(Section):
@@ -18,17 +21,27 @@ class AdapterOptions(Section):
     width: Count = key(2048, "Width of the residual MLP.")
     dropout: Share = key(0.1, "Dropout on the MLP's input.")
     attention_blocks: Amount = key(0, "Attention blocks, bidirectional if the teacher is.")
+    neighbours: Annotated[Amount, Field(le=MOST_NEIGHBOURS)] = key(
+        0, "How many tokens on either side the MLP also reads."
+    )
     token_embeddings: Amount = key(
         0, "Width of the teacher's embedding of each token, as a feature. With another tokenizer, the default is 256."
     )
     mse_weight: Weight = key(1.0, "Weight of the squared error, in units of the targets' variance.")
     cosine_weight: Weight = key(0.1, "Weight of one minus the cosine.")
     ridge_tokens: Count = key(65536, "Most tokens that the [ridge start](encoder.md) is fitted on.")
-    train_student: bool = key(False, "Train all of the student too, as is the default with `model.config`.")
+    train_student: bool | Literal["layers"] = key(
+        False,
+        "Train the student's [`layers`](encoder.md#a-closer-fit), or all of it, as is the default with `model.config`.",
+    )
     student_lr_scale: Positive = key(0.2, "The student's learning rate, as a share of `optim.lr`.")
     cache_features: Auto | bool = key(
         "auto", "Cache the frozen student's features. `auto`: when the disk has room.", Affects.ROUNDING
     )
+
+    @property
+    def reads_context(self) -> bool:
+        return bool(self.attention_blocks or self.neighbours)
 
 
 class DownstreamOptions(Section):
@@ -51,6 +64,7 @@ class DistillHiddenRecipe(Recipe):
     DEFAULTS = {
         "data.max_len": 256,
         "adapter.attention_blocks": 1,
+        "adapter.neighbours": 3,
         "train.steps": 1200,
         "train.batch_tokens": 1024,
         "optim.lr": 1.5e-3,
@@ -59,11 +73,19 @@ class DistillHiddenRecipe(Recipe):
 
     def defaults(self) -> dict[str, Any]:
         defaults = super().defaults()
+        if self.has_bundled_prompts:
+            defaults["train.steps"] = STEPS_WITH_BUNDLED_PROMPTS
         if not self.train.epochs:
             defaults["optim.decay_steps"] = round(DECAY_SHARE * (self.train.steps or defaults["train.steps"]))
         if self.model.config:  # random weights are of no use frozen
             defaults["adapter.train_student"] = True
         return defaults
+
+    def defaults_on_a_gpu(self) -> dict[str, Any]:
+        """A user's own few prompts would be overfitted in a longer run."""
+        if not self.has_bundled_prompts or any(map(self.given, (*LENGTHS, "optim.decay_steps"))):
+            return {}
+        return {name: LONGER_ON_A_GPU * self.defaults()[name] for name in ("train.steps", "optim.decay_steps")}
 
     @property
     def data_kind(self) -> str:
@@ -76,7 +98,11 @@ class DistillHiddenRecipe(Recipe):
 
     @property
     def trains_student(self) -> bool:
-        return self.adapter.train_student or bool(self.model.lora)
+        return bool(self.adapter.train_student or self.model.lora)
+
+    @property
+    def trains_only_layers(self) -> bool:
+        return self.adapter.train_student == "layers" and not self.model.lora
 
     @property
     def can_cache_features(self) -> bool:

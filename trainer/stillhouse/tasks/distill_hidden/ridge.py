@@ -74,6 +74,7 @@ class Pairs(NamedTuple):
     weights: Tensor  # [N]
     is_first: Tensor  # [N]
     counts: list[int]  # how many of the rows each text has
+    padding: Tensor  # [N]
     ids: Tensor | None = None  # [N]
 
 
@@ -88,7 +89,7 @@ class Ridge:
 
     @torch.no_grad()
     def add(self, batch: Pairs) -> None:
-        x, y = self.adapter.normalise(batch.features, batch.ids).cpu(), batch.y.float().cpu()
+        x, y = self.adapter.normalise(batch.features, batch.ids, batch.padding).cpu(), batch.y.float().cpu()
         is_held = (torch.arange(len(batch.counts)) % HOLD_OUT_EVERY == 1).repeat_interleave(torch.tensor(batch.counts))
         sound = x.isfinite().all(1) & y.isfinite().all(1)
         for row, rows in enumerate((sound & ~batch.is_first, sound & batch.is_first)):
@@ -126,10 +127,13 @@ def fit_start(module: EncoderLoss, batches: Iterable[list[Example]], most_target
         features, found, texts = module.features(batch), batch.positions, len(examples)
         if batch.y is not None:
             scored = select(features, batch.scored)
-            ridges["adapter"].add(Pairs(scored, batch.y, found.weights, found.is_first, found.counts, found.ids))
+            pairs = Pairs(scored, batch.y, found.weights, found.is_first, found.counts, found.padding, found.ids)
+            ridges["adapter"].add(pairs)
         if batch.pooled is not None:
             last, none_is_first = select(features, batch.last), torch.zeros(texts, dtype=torch.bool)
-            ridges["pooler"].add(Pairs(last, batch.pooled, torch.ones(texts), none_is_first, [1] * texts))
+            ridges["pooler"].add(
+                Pairs(last, batch.pooled, torch.ones(texts), none_is_first, [1] * texts, torch.zeros(texts))
+            )
         most_targets -= len(found.scored) or texts
         if most_targets <= 0:
             break

@@ -25,7 +25,7 @@ def corpus_for_features(cache: TargetCache, outputs: Outputs, adapter: AdapterOp
     """The examples with weights at the positions whose features the adapters need."""
     if not outputs.by_pipeline:
         return cache.corpus(with_targets=False)
-    with_context = bool(adapter.attention_blocks)
+    with_context = adapter.reads_context
 
     def weighted(_: int, example: Example) -> Example:
         needed = needed_positions(example, outputs, with_context)

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from stillhouse import console
-from stillhouse.corpus.examples import Corpus, Example, Sample, read_all
+from stillhouse.corpus.examples import Corpus, Example, Examples, Sample, read_all
 from stillhouse.corpus.sampler import Share
 from stillhouse.engine.precision import DTYPES
 from stillhouse.engine.ranks import Ranks
 from stillhouse.errors import UserError
 from stillhouse.files import stored_json
-from stillhouse.models import footprint, loading, locate, overflow, tower, trainable
+from stillhouse.models import footprint, loading, locate, overflow, shared_rows, tower, trainable
 from stillhouse.models.footprint import Footprint
 from stillhouse.models.kernels import attention
 from stillhouse.models.kernels.norm import use_lean_norms
@@ -31,19 +31,20 @@ from stillhouse.targets.cache import TargetCache
 from stillhouse.targets.consistency import require_encoder_targets
 from stillhouse.tasks import student
 from stillhouse.tasks.base import Measure, Metrics, StageCost, Task
-from stillhouse.tasks.distill_hidden import agreement, coverage
+from stillhouse.tasks.distill_hidden import agreement, bundled_test, coverage
 from stillhouse.tasks.distill_hidden.adapter import adapter_shapes, default_layers, values_per_token
 from stillhouse.tasks.distill_hidden.batch import EncoderBatch
 from stillhouse.tasks.distill_hidden.downstream import choice, verdict
 from stillhouse.tasks.distill_hidden.downstream.use import Downstream
 from stillhouse.tasks.distill_hidden.encoder import outputs_of, save_encoder
+from stillhouse.tasks.distill_hidden.learning_rates import lr_scales
 from stillhouse.tasks.distill_hidden.module import EncoderLoss
 from stillhouse.tasks.distill_hidden.recipe import DistillHiddenRecipe
 from stillhouse.tasks.distill_hidden.start import corpus_for_features, fit_on_all_ranks
 from stillhouse.tasks.distill_hidden.tokenizers import bridge_for, guess_tokenizer, other_tokenizer, refuse_foreign_ids
 from stillhouse.tasks.distill_hidden.usage import PRECISION, pipeline_precision, report_saving, usage
 from stillhouse.tasks.inputs import OTHER_TOKENIZER, Inputs
-from stillhouse.tasks.main_metric import MainMetric
+from stillhouse.tasks.main_metric import BUNDLED, MainMetric
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -60,13 +61,12 @@ UNKNOWN_TARGETS = {
 }
 BRIDGED_TOKEN_WIDTH = 256
 MOST_TOKENS_PER_TARGET = 16
-# The linear maps start at their optimum, and the MLP's learning rate would shake them out of it.
-LINEAR_LR_SCALE = 0.1
 
 
 class DistillHidden(Task):
     Recipe = DistillHiddenRecipe
     higher_is_better = (
+        f"{BUNDLED}/r2",
         "r2",
         "cosine",
         "centred_cosine",
@@ -76,8 +76,12 @@ class DistillHidden(Task):
         "pooled_r2",
         "pooled_cosine",
     )
-    # Where most of what a pipeline reads is padding or a fixed instruction, `r2` says little of the prompt.
-    main_metrics = (MainMetric("prompt_r2", "R² of the prompts' tokens", True), MainMetric("r2", "R²", True))
+    main_metrics = (
+        MainMetric(f"{BUNDLED}/r2", "R² on the bundled test prompts", True),
+        # Where most of what a pipeline reads is padding or a fixed instruction, `r2` says little of the prompt.
+        MainMetric("prompt_r2", "R² of the prompts' tokens", True),
+        MainMetric("r2", "R²", True),
+    )
     fits_its_start = True
 
     recipe: DistillHiddenRecipe
@@ -110,8 +114,6 @@ class DistillHidden(Task):
         if not self.recipe.adapter.layers:
             self.recipe = self.recipe.updated({"adapter.layers": default_layers(self.config)})
         tower.check_layers(self.recipe.adapter.layers, self.config, "adapter.layers")
-        self.lr_scales = {f"{name}.linear": LINEAR_LR_SCALE for name in ("adapter", "pooler")}
-        self.lr_scales["student."] = recipe.adapter.student_lr_scale
         self._targets: dict[str, Any] = UNKNOWN_TARGETS | inputs.targets
 
     def fitted_defaults(self, recipe: schema.Recipe) -> dict[str, object]:
@@ -159,7 +161,8 @@ class DistillHidden(Task):
         return adapter_shapes(self.recipe.adapter, self.config, self._targets, vocabulary, self.recipe.data.max_len)
 
     def footprint(self, dtype: torch.dtype, autocast: bool) -> Footprint:
-        model = footprint.measure(self.config, self.recipe.model, dtype, False, self.recipe.trains_student, autocast)
+        trained, only_layers = self.recipe.trains_student, self.recipe.trains_only_layers
+        model = footprint.measure(self.config, self.recipe.model, dtype, False, trained, autocast, only_layers)
         model.packs &= self._may_pack
         shapes = self._shapes()
         with torch.device("meta"):
@@ -203,6 +206,9 @@ class DistillHidden(Task):
         model = self._load_student().eval().requires_grad_(recipe.trains_student)
         self._peft = trainable.add_lora(model, recipe.model.lora) if recipe.model.lora else None
         trainable.freeze_unread(model)
+        if recipe.trains_only_layers:
+            trainable.freeze_embeddings(model)
+        self.lr_scales = lr_scales(recipe, model)
         if recipe.train.precision == "fp16":
             overflow.keep_in_fp32(model)
         outputs, targets = outputs_of(self._targets), agreement.TargetStatistics.of(self._targets, self.device)
@@ -212,7 +218,7 @@ class DistillHidden(Task):
 
     def _load_student(self) -> PreTrainedModel:
         spec = self.recipe.model
-        dtype = student.weights_dtype(self.recipe, trained=self.recipe.adapter.train_student and not spec.lora)
+        dtype = student.weights_dtype(self.recipe, trained=self.recipe.trains_student and not spec.lora)
         if not spec.name:
             return loading.new_tower(self.config, spec.trust_remote_code).to(dtype)
         model = loading.load_tower(locate.fetch_model(spec), spec, dtype)
@@ -225,7 +231,9 @@ class DistillHidden(Task):
             return
         trainable.switch_off_dropout(self.module.tower)  # the ridge start is fitted to its states without any
         if self._may_pack:
-            self.module.collate.packed = tower.enable_packing(self.module.tower, self.recipe.train.batch_tokens)
+            collate, model = self.module.collate, self.module.tower
+            collate.packed = tower.enable_packing(model, self.recipe.train.batch_tokens)
+            collate.shares_rows = not collate.packed and shared_rows.can_share(model, self.corpus.longest)
         use_lean_norms(self.module.tower)
 
     def recompute_activations(self) -> None:
@@ -254,7 +262,8 @@ class DistillHidden(Task):
 
     def initialise(self, ranks: Ranks, dtype: torch.dtype) -> None:
         self.module.eval()
-        coverage.advise(self.trained_on, self.tokenizer)
+        if not self.corpus.has_bundled_prompts:
+            coverage.advise(self.trained_on, self.tokenizer)
         if self.module.adapter and self._cache and (width := self.recipe.adapter.token_embeddings):
             table = token_table(self.recipe, self._cache.meta["identity"], width)
             self.module.adapter.token_table.copy_(table)
@@ -276,10 +285,17 @@ class DistillHidden(Task):
     def before_step(self, step: int, steps: int) -> None:
         self.phase = int(self._downstream.begin_step(self.module, step, steps))
 
+    @cached_property
+    def _test(self) -> bundled_test.BundledTest:
+        return bundled_test.BundledTest(self.corpus.splits["test"], outputs_of(self._targets))
+
+    def scored(self) -> list[Examples]:
+        return [self._test.prompts, self.validation_set] if self.corpus.has_bundled_prompts else super().scored()
+
     def validate(self, measure: Measure, ranks: Ranks, thorough: bool = False) -> Metrics:
         if thorough and self.trained_on:
             self.module.targets.times_seen = coverage.times_seen(self.trained_on)
-        val = agreement.validate(self.corpus.splits, measure, thorough)
+        val = self._test.validate(measure, thorough) | agreement.validate(self.corpus.splits, measure, thorough)
         if thorough:
             val |= self._downstream.judge(self.module, measure)
         if self.corpus.splits["probe"] and (
@@ -294,15 +310,25 @@ class DistillHidden(Task):
             return 1 + last > 2 * (1 + best)
         return super().has_regressed(start, best, last)
 
-    def draw(self, path: Path) -> bool:
-        return self._downstream.draw_probes(self.module, path)
+    def draw(self, path: Path) -> Metrics:
+        return self._downstream.draw(self.module, path)
 
     def report(self, val: Metrics, start: Metrics) -> None:
-        agreement.report(val, start)
+        bundled_test.report(val, start)
+        agreement.report(val, start, "prompts like the training ones" if self._is_second(val) else "validation")
         if "downstream" in val:
             verdict.report(val["downstream"])
         verdict.report_decoded(val.get("decoded", {}))
+        verdict.report_pictures(val.get("pictures", {}))
         report_saving(self._targets, self.config, self._shapes(), self.recipe.model.trust_remote_code)
+
+    def _is_second(self, val: Metrics) -> bool:
+        """Whether the validation set was split off the training prompts, and so flatters beside the test set."""
+        return BUNDLED in val and not self.recipe.data.validation
+
+    def figures(self, val: Metrics) -> dict[str, float]:
+        suffix = ", on prompts like the training ones" if self._is_second(val) else ""
+        return bundled_test.figures(val) | {name + suffix: value for name, value in super().figures(val).items()}
 
     def export(self, folder: Path) -> None:
         model = self._peft.merge_and_unload() if self._peft else self.module.tower

@@ -41,7 +41,7 @@ def bridge_for(recipe: Recipe, inputs: Inputs, config: PreTrainedConfig) -> Brid
 def refuse_foreign_ids(recipe: DistillHiddenRecipe) -> None:
     """Pretrained weights know only the ids of the tokenizer that they came with."""
     spec = recipe.model
-    if not (spec.name and spec.tokenizer) or recipe.adapter.train_student:
+    if not (spec.name and spec.tokenizer) or recipe.adapter.train_student is True:
         return
     original = student.own_tokenizer(recipe.updated({"model.tokenizer": None}))
     if original and (difference := student.vocabulary_difference(student.own_tokenizer(recipe), original)):

@@ -33,11 +33,17 @@ def model_bytes(recipe: DistillHiddenRecipe, pipeline: dict[str, Any] | None, dt
 
 
 def load_model(
-    recipe: DistillHiddenRecipe, meta: dict[str, Any], special: list[Example], dtype: torch.dtype, device: torch.device
+    recipe: DistillHiddenRecipe,
+    meta: dict[str, Any],
+    special: list[Example],
+    dtype: torch.dtype,
+    device: torch.device,
+    trains: bool,
 ) -> DownstreamModel:
     """`meta` is that of the teacher's cache."""
     with torch.random.fork_rng([device] if device.type == "cuda" else []):  # so that a resume draws the same dropout
         if "pipeline" in meta:
             assert recipe.downstream
-            return Denoiser(recipe.teacher, Findings(**meta["pipeline"]), special, recipe.downstream.sampling, device)
+            found, sampling = Findings(**meta["pipeline"]), recipe.downstream.sampling
+            return Denoiser(recipe.teacher, found, special, sampling, device, may_offload=not trains)
         return Decoder(recipe.teacher, meta["identity"].get("weights"), dtype, device)

@@ -9,15 +9,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict
-from pathlib import Path
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from stillhouse.corpus.examples import Example
+from stillhouse import console
+from stillhouse.corpus.examples import Example, Examples, iterate
 from stillhouse.corpus.keys import key_of
+from stillhouse.engine.meters import release_memory
 from stillhouse.engine.precision import DTYPES
 from stillhouse.errors import UserError
 from stillhouse.files import storage
@@ -31,6 +33,8 @@ from stillhouse.targets.pipeline.parts import fetch_parts
 from stillhouse.targets.pipeline.recorder import AlwaysGrad
 from stillhouse.targets.shard import Targets
 from stillhouse.tasks.distill_hidden.downstream.model import teachers
+
+WEIGHTS_SHARE = 0.5  # of the card's free memory; the rest is for a call's activations
 
 
 def denoiser_dtype(spec: Teacher) -> torch.dtype:
@@ -73,8 +77,12 @@ class Denoiser:
         special: list[Example],
         sampling: dict[str, Any],
         device: torch.device,
+        may_offload: bool,
     ) -> None:
-        """`special` has the empty and negative prompts, which always get the teacher's states."""
+        """`special` has the empty and negative prompts, which always get the teacher's states.
+
+        Offloading saves nothing in training, where the backward pass holds on to every layer's weights.
+        """
         from diffusers import DiffusionPipeline
         from diffusers.utils import logging
 
@@ -84,19 +92,41 @@ class Denoiser:
         logging.disable_progress_bar()
         with calling.quiet_diffusers():
             options = {"revision": spec.revision, "dtype": dtype, found.component: None}
-            self.pipeline = DiffusionPipeline.from_pretrained(self.parts.name, **options).to(device)
+            self.pipeline = DiffusionPipeline.from_pretrained(self.parts.name, **options)
         self.pipeline.set_progress_bar_config(disable=True)
         vars(self.pipeline)[found.component] = self.encoder
         for part in self.pipeline.components.values():
             if isinstance(part, torch.nn.Module):
                 part.requires_grad_(False)
+        if may_offload and device.type == "cuda":
+            self._fit_on(device, denoiser_bytes(spec, found))
+        else:
+            self.pipeline.to(device)
         self.denoiser = next(part for name in DENOISERS if (part := getattr(self.pipeline, name, None)))
+        self._padded_length = found.sample["given"]
         self._calls_in_all: int | None = None
 
-    def try_out(self, example: Example) -> None:
+    def _fit_on(self, device: torch.device, weights: float) -> None:
+        """Weights that do not fit stay in host memory, and go to the card a layer at a time."""
+        release_memory()
+        if weights < WEIGHTS_SHARE * torch.cuda.mem_get_info(device)[0]:
+            self.pipeline.to(device)
+            return
+        console.say(f"The pipeline's {console.size(weights)} go through the card a layer at a time")
+        self.pipeline.enable_sequential_cpu_offload(device=device)
+        with suppress(AttributeError, NotImplementedError):  # not every pipeline has a VAE that decodes in tiles
+            self.pipeline.vae.enable_tiling()
+
+    def _can_sample(self, example: Example) -> bool:
+        """Whether the pipeline would give its encoder these very ids for the example's text."""
+        has_other_padding = self.encoder.outputs.padding == "unmasked" and len(example.ids) < self._padded_length
+        return example.kind not in ("empty", "neg") and not has_other_padding
+
+    def try_out(self, examples: Examples) -> None:
         """Begins to sample, so that a mistake in the arguments shows now and not when the last phase begins."""
         try:
-            self._record(example, 0, 1)
+            for example in islice(filter(self._can_sample, iterate(examples)), 1):
+                self._record(example, 0, 1)
         except UserError as error:
             raise UserError(f"{error}\nCheck the arguments in downstream.sampling") from error
 
@@ -111,7 +141,7 @@ class Denoiser:
         (example,), (own,) = examples, states
         generator = np.random.default_rng([*key_of(example), step or 0])
         seed, most = int(generator.integers(2**31)), None
-        if example.kind in ("empty", "neg"):  # the pipeline would wrap its text as a prompt's, which we do not have
+        if not self._can_sample(example):
             return _nothing(own)
         if step is not None:
             self._calls_in_all = self._calls_in_all or len(self._record(example, seed, None))
@@ -127,7 +157,7 @@ class Denoiser:
             .view(1, 1)
         )
 
-    def _sample(self, example: Example, states: Targets, seed: int, **more: Any) -> Any:
+    def sample(self, example: Example, states: Targets, seed: int, **more: Any) -> Any:
         self.encoder.answer(example, states)
         generator = torch.Generator().manual_seed(seed)
         without_autocast = torch.autocast(self.encoder.device.type, enabled=False)
@@ -144,7 +174,7 @@ class Denoiser:
                 raise Enough
 
         with torch.no_grad(), self.denoiser.register_forward_hook(note, with_kwargs=True):
-            self._sample(example, teachers(example), seed, output_type="latent")
+            self.sample(example, teachers(example), seed, output_type="latent")
         return calls
 
     def _first_call_with(self, example: Example, states: Targets, seed: int) -> tuple[int, dict[int, Tensor]]:
@@ -158,7 +188,7 @@ class Denoiser:
 
         traced = {name: x if x.requires_grad else x.detach().requires_grad_() for name, x in states.items()}
         with AlwaysGrad(), self.denoiser.register_forward_pre_hook(note, with_kwargs=True):
-            self._sample(example, traced, seed, output_type="latent")
+            self.sample(example, traced, seed, output_type="latent")
         return len(seen) - 1, seen[-1]
 
     def _replay(self, call: Call, ours: dict[int, Tensor]) -> Tensor:
@@ -167,17 +197,6 @@ class Denoiser:
         with torch.autocast(self.encoder.device.type, enabled=False):
             output = _flat(self.denoiser(*args, **kwargs))
         return (output - call.output).square().sum() / call.output.square().sum()
-
-    @torch.no_grad()
-    def draw(self, probes: list[Example], states: list[Targets], path: Path) -> None:
-        """A row for each probe: the teacher's picture and then the student's, from one seed. Of a video, one frame."""
-        from matplotlib.image import imsave
-
-        rows = []
-        for probe, own in zip(probes, states, strict=True):
-            pair = [self._sample(probe, side, 0, output_type="np")[0] for side in (teachers(probe), own)]
-            rows.append(np.concatenate([np.reshape(x, (-1, *np.shape(x)[-3:]))[0] for x in pair], 1))
-        imsave(path, np.concatenate(rows).clip(0, 1), format="png")
 
 
 def _nothing(states: Targets) -> Tensor:

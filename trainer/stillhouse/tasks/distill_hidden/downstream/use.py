@@ -13,7 +13,7 @@ from stillhouse import console
 from stillhouse.corpus.examples import Examples, Sample, read_all
 from stillhouse.engine.precision import DTYPES
 from stillhouse.tasks.base import Measure, Metrics
-from stillhouse.tasks.distill_hidden.downstream import choice, verdict
+from stillhouse.tasks.distill_hidden.downstream import choice, pictures, verdict
 from stillhouse.tasks.distill_hidden.downstream.decoder import Decoder
 from stillhouse.tasks.distill_hidden.downstream.denoiser import Denoiser
 from stillhouse.tasks.distill_hidden.downstream.model import DownstreamModel
@@ -23,7 +23,7 @@ from stillhouse.tasks.distill_hidden.recipe import DistillHiddenRecipe
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
-JUDGED_PICTURES = 16
+JUDGED_PICTURES, DRAWN_PROMPTS = 16, 4
 
 
 @dataclass
@@ -32,25 +32,28 @@ class Downstream:
     splits: dict[str, Examples]
     meta: dict[str, Any]  # of the teacher's cache
     device: torch.device
+    trains: bool = False  # whether gradients will pass through the model
 
     @cached_property
     def model(self) -> DownstreamModel:
         """It is loaded when first needed, which may be never."""
         dtype = DTYPES[self.recipe.train.precision]
         choice.model_bytes(self.recipe, self.meta.get("pipeline"), dtype)
-        return choice.load_model(self.recipe, self.meta, read_all(self.splits["special"]), dtype, self.device)
+        special = read_all(self.splits["special"])
+        return choice.load_model(self.recipe, self.meta, special, dtype, self.device, self.trains)
 
     def begin_step(self, module: EncoderLoss, step: int, steps: int) -> bool:
         """Tells the module whether this step trains through the downstream model, and returns that."""
         if not (options := self.recipe.downstream):
             return False
+        self.trains = True
         last = min(steps // 5 if options.steps is None else options.steps, steps)
         if step == 1 and 0 < last < steps:
             console.say(
                 f"The last {last:,} steps also run the downstream model. They are slower than the time left assumes"
             )
             if module.outputs.by_pipeline and isinstance(self.model, Denoiser):
-                self.model.try_out(self.splits["train"][0])
+                self.model.try_out(self.splits["train"])
         is_late = step > steps - last
         if is_late and not module.phase:
             console.say(f"From step {step:,} on, the loss also has the downstream model's divergence")
@@ -78,10 +81,11 @@ class Downstream:
         states = module.predict(module.on_its_device(probes)).by_example()
         return {"decoded": verdict.decoded(self.model, probes, states, tokenizer, self.recipe.log.probe_tokens)}
 
-    def draw_probes(self, module: EncoderLoss, path: Path) -> bool:
-        probes = read_all(self.splits["probe"])
-        if not (self.recipe.downstream and probes and isinstance(self.model, Denoiser)):
-            return False
+    def draw(self, module: EncoderLoss, path: Path) -> Metrics:
+        """Pictures of the probes, or else of some validation prompts."""
+        examples = read_all(self.splits["probe"] or Sample(self.splits["val"], DRAWN_PROMPTS))
+        if not (self.recipe.downstream and examples and isinstance(self.model, Denoiser)):
+            return {}
         with torch.no_grad():
-            self.model.draw(probes, module.eval().predict(module.on_its_device(probes)).by_example(), path)
-        return True
+            states = module.eval().predict(module.on_its_device(examples)).by_example()
+            return {"pictures": pictures.draw(self.model, examples, states, path)}

@@ -52,3 +52,9 @@ def report_decoded(probes: dict[str, dict[str, str]]) -> None:
         console.say("\nWhat the teacher's decoder writes, from the teacher's states and from the stand-in's:", "bold")
     for texts in probes.values():
         console.say(f"{texts['prompt']}\n  teacher:  {texts['teacher']}\n  stand-in: {texts['student']}")
+
+
+def report_pictures(pictures: dict[str, Any]) -> None:
+    if pictures:
+        rows = [[f"{row['prompt'][:40]!r}", row["distance"]] for row in pictures["prompts"]]
+        console.table(["pictures", "student's distance, over another seed's"], [["all", pictures["distance"]], *rows])
