@@ -157,3 +157,7 @@ def card_reported_at_export():
         write(*given)
 
     return patch.object(results, "write_export", reported)
+
+
+def card_nearly_full():
+    return patch.object(torch.cuda, "mem_get_info", lambda device=None: (2**16, 6 * 2**30))

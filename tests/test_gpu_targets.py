@@ -113,7 +113,14 @@ def test_the_bundled_pipeline_recipe_trains_its_student_in_fp16_unless_told_not_
     tiny_pipelines.save_text_parts("pipe", "ZImage")
     tiny_pipelines.student("student", "qwen3")
     recipe = [bundled.ROOT / "launch/recipes/pipeline.yaml", "teacher.pipeline=pipe", "model.name=student"]
-    recipe += [f"data.sources={world.prompts}", "train.steps=4", "adapter.width=16", "log.wandb.mode=disabled", *FP16]
+    recipe += [
+        f"data.sources={world.prompts}",
+        "data.limit=40",
+        "train.steps=4",
+        "adapter.width=16",
+        "log.wandb.mode=disabled",
+        *FP16,
+    ]
     on_one_card("single_gpu", {"lora": [*recipe, "out=lora"], "frozen": [*recipe, "model.lora=null", "out=frozen"]})
     original = AutoModelForCausalLM.from_pretrained("student").model.layers[0].mlp.up_proj.weight
     lora, frozen = (load_encoder(out).student.layers[0].mlp.up_proj.weight for out in ("lora", "frozen"))
@@ -178,3 +185,39 @@ def test_a_cache_that_shrinks_and_is_carried_trains_on_the_card(world):
     assert sum(file["examples"] for file in carried.meta["files"]) == len(carried)
     (on_the_card,), (on_the_cpu,) = (load_encoder("again", device).encode("a fox") for device in ("cuda", "cpu"))
     torch.testing.assert_close(on_the_card.cpu(), on_the_cpu, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("config", ["single_gpu", "zero2_offload"])
+def test_a_t5_students_layers_train_on_the_bundled_prompts_at_many_lengths_and_resume_exactly(config):
+    short = {"max_sequence_length": 32}
+    recipe = [write_recipe(Path(), tiny_pipelines.save_text_parts("pipe", "Flux"), "t5", pipeline_args=short)]
+    recipe += ["data.bundled_prompts=auto", "data.limit=30", "adapter.train_student=layers", "adapter.dropout=0"]
+    commands = {"unbroken": ["out=unbroken"], "begun": ["out=resumed", "train.stop_at=2"], "resumed": ["out=resumed"]}
+    on_one_card(config, {name: [*recipe, *FP16, *own] for name, own in commands.items()})
+    assert_identical("unbroken", "resumed")
+    run(*recipe, "out=cpu")
+    assert summary("unbroken")["val"]["bundled"] == pytest.approx(summary("cpu")["val"]["bundled"], abs=0.02)
+
+
+def test_a_run_that_begins_on_a_card_is_longer_and_stays_so_on_a_cpu(world):
+    recipe = [world.distill_hidden, "data.sources=[]", "data.limit=20", "train={}", "optim={}"]
+    on_one_card("single_gpu", {"begun": [*recipe, "train.stop_at=1"]})
+    run(*recipe, "train.stop_at=2")
+    run(*recipe, "train.stop_at=1", "out=cpu")
+    assert (summary("run")["steps"], summary("cpu")["steps"]) == (30, 10)
+
+
+def test_eval_draws_the_same_pictures_with_a_pipeline_that_does_not_fit_on_the_card():
+    recipe = write_recipe(
+        Path(), tiny_pipelines.save_whole_flux("pipe"), "t5", pipeline_args={"max_sequence_length": 32}
+    )
+    run(recipe, "data.probes.kite=a kite")
+    command = ["eval", "run", "downstream={prompts: 2, sampling: {num_inference_steps: 2, height: 16, width: 16}}"]
+    results = []
+    for faults in ([], [{"card_nearly_full": {}}]):
+        output = on_one_card("single_gpu", {"eval": [*command, *faults]})["eval"]
+        assert ("a layer at a time" in output) == bool(faults)
+        results.append(json.loads(Path(output.splitlines()[-1]).read_text())["val"])
+    whole, offloaded = results
+    assert offloaded["downstream"]["error"] == pytest.approx(whole["downstream"]["error"], rel=1e-3)
+    assert offloaded["pictures"]["distance"] == pytest.approx(whole["pictures"]["distance"], rel=1e-3)

@@ -19,6 +19,7 @@ from stillhouse.files import bundled
 SHORTER = {
     "t5_encoder": {
         "adapter": {"layers": [1, 2], "width": 32, "token_embeddings": 8},
+        "data": {"limit": 30, "max_len": 64},
         "train": {"steps": 6},
         "optim": {"warmup_steps": 1, "decay_steps": 2},
         "downstream": {"steps": 2},
@@ -32,13 +33,12 @@ def bring_files():
     tiny.save("google/flan-t5-small", tiny.model("t5"))
     tiny.save("HuggingFaceTB/SmolLM2-360M-Instruct", tiny.model(seed=1))
     tiny.save("HuggingFaceTB/SmolLM2-135M-Instruct", tiny.model())
-    for name in ("prompts.txt", "questions.txt"):
-        shutil.copy(Path("data", name), name)
+    shutil.copy("data/questions.txt", "questions.txt")
     for name, changes in SHORTER.items():
         file = Path(f"launch/recipes/{name}.yaml")
         recipe = yaml.safe_load(file.read_text())
         for section, keys in changes.items():
-            recipe[section] |= keys
+            recipe[section] = recipe.get(section, {}) | keys
         file.write_text(yaml.safe_dump(recipe))
 
 

@@ -5,6 +5,7 @@ import venv
 from pathlib import Path
 
 from harness import finish, start, summary
+from stillhouse.corpus import bundled_prompts
 from stillhouse.files import bundled
 
 
@@ -36,6 +37,9 @@ def test_the_wheel_works_outside_the_checkout():
     assert "/env/" in subprocess.check_output(
         [python, "-c", "from stillhouse.files import bundled; print(bundled.DEMO.resolve(True))"], text=True
     )
+
+    script = "from stillhouse.corpus import bundled_prompts; print(bundled_prompts.fingerprint())"
+    assert subprocess.check_output([python, "-c", script], text=True).strip() == bundled_prompts.fingerprint()
 
     subprocess.run(["env/bin/stillhouse", "init", "mine"], check=True)
     config = Path("accelerate_configs/cpu_zero2_offload.yaml")

@@ -47,7 +47,7 @@ def try_component(family, component, name, prompts):
         out=f"runs/{family}/{component}",
         model={"name": tiny_pipelines.student(f"students/{name}", name)},
         teacher=teacher,
-        data={"sources": "train.txt", "validation": "held.txt"},
+        data={"sources": "train.txt", "validation": "held.txt", "bundled_prompts": False},
         train={"steps": 2},
         adapter={"width": 16},
         log={"wandb": {"mode": "disabled"}},

@@ -15,6 +15,7 @@ from transformers import AutoModel
 import tiny
 import tiny_pipelines
 from benchmarks.prompts import near_copies
+from benchmarks.real_prompts import r2
 from harness import assert_identical, folder_from, log, opened_task, refusal, resolved, run, summary
 from stillhouse import TargetCache, load_encoder
 from stillhouse.corpus import bundled_prompts
@@ -26,11 +27,6 @@ TESTED = {
     for file in sorted(bundled_prompts.FOLDER.glob("test/*"))
 }
 NO_SOURCES = ["data.sources=[]", "data.limit=60"]
-
-
-def r2(found, wanted):
-    found, wanted = torch.cat(found), torch.cat(wanted)
-    return float(1 - (found - wanted).square().sum() / (wanted - wanted.mean(0)).square().sum())
 
 
 def texts(cache, kind):
@@ -107,6 +103,11 @@ def test_a_run_keeps_its_prompts_when_a_release_brings_others_and_a_new_run_gets
     assert "Caching the teacher" not in run(*recipe)
     assert ", 0 new" in run("cache", *recipe)
     assert len(list(Path("cache").glob("targets-*"))) == 2
+
+
+def test_a_limit_makes_the_run_short(world):
+    run(world.distill_hidden, *NO_SOURCES, "train={}", "optim={}")
+    assert summary("run")["steps"] == 12
 
 
 def test_they_are_refused_for_another_task(world):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 
 import tiny
 import tiny_pipelines
@@ -15,6 +16,7 @@ from stillhouse import TargetCache, load_encoder
 from stillhouse.corpus.examples import read_all
 from stillhouse.corpus.sampler import Sampler
 from stillhouse.files import storage
+from stillhouse.models import shared_rows
 from stillhouse.models.kernels import collated
 from stillhouse.targets.teacher import Teacher
 
@@ -153,7 +155,7 @@ def test_a_t5_student_that_runs_in_each_step_does_not_overflow_fp16(world, how):
         module, examples = task.module.eval(), read_all(task.corpus.splits["val"])
         with torch.autocast("cpu", torch.float16, enabled=precision == "fp16"):
             features = module.features(module.on_its_device(examples))
-        directions.append(module.adapter.normalise(features, None))
+        directions.append(module.adapter.normalise(features, None, torch.zeros(len(features))))
     torch.testing.assert_close(*directions, atol=0.05, rtol=0)
 
 
@@ -235,3 +237,43 @@ def test_a_gpus_padding_changes_neither_the_loss_nor_the_gradient(world, monkeyp
     (rows, exact), (more_rows, padded) = results(collated.EXACT), results(replace(task.sizes, on_gpu=True))
     assert more_rows > rows
     torch.testing.assert_close(padded, exact, atol=2e-3, rtol=2e-3)
+
+
+@pytest.mark.parametrize(("family", "shares"), [("t5", True), ("bert", False)])
+def test_texts_share_rows_only_where_each_keeps_the_states_that_it_has_alone(world, family, shares):
+    tiny.save(Path("student"), tiny.model(family))
+    task = opened_task(world.distill_hidden, "model.name=student", "adapter.train_student=layers")
+    task.build()
+    task.set_up()
+    module, examples = task.module.eval(), read_all(task.corpus.splits["train"])[:11]
+    examples = [replace(e, ids=e.ids[: 3 * n], y=e.y[: 3 * n]) for n, e in enumerate(examples, 1)]
+    assert module.collate.shares_rows == shares
+    torch.nn.init.normal_(module.adapter.down.weight)
+    alone = torch.cat([module.predict(module.collate([example])).y for example in examples])
+    for sizes in (collated.EXACT, replace(task.sizes, on_gpu=True)):
+        batch = module.collate(examples, sizes)
+        assert (sum(len(call["input_ids"]) for call in batch.student_calls) < len(examples)) == shares
+        torch.testing.assert_close(module.predict(batch).y[: len(alone)], alone, atol=1e-4, rtol=1e-4)
+
+
+def test_a_model_whose_sliding_window_a_mask_would_replace_shares_no_rows():
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    tokens = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"], 0)
+    config = transformers.ModernBertConfig(vocab_size=64, local_attention=32, **sizes, **tokens)
+    model = transformers.ModernBertModel(config).eval()
+    for weight in model.parameters():
+        weight.data *= 10 if weight.ndim == 2 else 1
+    assert shared_rows.can_share(model, longest=16)
+    assert not shared_rows.can_share(model, longest=128)
+
+
+def test_a_students_layers_each_move_by_a_like_share_and_its_embeddings_stay(world):
+    original = tiny.model("t5")
+    original.encoder.block[0].layer[0].SelfAttention.v.weight.data *= 8
+    tiny.save(Path("student"), original)
+    run(world.distill_hidden, "model.name=student", "adapter.train_student=layers", "data.val_size=0")
+    before, after = original.state_dict(), load_encoder("run").student.state_dict()
+    moved = {name: (after[name] - x).norm() / x.norm() for name, x in before.items()}
+    assert moved["shared.weight"] == 0
+    large, small = (moved[f"encoder.block.0.layer.0.SelfAttention.{name}.weight"] for name in "vk")
+    assert 0.5 < large / small < 2

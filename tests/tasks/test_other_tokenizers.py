@@ -17,7 +17,6 @@ import tiny_pipelines
 from harness import assert_identical, folder_from, refusal, run, summary, tensors_in
 from stillhouse import TargetCache, load_encoder
 from stillhouse.models.modeling_stillhouse import Bridge
-from stillhouse.tasks.distill_hidden.coverage import by_kind
 
 
 def bridge(teacher, student, context=None):
@@ -123,30 +122,11 @@ def test_a_student_from_a_config_is_trained(world):
     assert not torch.equal(tensors_in("trained/model")[name], tensors_in("frozen/model")[name])
 
 
-def test_prompts_are_sorted_into_the_kinds_on_which_stand_ins_fail():
-    texts = [
-        "A fox. It's asleep, isn't it",
-        "a portrait of Ada",
-        "3 foxes",
-        'a sign: "open"',
-        "雪の中の狐",
-        "a mug with 'Tea' on",
-    ]
-    assert {kind: rows.nonzero()[:, 0].tolist() for kind, rows in by_kind(texts).items()} == {
-        "names": [1],
-        "numerals": [2],
-        "quoted text": [3, 5],
-        "other languages": [4],
-        "none of these": [0],
-    }
-
-
-def test_eval_scores_kinds_and_unseen_tokens_apart_and_the_run_says_when_it_saw_few(world):
+def test_eval_scores_unseen_tokens_apart_and_the_run_says_when_it_saw_few(world):
     Path("few.txt").write_text("\n".join(f"a {'red ' * n}fox" for n in range(12)))
     Path("held.txt").write_text("a red fox 7\na red red fox at Quay")
-    assert "Add prompts with the names" in run(world.distill_hidden, "data.sources=few.txt", "data.val_size=0")
+    assert "data.bundled_prompts=true adds" in run(world.distill_hidden, "data.sources=few.txt", "data.val_size=0")
     val = json.loads(folder_from("eval", "run", "data.validation=held.txt").read_text())["val"]
-    assert {kind: row["prompts"] for kind, row in val["by_kind"].items()} == {"names": 1, "numerals": 1}
     seen = {i for line in Path("few.txt").read_text().splitlines() for i in tiny.tokenizer()(line).input_ids}
     held = [i for line in Path("held.txt").read_text().splitlines() for i in tiny.tokenizer()(line).input_ids[1:]]
     assert val["by_frequency"]["never seen"]["tokens"] == sum(i not in seen for i in held)

@@ -34,11 +34,11 @@ def split_rows(
     roles, keys = index["role"], index["key"]
     pool, given, probe, test = (np.flatnonzero(roles == ROLES.index(role)) for role in ("pool", "val", "probe", "test"))
     special = np.flatnonzero((roles == ROLES.index("empty")) | (roles == ROLES.index("neg")))
-    for name, held in (("data.validation", given), ("the bundled test set", test)):
+    for reason, held in (("data.validation has them", given), ("a bundled test prompt has their tokens", test)):
         before = len(pool) + len(special)
         is_held = np.isin(keys, keys[held]) | np.isin(prompts, prompts[held])
         pool, special = (rows[~is_held[rows]] for rows in (pool, special))
-        counts[f"training examples dropped, as {name} has them"] = before - len(pool) - len(special)
+        counts[f"training examples dropped, as {reason}"] = before - len(pool) - len(special)
     if unique:
         # The recipe's own prompts come first in the index, so the sources' copies are dropped.
         distinct = np.intersect1d(pool, _first_copies(np.arange(len(keys)), keys))

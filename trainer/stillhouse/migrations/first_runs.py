@@ -5,6 +5,7 @@ from pathlib import Path
 from stillhouse.corpus.text import windows
 from stillhouse.corpus.text.token_files import read_meta
 from stillhouse.engine.checkpoints import Checkpoint
+from stillhouse.engine.run_info import Fingerprints
 from stillhouse.errors import UserError
 from stillhouse.models.tokenizer import load_tokenizer
 from stillhouse.recipe.schema import Recipe
@@ -39,3 +40,10 @@ def require_same_bpe(checkpoint: Checkpoint, prepared: Prepared) -> None:
 def is_from_before_additions(checkpoint: Checkpoint) -> bool:
     """Such a run has its tokens and answers under fingerprints that lack a model's own code and its stop tokens."""
     return "code" not in checkpoint.info["fingerprints"]
+
+
+def as_it_began(fingerprints: Fingerprints, earlier: Checkpoint | None) -> Fingerprints:
+    """Each checkpoint of such a run must show that it is one."""
+    if not (earlier and is_from_before_additions(earlier)):
+        return fingerprints
+    return {"data": fingerprints["data"], "model": fingerprints["model"]}

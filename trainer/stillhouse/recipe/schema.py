@@ -296,10 +296,6 @@ class Recipe(Section):
     def defaults(self) -> dict[str, Any]:
         return dict(self.DEFAULTS)
 
-    def defaults_on_a_gpu(self) -> dict[str, Any]:
-        """Those that a run which begins on a GPU has instead. They are of keys that the user left out."""
-        return {}
-
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         self._written = self.model_dump(mode="json", exclude_unset=True)

@@ -22,7 +22,7 @@ from stillhouse.engine.meters import release_memory
 from stillhouse.engine.precision import native_precision
 from stillhouse.errors import UserError
 from stillhouse.files import storage
-from stillhouse.migrations.first_answers import is_whole
+from stillhouse.migrations.first_answers import OlderAnswers
 from stillhouse.models import loading, locate
 from stillhouse.recipe import schema
 from stillhouse.recipe.roles import CHATS, cache_settings
@@ -64,7 +64,7 @@ def answered(recipe: Recipe, begun: Begun = AFRESH) -> Recipe:
 class AnswerJob:
     def __init__(self, recipe: Recipe, begun: Begun = AFRESH) -> None:
         assert recipe.answers
-        self._has_older_chats = begun.is_from_before_additions
+        self._begun = begun
         refuse_ignored_splits(recipe.data)
         self.recipe, self.settings, self.spec = fit_date(fit_max_len(recipe)), recipe.answers, recipe.answerer
         self.config = config_of(self.spec)
@@ -116,9 +116,11 @@ class AnswerJob:
             fingerprint = storage.fingerprint([model, self.settings.max_tokens, self.prompts.meta["fingerprint"]])
             return Path(self.recipe.cache_dir) / f"chats-{fingerprint}"
 
-        # A run goes on with chats whose name does not cover the stop tokens.
-        is_its_own = self._has_older_chats and not storage.damage(chats_of(self._weights_fingerprint))
-        return chats_of(self._weights_fingerprint if is_its_own else self._fingerprint)
+        return self._older.own_chats(chats_of) or chats_of(self._fingerprint)
+
+    @property
+    def _older(self) -> OlderAnswers:
+        return OlderAnswers(self._weights_fingerprint, self._begun.is_from_before_additions)
 
     def is_finished(self) -> bool:
         return bool(locate.local_model(self.spec)) and not storage.damage(self.folder)
@@ -180,11 +182,7 @@ class AnswerJob:
         """Those with this model's answers, each with the test of whether one of them can be used."""
         others = [other for other in sorted(folder.parent.glob(f"answers-{self._fingerprint}-*")) if other != folder]
         earlier: dict[Path, Callable[[Answer], bool]] = dict.fromkeys(others, lambda answer: True)
-        # This one does not say which stop tokens, adapter or code the model had.
-        if self._has_older_chats or not locate.additions_fingerprint(self._weights[0], self.spec):
-            stop_ids = set(locate.stop_ids(self._weights[0]))
-            earlier[folder.with_name(f"answers-{self._weights_fingerprint}")] = partial(is_whole, self._chats, stop_ids)
-        return earlier
+        return earlier | self._older.usable(folder.parent, self._weights[0], self.spec, self._chats)
 
     def _load(self, device: torch.device) -> Answerer:
         """A student is loaded as a teacher is."""

@@ -180,8 +180,8 @@ def _describe(tokens: Tokens) -> None:
         f"Data: {train:,} {'examples' if tokens.store else 'windows'} with {corpus.train_tokens:,} tokens to {use}"
     )
     if corpus.has_bundled_prompts:
-        own, bundled = train - corpus.sources[-1][0], corpus.sources[-1][0]
-        console.say(f"  {own:,} are yours and {bundled:,} are bundled, with a test set (data.bundled_prompts)")
+        bundled = corpus.sources[-1][0]
+        console.say(f"  {bundled:,} of those are bundled prompts, which have a test set too (data.bundled_prompts)")
     if tokens.recipe.data.date and tokens.store:
         console.say(f"  The chat template's date is {tokens.recipe.data.date} (data.date)")
     if tokens.store:

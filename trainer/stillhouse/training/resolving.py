@@ -24,8 +24,6 @@ def resolve(written: Recipe, earlier: Checkpoint | None, ranks: Ranks) -> Recipe
     with console.silenced():  # the user has been told of the written recipe
         require_support(recipe)
     values: dict[str, object] = {"train.precision": launch_config.launch_precision(recipe) or "auto"}
-    if not earlier and ranks.device.type == "cuda":
-        values |= recipe.defaults_on_a_gpu()
     if recipe.checkpoint.every is None:
         values["checkpoint.every"] = recipe.train.eval_every
     return pinned(for_this_machine(recipe.updated(values), earlier, ranks), ranks)

@@ -39,8 +39,7 @@ class Start:
 def find_start(task: Task, written: Recipe, earlier: Earlier, ranks: Ranks) -> Start:
     recipe, sampler = task.recipe, task.sampler()
     fingerprints = cast(Fingerprints, {"data": task.corpus.fingerprint} | student.fingerprints(recipe.model))
-    if earlier.first and first_runs.is_from_before_additions(earlier.first):  # and so it stays
-        del fingerprints["code"]
+    fingerprints = first_runs.as_it_began(fingerprints, earlier.first)
     inputs = RunInputs(fingerprints, task.inputs, recipe.trusts_code)
     info: RunInfo = {
         "fingerprints": fingerprints,

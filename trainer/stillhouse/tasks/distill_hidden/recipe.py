@@ -10,7 +10,8 @@ from stillhouse.recipe.section import Amount, Auto, Count, OneOrMany, Positive, 
 
 DECAY_SHARE = 3 / 5
 MOST_NEIGHBOURS = 16
-STEPS_WITH_BUNDLED_PROMPTS = 1400
+# With the bundled prompts, a run on a CPU goes through them about three times.
+BUNDLED_STEPS, PROMPTS_A_STEP, FEWEST_STEPS = 1400, 5, 10
 LONGER_ON_A_GPU = 3
 
 
@@ -73,19 +74,11 @@ class DistillHiddenRecipe(Recipe):
 
     def defaults(self) -> dict[str, Any]:
         defaults = super().defaults()
-        if self.has_bundled_prompts:
-            defaults["train.steps"] = STEPS_WITH_BUNDLED_PROMPTS
         if not self.train.epochs:
             defaults["optim.decay_steps"] = round(DECAY_SHARE * (self.train.steps or defaults["train.steps"]))
         if self.model.config:  # random weights are of no use frozen
             defaults["adapter.train_student"] = True
         return defaults
-
-    def defaults_on_a_gpu(self) -> dict[str, Any]:
-        """A user's own few prompts would be overfitted in a longer run."""
-        if not self.has_bundled_prompts or any(map(self.given, (*LENGTHS, "optim.decay_steps"))):
-            return {}
-        return {name: LONGER_ON_A_GPU * self.defaults()[name] for name in ("train.steps", "optim.decay_steps")}
 
     @property
     def data_kind(self) -> str:
@@ -117,6 +110,15 @@ class DistillHiddenRecipe(Recipe):
         if self.adapter.cache_features is True and not self.can_cache_features:
             raise ValueError("adapter.cache_features needs a frozen, pretrained student; remove it")
         return self
+
+
+def default_length(recipe: Recipe, on_a_gpu: bool) -> dict[str, object]:
+    """Of a run that turns out to have the bundled prompts. A user's own few would be overfitted in a longer one."""
+    if recipe.data.bundled_prompts is not True or any(map(recipe.given, LENGTHS)):
+        return {}
+    within_limit = max(recipe.data.limit // PROMPTS_A_STEP, FEWEST_STEPS) if recipe.data.limit else BUNDLED_STEPS
+    steps = min(within_limit, BUNDLED_STEPS) * (LONGER_ON_A_GPU if on_a_gpu else 1)
+    return {"train.steps": steps, "optim.decay_steps": round(DECAY_SHARE * steps)}
 
 
 RECIPE = DistillHiddenRecipe

@@ -39,7 +39,7 @@ from stillhouse.tasks.distill_hidden.downstream.use import Downstream
 from stillhouse.tasks.distill_hidden.encoder import outputs_of, save_encoder
 from stillhouse.tasks.distill_hidden.learning_rates import lr_scales
 from stillhouse.tasks.distill_hidden.module import EncoderLoss
-from stillhouse.tasks.distill_hidden.recipe import DistillHiddenRecipe
+from stillhouse.tasks.distill_hidden.recipe import DistillHiddenRecipe, default_length
 from stillhouse.tasks.distill_hidden.start import corpus_for_features, fit_on_all_ranks
 from stillhouse.tasks.distill_hidden.tokenizers import bridge_for, guess_tokenizer, other_tokenizer, refuse_foreign_ids
 from stillhouse.tasks.distill_hidden.usage import PRECISION, pipeline_precision, report_saving, usage
@@ -121,7 +121,7 @@ class DistillHidden(Task):
         # Where a pipeline drops most positions, or its padding is sampled, a step needs more tokens for its targets.
         sparseness = 2 ** round(math.log2(self.inputs.targets.get("tokens_per_target", 1)))
         self._sparseness = min(sparseness, MOST_TOKENS_PER_TARGET)
-        return {
+        return default_length(recipe, on_a_gpu=self.device.type == "cuda") | {
             "adapter.token_embeddings": BRIDGED_TOKEN_WIDTH if self._bridge else 0,
             "train.batch_tokens": max(recipe.train.batch_tokens * self._sparseness, recipe.data.max_len),
         }
