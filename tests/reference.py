@@ -11,10 +11,11 @@ INTRODUCTION = """# Recipe reference
 
 <!-- Generated from the recipe's schema by `python tests/reference.py`. -->
 
-A recipe is a YAML file. It needs `task`, `model`, `data.sources` and, to distil, `teacher`. Overrides follow it on
-the command line, as `optim.lr=3e-4`, `--optim.lr=3e-4` or `--optim.lr 3e-4`. Items of a list go by number, as in
-`data.sources.0.path=my.jsonl`. A text field takes its value as typed, unless all of it is quoted, or it is a list or
-`null` where the field allows one. Other values are YAML.
+A recipe is a YAML file. It needs `task`, `model` and, to distil, `teacher`.
+Every task but `distill_hidden` needs `data.sources`.
+Overrides follow it on the command line, as `optim.lr=3e-4`, `--optim.lr=3e-4` or `--optim.lr 3e-4`.
+Items of a list go by number, as in `data.sources.0.path=my.jsonl`. A text field takes its value as typed, unless all
+of it is quoted, or it is a list or `null` where the field allows one. Other values are YAML.
 Relative paths start from the working directory. A run's `recipe.yaml` has every key
 as it was resolved.
 
@@ -25,7 +26,8 @@ the schema beside them.
 ## Defaults by task
 
 A language model that starts from `model.name` has an `optim.lr` of 5e-5, or 3e-4 with a LoRA.
-A `distill_hidden` run that is counted in steps decays over the last three fifths of them. Otherwise these
+A `distill_hidden` run that is counted in steps decays over the last three fifths of them.
+With the bundled prompts, [its length follows them](encoder.md#prompts), and `data.max_len` is 512. Otherwise these
 replace the defaults in the tables below:
 """
 

@@ -105,6 +105,21 @@ def test_a_cache_follows_the_pictures_prompts_and_nothing_else_of_them(world):
     assert [Path(example["source"]).name for example in inspected(*recipe)] == ["a.png:1", "a.png:2", "b.png:1"]
 
 
+def test_an_example_keeps_its_file_when_a_picture_without_a_prompt_goes(world):
+    picture("a.png")
+    picture("b.png", prompt=graph("a fox"))
+    recipe = [world.distill_hidden, "data.sources=output", "data.val_size=0", "cache_dir=cache"]
+    before = inspected(*recipe)
+    Path("output/a.png").unlink()
+    assert inspected(*recipe) == before
+
+
+def test_a_caption_about_steps_is_whole():
+    picture("a.png")
+    Path("output/a.txt").write_text("a recipe card\nSteps: 3, then bake")
+    assert read()[0] == ["a recipe card\nSteps: 3, then bake"]
+
+
 def test_a_folder_of_pictures_without_prompts_says_so(world):
     picture("plain.png")
     assert "1 pictures have no prompt" in refusal(world.distill_hidden, "data.sources=output")

@@ -61,6 +61,7 @@ def test_a_resumed_run_on_two_ranks_is_one_wandb_run_with_every_row(world):
     ] == [2, 4, 6]
     final = values(item for record in found for item in record.summary.update)
     assert final["val/loss"] == summary("run")["val"]["loss"]
+    assert re.fullmatch(rf"The validation loss fell from .* to {final['val/loss']:.4g}\.", starts[-1].notes)
 
 
 def rows_of(run_id):

@@ -86,13 +86,46 @@ def test_the_test_set_travels_in_the_cache_and_its_run_resumes_exactly(world, mo
         run(*alone, *more)
     assert_identical("whole", "parts")
     assert summary("whole")["val"]["bundled"].keys() == {"r2", *TESTED}
-    run(*alone, "out=named", f"teacher.name={world.teacher}")
-    assert_identical("whole", "named")
+
+
+def test_a_named_cache_of_a_quick_run_grows_for_a_longer_one(world):
+    recipe = [world.distill_hidden, *NO_SOURCES, "teacher.cache=named", "cache_dir=cache"]
+    run("cache", *recipe)
+    assert ", 1 new" in run("cache", *recipe, "data.probes.cat=my cat")
+    grown = TargetCache(folder_from("cache", *recipe, "data.limit=70"))
+    assert len(texts(grown, "pool")) == 70
+
+
+def test_a_templates_tokens_are_not_scored(world):
+    template, words = "Draw this picture now:\n{prompt}\nThat is all", tiny.tokenizer()
+    run(world.distill_hidden, *NO_SOURCES, f"data.template={template}", "data.max_len=128", "train.batch_tokens=256")
+    before, after = (
+        len(words(part, add_special_tokens=not i).input_ids) for i, part in enumerate(template.split("{prompt}"))
+    )
+    ids = [torch.tensor([words(template.format(prompt=prompt)).input_ids]) for prompt in TESTED["short"]]
+    with torch.no_grad():
+        models = load_encoder("run"), AutoModel.from_pretrained(world.teacher)
+        wanted = r2(*([model(x).last_hidden_state[0, before:-after] for x in ids] for model in models))
+    assert summary("run")["val"]["bundled"]["short"] == pytest.approx(wanted, abs=0.005)
+
+
+def test_a_negative_that_is_a_test_prompt_is_trained_and_not_tested(world):
+    negative = TESTED["negatives"][0]
+    cache = TargetCache(folder_from("cache", world.distill_hidden, *NO_SOURCES, f"data.negatives={[negative]}"))
+    assert texts(cache, "neg") == {negative}
+    assert negative not in texts(cache, "negatives")
+
+
+def test_a_source_that_gives_nothing_is_refused_beside_them(world):
+    Path("empty.txt").write_text("\n\n")
+    more = ["data.sources=empty.txt", "data.bundled_prompts=true", "data.limit=60"]
+    assert "nothing to train on in empty.txt" in refusal(world.distill_hidden, *more)
 
 
 def test_a_named_cache_of_the_users_prompts_still_serves_a_recipe_without_sources(world):
     run("cache", world.distill_hidden, "teacher.cache=carried")
     run(world.distill_hidden, "teacher.cache=carried", "data.sources=[]")
+    assert "Data: that of the teacher's cache" in Path("run/model/README.md").read_text("utf-8")
     assert "bundled" not in summary("run")["val"]
 
 
@@ -147,7 +180,7 @@ def test_eval_shows_the_r2_that_the_pipeline_gets_at_each_length(flux):
     prompts = [prompt for own in TESTED.values() for prompt in own][::4]
     rows = words(prompts, truncation=True, max_length=64).input_ids
     for length in (0, 64):
-        ids = [(torch.tensor([row + [words.pad_token_id] * (length - len(row))]), len(row)) for row in rows]
+        ids = [(torch.tensor([row + [words.pad_token_id] * (length - len(row))]), len(row) - 1) for row in rows]
         with torch.no_grad():
             states = ([model(x)[0][0, 1:end] for x, end in ids] for model in models)
             assert found[str(length)] == pytest.approx(r2(*states), abs=0.005)

@@ -15,6 +15,7 @@ import tiny
 import tiny_pipelines
 from harness import assert_identical, column, folder_from, launch_many, log, planned_peak, refusal, run, summary
 from stillhouse import TargetCache, load_encoder
+from stillhouse.tasks.distill_hidden.downstream import pictures
 from tiny_pipelines import paint
 
 SAMPLING = {"num_inference_steps": 2, "height": 16, "width": 16}
@@ -79,7 +80,7 @@ def test_a_teacher_without_a_consumer_is_refused(world):
     assert "sequence-to-sequence" in refusal(world.distill_hidden, "downstream={}")
 
 
-def test_through_a_denoiser_the_error_falls_and_the_pictures_converge():
+def test_through_a_denoiser_the_error_falls_and_the_pictures_converge(monkeypatch):
     folder, short = tiny_pipelines.save_whole_flux("pipe"), {"max_sequence_length": 32}
     recipe = tiny_pipelines.write_recipe(Path(), folder, "t5", pipeline_args=short)
     Path("train.txt").write_text("a red kite\na grey fox\nan iron key")
@@ -109,6 +110,12 @@ def test_through_a_denoiser_the_error_falls_and_the_pictures_converge():
     assert abs(imread(result.with_suffix(".png"))[..., :3] - np.concatenate(wanted, 1)).max() < 0.01
     share = np.linalg.norm(students - teachers) / np.linalg.norm(other_seed - teachers)
     assert json.loads(result.read_text())["val"]["pictures"]["distance"] == pytest.approx(share, rel=0.1)
+
+    result.unlink()
+    monkeypatch.setattr(pictures, "draw", None)
+    with pytest.raises(TypeError):
+        run("eval", "run")
+    assert "downstream" in json.loads(result.read_text())["val"]
 
 
 @pytest.mark.parametrize("setting", ["downstream.steps=2", "log.decode_probes=true"])

@@ -61,9 +61,10 @@ def evaluate(run: Path, name: str | None, overrides: Sequence[str], trusted: boo
         result["sources"] = [source.path for source in recipe.data.validation or recipe.data.sources]
         path = storage.unused(path.with_stem(f"{path.stem}-{validation_fingerprint(task)[:8]}"))
     if ranks.main:
-        val |= _draw(task, path.with_suffix(".png"))
         task.report(val, start)
-        ownership.rewrite_json(path, result)
+        ownership.rewrite_json(path, result)  # first, as drawing may run out of memory
+        if measured := _draw(task, path.with_suffix(".png")):
+            ownership.rewrite_json(path, result | {"val": val | measured})
         console.say(str(path))
 
 

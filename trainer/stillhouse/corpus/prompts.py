@@ -15,6 +15,7 @@ from stillhouse.recipe.data import Data
 
 T = TypeVar("T")
 COLUMNS = ("prompt", "text", "caption")
+WITH_SPARES = 1.2  # a tokenizer that lacks a script makes duplicates of its prompts
 
 
 def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
@@ -58,6 +59,7 @@ def _bundled_for_training(reader: Reader, data: Data) -> list[bundled_prompts.Pr
     if not data.limit:
         return prompts
     keys = np.array([short_key(prompt.text.encode()) for prompt in prompts], np.uint64)
-    chosen = ranks(keys, data.seed).argsort()[: data.limit + max(data.val_size or 0, DEFAULT_VAL_SIZE)]
+    needed = data.limit + max(data.val_size or 0, DEFAULT_VAL_SIZE)
+    chosen = ranks(keys, data.seed).argsort()[: round(WITH_SPARES * needed)]
     reader.counts["beyond data.limit"] += len(prompts) - len(chosen)
     return [prompts[i] for i in sorted(chosen)]

@@ -34,20 +34,26 @@ def split_rows(
     roles, keys = index["role"], index["key"]
     pool, given, probe, test = (np.flatnonzero(roles == ROLES.index(role)) for role in ("pool", "val", "probe", "test"))
     special = np.flatnonzero((roles == ROLES.index("empty")) | (roles == ROLES.index("neg")))
-    for reason, held in (("data.validation has them", given), ("a bundled test prompt has their tokens", test)):
-        before = len(pool) + len(special)
-        is_held = np.isin(keys, keys[held]) | np.isin(prompts, prompts[held])
-        pool, special = (rows[~is_held[rows]] for rows in (pool, special))
-        counts[f"training examples dropped, as {reason}"] = before - len(pool) - len(special)
+
+    def is_among(held: np.ndarray) -> np.ndarray:
+        return np.isin(keys, keys[held]) | np.isin(prompts, prompts[held])
+
+    is_given, before = is_among(given), len(pool) + len(special)
+    pool, special = (rows[~is_given[rows]] for rows in (pool, special))
+    counts["training examples dropped, as data.validation has them"] = before - len(pool) - len(special)
+    is_tested = is_among(test)[pool]
+    counts["training examples dropped, as a bundled test prompt has their tokens"] = int(is_tested.sum())
+    pool = pool[~is_tested]
+    test = test[~is_among(special)[test]]  # the recipe's own negatives are always trained
     if unique:
         # The recipe's own prompts come first in the index, so the sources' copies are dropped.
         distinct = np.intersect1d(pool, _first_copies(np.arange(len(keys)), keys))
         counts["duplicates dropped"] = len(pool) - len(distinct)
         pool = distinct
-    if not len(pool):
+    is_bundled = index["source"] == len(data.sources)
+    if data.sources and is_bundled[pool].all():
         raise _nothing_left(data, counts)
 
-    is_bundled = index["source"] == len(data.sources)
     train, val = pool, given
     if not data.validation:
         is_held = np.isin(prompts[pool], _hold_out(prompts[pool], is_bundled[pool], data))
@@ -72,7 +78,8 @@ def ranks(prompts: np.ndarray, seed: int) -> np.ndarray:
 def _first_of_each(ranked: np.ndarray, is_bundled: np.ndarray, count: int, most_own: int) -> np.ndarray:
     """The first `count`. The user's own get their share of those, up to `most_own`, however they rank."""
     own, bundled = ranked[~is_bundled], ranked[is_bundled]
-    own = own[: max(min(math.ceil(OWN_SHARE * count), most_own), count - len(bundled))]
+    share = min(math.ceil(OWN_SHARE * count), most_own)
+    own = own[: max(share, count - len(bundled))]
     return np.concatenate([own, bundled[: count - len(own)]])
 
 

@@ -18,6 +18,7 @@ from stillhouse.corpus import bundled_prompts
 from stillhouse.corpus.examples import SPLITS, Corpus, Example, Examples, Subset
 from stillhouse.corpus.held_out import HeldOut, held_out
 from stillhouse.corpus.keys import id_bytes, short_key
+from stillhouse.corpus.readers.files import is_picture
 from stillhouse.corpus.readers.records import Reader
 from stillhouse.corpus.splits import ROLES, prompt_keys, split_rows
 from stillhouse.errors import UserError
@@ -139,6 +140,8 @@ def open_store(
     val_reader = Reader(held_out(data), reader.documents)
     if data.validation:
         identity = {**identity, "validation": val_reader.fingerprint()}
+    if pictures := [Path(name).name for name in reader.names + val_reader.names if is_picture(Path(name))]:
+        identity = {**identity, "pictures": storage.fingerprint(pictures)}  # an example knows its file by its number
     bundled_names = bundled_prompts.file_names() if data.bundled_prompts is True else []
     if bundled_names:
         identity = {**identity, "bundled": bundled_prompts.fingerprint()}
@@ -225,9 +228,8 @@ def _write_splits(
     rows = split_rows(index, prompts if data.split_by == "prompt" else index["key"], data, counts, unique)
     for split in SPLITS:
         np.save(folder / f"{split}.npy", rows[split])
-    return _sizes(index, rows, len(data.sources) + (data.bundled_prompts is True)) | {
-        "counts": dict(+counts)
-    }  # unary plus drops the zeros
+    source_count = len(data.sources) + (data.bundled_prompts is True)
+    return _sizes(index, rows, source_count) | {"counts": dict(+counts)}  # unary plus drops the zeros
 
 
 def _sizes(index: np.ndarray, rows: dict[str, np.ndarray], source_count: int) -> dict[str, object]:

@@ -109,7 +109,7 @@ class Logbook:
             for name in (METRICS, LOG):
                 storage.sync(self.folder / name)
 
-    def close(self, summary: dict[str, object], failed: bool = False) -> None:
-        if self._tracking.finish(summary, failed):
+    def close(self, summary: dict[str, object], outcome: str = "", failed: bool = False) -> None:
+        if self._tracking.finish(summary, outcome, failed):
             with self._harmless(), ownership.rewriting(self._delivered, if_theirs="leave") as draft:
                 draft.write_text(str(self._step))

@@ -103,10 +103,11 @@ class Tracking:
             with self._harmless("logging"):
                 self._tracker.log(row)
 
-    def finish(self, summary: dict[str, object], failed: bool) -> bool:
-        """Returns whether wandb has every row."""
+    def finish(self, summary: dict[str, object], outcome: str, failed: bool) -> bool:
+        """`outcome` becomes the run's notes, which head its page. Returns whether wandb has every row."""
         if self._tracker:
             with self._harmless("finishing"):
+                self._tracker.run.notes = outcome
                 self._tracker.run.summary.update(flatten(summary, separator="/"))
                 self._tracker.run.finish(exit_code=int(failed))
         return bool(self._tracker)

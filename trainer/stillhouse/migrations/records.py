@@ -30,9 +30,8 @@ def run_info(info: dict[str, Any]) -> dict[str, Any]:
         "written": [] if info.get("fitted_warm_up", True) else ["optim.warmup_steps"],
     }
     recipe = info["recipe"] | {"data": data}
-    if (
-        isinstance(adapter := recipe.get("adapter"), dict) and "attention_blocks" in adapter
-    ):  # else it is a user's task's
+    adapter = recipe.get("adapter")
+    if isinstance(adapter, dict) and "attention_blocks" in adapter:  # else it is a user's task's
         recipe["adapter"] = {"neighbours": 0} | adapter
     return unstated | info | {"recipe": recipe}
 

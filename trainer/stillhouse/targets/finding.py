@@ -102,7 +102,7 @@ class Search:
         """The run's own comes first, then finished ones, then those split by prompt."""
         metas = {folder: self.metas[folder] for folder in folders}
         folders = [folder for folder in folders if metas[folder]["fingerprint"] == self.own] or folders
-        made_from = ("weights", "additions", "sources", "validation", "commits")
+        made_from = ("weights", "additions", "sources", "validation", "commits", "bundled", "data.vary_padding")
         versions = {str([metas[folder]["identity"].get(key) for key in made_from]) for folder in folders}
         if len(versions) > 1 and not self.wanted.can_be_made:
             raise UserError(

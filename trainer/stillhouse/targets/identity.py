@@ -17,7 +17,7 @@ from stillhouse.recipe import roles
 from stillhouse.recipe.data import Data
 from stillhouse.recipe.schema import Pretrained, Recipe, Teacher
 from stillhouse.recipe.source import Source
-from stillhouse.targets.meta import META
+from stillhouse.targets.meta import META, read_metas
 from stillhouse.targets.pipeline.parts import fetch_parts, local_parts
 from stillhouse.targets.schema import HIDDEN_KIND, LOGITS_KIND
 
@@ -128,9 +128,16 @@ def cache_kind(recipe: Recipe) -> str:
 
 def is_complete(recipe: Recipe) -> bool:
     """Whether the recipe says how to make its cache. Otherwise it relies on one that exists."""
-    names_a_finished_one = recipe.teacher.cache and Path(recipe.teacher.cache, META).is_file()
-    has_prompts = recipe.data.sources or (recipe.has_bundled_prompts and not names_a_finished_one)
+    has_prompts = recipe.data.sources or (recipe.has_bundled_prompts and not _has_own_prompts(recipe.teacher.cache))
     return bool(recipe.teacher.origin and has_prompts)
+
+
+def _has_own_prompts(cache: str | None) -> bool:
+    """Whether this is a finished cache that has more than the bundled prompts."""
+    if not (cache and Path(cache, META).is_file()):
+        return False
+    identity = read_metas([Path(cache)]).get(Path(cache), {}).get("identity", {})
+    return "sources" in identity or "bundled" not in identity
 
 
 def _settings(recipe: Recipe) -> dict[str, Any]:

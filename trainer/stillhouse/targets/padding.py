@@ -34,7 +34,8 @@ def with_varied_padding(corpus: Corpus, outputs: Outputs) -> Corpus:
     train, special, test = (corpus.splits[name] for name in ("train", "special", "test"))
     drawn = _cut(train, (Cut(row, _drawn_length(example, outputs)) for row, example in enumerate(iterate(train))))
     specials = read_all(special)
-    specials += [_only_padding(example, outputs) for example in specials[:1]]
+    if specials:
+        specials.append(_only_padding(specials[0], outputs))
     splits = {
         "train": drawn,
         "special": _cut(specials, _special_cuts(specials, outputs)),

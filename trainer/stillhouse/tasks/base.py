@@ -208,11 +208,15 @@ class Task(ABC):
     def model_card(self, step: int, val: Metrics) -> str:
         recipe = self.recipe
         sources = [Path(source.path).name for source in recipe.data.sources]
+        if recipe.teacher.cache and not sources:
+            sources = ["that of the teacher's cache"]
+        elif recipe.has_bundled_prompts:
+            sources.append("Stillhouse's model-written image prompts")
         facts = {
             "Task": recipe.task,
             "Started from": public_name(recipe.model.name or "random weights"),
             "Teacher": public_name(recipe.teacher.origin or ""),
-            "Data": ", ".join(sources + ["Stillhouse's model-written image prompts"] * recipe.has_bundled_prompts),
+            "Data": ", ".join(sources),
             "Steps": f"{step:,}",
         }
         facts |= {name: f"{value:.4g}" for name, value in self.figures(val).items()}

@@ -47,7 +47,9 @@ def write_results(kind: type[Task], trained: Trained, ranks: Ranks) -> Summary:
     if trained.logbook:  # the model is out, so nothing from here on can hold it up
         if not trained.was_signalled:  # after a signal, the launcher allows only seconds
             run_folder.draw_curves(out)
-        trained.logbook.close(dict(summary))
+        metric, val = kind.main_metric(summary["val"]), summary["val"]
+        outcome = f"The {metric.change(summary['val_at_start'], val)}." if val else ""
+        trained.logbook.close(dict(summary), outcome)
     return summary
 
 

@@ -10,7 +10,7 @@ from stillhouse.corpus.readers.formats import NOT_UTF8, Remark, Rows, is_unicode
 from stillhouse.errors import BadRecord
 
 # AUTOMATIC1111 writes the prompt, then any negative, and then a line of settings.
-SETTINGS = re.compile(r"^Steps: \d+, .*", re.MULTILINE | re.DOTALL)
+SETTINGS = re.compile(r"^Steps: \d+, [^\n]*\bSeed: .*", re.MULTILINE | re.DOTALL)
 NEGATIVE = re.compile(r"^Negative prompt:", re.MULTILINE)
 # In ComfyUI's graph: the nodes that encode text, their inputs that hold it, and those of a node that only passes it on.
 ENCODER = re.compile(r"text_?encode", re.IGNORECASE)

@@ -4,7 +4,7 @@ A text's first token is an attention sink with a huge norm, so it has metrics of
 The exception is a pipeline's `r2`, which is that of all that the denoiser gets.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from stillhouse import console
 from stillhouse.corpus.examples import Examples, read_all
 from stillhouse.tasks.base import Measure
 from stillhouse.tasks.distill_hidden.coverage import RARE
-from stillhouse.tasks.distill_hidden.positions import Positions
+from stillhouse.tasks.distill_hidden.positions import Positions, Template
 
 FREQUENCIES = ("never seen", "rarely seen", "often seen")
 SUMS = (
@@ -32,7 +32,7 @@ SUMS = (
     "first_cosine",
     "first_error",
     "prompt_tokens",
-    "text_error",
+    "own_error",
     "all_error",
     "all_spread",
     "prompt_error",
@@ -79,6 +79,7 @@ class TargetStatistics:
     rest: Spread  # of all tokens but the first
     groups: dict[str, Spread]  # of a pipeline's targets: `all`, `prompt`, `padding` and `pooled`, where it has them
     times_seen: Tensor | None = None  # of each id in training; set only for `eval`
+    template: Template = field(default_factory=Template)
 
     @classmethod
     def of(cls, meta: dict[str, Any], device: torch.device) -> "TargetStatistics":
@@ -101,7 +102,7 @@ class TargetStatistics:
             "mean_cosine": F.cosine_similarity(mean[None], y),
             "mean_error": spread / norm,
             "prompt_tokens": one * is_text,
-            "text_error": error**2 * is_text,
+            "own_error": error**2 * positions.is_own(self.template).to(y.device),
         }
         first = {"texts": one, "first_cosine": cosine, "first_error": error / norm}
         columns = {name: values.masked_fill(is_first, 0) for name, values in rest.items()}

@@ -1,10 +1,10 @@
 """An encoder's R² on the bundled test prompts, by their kind and by their padded length.
 
-Each is of the prompts' own tokens but the first, and about their own mean. So a kind of prompt that lies far from the
-others earns nothing by that.
+Each is of the prompts' own tokens, and about their own mean. So a template's tokens, which are easy to predict, earn
+nothing, and neither does a kind of prompt that lies far from the others.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
@@ -19,6 +19,7 @@ from stillhouse.models.modeling_stillhouse import Outputs
 from stillhouse.targets.padding import AT_A_LENGTH
 from stillhouse.tasks.base import Measure, Metrics
 from stillhouse.tasks.distill_hidden.agreement import SUMS
+from stillhouse.tasks.distill_hidden.positions import Template
 from stillhouse.tasks.main_metric import BUNDLED
 
 BY_LENGTH = "by_padded_length"
@@ -42,6 +43,12 @@ class BundledTest:
         kinds = (own for kind, own in self._kinds.items() if not kind.startswith(AT_A_LENGTH))
         return Picked(self.examples, [row for own in kinds for row in own.rows])
 
+    @cached_property
+    def template(self) -> Template:
+        texts = [example.ids[: self._text_length(example)].tolist() for example in iterate(self.prompts)]
+        before, after = _shared_beginning(texts), _shared_beginning([text[::-1] for text in texts])
+        return Template(max(before, 1), after)
+
     def validate(self, measure: Measure, thorough: bool) -> Metrics:
         by_kind, by_length = {}, {}
         for kind, spread in self._spreads.items():
@@ -53,7 +60,7 @@ class BundledTest:
         return val | ({BY_LENGTH: by_length} if by_length else {})
 
     def _error(self, kind: str, measure: Measure) -> float:
-        column = SUMS.index("text_error" if self.outputs.layers else "pooled_error")
+        column = SUMS.index("own_error" if self.outputs.layers else "pooled_error")
         return float(measure(self._kinds[kind])[:, column].sum())
 
     @cached_property
@@ -70,8 +77,19 @@ class BundledTest:
             assert example.pooled is not None
             return example.pooled[None]
         assert example.y is not None
-        positions = example.positions
-        return example.y[(positions > 0) & (positions < self.outputs.text_length(example.ids, example.masked))]
+        return example.y[self.template.leaves(example.positions, self._text_length(example))]
+
+    def _text_length(self, example: Example) -> int:
+        return self.outputs.text_length(example.ids, example.masked)
+
+
+def _shared_beginning(texts: list[list[int]]) -> int:
+    """How many tokens most of the texts begin with alike. Not all need, since one may be cut short."""
+    for place in range(max(map(len, texts), default=0)):
+        ids = Counter(text[place] for text in texts if place < len(text))
+        if max(ids.values()) <= len(texts) / 2:
+            return place
+    return max(map(len, texts), default=0)
 
 
 def figures(val: Metrics) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """Which of a batch's tokens the adapters read, and which of those are scored."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +24,16 @@ def needed_positions(example: Example, outputs: Outputs, with_context: bool) -> 
     return needed.nonzero()[:, 0]
 
 
+class Template(NamedTuple):
+    """How many tokens stand before and after a prompt's own. The first is an attention sink, and is never its own."""
+
+    before: int = 1
+    after: int = 0
+
+    def leaves(self, positions: Tensor, text_length: Tensor | int) -> Tensor:
+        return (positions >= self.before) & (positions < text_length - self.after)
+
+
 @dataclass
 class Positions:
     """The tensors are on the CPU. N rows have features, and M of them have a target."""
@@ -32,6 +43,7 @@ class Positions:
     weights: Tensor  # [M]
     counts: list[int]  # how many targets each text has
     last: Tensor  # [B] the row of each text's last token, if a pooled output is learned
+    text_lengths: Tensor  # [B], without the padding
 
     @classmethod
     def of(cls, examples: list[Example], outputs: Outputs, with_context: bool) -> "Positions":
@@ -45,7 +57,12 @@ class Positions:
         scored = weights.nonzero()[:, 0]
         text_rows = torch.stack([own.sum() for own in rows.is_text.split(rows.counts)])
         last = first_positions(rows.counts) + text_rows - 1
-        return cls(rows, scored, weights[scored], [int(own.count_nonzero()) for own in by_text], last)
+        lengths = torch.tensor([outputs.text_length(example.ids, example.masked) for example in examples])
+        return cls(rows, scored, weights[scored], [int(own.count_nonzero()) for own in by_text], last, lengths)
+
+    def is_own(self, template: Template) -> Tensor:
+        lengths = self.text_lengths.repeat_interleave(torch.tensor(self.counts))
+        return template.leaves(self.rows.positions[self.scored], lengths)
 
     @property
     def is_first(self) -> Tensor:

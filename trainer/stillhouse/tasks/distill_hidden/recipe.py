@@ -13,6 +13,7 @@ MOST_NEIGHBOURS = 16
 # With the bundled prompts, a run on a CPU goes through them about three times.
 BUNDLED_STEPS, PROMPTS_A_STEP, FEWEST_STEPS = 1400, 5, 10
 LONGER_ON_A_GPU = 3
+BUNDLED_MAX_LEN = 512
 
 
 class AdapterOptions(Section):
@@ -76,6 +77,8 @@ class DistillHiddenRecipe(Recipe):
         defaults = super().defaults()
         if not self.train.epochs:
             defaults["optim.decay_steps"] = round(DECAY_SHARE * (self.train.steps or defaults["train.steps"]))
+        if self.has_bundled_prompts:
+            defaults["data.max_len"] = BUNDLED_MAX_LEN
         if self.model.config:  # random weights are of no use frozen
             defaults["adapter.train_student"] = True
         return defaults
@@ -95,7 +98,8 @@ class DistillHiddenRecipe(Recipe):
 
     @property
     def trains_only_layers(self) -> bool:
-        return self.adapter.train_student == "layers" and not self.model.lora
+        """Random embeddings are of no use frozen."""
+        return self.adapter.train_student == "layers" and not (self.model.lora or self.model.config)
 
     @property
     def can_cache_features(self) -> bool:

@@ -293,6 +293,7 @@ class DistillHidden(Task):
         return [self._test.prompts, self.validation_set] if self.corpus.has_bundled_prompts else super().scored()
 
     def validate(self, measure: Measure, ranks: Ranks, thorough: bool = False) -> Metrics:
+        self.module.targets.template = self._test.template
         if thorough and self.trained_on:
             self.module.targets.times_seen = coverage.times_seen(self.trained_on)
         val = self._test.validate(measure, thorough) | agreement.validate(self.corpus.splits, measure, thorough)
@@ -319,7 +320,6 @@ class DistillHidden(Task):
         if "downstream" in val:
             verdict.report(val["downstream"])
         verdict.report_decoded(val.get("decoded", {}))
-        verdict.report_pictures(val.get("pictures", {}))
         report_saving(self._targets, self.config, self._shapes(), self.recipe.model.trust_remote_code)
 
     def _is_second(self, val: Metrics) -> bool:

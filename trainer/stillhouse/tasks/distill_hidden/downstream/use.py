@@ -88,4 +88,6 @@ class Downstream:
             return {}
         with torch.no_grad():
             states = module.eval().predict(module.on_its_device(examples)).by_example()
-            return {"pictures": pictures.draw(self.model, examples, states, path)}
+            measured = pictures.draw(self.model, examples, states, path)
+        verdict.report_pictures(measured)
+        return {"pictures": measured}

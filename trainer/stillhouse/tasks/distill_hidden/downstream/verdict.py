@@ -55,6 +55,5 @@ def report_decoded(probes: dict[str, dict[str, str]]) -> None:
 
 
 def report_pictures(pictures: dict[str, Any]) -> None:
-    if pictures:
-        rows = [[f"{row['prompt'][:40]!r}", row["distance"]] for row in pictures["prompts"]]
-        console.table(["pictures", "student's distance, over another seed's"], [["all", pictures["distance"]], *rows])
+    rows = [[f"{row['prompt'][:40]!r}", row["distance"]] for row in pictures["prompts"]]
+    console.table(["pictures", "student's distance, over another seed's"], [["all", pictures["distance"]], *rows])
