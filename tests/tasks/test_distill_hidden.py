@@ -267,7 +267,7 @@ def test_a_model_whose_sliding_window_a_mask_would_replace_shares_no_rows():
     assert not shared_rows.can_share(model, longest=128)
 
 
-def test_a_students_layers_each_move_by_a_like_share_and_its_embeddings_stay(world):
+def test_a_students_layers_each_move_by_a_like_share_and_the_rest_stays(world):
     original = tiny.model("t5")
     original.encoder.block[0].layer[0].SelfAttention.v.weight.data *= 8
     tiny.save(Path("student"), original)
@@ -275,5 +275,6 @@ def test_a_students_layers_each_move_by_a_like_share_and_its_embeddings_stay(wor
     before, after = original.state_dict(), load_encoder("run").student.state_dict()
     moved = {name: (after[name] - x).norm() / x.norm() for name, x in before.items()}
     assert moved["shared.weight"] == 0
+    assert moved["encoder.final_layer_norm.weight"] == 0
     large, small = (moved[f"encoder.block.0.layer.0.SelfAttention.{name}.weight"] for name in "vk")
     assert 0.5 < large / small < 2

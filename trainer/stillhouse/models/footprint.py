@@ -91,7 +91,7 @@ def measure(
                 parameter.data = parameter.data.to(dtype)
     trainable.freeze_unread(model)
     if only_layers:
-        trainable.freeze_embeddings(model)
+        trainable.freeze_all_but_layers(model)
     use_lean_norms(model)
     sizes = [p.numel() for p in model.parameters() if p.requires_grad]
     found = Footprint(

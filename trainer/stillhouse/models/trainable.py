@@ -76,9 +76,16 @@ def freeze_unread(model: nn.Module) -> None:
             parameter.requires_grad_(False)
 
 
-def freeze_embeddings(model: PreTrainedModel) -> None:
-    """Rows that training moves would no longer go with those of the tokens that it never sees."""
-    model.get_input_embeddings().requires_grad_(False)
+def freeze_all_but_layers(model: PreTrainedModel) -> None:
+    """Freezes the embeddings and the last norm.
+
+    Embeddings that training moves would not go with those of the tokens that it never sees.
+    Some of the last norm's weights are near zero, so one step could double a feature that the adapter standardises.
+    """
+    stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    in_layers = {parameter for stack in stacks for parameter in stack.parameters()}
+    for parameter in set(model.parameters()) - in_layers:
+        parameter.requires_grad_(False)
 
 
 def switch_off_dropout(model: PreTrainedModel) -> None:

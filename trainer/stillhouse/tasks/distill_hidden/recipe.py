@@ -10,9 +10,8 @@ from stillhouse.recipe.section import Amount, Auto, Count, OneOrMany, Positive, 
 
 DECAY_SHARE = 3 / 5
 MOST_NEIGHBOURS = 16
-# With the bundled prompts, a run on a CPU goes through them about three times.
-BUNDLED_STEPS, PROMPTS_A_STEP, FEWEST_STEPS = 1400, 5, 10
-LONGER_ON_A_GPU = 3
+STEPS_ON_A_CPU, STEPS_ON_A_GPU = 800, 4000  # twice through the bundled prompts, or ten times
+PROMPTS_A_STEP, FEWEST_STEPS = 5, 10  # under `data.limit`
 BUNDLED_MAX_LEN = 512
 
 
@@ -120,8 +119,9 @@ def default_length(recipe: Recipe, on_a_gpu: bool) -> dict[str, object]:
     """Of a run that turns out to have the bundled prompts. A user's own few would be overfitted in a longer one."""
     if recipe.data.bundled_prompts is not True or any(map(recipe.given, LENGTHS)):
         return {}
-    within_limit = max(recipe.data.limit // PROMPTS_A_STEP, FEWEST_STEPS) if recipe.data.limit else BUNDLED_STEPS
-    steps = min(within_limit, BUNDLED_STEPS) * (LONGER_ON_A_GPU if on_a_gpu else 1)
+    steps = STEPS_ON_A_GPU if on_a_gpu else STEPS_ON_A_CPU
+    if recipe.data.limit:
+        steps = min(steps, max(recipe.data.limit // PROMPTS_A_STEP, FEWEST_STEPS))
     return {"train.steps": steps, "optim.decay_steps": round(DECAY_SHARE * steps)}
 
 

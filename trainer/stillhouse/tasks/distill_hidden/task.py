@@ -207,7 +207,7 @@ class DistillHidden(Task):
         self._peft = trainable.add_lora(model, recipe.model.lora) if recipe.model.lora else None
         trainable.freeze_unread(model)
         if recipe.trains_only_layers:
-            trainable.freeze_embeddings(model)
+            trainable.freeze_all_but_layers(model)
         self.lr_scales = lr_scales(recipe, model)
         if recipe.train.precision == "fp16":
             overflow.keep_in_fp32(model)
