@@ -113,14 +113,8 @@ def test_the_bundled_pipeline_recipe_trains_its_student_in_fp16_unless_told_not_
     tiny_pipelines.save_text_parts("pipe", "ZImage")
     tiny_pipelines.student("student", "qwen3")
     recipe = [bundled.ROOT / "launch/recipes/pipeline.yaml", "teacher.pipeline=pipe", "model.name=student"]
-    recipe += [
-        f"data.sources={world.prompts}",
-        "data.limit=40",
-        "train.steps=4",
-        "adapter.width=16",
-        "log.wandb.mode=disabled",
-        *FP16,
-    ]
+    recipe += [f"data.sources={world.prompts}", "data.limit=40", "train.steps=4", "adapter.width=16"]
+    recipe += ["log.wandb.mode=disabled", *FP16]
     on_one_card("single_gpu", {"lora": [*recipe, "out=lora"], "frozen": [*recipe, "model.lora=null", "out=frozen"]})
     original = AutoModelForCausalLM.from_pretrained("student").model.layers[0].mlp.up_proj.weight
     lora, frozen = (load_encoder(out).student.layers[0].mlp.up_proj.weight for out in ("lora", "frozen"))
@@ -200,11 +194,11 @@ def test_a_t5_students_layers_train_on_the_bundled_prompts_at_many_lengths_and_r
 
 
 def test_a_run_that_begins_on_a_card_is_longer_and_stays_so_on_a_cpu(world):
-    recipe = [world.distill_hidden, "data.sources=[]", "data.limit=20", "train={}", "optim={}"]
+    recipe = [world.distill_hidden, "data.sources=[]", "data.max_len=8", "train={}", "optim={}"]
     on_one_card("single_gpu", {"begun": [*recipe, "train.stop_at=1"]})
     run(*recipe, "train.stop_at=2")
     run(*recipe, "train.stop_at=1", "out=cpu")
-    assert (summary("run")["steps"], summary("cpu")["steps"]) == (30, 10)
+    assert (summary("run")["steps"], summary("cpu")["steps"]) == (4000, 800)
 
 
 def test_eval_draws_the_same_pictures_with_a_pipeline_that_does_not_fit_on_the_card():
