@@ -43,7 +43,8 @@ def test_every_command_runs_with_its_flags(stored_inputs):
 
 @pytest.mark.parametrize("task", RELEASED["metrics"])
 def test_a_resolved_recipe_of_the_release_with_all_of_its_keys_trains_as_it_did(stored_inputs, task):
-    run(STORED / f"runs/{task}/recipe.yaml", "out=run", "train.stop_at=null", "data.split_by=tokens")
+    upgrade_steps = ["data.split_by=tokens", *(["adapter.neighbours=0"] if task == "distill_hidden" else [])]
+    run(STORED / f"runs/{task}/recipe.yaml", "out=run", "train.stop_at=null", *upgrade_steps)
     assert set(RELEASED["recipe"]) <= {name for name, _ in recipe_keys()}
     assert column("run", "loss") == pytest.approx(json.loads((STORED / "expected.json").read_text())[task], rel=1e-3)
 

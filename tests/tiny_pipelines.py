@@ -24,7 +24,7 @@ T5 = tiny.FAMILIES["t5"] | {
 }
 LLM = tiny.COMMON | tiny.DECODER | {"num_hidden_layers": 3, "max_position_embeddings": 4096}
 CLIP = tiny.COMMON | tiny.FAMILIES["bert"] | {"num_hidden_layers": 3, "projection_dim": 24, "eos_token_id": 1}
-CLIP["max_position_embeddings"] = 248
+CLIP["max_position_embeddings"] = 77  # as the real one has, which is the length that pipelines pad to
 VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
 ROTARY = {"rope_parameters": {"rope_type": "default", "mrope_section": [1, 1, 2], "rope_theta": 1e6}}
 PIXTRAL = {"model_type": "pixtral", "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}

@@ -273,7 +273,7 @@ def test_a_students_layers_each_move_by_a_like_share_and_the_rest_stays(world):
     tiny.save(Path("student"), original)
     run(world.distill_hidden, "model.name=student", "adapter.train_student=layers", "data.val_size=0")
     before, after = original.state_dict(), load_encoder("run").student.state_dict()
-    moved = {name: (after[name] - x).norm() / x.norm() for name, x in before.items()}
+    moved = {name: (x - before[name]).norm() / before[name].norm() for name, x in after.items()}
     assert moved["shared.weight"] == 0
     assert moved["encoder.final_layer_norm.weight"] == 0
     large, small = (moved[f"encoder.block.0.layer.0.SelfAttention.{name}.weight"] for name in "vk")

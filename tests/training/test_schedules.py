@@ -91,7 +91,7 @@ def test_default_validation_of_text_is_under_5_percent_of_a_run(run_tokens):
     Path("val.bin").write_bytes(bytes(2 * 1_000_001))
     steps = int(run_tokens / 4096)
     windows = Windows(Path("val.bin"), "<u2", 256, validation.default_windows(steps * 4096, 256))
-    count = 1 + -(-steps // validation.default_interval(100, steps, 4096, windows))
+    count = 1 + -(-steps // validation.default_interval(100, steps, 4096, [windows]))
     forward_passes = count * windows.tokens
     assert forward_passes / (forward_passes + 3 * run_tokens) < 0.05
     assert count >= min(steps // 100, 10)

@@ -53,6 +53,8 @@ def ending_by_signal() -> Iterator[None]:
             received.append(signal.SIGINT)
         elif leaving.code:
             raise
+    except KeyboardInterrupt:  # it came after the command had ended
+        received.append(signal.SIGINT)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # a launcher passes one rank's on to the others, as they leave
     if not received:
         return

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from stillhouse.corpus.examples import Corpus, Example, Examples, Subset, iterate, read_all
+from stillhouse.corpus.examples import Corpus, Example, Examples, Picked, Subset, iterate, read_all
 from stillhouse.corpus.keys import key_of
 from stillhouse.models.modeling_stillhouse import Outputs
 
@@ -44,6 +44,12 @@ def with_varied_padding(corpus: Corpus, outputs: Outputs) -> Corpus:
     counts = [count for count, _ in corpus.sources]
     by_source = np.split(drawn.index["size"], list(accumulate(counts)))[:-1]
     return replace(corpus, splits=corpus.splits | splits, sources=[[len(own), int(own.sum())] for own in by_source])
+
+
+def at_full_length(examples: Examples) -> Examples:
+    """Validation's R² is about the mean of these. About that of texts with less padding, it would flatter."""
+    lengths = np.array([examples.size(row) for row in range(len(examples))])
+    return Picked(examples, np.flatnonzero(lengths == lengths.max()).tolist())
 
 
 def shortened(example: Example, length: int) -> Example:

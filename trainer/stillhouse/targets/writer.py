@@ -13,7 +13,7 @@ from stillhouse.corpus.examples import SPLITS, Subset
 from stillhouse.errors import UserError
 from stillhouse.files import storage
 from stillhouse.models.modeling_stillhouse import Outputs
-from stillhouse.targets import planning, sampling, shard_records, statistics
+from stillhouse.targets import padding, planning, sampling, shard_records, statistics
 from stillhouse.targets.job import CacheJob
 from stillhouse.targets.meta import META, PLAN, is_finished, write_checked
 from stillhouse.targets.planning import NewShard, Plan
@@ -117,7 +117,9 @@ def _finish(folder: Path, job: CacheJob, plan: Plan, needed: Needed, computed: l
     }
     if not job.sampling:  # these are about hidden states
         meta["storage_error"] = float(error / max(error_rows, 1))
-        meta |= statistics.of_examples(train, corpus.train_tokens, outputs)
+        is_varied = "varied" in plan.get("prompts", {})
+        typical = padding.at_full_length(train) if is_varied else train
+        meta |= statistics.of_examples(typical, corpus.train_tokens * len(typical) // len(train), outputs)
     write_checked(folder / META, meta)
 
 
