@@ -7,7 +7,7 @@ import pytest
 from PIL import Image, ImageFile
 from PIL.PngImagePlugin import PngInfo
 
-from harness import folder_from, inspected, refusal, run
+from harness import assert_identical, folder_from, inspected, refusal, run
 from stillhouse.corpus.prompts import texts_of
 from stillhouse.corpus.readers.records import Reader
 from stillhouse.recipe.data import Data
@@ -103,6 +103,16 @@ def test_a_cache_follows_the_pictures_prompts_and_nothing_else_of_them(world):
     picture("day 2/b.png", parameters=f"a cat\nNegative prompt: dull\n{SETTINGS}")
     assert "1 new" in run("cache", *recipe)
     assert [Path(example["source"]).name for example in inspected(*recipe)] == ["a.png:1", "a.png:2", "b.png:1"]
+
+
+def test_a_run_resumes_after_a_prompt_was_drawn_again(world):
+    picture("a.png", prompt=graph("a fox", "dull"))
+    recipe = [world.distill_hidden, "data.sources=output", "data.val_size=0"]
+    run(*recipe, "out=whole")
+    run(*recipe, "out=parts", "train.stop_at=2")
+    picture("b.png", prompt=graph("a fox", "dull"))
+    run(*recipe, "out=parts")
+    assert_identical("whole", "parts")
 
 
 def test_an_example_keeps_its_file_when_a_picture_without_a_prompt_goes(world):

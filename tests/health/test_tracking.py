@@ -143,6 +143,11 @@ def test_each_trial_of_a_sweep_has_its_own_folder(world, monkeypatch):
     assert max(column("run/trial", "lr")) == 5e-4
 
 
+def test_compare_gives_a_run_that_stopped_between_validations_the_figure_of_its_report(world):
+    run(world.sft, "train.eval_every=100", "train.stop_at=3")
+    assert f"to {summary('run')['val']['loss']:.4g} (unfinished, step 3)" in run("compare", "run")
+
+
 @pytest.mark.draws
 def test_compare_shows_what_differs_even_of_unfinished_runs(world):
     run(world.sft, "out=slow", "optim.lr=1e-4", "train.eval_every=1", "train.stop_at=3")

@@ -119,7 +119,9 @@ def test_a_negative_that_is_a_test_prompt_is_trained_and_not_tested(world):
 def test_a_source_that_gives_nothing_is_refused_beside_them(world):
     Path("empty.txt").write_text("\n\n")
     more = ["data.sources=empty.txt", "data.bundled_prompts=true", "data.limit=60"]
-    assert "nothing to train on in empty.txt" in refusal(world.distill_hidden, *more)
+    message = refusal(world.distill_hidden, *more)
+    assert "nothing to train on in empty.txt" in message
+    assert "data.limit" not in message
 
 
 def test_a_named_cache_of_the_users_prompts_still_serves_a_recipe_without_sources(world):

@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -33,6 +32,7 @@ class Run:
     recipe: dict[str, Any]
     curves: Curves
     exported_step: int | None
+    at_stop: Metrics  # where it was stopped between two validations; the log lacks that one
 
     @property
     def kind(self) -> type[Task]:
@@ -45,7 +45,8 @@ class Run:
         """Those on the validation set that it used last, by step."""
         rows = self.curves.validations
         comparable = [row for row in rows if row.get("val_set") in (None, rows[-1].get("val_set"))]
-        return {row["step"]: _metrics(row) for row in comparable}
+        logged = {row["step"]: _metrics(row) for row in comparable}
+        return logged | {self.curves.step: self.at_stop} if self.at_stop else logged
 
     @property
     def now(self) -> Metrics:
@@ -94,10 +95,14 @@ def compare(folders: list[Path], picture: Path, everything: bool = False) -> Non
 
 
 def _read(name: str, folder: Path) -> Run:
-    recipe, exported_step = _read_recipe(folder), None
-    with suppress(OSError, UserError):
-        exported_step = read_summary(folder / "summary.json")["exported_step"]
-    return Run(name, folder, recipe, read_curves(folder), exported_step)
+    recipe, curves = _read_recipe(folder), read_curves(folder)
+    try:
+        summary = read_summary(folder / "summary.json")
+    except (OSError, UserError):
+        return Run(name, folder, recipe, curves, None, {})
+    is_stopped = not summary["finished"] and summary["step"] == curves.step
+    at_stop = _metrics(flatten({"val": summary["val"]}, separator="/")) if is_stopped else {}
+    return Run(name, folder, recipe, curves, summary["exported_step"], at_stop)
 
 
 def _read_recipe(folder: Path) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import numpy as np
 from stillhouse.corpus import bundled_prompts
 from stillhouse.corpus.keys import short_key
 from stillhouse.corpus.readers.records import Reader, only_text
-from stillhouse.corpus.splits import DEFAULT_VAL_SIZE, ranks
+from stillhouse.corpus.splits import BEYOND_LIMIT, DEFAULT_VAL_SIZE, ranks
 from stillhouse.corpus.store import Entry
 from stillhouse.recipe.data import Data
 
@@ -61,5 +61,5 @@ def _bundled_for_training(reader: Reader, data: Data) -> list[bundled_prompts.Pr
     keys = np.array([short_key(prompt.text.encode()) for prompt in prompts], np.uint64)
     needed = data.limit + max(data.val_size or 0, DEFAULT_VAL_SIZE)
     chosen = ranks(keys, data.seed).argsort()[: round(WITH_SPARES * needed)]
-    reader.counts["beyond data.limit"] += len(prompts) - len(chosen)
+    reader.counts[BEYOND_LIMIT] += len(prompts) - len(chosen)
     return [prompts[i] for i in sorted(chosen)]

@@ -10,6 +10,7 @@ from stillhouse.errors import UserError
 from stillhouse.recipe.data import Data
 
 ROLES = ("pool", "empty", "neg", "probe", "val", "test")
+BEYOND_LIMIT = "beyond data.limit"
 DEFAULT_VAL_SIZE = 128
 MOST_CHATS_OF_A_PROMPT = 32  # a message that more chats share is a greeting or an instruction, and not their prompt
 
@@ -61,7 +62,7 @@ def split_rows(
         train = pool[~is_held & ~np.isin(keys[pool], keys[val])]
         counts["copies of validation examples dropped"] = len(pool) - len(train) - len(val)
     if data.limit:
-        counts["beyond data.limit"] += max(len(train) - data.limit, 0)
+        counts[BEYOND_LIMIT] += max(len(train) - data.limit, 0)
         ranked = train[np.argsort(ranks(prompts[train], data.seed), kind="stable")]
         train = np.sort(_first_of_each(ranked, is_bundled[ranked], data.limit, most_own=len(ranked)))
     return {"train": train, "val": np.sort(val), "special": special, "probe": probe, "test": test}
@@ -100,7 +101,8 @@ def _hold_out(prompts: np.ndarray, is_bundled: np.ndarray, data: Data) -> np.nda
 
 
 def _nothing_left(data: Data, counts: Counter[str]) -> UserError:
-    reasons = ", ".join(f"{count:,} {reason}" for reason, count in (+counts).items()) or "there are no records"
+    own = {reason: count for reason, count in (+counts).items() if reason != BEYOND_LIMIT}
+    reasons = ", ".join(f"{count:,} {reason}" for reason, count in own.items()) or "there are no records"
     hint = ""
     if counts["chats over max_len skipped"]:
         hint = "; raise data.max_len"

@@ -185,10 +185,10 @@ class Reader:
 
 
 def _content(files: list[Path]) -> list[tuple[str, str]]:
-    """Pictures count by their prompts, which are much quicker to read."""
+    """Pictures count by their different prompts, so one that is drawn again with another seed changes nothing."""
     content = [(format_of(file), digest(file)) for file in files if not is_picture(file)]
     prompts = [text for file in filter(is_picture, files) for _, text in read_picture(file) if isinstance(text, str)]
-    return [*content, ("pictures", fingerprint(prompts))] if prompts else content
+    return [*content, ("pictures", fingerprint([*dict.fromkeys(prompts)]))] if prompts else content
 
 
 def _rows(path: Path, source: Source) -> Rows:

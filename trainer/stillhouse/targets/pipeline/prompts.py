@@ -42,7 +42,7 @@ def pipeline_entries(reader: Reader, data: Data, observer: Observer) -> Iterator
                 reader.counts["prompts of which the pipeline reads nothing skipped"] += role == "pool"
             else:
                 is_full = outputs.text_length(example.ids, example.masked) == outputs.max_len
-                reader.counts["prompts that fill the pipeline's length, or are cut to it"] += is_full
+                reader.counts["prompts that fill the pipeline's length, or are cut to it"] += is_full and role != "test"
                 assert example.weights is not None
                 weights = example.weights.numpy()
                 yield replace(entry, ids=example.ids.numpy(), weights=weights, masked=example.masked, role=role)

@@ -103,8 +103,8 @@ def report(val: Metrics, start: Metrics) -> None:
         rows = [["mean of the kinds" if k == "r2" else _words(k), before.get(k), r2] for k, r2 in val[BUNDLED].items()]
         console.table(["bundled test prompts", "R² of the ridge start", "R² trained"], rows)
     if BY_LENGTH in val:
-        rows = [["none" if length == "0" else f"to {length} tokens", r2] for length, r2 in val[BY_LENGTH].items()]
-        console.table(["padding of the test prompts", "R² trained"], rows)
+        rows = [["not at all" if length == "0" else f"to {length} tokens", r2] for length, r2 in val[BY_LENGTH].items()]
+        console.table(["a quarter of them, padded", "R² trained"], rows)
 
 
 def _words(kind: str) -> str:
