@@ -19,7 +19,7 @@ from stillhouse.files import bundled
 SHORTER = {
     "t5_encoder": {
         "adapter": {"layers": [1, 2], "width": 32, "token_embeddings": 8},
-        "data": {"limit": 30, "max_len": 64},
+        "data": {"max_len": 32},
         "train": {"steps": 6},
         "optim": {"warmup_steps": 1, "decay_steps": 2},
         "downstream": {"steps": 2},
@@ -84,7 +84,7 @@ def follow(page, monkeypatch):
 
 def test_the_encoders_walkthrough(monkeypatch):
     printed = follow("walkthrough-encoder.md", monkeypatch)
-    assert summary("runs/t5_encoder")["finished"]
+    assert summary("runs/quick")["finished"]
     assert [line.split(":")[0] for line in printed[-1].splitlines()] == ["teacher", "stand-in"] * 2
 
 
