@@ -117,8 +117,9 @@ def _finish(folder: Path, job: CacheJob, plan: Plan, needed: Needed, computed: l
     }
     if not job.sampling:  # these are about hidden states
         meta["storage_error"] = float(error / max(error_rows, 1))
-        is_varied = "varied" in plan.get("prompts", {})
-        typical = padding.at_full_length(train) if is_varied else train
+        is_only_pooled = outputs is not None and not outputs.layers  # then no padding is among the targets
+        has_varied_padding = "varied" in plan.get("prompts", {}) and not is_only_pooled
+        typical = padding.at_full_length(train) if has_varied_padding else train
         meta |= statistics.of_examples(typical, corpus.train_tokens * len(typical) // len(train), outputs)
     write_checked(folder / META, meta)
 
