@@ -197,7 +197,7 @@ def test_a_run_that_begins_on_a_card_is_longer_and_stays_so_on_a_cpu(world):
     recipe = [world.distill_hidden, "data.sources=[]", "data.max_len=8", "train={}", "optim={}"]
     on_one_card("single_gpu", {"begun": [*recipe, "train.stop_at=1"]})
     run(*recipe, "train.stop_at=2")
-    run(*recipe, "train.stop_at=1", "out=cpu")
+    run(*recipe, "train.stop_at=1", "train.precision=fp32", "out=cpu")
     assert (summary("run")["steps"], summary("cpu")["steps"]) == (4000, 800)
 
 

@@ -10,7 +10,8 @@ from stillhouse.recipe.section import Amount, Auto, Count, OneOrMany, Positive, 
 
 DECAY_SHARE = 3 / 5
 MOST_NEIGHBOURS = 16
-STEPS_ON_A_CPU, STEPS_ON_A_GPU = 800, 4000  # twice through the bundled prompts, or ten times
+# Twice through the bundled prompts, six times or ten. A CPU with native bf16 is three times as fast as one without.
+STEPS_ON_A_CPU, STEPS_IN_BF16_ON_A_CPU, STEPS_ON_A_GPU = 800, 2400, 4000
 PROMPTS_A_STEP, FEWEST_STEPS = 5, 10  # under `data.limit`
 BUNDLED_MAX_LEN = 512
 
@@ -119,7 +120,8 @@ def default_length(recipe: Recipe, on_a_gpu: bool) -> dict[str, object]:
     """Of a run that turns out to have the bundled prompts. A user's own few would be overfitted in a longer one."""
     if recipe.data.bundled_prompts is not True or any(map(recipe.given, LENGTHS)):
         return {}
-    steps = STEPS_ON_A_GPU if on_a_gpu else STEPS_ON_A_CPU
+    on_a_cpu = STEPS_IN_BF16_ON_A_CPU if recipe.train.precision == "bf16" else STEPS_ON_A_CPU
+    steps = STEPS_ON_A_GPU if on_a_gpu else on_a_cpu
     if recipe.data.limit:
         steps = min(steps, max(recipe.data.limit // PROMPTS_A_STEP, FEWEST_STEPS))
     return {"train.steps": steps, "optim.decay_steps": round(DECAY_SHARE * steps)}
