@@ -5,7 +5,7 @@ import gc
 import os
 import signal
 import time
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from datetime import timedelta
 from unittest.mock import patch
@@ -16,6 +16,8 @@ from stillhouse.corpus import store
 from stillhouse.corpus.batching import deal
 from stillhouse.corpus.sampler import Draw
 from stillhouse.engine import checkpoints
+from stillhouse.engine.backends.plain import Backend
+from stillhouse.targets.teacher import Teacher
 from stillhouse.training import results
 from stillhouse.training.memory import Estimate
 from stillhouse.training.step import Stepper
@@ -161,3 +163,36 @@ def card_reported_at_export():
 
 def card_nearly_full():
     return patch.object(torch.cuda, "mem_get_info", lambda device=None: (2**16, 6 * 2**30))
+
+
+def settings_reported():
+    """Prints, at the teacher's first pass and at each backward pass, what torch is set to."""
+    fractions, forward, backward = [], Teacher.forward, Backend.backward
+    cap = torch.cuda.set_per_process_memory_fraction
+
+    def report(where):
+        is_on, warns = (
+            torch.are_deterministic_algorithms_enabled(),
+            torch.is_deterministic_algorithms_warn_only_enabled(),
+        )
+        kernels = "off" if not is_on else "lenient" if warns else "strict"
+        print(f"{where}: {kernels}, workspace {os.getenv('CUBLAS_WORKSPACE_CONFIG')}, {len(fractions)} cap")
+
+    stack = ExitStack()
+    stack.enter_context(patch.object(Teacher, "forward", lambda *given: report("teacher") or forward(*given)))
+    stack.enter_context(patch.object(Backend, "backward", lambda *given: report("step") or backward(*given)))
+    stack.enter_context(
+        patch.object(torch.cuda, "set_per_process_memory_fraction", lambda *given: fractions.append(1) or cap(*given))
+    )
+    return stack
+
+
+def operation_without_a_deterministic_kernel():
+    """`put_` has none, on any device."""
+    forward = Backend.forward
+
+    def with_it(self, *inputs):
+        torch.zeros(2, device=self.ranks.device).put_(*(torch.zeros(1, dtype=t).cuda() for t in (torch.long, None)))
+        return forward(self, *inputs)
+
+    return patch.object(Backend, "forward", with_it)

@@ -79,7 +79,7 @@ def bigger(world, tmp_path_factory):
 def test_every_task_follows_the_cpu_and_resumes_exactly(world, config):
     if config == "multi_gpu" and CARDS < 2:
         pytest.skip("needs two GPUs")
-    common = ["train.steps=12", "train.deterministic=true", "train.precision=fp16", "train.loss_scale=1e7"]
+    common = ["train.steps=12", "train.precision=fp16", "train.loss_scale=1e7"]
     commands = {task: [getattr(world, task), *common] for task in TASKS}
     begun = {
         f"{task} begun": [*command, f"out={task}/resumed", "train.stop_at=6"] for task, command in commands.items()
@@ -104,17 +104,19 @@ def test_an_exported_encoder_runs_on_the_card_without_fetching_kernels(world, mo
     torch.testing.assert_close(found.cpu(), expected, atol=1e-2, rtol=1e-2)
 
 
-def test_a_step_launches_little_more_than_a_plain_loop(world, monkeypatch):
+@pytest.mark.parametrize("task", ["sft", "distill_hidden"])
+def test_a_step_launches_no_more_than_a_plain_loop_and_waits_once(world, monkeypatch, task):
     tiny.save(Path("deep"), tiny.model(num_hidden_layers=30, initializer_range=0.02))
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
     settings = ["model.name=deep", "train.batch_tokens=512", "train.precision=fp16", "train.loss_scale=128"]
-    output = finish(start(config_file("single_gpu"), "-m", "benchmarks.operations", world.sft, *settings))
+    settings += ["log.every=10", *(["model.lora.rank=4"] if task == "distill_hidden" else [])]
+    output = finish(start(config_file("single_gpu"), "-m", "benchmarks.operations", getattr(world, task), *settings))
     found = json.loads(output.splitlines()[-1])
     assert found["device"] == "cuda"
-    assert found["ours"]["operations"] <= 1.2 * found["plain"]["operations"]
-    assert found["ours"]["attention calls"] == 30
+    assert found["ours"]["operations"] <= found["plain"]["operations"]
+    assert found["ours"]["attention calls"] == (30 if task == "sft" else 31)  # the adapter has one
     assert found["ours"]["sorting scatters"] == 0
-    assert found["ours"]["waits"] <= 3.2  # the sums, the losses and AdamW's; twice more in a step with all figures
+    assert found["ours"]["waits in an ordinary step"] == 1
 
 
 @pytest.mark.parametrize("config", ["single_gpu", "zero2_offload"])
@@ -137,11 +139,12 @@ def test_the_plan_is_within_5_percent_of_the_peak(world, bigger, config):
 
 @pytest.mark.parametrize("config", ["single_gpu", "zero2", "zero2_offload"])
 def test_a_micro_batch_that_runs_out_of_memory_shrinks(bigger, config):
-    exact = [*bigger, "train.deterministic=true"]
-    output = on_one_card(config, {"shrunk": [*exact, "train.max_memory=256MiB", {"optimistic_estimate": {}}]})["shrunk"]
+    output = on_one_card(config, {"shrunk": [*bigger, "train.max_memory=256MiB", {"optimistic_estimate": {}}]})[
+        "shrunk"
+    ]
     tokens = resolved("run")["train"]["micro_batch_tokens"]
     assert f"out of memory; going on with micro-batches of {tokens:,}" in output
-    on_one_card(config, {"told": [*exact, f"train.micro_batch_tokens={tokens}", "out=told"]})
+    on_one_card(config, {"told": [*bigger, f"train.micro_batch_tokens={tokens}", "out=told"]})
     assert_ran_on("run", config)
     assert_identical("told", "run")
 
@@ -177,7 +180,7 @@ def test_a_users_own_task_is_made_longer_evaluated_and_exported(world, config):
         "    def token_loss(self, logits, targets):\n"
         "        return super().token_loss(logits, targets) / 2\n"
     )
-    recipe = [world.sft, "task=halved:Halved", "train.precision=fp16", "train.deterministic=true"]
+    recipe = [world.sft, "task=halved:Halved", "train.precision=fp16"]
     commands = {
         "short": [*recipe, "train.steps=5"],
         "longer": [*recipe, "train.steps=10"],
@@ -194,14 +197,15 @@ def test_a_users_own_task_is_made_longer_evaluated_and_exported(world, config):
     assert val["loss"] == pytest.approx(val["cross_entropy"] / 2)
 
 
-def test_a_teacher_that_overflows_fp16_is_redone_on_the_card(world):
+@pytest.mark.parametrize("memory", ["1GiB", "10KB"], ids=["resident", "streamed"])
+def test_a_teacher_that_overflows_fp16_stays_on_the_card(world, memory):
     model = tiny.loud(tiny.model())
     tiny.save(Path("loud"), model)
     command = [world.distill_hidden, "teacher.name=loud", "teacher.precision=fp16", "teacher.cache=targets"]
-    on_one_card("single_gpu", {"train": command})
+    on_one_card("single_gpu", {"train": [*command, f"teacher.max_memory={memory}"]})
     assert_ran_on("run", "single_gpu")
     targets = TargetCache("targets")
-    assert targets.meta["events"]["batches redone in fp32 after overflowing"] > 0
+    assert targets.meta["batching"]["widened"]
     for example in targets:
         expected = model.model(example.ids[None]).last_hidden_state[0]
         assert (example.y.float() - expected).norm() < 0.02 * expected.norm()
@@ -211,6 +215,7 @@ def test_a_teacher_that_overflows_fp16_is_redone_on_the_card(world):
 def test_the_doctor_passes(config):
     output = finish(start(config_file(config), MAIN, "doctor"))
     assert f"x cuda, {BACK_ENDS[config]};" in output
+    assert "An exact resume costs" in output
     assert "All checks passed" in output
 
 

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 def test_a_lora_learns_to_stop_and_resumes_exactly(world, config, tied, more):
     tiny.save(Path("base"), base_model(tie_word_embeddings=tied))
     Path("a.jsonl").write_text('{"prompt": "Who?", "completion": "A fox."}\n')
-    model = ["model.name=base", "model.lora.rank=4", "train.precision=fp16", "train.deterministic=true", *more]
+    model = ["model.name=base", "model.lora.rank=4", "train.precision=fp16", *more]
     data = ["data.sources=a.jsonl", "data.val_size=0", "data.probes.who=Who?", "log.probe_tokens=20"]
     steps = ["train.steps=60", "train.batch_tokens=128", "optim.lr=2e-2", "train.eval_every=0"]
     recipe = [world.sft, *model, *data, *steps]

@@ -17,7 +17,7 @@ from test_gpu import on_one_card
 from tiny_pipelines import write_recipe
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-FP16 = ["teacher.precision=fp16", "train.precision=fp16", "train.loss_scale=128", "train.deterministic=true"]
+FP16 = ["teacher.precision=fp16", "train.precision=fp16", "train.loss_scale=128"]
 
 
 def test_a_cache_grows_on_the_card_and_a_file_is_scored_there(world):

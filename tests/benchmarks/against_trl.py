@@ -15,8 +15,10 @@ TRL = {
     "trl-packed": PACKED | {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4},
     "trl-wrapped": PACKED | {"per_device_train_batch_size": 4, "packing_strategy": "wrapped"},
 }
+TRL["trl-compiled"] = TRL["trl-wrapped"] | {"torch_compile": True}
 OURS = {
     "ours": [],
+    "ours-compiled": ["train.compile=true"],
     "ours-lean": ["train.micro_batch_tokens=512"],
     "ours-8bit": ["train.micro_batch_tokens=512", "optim.name=adamw_8bit"],
     "ours-checkpointed": ["train.gradient_checkpointing=true", "optim.name=adamw_8bit"],

@@ -1,6 +1,7 @@
 """Peak tensor memory: CUDA's own count on a GPU, and a trace on a CPU."""
 
 import gc
+from collections import Counter
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -24,6 +25,10 @@ class WithoutProducts(TensorPeak):
     That takes the same memory, and spares a CPU hours of 16-bit sums.
     """
 
+    def __init__(self, *present):
+        super().__init__(*present)
+        self.devices = Counter()  # how many products each was given
+
     def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
         if operation.overloadpacket not in PRODUCTS and not operation.name().startswith("bitsandbytes::gemm"):
             return super().__torch_dispatch__(operation, types, arguments, keywords)
@@ -34,9 +39,10 @@ class WithoutProducts(TensorPeak):
             lambda x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta"),
             (arguments, keywords or {}),
         )
+        self.devices[device := arguments[0].device] += 1
         result = tree_map_only(
             torch.Tensor,
-            lambda x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype).zero_(),
+            lambda x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device).zero_(),
             operation(*on_meta, **named),
         )
         self.note((arguments, result))

@@ -1,4 +1,4 @@
-"""SmolLM2-360M as a teacher: the speed of caching, the cost of int8, and offloading to disk."""
+"""SmolLM2-360M as a teacher: the speed of caching, and the cost of int8."""
 
 import argparse
 import random
@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.common import LARGE, absolute, now, scratch
 from stillhouse.corpus.examples import Example
-from stillhouse.engine.precision import DTYPES, native_precision
+from stillhouse.engine.precision import native_precision
 from stillhouse.models import locate
 from stillhouse.models.tokenizer import load_tokenizer
 from stillhouse.recipe import schema
@@ -23,18 +23,6 @@ def tokens_per_second(examples, work):
     started = now()
     result = work(examples)
     return sum(len(example.ids) for example in examples) / (now() - started), result
-
-
-def ceiling(model, device, dtype):
-    """Tokens per second if the teacher's linear layers were all, at the speed of one large product."""
-    x, weight = torch.randn(2048, 960, device=device, dtype=dtype), torch.randn(2560, 960, device=device, dtype=dtype)
-    times = []
-    for _ in range(20):
-        started = now()
-        x @ weight.T
-        times.append(now() - started)
-    linear = sum(layer.weight.numel() for layer in model.modules() if isinstance(layer, torch.nn.Linear))
-    return len(x) * weight.numel() / sorted(times)[10] / linear
 
 
 def states(teacher, examples, batching):
@@ -64,14 +52,7 @@ def main():
             examples[:SINGLES],
             lambda batch: [teacher.model(e.ids[None].to(device)).last_hidden_state.cpu() for e in batch],
         )
-        most = ceiling(teacher.model, device, DTYPES[precision])
-        print(
-            f"{precision}: {batched:.0f} tokens/s, {batched / single:.2f}x one prompt per forward, "
-            f"{batched / most:.0%} of the ceiling"
-        )
-
-        padded, _ = tokens_per_second(examples, lambda batch: teacher.targets(batch, teacher.batching()))
-        print(f"in padded batches instead: {padded / single:.2f}x, {padded / most:.0%} of the ceiling")
+        print(f"{precision}: {batched:.0f} tokens/s, {batched / single:.2f}x one prompt per forward")
 
         error, size, decoded = store("int8", examples, targets, "int8")
         head = teacher.model.embed_tokens.weight.float().cpu()  # tied
@@ -82,32 +63,13 @@ def main():
             f"mean KL {kl:.1e}"
         )
 
-        few, before = examples[:128], states(teacher, examples[:32], batching)
-        teacher.spec = spec.model_copy(update={"layers": [16]})
-        middle = states(teacher, few, batching)
+        few = examples[:128]
+        middle = states(Teacher(folder, spec, precision, device, None, [16]), few, batching)
         error, _, decoded = store("middle", few, middle, "int8")
         first = max(
             float((ours[0] - theirs[0]).norm() / theirs[0].norm()) for ours, theirs in zip(decoded, middle, strict=True)
         )
         print(f"int8 at layer 16: error {error:.2%}, and at most {first:.2%} on first tokens")
-
-        weights = sum(p.nbytes for p in teacher.model.parameters())
-        offloaded, present = (
-            Teacher(folder, schema.Teacher(name=LARGE, max_memory=weights // 4), precision, device, None, [-1]),
-            [],
-        )
-        for layer in offloaded.model.layers:
-            layer.mlp.act_fn.register_forward_hook(
-                lambda *_: present.append(
-                    sum(p.nbytes for p in offloaded.model.parameters() if p.device.type == device.type)
-                )
-            )
-        same = all(map(torch.equal, before, states(offloaded, examples[:32], batching)))
-        largest = offloaded.model.layers[0].mlp.up_proj.weight.nbytes
-        print(
-            f"offloaded: targets {'bit-equal' if same else 'DIFFER'}, "
-            f"at most {(max(present) + largest) / weights:.0%} of the weights on the device"
-        )
 
 
 if __name__ == "__main__":

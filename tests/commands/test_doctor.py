@@ -1,7 +1,7 @@
 from pathlib import Path
 
 from harness import launch, refusal
-from stillhouse.commands.doctor import checks
+from stillhouse.commands.doctor import checks, timing
 from stillhouse.engine.checkpoints import Checkpoint
 from stillhouse.errors import Failure
 from stillhouse.models.kernels import losses
@@ -21,7 +21,7 @@ def test_it_names_wrong_arithmetic_and_an_inexact_resume(monkeypatch):
     monkeypatch.setattr(losses, "cross_entropy", lambda targets: cross_entropy(targets.roll(1)))
     monkeypatch.setattr(Checkpoint, "restore_generators", lambda *_: None)
     monkeypatch.setattr(checks, "TASKS", ("sft",))
-    monkeypatch.setattr(checks, "TIMED_STEPS", 1)
+    monkeypatch.setattr(timing, "TIMED_STEPS", 1)
     message = refusal("doctor", kind=Failure)
     assert "sft: the losses or the gradient differ from the CPU's" in message
     assert "sft: a resumed run ends with other weights" in message

@@ -1,6 +1,5 @@
 import json
 import shutil
-import weakref
 from functools import partial
 from pathlib import Path
 from unittest.mock import Mock
@@ -176,12 +175,13 @@ def test_a_pipeline_folder_is_a_teacher(cache, world):
     assert shards(cache("teacher.name=pipeline")) == shards(cache())
 
 
-def test_an_offloaded_teacher_gives_the_same_targets(cache, monkeypatch):
+def test_a_streamed_teacher_gives_the_same_targets(cache, monkeypatch):
     resident, forward = [], Teacher.forward
 
-    def watched(self, model, batch, packed):
+    def watched(self, batch, packed):
+        model = self.model
         resident.append(sum(p.numel() for p in model.parameters() if not p.is_meta) / model.num_parameters())
-        return forward(self, model, batch, packed)
+        return forward(self, batch, packed)
 
     cache = partial(cache, "teacher.precision=fp32")  # in a CPU's native bf16, most of the teacher would fit
     whole = shards(cache("teacher.batch_size=1", "cache_dir=whole"))
@@ -192,17 +192,20 @@ def test_an_offloaded_teacher_gives_the_same_targets(cache, monkeypatch):
     assert max(resident) < 0.5
 
 
-def test_running_out_of_memory_halves_the_batch_and_is_recorded(cache, monkeypatch):
-    whole, forward = TargetCache(cache("cache_dir=whole")), Teacher.forward
+@pytest.mark.parametrize("more", [[], ["teacher.max_memory=100KB"]], ids=["resident", "streamed"])
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError(), RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED")])
+def test_running_out_of_memory_halves_the_batch_and_is_remembered(cache, monkeypatch, error, more):
+    whole, forward, failures = TargetCache(cache("cache_dir=whole")), Teacher.forward, []
 
-    def tight(self, model, batch, packed):
-        if len(batch) > 2:
-            raise torch.OutOfMemoryError
-        return forward(self, model, batch, packed)
+    def tight(self, batch, packed):
+        if sum(len(example.ids) for example in batch) > 400:
+            failures.append(len(batch))
+            raise error
+        return forward(self, batch, packed)
 
     monkeypatch.setattr(Teacher, "forward", tight)
-    halved = TargetCache(cache())
-    assert halved.meta["events"]["batches halved after running out of memory"] > 0
+    halved = TargetCache(cache("teacher.shard_size=14", *more))
+    assert 0 < halved.meta["events"]["batches halved after running out of memory"] <= len(failures) <= 3
     torch.testing.assert_close([e.y for e in halved], [e.y for e in whole], atol=0.05, rtol=0.05)
 
 
@@ -211,22 +214,14 @@ def test_a_teacher_that_runs_out_of_memory_while_loading_gets_advice(cache, monk
     assert "lower teacher.max_memory" in refusal_of(cache)
 
 
-def test_a_batch_that_overflows_fp16_is_redone_in_fp32_with_one_teacher_in_memory(cache, monkeypatch):
-    copies, load = [], Teacher._load
-
-    def watched(self, precision):
-        assert all(copy() is None for copy in copies)
-        model = load(self, precision)
-        copies.append(weakref.ref(next(model.parameters())))
-        return model
-
-    monkeypatch.setattr(Teacher, "_load", watched)
-    model = tiny.model()
-    model.model.layers[0].mlp.up_proj.weight.data *= 1e3
-    model.model.layers[0].mlp.down_proj.weight.data *= 1e3
-    tiny.save(Path("loud"), model)
-    targets = TargetCache(cache("teacher.name=loud", "teacher.precision=fp16"))
-    assert targets.meta["events"]["batches redone in fp32 after overflowing"] > 0
+@pytest.mark.parametrize("more", [[], ["teacher.max_memory=10KB"]], ids=["resident", "streamed"])
+def test_a_teacher_that_overflows_fp16_is_loaded_once_and_overflows_once(cache, monkeypatch, more):
+    loads, passes, load, forward = [], [], Teacher._load, Teacher.forward
+    monkeypatch.setattr(Teacher, "_load", lambda self: loads.append(1) or load(self))
+    monkeypatch.setattr(Teacher, "forward", lambda self, *rest: passes.append(self.is_widened) or forward(self, *rest))
+    tiny.save(Path("loud"), model := tiny.loud(tiny.model()))
+    targets = TargetCache(cache("teacher.name=loud", "teacher.precision=fp16", "teacher.shard_size=16", *more))
+    assert (len(loads), passes.count(False)) == (1, 1)
     assert_close(targets, lambda example: model.model(example.ids[None]).last_hidden_state[0], 0.02)
 
 

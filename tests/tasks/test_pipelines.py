@@ -94,8 +94,8 @@ def test_a_pooled_output_is_learned_and_has_its_own_metric(family, component, pl
 def test_a_negative_goes_as_the_pipeline_sends_it_and_a_constant_prefix_is_computed_once_a_batch(monkeypatch):
     recipe, tokens, load = recipe_for("Sana"), [], Teacher._load
 
-    def watched(self, precision):
-        model = load(self, precision)
+    def watched(self):
+        model = load(self)
         model.embed_tokens.register_forward_hook(lambda _, args, __: tokens.append(args[0].numel()))
         return model
 

@@ -224,11 +224,11 @@ def trim_vocab(
 
 
 @app.command()
-def doctor() -> None:
+def doctor(speed: Annotated[bool, typer.Option("--speed", help="Also time train.compile=true.")] = False) -> None:
     """Prove this machine and launch, with tiny models and no download."""
     from stillhouse.commands.doctor import checks
 
-    checks.doctor()
+    checks.doctor(speed)
 
 
 @app.command()

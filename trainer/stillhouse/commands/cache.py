@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from stillhouse import console
-from stillhouse.engine.process import using_threads
+from stillhouse.engine import process
 from stillhouse.engine.ranks import Ranks
 from stillhouse.errors import UserError
 from stillhouse.files import storage
@@ -18,7 +18,7 @@ def cache(recipe: Recipe, pt_folder: Path | None) -> None:
         storage.require_empty(pt_folder, "--to-pt")
     ranks = Ranks()
     ranks.check_shared(Path(recipe.teacher.cache or recipe.cache_dir))
-    with using_threads(recipe.train.threads):
+    with process.settings(recipe.train, ranks.device):
         targets = prepare(pinned(recipe, ranks), ranks.device).cache
     assert targets
     if pt_folder and ranks.main:

@@ -44,7 +44,7 @@ def evaluate(run: Path, name: str | None, overrides: Sequence[str], trusted: boo
     recipe = for_this_machine(recipe, checkpoint, ranks)
     inputs = saved_inputs.read(checkpoint, recipe, overrides)
     names_a_file = any(override.removeprefix("--").startswith("data.validation") for override in overrides)
-    with process.training_settings(recipe.train, ranks.device), shrinking.advice(recipe):
+    with process.settings(recipe.train, ranks.device), shrinking.advice(recipe):
         if names_a_file and recipe.data.validation:
             task, start = _on_the_users_set(
                 recipe, inputs, checkpoint, ranks, _own_data(recipe, inputs, checkpoint, trusted)

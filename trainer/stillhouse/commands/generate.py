@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from stillhouse import console
-from stillhouse.engine.process import using_threads
+from stillhouse.engine import process
 from stillhouse.engine.ranks import Ranks
 from stillhouse.errors import UserError
 from stillhouse.recipe.schema import Recipe
@@ -16,5 +16,5 @@ def generate(recipe: Recipe) -> None:
         raise UserError("generate needs prompts in data.sources, and answers.by=teacher or answers.by=student")
     ranks = Ranks()
     ranks.check_shared(Path(recipe.cache_dir))
-    with using_threads(recipe.train.threads):
+    with process.settings(recipe.train, ranks.device):
         console.say(str(AnswerJob(pinned(recipe, ranks)).write(ranks.device)))

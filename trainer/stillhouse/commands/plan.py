@@ -1,7 +1,10 @@
 """`plan`: the memory and disk that each stage will need, without loading any weights."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
 import torch
@@ -15,26 +18,31 @@ from stillhouse.engine.backends.costs import OPTIMIZER_BYTES
 from stillhouse.engine.precision import DTYPES, native_precision
 from stillhouse.engine.ranks import Ranks
 from stillhouse.files import storage
-from stillhouse.models import footprint, tower
-from stillhouse.models.kernels.head import chunk_tokens
+from stillhouse.models import footprint, frozen, locate, tower
 from stillhouse.recipe.roles import TEXT
-from stillhouse.recipe.schema import Recipe
+from stillhouse.recipe.schema import HEAD_INPUT, Pretrained, Recipe
 from stillhouse.stages import answers
-from stillhouse.stages.first_model import config_of, first_reader, fit_max_len, open_tokenizer
+from stillhouse.stages.first_model import first_reader, fit_max_len, open_tokenizer
 from stillhouse.stages.order import find_cached
 from stillhouse.stages.prepared import Prepared
 from stillhouse.stages.tokens import prepare_tokens
-from stillhouse.targets import job, planning, teacher
+from stillhouse.targets import job, planning, room, sampling
 from stillhouse.targets.description import Description
+from stillhouse.targets.pipeline.parts import teacher_model
+from stillhouse.targets.teacher import wanted_of
 from stillhouse.tasks import lookup, student
 from stillhouse.tasks.base import StageCost, Task
 from stillhouse.tasks.inputs import Inputs
 from stillhouse.training import memory
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 PROCESS = 0.7 * 2**30  # Python and the libraries, per rank
 CUDA_CONTEXT = 0.4 * 2**30
 ANSWER_BYTES = 16  # on disk for each token: the prompts, the answers and the chats
-SAMPLING_BUFFERS = 7  # of the size of a chunk of fp32 logits
+ACTIVATIONS = 16  # that a teacher holds for each token, in units of its width
+PARTS_ON_THE_HOST = 2  # of a streamed teacher: one as it is stored, and one as it is computed in
 
 
 @dataclass(frozen=True)
@@ -57,7 +65,7 @@ def plan(recipe: Recipe, card: int | None) -> None:
     launch = launch_config.Launch.of(ranks)
     imagined = bool(card) and ranks.device.type != "cuda"
     precision = launch_config.launch_precision(recipe) or ("fp16" if imagined else native_precision(ranks.device))
-    room = card - CUDA_CONTEXT if card else memory.capacity(recipe, ranks.device)
+    free = card - CUDA_CONTEXT if card else memory.capacity(recipe, ranks.device)
     device = memory.RTX_2060 if imagined else memory.Device.of(ranks.device, precision)
 
     facts = _facts(recipe.updated({"train.precision": precision}))
@@ -70,9 +78,9 @@ def plan(recipe: Recipe, card: int | None) -> None:
     if facts.prepared:
         describe_swap(facts.prepared)
     estimate = memory.Estimate(task, task.recipe, launch, device, facts.corpus)
-    micro_batch, checkpointing = estimate.choose(room, facts.longest)
+    micro_batch, checkpointing = estimate.choose(free, facts.longest)
     peak = estimate.peak(max(micro_batch, facts.longest), checkpointing)
-    stages = _stages(task, facts, estimate, peak, room)
+    stages = _stages(task, facts, estimate, peak, free)
 
     assumed = imagined and not recipe.given("train.precision")
     console.say()
@@ -86,25 +94,25 @@ def plan(recipe: Recipe, card: int | None) -> None:
         f"\n{estimate.model.trained:,} trained parameters; "
         f"train.micro_batch_tokens={micro_batch} train.gradient_checkpointing={str(checkpointing).lower()}"
     )
-    if peak <= memory.USABLE * room:
-        console.say(f"It fits: {console.size(peak)} of the {console.size(room)} that tensors can have.", "green")
+    if peak <= memory.USABLE * free:
+        console.say(f"It fits: {console.size(peak)} of the {console.size(free)} that tensors can have.", "green")
     else:
         console.say(
-            f"It does not fit: {console.size(peak)}, and tensors can have {console.size(memory.USABLE * room)}. "
+            f"It does not fit: {console.size(peak)}, and tensors can have {console.size(memory.USABLE * free)}. "
             f"Try one of these:{estimate.remedy()}",
             "red",
         )
     _warn_of_the_host(stages, Path(recipe.cache_dir))
 
 
-def _stages(task: Task, facts: Facts, estimate: memory.Estimate, peak: float, room: float) -> list[StageCost]:
+def _stages(task: Task, facts: Facts, estimate: memory.Estimate, peak: float, free: float) -> list[StageCost]:
     """Their host memory leaves out one process's Python and libraries."""
     recipe, model, ranks = facts.recipe, estimate.model, estimate.launch.ranks
     stages = [StageCost("tokens", 0, 0, facts.tokens * (2 if recipe.data_kind == TEXT else 8))]
     if recipe.answers and not facts.prepared:
-        stages.insert(0, _answers_stage(recipe, facts, room))
+        stages.insert(0, _answers_stage(recipe, facts, free))
     if recipe.distils and not (facts.prepared and facts.prepared.cache):
-        stages.append(_teacher_stage(recipe, facts, room))
+        stages.append(_teacher_stage(recipe, facts, free))
     with_target = job.share_with_target(facts.corpus) if recipe.teacher.pipeline else 1
     stages += task.stage_costs(int(facts.tokens * with_target), model)
     loaded = 4 * model.trained + model.frozen_bytes
@@ -162,40 +170,46 @@ def _before_answers(answering: answers.AnswerJob) -> Facts:
     return Facts(recipe, sum(sizes), max(sizes), len(open_tokenizer(recipe, reader)[0]), None, width)
 
 
-def _answers_stage(recipe: Recipe, facts: Facts, room: float) -> StageCost:
+def _answers_stage(recipe: Recipe, facts: Facts, free: float) -> StageCost:
     assert recipe.answers
-    spec, settings, config = recipe.answerer, recipe.answers, config_of(recipe.answerer)
-    dtype = DTYPES[recipe.train.precision if settings.precision == "auto" else settings.precision]
-    model = footprint.skeleton(config, dtype, True, spec.trust_remote_code).requires_grad_(False)
-    weights = footprint.weight_bytes(model, spec.quantize)
-    resident = weights if spec.quantize else min(weights, teacher.WEIGHTS_SHARE * room)
-    text = config.get_text_config()
+    spec, settings = recipe.answerer, recipe.answers
+    precision = recipe.train.precision if settings.precision == "auto" else settings.precision
+    model, parts = wanted_of(locate.fetch_model(spec, weights=False), spec, precision, [HEAD_INPUT]).skeleton()
+    weights = _weight_bytes(model, parts, spec)
+    resident = weights if spec.quantize else min(weights, room.WEIGHTS_SHARE * free)
+    text, itemsize = model.config.get_text_config(), DTYPES[precision].itemsize
     key_share = (getattr(text, "num_key_value_heads", None) or 1) / getattr(text, "num_attention_heads", 1)
     key_width = text.hidden_size * (key_share if hasattr(text, "num_key_value_heads") else 1)
-    keys_and_values = 2 * tower.depth(config) * key_width * dtype.itemsize * facts.longest * settings.batch_size
-    peak = min(resident + keys_and_values, max(room, resident))  # a batch that does not fit is halved
-    return StageCost("answers", peak, weights - resident, facts.tokens * ANSWER_BYTES)
+    keys_and_values = 2 * tower.depth(text) * key_width * itemsize * facts.longest * settings.batch_size
+    peak = min(resident + keys_and_values, max(free, resident))  # a batch that does not fit is halved
+    passing = frozen.largest(model, parts.used) if resident < weights else 0
+    return StageCost("answers", peak, PARTS_ON_THE_HOST * passing, facts.tokens * ANSWER_BYTES)
 
 
-def _teacher_stage(recipe: Recipe, facts: Facts, room: float) -> StageCost:
-    spec, config = recipe.teacher, config_of(first_reader(recipe))
-    dtype = DTYPES[recipe.train.precision if spec.precision == "auto" else spec.precision]
-    logits = recipe.needs_teachers_head
-    model = footprint.skeleton(config, dtype, logits, spec.trust_remote_code).requires_grad_(False)
-    weights = footprint.weight_bytes(model, spec.quantize)
-    resident = weights if spec.quantize else min(weights, spec.max_memory or teacher.WEIGHTS_SHARE * room)
-    if resident < weights:
-        console.say(
-            f"The teacher's {console.size(weights)} do not fit, so its layers will be streamed through the device"
-        )
-    batch = spec.batch_tokens or (
-        teacher.OFFLOADED_BATCH_TOKENS if resident < weights else teacher.RESIDENT_BATCH_TOKENS
-    )
-    layers = (
-        0 if spec.layers == [-1] and not spec.pipeline else tower.depth(config)
-    )  # asking for one inner layer keeps them all
-    activations = max(batch, facts.longest) * config.get_text_config().hidden_size * dtype.itemsize * (16 + layers)
-    shard = 4 * planning.SHARD_TOKENS * facts.teacher_width * 4
+def _weight_bytes(model: PreTrainedModel, parts: frozen.Parts, spec: Pretrained) -> float:
+    return footprint.weight_bytes(model, spec.quantize) if spec.quantize else frozen.bytes_of(model, parts.used)
+
+
+def _teacher_stage(recipe: Recipe, facts: Facts, free: float) -> StageCost:
+    spec, logits = teacher_model(recipe.teacher), recipe.needs_teachers_head
+    precision = recipe.train.precision if spec.precision == "auto" else spec.precision
+    found = facts.prepared and facts.prepared.pipeline
+    layers, pooled = (found.reading["layers"], found.reading["pooled"]) if found else (recipe.teacher_layers, None)
+    model, parts = wanted_of(locate.fetch_model(spec, weights=False), spec, precision, layers, pooled).skeleton()
+    weights, most = _weight_bytes(model, parts, spec), room.most_weights(free, spec.max_memory)
+    is_streamed = weights > most and not spec.quantize
+    batch = spec.batch_tokens or (room.STREAMED_BATCH_TOKENS if is_streamed else room.RESIDENT_BATCH_TOKENS)
+    width = model.config.get_text_config().hidden_size
+    activations = max(batch, facts.longest) * width * DTYPES[precision].itemsize * (ACTIVATIONS + len(layers))
+    if spec.storage == "sampled":  # the draws come after the forward pass
+        activations = max(activations, sampling.drawing_bytes(facts.vocabulary))
+    peak, passing = weights + activations, 0
+    if is_streamed:
+        console.say(f"The teacher's {console.size(weights)} do not fit, so they will be streamed through the device")
+        passing = frozen.largest(model, parts.used)
+        # The weights that stay on the device fill whatever room the batches leave.
+        peak = min(room.USABLE * free, min(weights, spec.max_memory or weights) + passing + activations)
+
     head = 2 * model.get_output_embeddings().weight.numel() if logits else 0
     disk = {
         kind: facts.tokens * job.bytes_per_token(facts.corpus, facts.teacher_width, kind) + head * (kind != "sampled")
@@ -204,6 +218,5 @@ def _teacher_stage(recipe: Recipe, facts: Facts, room: float) -> StageCost:
     }
     sizes = ", ".join(f"{console.size(size)} as {kind}" for kind, size in disk.items())
     console.say(f"By teacher.storage, the targets take {sizes}")
-    if spec.storage == "sampled":  # the draws come after the forward pass
-        activations = max(activations, SAMPLING_BUFFERS * 4 * chunk_tokens(facts.vocabulary) * facts.vocabulary)
-    return StageCost("teacher's targets", resident + activations, shard + weights - resident, disk[spec.storage])
+    shard = 4 * planning.SHARD_TOKENS * facts.teacher_width * 4
+    return StageCost("teacher's targets", peak, shard + PARTS_ON_THE_HOST * passing, disk[spec.storage])

@@ -18,6 +18,7 @@ from stillhouse.engine.optimizers import make_optimizers
 from stillhouse.engine.precision import DTYPES
 from stillhouse.engine.ranks import Ranks
 from stillhouse.migrations import first_runs
+from stillhouse.models.kernels import compiling
 from stillhouse.recipe.schema import Recipe
 from stillhouse.stages.order import prepare
 from stillhouse.stages.prepared import Prepared
@@ -38,7 +39,7 @@ def train(written: Recipe) -> Summary:
     if os.environ.get("WANDB_SWEEP_ID"):  # a sweep's trials all get the same recipe
         written = written.updated({"out": str(Path(written.out, os.environ.get("WANDB_RUN_ID", "")))})
     ranks = Ranks()
-    with run_folder.holding(written, ranks), process.using_threads(written.train.threads), shrinking.advice(written):
+    with run_folder.holding(written, ranks), shrinking.advice(written):
         summary = ranks.gather(_train(written, ranks))[0]
     return json.loads(json.dumps(summary))  # with JSON's types, as the file has them
 
@@ -47,6 +48,11 @@ def _train(written: Recipe, ranks: Ranks) -> Summary:
     kind = lookup.task_class(written.task)
     earlier = find_earlier(written, ranks)
     recipe = resolve(written, earlier.first, ranks)
+    with process.settings(recipe.train, ranks.device):
+        return _train_as_resolved(kind, recipe, written, earlier, ranks)
+
+
+def _train_as_resolved(kind: type[Task], recipe: Recipe, written: Recipe, earlier: Earlier, ranks: Ranks) -> Summary:
     data = _prepare(recipe, written, earlier, ranks)
     task = open_task(kind, data, ranks.device)
     start = find_start(task, written, earlier, ranks)
@@ -56,7 +62,7 @@ def _train(written: Recipe, ranks: Ranks) -> Summary:
 
     ending.require_room(recipe)
     plan = fitting.fit(task, start, ranks)
-    with process.training_settings(recipe.train, ranks.device), shrinking.advice(recipe.updated(plan.found())):
+    with shrinking.advice(recipe.updated(plan.found())):
         _build(task, data, plan, ranks)
         trained = _run(task, plan, written, ranks)
 
@@ -69,6 +75,8 @@ def _train(written: Recipe, ranks: Ranks) -> Summary:
 
 def _prepare(recipe: Recipe, written: Recipe, earlier: Earlier, ranks: Ranks) -> Prepared:
     """Whatever can be refused without the teacher is refused before it runs."""
+    if recipe.train.compile:
+        compiling.require_compiler(ranks.device)
     if recipe.distils or recipe.answers:
         changes.refuse_early(recipe, earlier.all)
     begun = saved_inputs.begun_with(recipe, earlier.first)

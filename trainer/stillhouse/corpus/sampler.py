@@ -122,6 +122,12 @@ class Sampler:
             self.examples_drawn[i] += 1
             self.tokens_drawn[i] += size
 
+    def upcoming(self) -> list[Draw]:
+        """What `next_step` will give."""
+        state, draws = self.state_dict(), self.next_step()
+        self.load_state_dict(state)
+        return draws
+
     def steps_left(self) -> int:
         """How many more steps `epochs` allows."""
         state = self.state_dict()

@@ -1,6 +1,8 @@
 """Random generators: seeding them, and restoring them from a checkpoint."""
 
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +27,16 @@ def restore_torch(states: dict[str, Any], device: torch.device) -> None:
     torch.set_rng_state(states["torch_manual_seed"].to("cpu", torch.uint8))
     if device.type == "cuda" and (saved := states.get("torch_cuda_manual_seed")):
         torch.cuda.set_rng_state(saved[min(device.index or 0, len(saved) - 1)].to("cpu", torch.uint8), device)
+
+
+@contextmanager
+def untouched(device: torch.device) -> Iterator[None]:
+    """What the block draws is drawn again after it."""
+    pythons, numpys, torchs = random.getstate(), np.random.get_state(), capture(device)
+    yield
+    random.setstate(pythons)
+    np.random.set_state(numpys)
+    restore_torch(torchs, device)
 
 
 def restore(folder: Path, rank: int, device: torch.device) -> None:

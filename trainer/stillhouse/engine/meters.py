@@ -41,7 +41,8 @@ class Stopwatch:
     def milliseconds(self) -> float:
         if not self._cuda:
             return 1000 * sum(end - start for start, end in self._spans)
-        torch.cuda.current_stream().synchronize()
+        if self._spans and not (last := self._spans[-1][1]).query():
+            last.synchronize()
         return sum(start.elapsed_time(end) for start, end in self._spans)
 
 

@@ -240,7 +240,7 @@ def lock(path: Path) -> FileLock:
     """The lock that guards writing `path`. The system releases it when its holder dies."""
     locks = path.parent / ".locks"
     locks.mkdir(parents=True, exist_ok=True)
-    return FileLock(locks / path.name)
+    return FileLock(locks / path.name, thread_local=False)
 
 
 def build_once(folder: Path, write: Callable[[Path], None]) -> bool:

@@ -17,7 +17,7 @@ CPU_CHUNK, GPU_CHUNK = 2**20, 2**23  # a CPU's chunk stays in its cache through 
 
 
 class GradientSums:
-    """Adds up gradients by layer. Only `table` waits for the device.
+    """Adds up gradients by layer. Only `first_non_finite` waits for the device.
 
     Each GPU operation has a launch cost, so consecutive gradients of a layer are joined into one chunk and summed.
     """
@@ -58,21 +58,21 @@ class GradientSums:
             self._chunks.append((self._layer, len(chunk)))
 
     def _by_chunk(self) -> Tensor:
-        """[chunks, 4], in float64 on the CPU."""
+        """[chunks, 4], in float64."""
         self.flush()
         if not self._sums:
             return torch.zeros(0, COUNT, dtype=torch.float64)
         device = self._sums[0].device
-        return torch.stack([part.to(device) for part in self._sums]).cpu().double().view(-1, COUNT)
+        return torch.stack([part.to(device) for part in self._sums]).double().view(-1, COUNT)
 
     def table(self) -> Tensor:
-        """[layers, 5], in float64 on the CPU: SUM, MAGNITUDE, SQUARES, DEAD and COUNT of the unscaled gradient."""
+        """[layers, 5], in float64 on the gradients' device: the unscaled SUM, MAGNITUDE, SQUARES, DEAD and COUNT."""
         sums = self._by_chunk()
         sums[:, :DEAD] /= self._scale
         sums[:, SQUARES] /= self._scale
-        layers, sizes = torch.tensor(self._chunks, dtype=torch.long).view(-1, 2).unbind(1)
-        table = torch.zeros(self._layers, COUNT + 1, dtype=torch.float64)
-        return table.index_add_(0, layers, torch.column_stack([sums, sizes]))
+        chunks = torch.tensor(self._chunks, dtype=torch.long).view(-1, 2).to(sums.device, non_blocking=True)
+        layers, sizes = chunks.unbind(1)
+        return sums.new_zeros(self._layers, COUNT + 1).index_add_(0, layers, torch.column_stack([sums, sizes]))
 
     def first_non_finite(self) -> int | None:
         """The first layer that was added with NaN or inf."""
@@ -135,7 +135,7 @@ class OwnGradient:
         count = sum(parameter.numel() for parameter in self.parameters)
         each = []
         for sums in self._micro_batches:
-            table = sums.table()
+            table = sums.table().cpu()
             table[0, DEAD:] += count - table[:, COUNT].sum()  # what the backward pass did not reach is dead
             each.append(metrics(table))
         if not each:

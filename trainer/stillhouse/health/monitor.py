@@ -61,7 +61,7 @@ class TrainMonitor:
             sums = gradients.GradientSums(layers=1)
             for gradient in found:
                 sums.add(0, gradient)
-            return gradients.metrics(sums.table())
+            return gradients.metrics(sums.table().cpu())
         if not self._warned:
             self._warned = True
             warnings.warn(

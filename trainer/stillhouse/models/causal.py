@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 import torch
@@ -23,15 +23,19 @@ if TYPE_CHECKING:
     StatesOf = Callable[[PreTrainedModel, list[Tensor], bool], Tensor]
 
 
+class _AtTheHead(Exception):
+    pass
+
+
 def head_inputs(model: PreTrainedModel, **inputs: Tensor | Pack) -> Tensor:
-    """The hidden states that enter the output head, [B, L, D]. The head gets an empty sequence, so it costs nothing."""
+    """The hidden states that enter the output head, [B, L, D]. The pass ends there, so the head need not be loaded."""
     seen = []
 
-    def intercept(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor]:
+    def intercept(_: nn.Module, args: tuple[Tensor, ...]) -> None:
         seen.append(args[0])
-        return (args[0][:, :0],)
+        raise _AtTheHead
 
-    with model.get_output_embeddings().register_forward_pre_hook(intercept):
+    with model.get_output_embeddings().register_forward_pre_hook(intercept), suppress(_AtTheHead):
         model(**inputs, use_cache=False)
     return seen[0]
 
@@ -58,14 +62,22 @@ def _agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
     return not error > tolerance  # NaN passes here, so that the training guard can report it with its cause
 
 
-@torch.no_grad()
 def check_head(model: PreTrainedModel, head: Head) -> None:
     """Raises unless applying `head` to the model's hidden states reproduces the model's own logits."""
-    ids = probe_documents(model.config)[0][None].to(head.weight.device)
-    expected = model(input_ids=ids, use_cache=False).logits[0]
-    found = head.logits(head_inputs(model, input_ids=ids)[0].to(head.weight.device))
+    require_same_logits(model, head, *states_and_logits(model, head.weight.device))
+
+
+@torch.no_grad()
+def states_and_logits(model: PreTrainedModel, device: torch.device) -> tuple[Tensor, Tensor]:
+    """For a test document: what enters the model's head, and the logits that the model makes of it."""
+    ids = probe_documents(model.config)[0][None].to(device)
+    return head_inputs(model, input_ids=ids)[0], model(input_ids=ids, use_cache=False).logits[0]
+
+
+@torch.no_grad()
+def require_same_logits(model: PreTrainedModel, head: Head, states: Tensor, logits: Tensor) -> None:
     is_linear = type(model.get_output_embeddings()) is nn.Linear
-    if not is_linear or not _agree(found, expected.to(found.device), head.weight.dtype):
+    if not is_linear or not _agree(head.logits(states), logits, head.weight.dtype):
         raise UserError(
             f"the logits of {type(model).__name__} are more than a linear head with a bias, scale and soft cap, "
             "which is all that we reproduce; if model.lora.targets names the head, remove it"

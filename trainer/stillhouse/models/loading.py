@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,7 @@ import torch
 
 from stillhouse.errors import UserError, first_line
 from stillhouse.files import storage
-from stillhouse.models import locate, own_code
+from stillhouse.models import locate, own_code, weight_sets
 from stillhouse.models.refusing import refusing
 from stillhouse.recipe.hints import did_you_mean, nearest
 from stillhouse.recipe.schema import Pretrained
@@ -156,12 +157,11 @@ def load_exported_lm(
 
 def load_tower(folder: Path, spec: Pretrained, dtype: torch.dtype | str, **placement: object) -> PreTrainedModel:
     """The part of a model that turns ids into hidden states: no head, no decoder and no vision tower."""
-    auto_class = _tower_class(load_config(folder, spec))
-    return _text_part(_load(auto_class, folder, spec, dtype, placement))
+    return _text_part(_load(tower_class(load_config(folder, spec)), folder, spec, dtype, placement))
 
 
 def load_as(
-    kind: type[PreTrainedModel], folder: Path, spec: Pretrained, dtype: torch.dtype, **placement: object
+    kind: type[PreTrainedModel], folder: Path, spec: Pretrained, dtype: torch.dtype | str, **placement: object
 ) -> PreTrainedModel:
     return _load(kind, folder, spec, dtype, placement)
 
@@ -174,10 +174,19 @@ def tower_of(model: PreTrainedModel) -> PreTrainedModel:
 def new_tower(config: PreTrainedConfig, trust_remote_code: bool = False) -> PreTrainedModel:
     hide_progress_bars()
     options = {"attn_implementation": plain_attention(config), "trust_remote_code": trust_remote_code}
-    return _text_part(_tower_class(config).from_config(config, dtype=torch.float32, **options))
+    return _text_part(tower_class(config).from_config(config, dtype=torch.float32, **options))
 
 
-def _tower_class(config: PreTrainedConfig) -> type[AutoModel | AutoModelForTextEncoding]:
+def language_model_class(config: PreTrainedConfig) -> Any:
+    """transformers lists some, such as Qwen2.5-VL, only among the models that read pictures too."""
+    import transformers as library
+
+    is_listed = type(config) in library.MODEL_FOR_CAUSAL_LM_MAPPING
+    reads_pictures = type(config) in library.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder
+    return library.AutoModelForImageTextToText if reads_pictures and not is_listed else library.AutoModelForCausalLM
+
+
+def tower_class(config: PreTrainedConfig) -> type[AutoModel | AutoModelForTextEncoding]:
     from transformers import MODEL_FOR_TEXT_ENCODING_MAPPING, AutoModel, AutoModelForTextEncoding
 
     return AutoModelForTextEncoding if type(config) in MODEL_FOR_TEXT_ENCODING_MAPPING else AutoModel
@@ -208,6 +217,7 @@ def _load(
         "trust_remote_code": spec.trust_remote_code,
         # On CUDA, transformers would download kernels now and in each train() or eval(), and they need a compiler.
         "use_kernels": False,
+        "variant": weight_sets.variant_in(folder),
     }
     if spec.quantize:
         options["quantization_config"] = _quantization(spec.quantize, dtype)
@@ -215,16 +225,20 @@ def _load(
         model, report = auto_class.from_pretrained(
             folder, dtype=dtype, output_loading_info=True, **options, **placement
         )
-    missing = sorted(name for name in report["missing_keys"] if "pooler" not in name)
-    if missing:
-        raise UserError(
-            f"{spec.name} lacks {len(missing)} weights that {type(model).__name__} needs, such as {missing[0]}"
-        )
+    require_none_missing(report["missing_keys"], model, spec)
     for layer in model.modules():
         # On a CPU with native bf16, bitsandbytes would repack 4-bit weights in eval mode, for a gradient-free kernel.
         if hasattr(layer, "support_avx512bf16_for_cpu"):
             layer.support_avx512bf16_for_cpu = False
     return model
+
+
+def require_none_missing(lacking: Iterable[str], model: PreTrainedModel, spec: Pretrained) -> None:
+    """A pooler may be: many encoders are saved without one."""
+    if missing := sorted(name for name in lacking if "pooler" not in name):
+        raise UserError(
+            f"{spec.name} lacks {len(missing)} weights that {type(model).__name__} needs, such as {missing[0]}"
+        )
 
 
 def _quantization(bits: str, dtype: torch.dtype | str) -> BitsAndBytesConfig:

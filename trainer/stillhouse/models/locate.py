@@ -10,7 +10,8 @@ from typing_extensions import TypedDict
 
 from stillhouse.errors import UserError, first_line
 from stillhouse.files import storage
-from stillhouse.models import own_code, unlisted
+from stillhouse.models import own_code, unlisted, weight_sets
+from stillhouse.models.weight_sets import weight_files
 from stillhouse.recipe.schema import Pretrained
 
 # The vocabulary files of slow tokenizers. tokenizer.json holds the same information.
@@ -25,12 +26,7 @@ TOKENIZER_FILES = (
 )
 NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.py")
-# Each weight format, the preferred one first, and the index file that it has when it is sharded.
-WEIGHT_FILES = {
-    "model*.safetensors": "model.safetensors.index.json",
-    "pytorch_model*.bin": "pytorch_model.bin.index.json",
-}
-USUAL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES, "model.safetensors", "pytorch_model.bin")
+USUAL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_FILES = (ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin")
 
@@ -74,12 +70,23 @@ def download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
                 return found
         return Path(snapshot_download(name, revision=pinned, allow_patterns=list(patterns)))
     except Exception as error:  # the HTTP client underneath raises its own exception types
+        if _is_gated(error):
+            raise UserError(
+                f"{name} is gated. Accept its licence at https://huggingface.co/{name}, "
+                "then run `hf auth login`, and this command again"
+            ) from None
         state = f"is only partly in {snapshot}, and the rest" if snapshot else "is not a folder here, and"
         raise UserError(
             f"{name} {state} could not be fetched from the hub: {first_line(error)}\n"
             "Check the name and the network, or give the new path of a folder that has moved.\n"
             "launch/recipes/pretrain.yaml needs no download."
         ) from None
+
+
+def _is_gated(error: BaseException | None) -> bool:
+    from huggingface_hub.errors import GatedRepoError
+
+    return error is not None and (isinstance(error, GatedRepoError) or _is_gated(error.__cause__))
 
 
 def download_quietly(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
@@ -103,21 +110,6 @@ def _model_part(root: Path, spec: Pretrained) -> Path:
     if not (root / "config.json").exists() and (root / "text_encoder").is_dir():
         return root / "text_encoder"
     return root
-
-
-def weight_files(folder: Path) -> list[Path]:
-    """The model's weight files, or an empty list if there is no complete set."""
-    for pattern in WEIGHT_FILES:
-        files = sorted(folder.glob(pattern))
-        plain = [file for file in files if file.name.count(".") == 1]  # not variants, such as model.fp16
-        files = plain or files
-        if not files:
-            continue
-        is_sharded = "-of-" in files[0].name  # as in model-00001-of-00004.safetensors
-        expected = int(files[0].name.rpartition("-of-")[2].partition(".")[0]) if is_sharded else len(files)
-        if len(files) == expected:
-            return files
-    return []
 
 
 def local_model(spec: Pretrained) -> Path | None:
@@ -150,16 +142,26 @@ def fetch_model(spec: Pretrained, weights: bool = True) -> Path:
     complete(spec.name, spec.revision, tuple(wanted))
     if not weights:
         return folder
-    for pattern, index in WEIGHT_FILES.items():
-        files = weight_files(folder)
-        lacks_index = len(files) > 1 and files[0].match(pattern) and not (folder / index).exists()
-        if not files or lacks_index:
-            download(spec.name, spec.revision, [str(part / pattern), str(part / index)])
+    _fetch_weights(spec, folder, part)
     if (folder / ADAPTER_CONFIG).is_file():
         complete(spec.name, spec.revision, tuple(str(part / name) for name in ADAPTER_FILES))
     if not weight_files(folder):
-        raise UserError(f"{folder} has no complete set of weights ({' or '.join(WEIGHT_FILES)})")
+        raise UserError(f"{folder} has no complete set of weights (model*.safetensors or pytorch_model*.bin)")
     return folder
+
+
+def _fetch_weights(spec: Pretrained, folder: Path, part: Path) -> None:
+    """One set: that which is here already, or else the first that the repository has."""
+    assert spec.name
+    found = weight_sets.whole_set(folder)
+    if found and found.entry(folder):
+        return
+    for candidate in [found] if found else weight_sets.SETS:
+        download(spec.name, spec.revision, [(part / name).as_posix() for name in (candidate.single, candidate.index)])
+        if entry := candidate.entry(folder):
+            download(spec.name, spec.revision, [(part / file.name).as_posix() for file in weight_sets.listed_by(entry)])
+        if weight_files(folder):
+            return
 
 
 def _tokenizer_files(place: Path) -> list[Path]:
@@ -226,11 +228,6 @@ def fetch_tokenizer(spec: Pretrained) -> Path:
     if not place:
         raise UserError(f"{name} holds no tokenizer; name one with the `tokenizer` key beside `name`")
     return place
-
-
-def has_some_weights(folder: Path) -> bool:
-    """Also a part of a set, or a download that is under way."""
-    return any(file.suffix != ".json" for pattern in WEIGHT_FILES for file in folder.glob(f"{pattern}*"))
 
 
 def _settings(folder: Path) -> dict[str, Any]:

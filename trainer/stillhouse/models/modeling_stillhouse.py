@@ -277,8 +277,10 @@ def side_by_side(model: PreTrainedModel, layers: Sequence[Layer], **inputs: Any)
     hook = None
     if BEFORE_NORM in layers:
         hook = model.norm.register_forward_pre_hook(lambda _, args: found.update({BEFORE_NORM: args[0]}))
+    inner = [layer for layer in layers if layer not in (LAST, BEFORE_NORM)]
     try:
-        output = model(**inputs, output_hidden_states=not set(layers) <= {LAST, BEFORE_NORM}, **options)
+        # Given a list, a recent transformers keeps only those layers. An older one takes it for True.
+        output = model(**inputs, output_hidden_states=inner or False, **options)
     finally:
         if hook:
             hook.remove()

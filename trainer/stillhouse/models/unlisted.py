@@ -4,9 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatch
 from http import HTTPStatus
-from pathlib import Path, PurePosixPath
-
-from stillhouse.files import storage
+from pathlib import PurePosixPath
 
 NO_LISTING = (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED, HTTPStatus.NOT_IMPLEMENTED)
 
@@ -26,19 +24,15 @@ def cannot_list(name: str, revision: str | None) -> bool:
 
 
 def download_by_name(name: str, revision: str | None, patterns: Sequence[str], usual: Sequence[str]) -> None:
-    """Asks for each of the `usual` file names that a pattern matches, and for the shards that an index lists."""
+    """Asks for each of the `usual` file names that a pattern matches."""
     from huggingface_hub import hf_hub_download
 
     for file in dict.fromkeys(_candidates(patterns, usual)):
         try:
-            path = Path(hf_hub_download(name, str(file), revision=revision))
+            hf_hub_download(name, str(file), revision=revision)
         except Exception as error:
             if _status(error) != HTTPStatus.NOT_FOUND:
                 raise
-            continue
-        if file.name.endswith(".index.json"):
-            for shard in sorted(set(storage.read_json(path)["weight_map"].values())):
-                hf_hub_download(name, str(file.with_name(shard)), revision=revision)
 
 
 def _status(error: BaseException | None) -> int | None:

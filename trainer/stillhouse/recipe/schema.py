@@ -106,7 +106,7 @@ class Teacher(Pretrained):
     )
     cache: Location | None = key(None, "The cache's folder, instead of one under `cache_dir`.", is_path=True)
     batch_size: Count | None = key(None, "Most examples per forward pass; 1 equals a plain forward bit for bit.")
-    batch_tokens: Count | None = key(None, "Most tokens per forward pass. Default: 2,048, or 16,384 when offloaded.")
+    batch_tokens: Count | None = key(None, "Most tokens per forward pass. Default: 2,048, or 16,384 when streamed.")
     shard_size: Count | None = key(None, "Examples per shard. Default: up to 512, and about 32,768 tokens.")
     max_memory: ByteSize | None = key(
         None, "Most bytes of weights on the device, such as `4GiB`; the rest is streamed."
@@ -164,7 +164,12 @@ class Train(Section):
         True, "Pack examples without padding, if the model passes the isolation check.", Affects.ROUNDING
     )
     threads: Auto | Annotated[Count, Field(le=4096)] = key("auto", "CPU threads per rank.", Affects.ROUNDING)
-    deterministic: bool = key(False, "Use deterministic CUDA kernels.", Affects.ROUNDING)
+    deterministic: Auto | bool = key(
+        "auto",
+        "Use deterministic CUDA kernels. `auto`: unless the model has an operation without one.",
+        Affects.ROUNDING,
+    )
+    compile: bool = key(False, "[Compile](hardware.md#speed) the layers and the loss.", Affects.ROUNDING)
     eval_every: Amount = key(
         100,
         "Steps between validations; 0 for only at the end. The default grows to keep them under 5% of the run.",

@@ -12,8 +12,10 @@ from stillhouse import console
 from stillhouse.errors import UserError
 from stillhouse.files import storage
 from stillhouse.models import loading, locate
+from stillhouse.models.modeling_stillhouse import LAST
 from stillhouse.recipe.schema import Recipe
 from stillhouse.targets.pipeline.parts import teacher_model
+from stillhouse.targets.teacher import wanted_of
 
 FILE = "table.safetensors"
 CHUNK = 8192
@@ -43,8 +45,11 @@ def _teachers_embeddings(recipe: Recipe, weights: str | None) -> Tensor:
     spec = teacher_model(recipe.teacher).model_copy(update={"quantize": None})
     folder = locate.fetch_model(spec)
     locate.require_weights(folder, weights)
-    # In their own dtype the weights are mapped from their files, so only the embeddings are read.
-    return loading.load_tower(folder, spec, "auto").get_input_embeddings().weight.detach()
+    wanted = wanted_of(folder, spec, "fp32", [LAST])
+    model, parts = wanted.skeleton()
+    name, stored = f"{parts.tables[0]}.weight", wanted.stored(model)
+    loading.require_none_missing({name} - stored.keys(), model, spec)
+    return stored[name]()
 
 
 def _main_directions(embeddings: Tensor, width: int) -> Tensor:

@@ -55,13 +55,11 @@ class Student(Teacher):
     def can_pack(self, row_tokens: int) -> bool:
         return not self.bridged and super().can_pack(row_tokens)
 
-    @torch.no_grad()
-    def forward(self, model: PreTrainedModel, batch: list[Example], packed: bool) -> list[Targets]:
+    def states(self, model: PreTrainedModel, batch: list[Example], packed: bool, device: torch.device) -> Targets:
         if not self.bridged:
-            return super().forward(model, batch, packed)
+            return super().states(model, batch, packed, device)
         ids, masked = [example.ids for example in batch], [example.masked for example in batch]
-        states = student_features(model, self.layers, ids, masked, *self.bridged, self.device)
-        return [{"y": y.cpu()[example.positions]} for y, example in zip(states, batch, strict=True)]
+        return {"y": torch.cat(student_features(model, self.layers, ids, masked, *self.bridged, device))}
 
 
 def cache_features(

@@ -12,7 +12,7 @@ from stillhouse.corpus.readers.records import Reader
 from stillhouse.corpus.text.windows import holds_token_files
 from stillhouse.files.storage import digest, fingerprint
 from stillhouse.migrations.records import NOTHING
-from stillhouse.models import locate
+from stillhouse.models import locate, weight_sets
 from stillhouse.recipe import roles
 from stillhouse.recipe.data import Data
 from stillhouse.recipe.schema import Pretrained, Recipe, Teacher
@@ -193,7 +193,7 @@ def _weights_inputs(spec: Teacher, name: str, tokenizer: Path | None) -> dict[st
         return inputs | {"additions": Input(_additions(folder, tokenizer, spec) or NOTHING)}
 
     # A folder without its weights may be a copy under way. Only a pipeline is of use without its encoder's.
-    is_deliberate = bool(spec.cache or spec.pipeline) and not locate.has_some_weights(folder)
+    is_deliberate = bool(spec.cache or spec.pipeline) and not weight_sets.has_some_weights(folder)
     if is_local and not is_deliberate:
         return {"weights": Input(NOTHING, name)}
     if spec.cache and spec.pipeline:  # the cache stands for the encoder, wherever the rest is now

@@ -100,8 +100,9 @@ def _new_plan(folder: Path, job: CacheJob, needed: Needed, earlier: Plan) -> Pla
         teacher = job.load_teacher()
         if job.sampling:
             teacher.head()  # refuses a head that does not give the teacher's logits
+        described = teacher.describe()
         batching, difference = choose_batching(teacher, job.corpus, missing)
-        of_teacher = {"teacher": teacher.describe(), "self_check": difference, "batching": asdict(batching)}
+        of_teacher = {"teacher": described, "self_check": difference, "batching": asdict(batching)}
     by_tokens = max(SHARD_TOKENS * len(job.corpus.splits["train"]) // job.corpus.train_tokens, 1)
     size = job.shard_size or min(SHARD_EXAMPLES, by_tokens)
     return {"version": VERSION, **job.header, **of_teacher, "shard_size": size, "reused": reused}

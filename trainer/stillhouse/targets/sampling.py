@@ -24,6 +24,7 @@ from stillhouse.targets.shard import Targets
 from stillhouse.targets.teacher import Teacher
 
 TRAINING_DRAWS, SCORING_DRAWS = 13, 1024
+BUFFERS = 7  # of the size of a chunk of fp32 logits, that drawing holds at once
 CERTAIN = 2**40  # a chance of 1. Sums of whole numbers are exact, and the same on every device.
 
 
@@ -37,7 +38,7 @@ class Sampling:
         offsets = [np.random.default_rng(list(key_of(e))).random(n) for e, n in zip(examples, counts, strict=True)]
         hidden = in_one_row(found["y"] for found in states)
         chunks = []
-        with teacher.using_head() as head:
+        with teacher.using_head(drawing_bytes(teacher.config.get_text_config().vocab_size)) as head:
             step = chunk_tokens(len(head.weight))
             for part, offset in zip(hidden.split(step), torch.tensor(np.concatenate(offsets)).split(step), strict=True):
                 logits = head.logits(part.to(teacher.device))
@@ -45,6 +46,10 @@ class Sampling:
                     raise Failure(f"the teacher's logits overflow {teacher.precision}; set teacher.precision=fp32")
                 chunks.append(draw(softened(logits, self.temperature), examples[0].draws, offset).cpu())
         return [{"y": rows} for rows in torch.cat(chunks).split(counts)]
+
+
+def drawing_bytes(vocabulary: int) -> int:
+    return BUFFERS * chunk_tokens(vocabulary) * vocabulary * torch.float32.itemsize
 
 
 def draw(logits: Tensor, draws: int, offsets: Tensor) -> Tensor:

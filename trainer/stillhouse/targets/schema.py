@@ -98,6 +98,7 @@ class BatchSettings(TypedDict):
     tight: bool
     packed: bool
     boundary: NotRequired[Total | None]
+    widened: NotRequired[bool]
 
 
 @closed

@@ -8,9 +8,11 @@ from torch import Tensor
 
 from stillhouse import console
 from stillhouse.corpus.examples import Corpus, Example, Sample, read_all
+from stillhouse.targets.batching import Batching
 from stillhouse.targets.cache import TargetCache
+from stillhouse.targets.room import RESIDENT_BATCH_TOKENS
 from stillhouse.targets.shard import Targets
-from stillhouse.targets.teacher import Batching, Teacher
+from stillhouse.targets.teacher import Teacher
 
 TOLERANCE = {"fp32": 1e-3, "bf16": 3e-2, "fp16": 3e-2}
 SAMPLE = 8
@@ -49,9 +51,9 @@ def self_check(teacher: Teacher, sample: list[Example], job_tokens: int) -> tupl
             f"{difference:.4%} of the mean norm"
         )
         if difference <= TOLERANCE[teacher.precision]:
-            return replace(batching, packed=packed), difference
+            return replace(teacher.batching(), packed=packed), difference
     console.warn(f"that is over {TOLERANCE[teacher.precision]:.1%}, so the teacher reads one prompt at a time")
-    return replace(batching, size=1), difference
+    return replace(teacher.batching(), size=1), difference
 
 
 def gives_stored_targets(teacher: Teacher, cache: TargetCache) -> bool:
@@ -67,9 +69,10 @@ def gives_stored_targets(teacher: Teacher, cache: TargetCache) -> bool:
 def _hardest_batches(teacher: Teacher, sample: list[Example], batching: Batching) -> list[list[Example]]:
     """Batches that mix the sample's lengths as widely as the job may: the longest goes with the shortest."""
     sides = replace(batching, tokens=2**62, size=None, tight=False).groups(list(map(teacher.inputs, sample)))
+    tokens = teacher.spec.batch_tokens or RESIDENT_BATCH_TOKENS  # a larger batch would need sizing
     batches = []
     for longest, *others in sides:
-        room = max(batching.tokens // len(sample[longest].ids) - 1, 1)
+        room = max(tokens // len(sample[longest].ids) - 1, 1)
         batches.append([sample[i] for i in (longest, *others[::-1][:room])])
     return batches
 

@@ -2,69 +2,55 @@
 
 from __future__ import annotations
 
-import tempfile
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from accelerate import cpu_offload
 from torch import Tensor
 
-from stillhouse import console
-from stillhouse.corpus.batching import group_by_length
 from stillhouse.corpus.examples import Example
-from stillhouse.engine.meters import in_halves, release_memory
+from stillhouse.engine.meters import unless_out_of_memory
 from stillhouse.engine.precision import DTYPES
-from stillhouse.engine.ranks import host_memory_share
+from stillhouse.engine.process import free_memory
 from stillhouse.errors import Failure
-from stillhouse.models import causal, isolation, loading, locate, tower
+from stillhouse.models import causal, frozen, isolation, loading, locate, tower, tracing
+from stillhouse.models.frozen_loading import Wanted
 from stillhouse.models.kernels import attention
 from stillhouse.models.kernels.head import Head
 from stillhouse.models.kernels.packing import first_positions
 from stillhouse.models.modeling_stillhouse import LAST, Layer
+from stillhouse.models.widening import fp32_activations
 from stillhouse.recipe import schema
+from stillhouse.targets import room
+from stillhouse.targets.batching import Batching
 from stillhouse.targets.shard import Targets
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-RESIDENT_BATCH_TOKENS, OFFLOADED_BATCH_TOKENS = 2048, 16384
-MOST_SHARING = 8  # a packed batch's examples have at most this many times its budget of tokens
-WEIGHTS_SHARE = 0.7  # of free memory; the rest is for activations
+META = torch.device("meta")
+USUAL_ACTIVATIONS = 64  # bytes for each token and each of the width, for a model that cannot be traced
 
 
-@dataclass
-class Batching:
-    tokens: int
-    size: int | None
-    tight: bool  # whether padding is kept small, at the price of more batches
-    packed: bool = False
-    boundary: int | None = None  # examples of more tokens than this never share a batch with the others
-
-    def groups(self, inputs: list[Tensor]) -> list[list[int]]:
-        """The indices of each batch."""
-        sides: dict[bool, list[int]] = {}
-        for i, ids in enumerate(inputs):
-            sides.setdefault(self.boundary is not None and len(ids) > self.boundary, []).append(i)
-        tight, groups = self.tight and not self.packed, []
-        for side in sides.values():
-            # A packed row has a beginning that all share only once. Attention still sees it once for each example.
-            shared = _shared_beginning([inputs[i] for i in side]) if self.packed else 0
-            sizes = [max(len(inputs[i]) - shared, len(inputs[i]) // MOST_SHARING, 1) for i in side]
-            groups += [[side[i] for i in group] for group in group_by_length(sizes, self.tokens, self.size, tight)]
-        return groups
-
-
-def _shared_beginning(inputs: list[Tensor]) -> int:
-    shortest = min(map(len, inputs))
-    starts = torch.stack([ids[:shortest] for ids in inputs])
-    return int((starts == starts[0]).all(0).cumprod(0).sum())
+def wanted_of(
+    folder: Path,
+    spec: schema.Pretrained,
+    precision: str,
+    layers: Sequence[Layer],
+    pooled: str | None = None,
+    kind: Any = None,
+) -> Wanted:
+    """`kind` is the class that a pipeline loads it with."""
+    config, logits = loading.load_config(folder, spec), schema.HEAD_INPUT in layers
+    kind = kind or (loading.language_model_class(config) if logits else loading.tower_class(config))
+    return Wanted(kind, folder, spec, DTYPES[precision], [LAST] if logits or pooled else layers, logits)
 
 
 class Teacher:
@@ -79,136 +65,165 @@ class Teacher:
         weights: str | None,
         layers: Sequence[Layer],
         pooled: str | None = None,
+        kind: Any = None,
     ) -> None:
         self.folder, self.spec, self.precision, self.device = folder, spec, precision, device
         self.layers, self.pooled, self.logits = layers, pooled, schema.HEAD_INPUT in layers
         self.weights = weights  # the weights' fingerprint, under which the targets will be stored
         self.events: Counter[str] = Counter()
-        self._offload_folder = tempfile.TemporaryDirectory(prefix="stillhouse-offload-")
+        self.is_widened = False
+        self._wanted = wanted_of(folder, spec, precision, layers, pooled, kind)
+        self._free = free_memory(device)
+        self._most_weights = room.most_weights(self._free, spec.max_memory)
+        self._most_tokens = math.inf  # in a batch, once one has run out of memory
         attention.install()
-        self._loaded: dict[str, PreTrainedModel] = {}  # keyed by precision; holds at most one model
-        self.config = self._tower(self.model).config
-        self.offloaded = any(parameter.device.type != device.type for parameter in self.model.parameters())
+        if not unless_out_of_memory(self._load):
+            advice = "remove teacher.quantize, so that it streams" if spec.quantize else "lower teacher.max_memory"
+            raise Failure(f"the teacher ran out of memory while loading in {precision}; {advice}")
+        self._require_same_weights()
+        self.config = self._running(self.model).config
         self._probe_documents = isolation.probe_documents(self.config)
 
-    @property
-    def model(self) -> PreTrainedModel:
-        return self._in(self.precision)
+    def _load(self) -> PreTrainedModel:
+        self.model, self._parts, self._stream = self._wanted.open(self.device)
+        self.is_streamed = frozen.bytes_of(self.model, self._parts.used) > self._most_weights
+        self._stream.keep(0 if self.is_streamed else math.inf)
+        return self.model
 
-    def _in(self, precision: str) -> PreTrainedModel:
-        """The model in this precision. It replaces a copy in any other precision, as the GPU has no room for both."""
-        if precision not in self._loaded:
-            self._loaded.clear()
-            release_memory()
-            try:
-                self._loaded[precision] = self._load(precision)
-            except torch.OutOfMemoryError:
-                if self.spec.quantize:
-                    advice = "remove teacher.quantize, so that it streams"
-                else:
-                    advice = "lower teacher.max_memory"
-                raise Failure(f"the teacher ran out of memory while loading in {precision}; {advice}") from None
-            if self.weights:
-                locate.require_weights(self.folder, self.weights)
-        return self._loaded[precision]
+    def _require_same_weights(self) -> None:
+        if self.weights:
+            locate.require_weights(self.folder, self.weights)
 
-    def _load(self, precision: str) -> PreTrainedModel:
-        """Weights that do not fit on the device stay, unrounded, in host memory or on disk, and stream in by layer."""
-        host = int(host_memory_share() * WEIGHTS_SHARE)
-        limit = self.spec.max_memory
-        if self.device.type == "cuda":
-            free = int(torch.cuda.mem_get_info(self.device)[0] * WEIGHTS_SHARE)
-            memory: dict[int | str, int] = {self.device.index or 0: int(free if limit is None else limit), "cpu": host}
-        else:
-            memory = {"cpu": int(host if limit is None else limit)}
-        placement: dict[str, object] = {"device_map": {"": self.device}}
-        if not self.spec.quantize:  # bitsandbytes weights cannot be offloaded
-            placement = {
-                "device_map": "sequential",
-                "max_memory": memory,
-                "offload_folder": f"{self._offload_folder.name}/{precision}",
-            }
-        model = self._load_weights(DTYPES[precision], placement).eval().requires_grad_(False)
-        places = {parameter.device.type for parameter in model.parameters()}
-        if self.device.type == "cuda" and places == {"cpu"}:
-            # With nothing on the GPU, transformers adds no offload hooks.
-            return cpu_offload(model, self.device)
-        if self.device.type == "cuda" and "cpu" in places and "cuda" not in places:
-            console.warn(
-                "not even the teacher's embedding fits on the card, nor the rest in host memory, so it runs on the CPU"
-            )
-        return model
+    def _running(self, model: PreTrainedModel) -> PreTrainedModel:
+        return model if self.logits else loading.tower_of(model)
 
-    def _load_weights(self, dtype: torch.dtype, placement: dict[str, Any]) -> PreTrainedModel:
-        load = loading.load_causal_lm if self.logits else loading.load_tower
-        return load(self.folder, self.spec, dtype, **placement)
+    def leave_room(self, size: float) -> None:
+        """A streamed teacher keeps on the device what weights fit beside so many bytes, and never more than before."""
+        if self.is_streamed:
+            self._most_weights = min(self._most_weights, room.USABLE * self._free - size)
+            self._stream.keep(self._most_weights)
 
-    def _tower(self, model: PreTrainedModel) -> PreTrainedModel:
-        """The part of the loaded model that is run."""
-        return model
+    def leave_room_to_answer(self) -> None:
+        """For the keys and values, and for the part that is passing through."""
+        passing = frozen.largest(self.model, self._parts.used)
+        self.leave_room((room.USABLE - room.WEIGHTS_SHARE) * self._free + passing)
 
     def batching(self) -> Batching:
-        tokens = self.spec.batch_tokens or (OFFLOADED_BATCH_TOKENS if self.offloaded else RESIDENT_BATCH_TOKENS)
+        usual = room.STREAMED_BATCH_TOKENS if self.is_streamed else room.RESIDENT_BATCH_TOKENS
         boundary = loading.length_boundary(self.config.get_text_config().to_dict())
-        return Batching(tokens, self.spec.batch_size, tight=not self.offloaded, boundary=boundary)
+        tokens, tight = self.spec.batch_tokens or usual, not self.is_streamed
+        return Batching(tokens, self.spec.batch_size, tight, boundary=boundary, widened=self.is_widened)
 
     def inputs(self, example: Example) -> Tensor:
         """The ids that the model reads. An example's last token predicts nothing."""
         return example.ids[:-1] if self.logits else example.ids
 
     def targets(self, examples: list[Example], batching: Batching) -> list[Targets]:
-        groups = batching.groups(list(map(self.inputs, examples)))
+        self.is_widened = batching.widened  # an earlier shard's overflow must not change this one's rounding
+        groups = self._groups_that_fit(examples, batching)
         found = self.run([[examples[i] for i in group] for group in groups], batching.packed)
+        self._require_same_weights()  # a streamed teacher has been reading its files
         by_index = dict(zip(chain(*groups), chain(*found), strict=True))
         return [by_index[i] for i in range(len(examples))]
 
-    def run(self, batches: list[list[Example]], packed: bool = False) -> list[list[Targets]]:
-        """Each batch's targets. Those that overflow fp16 are redone last, so that the model is swapped only once."""
-        results = [self._within_memory(self.precision, batch, packed) for batch in batches]
-        for number, batch in enumerate(batches):
-            if self.precision == "fp16" and not _are_finite(results[number]):
-                self.events["batches redone in fp32 after overflowing"] += 1
-                results[number] = self._within_memory("fp32", batch, packed)
-        for batch, found in zip(batches, results, strict=True):
-            if not _are_finite(found):
-                source = next(e.source for e, targets in zip(batch, found, strict=True) if not _are_finite([targets]))
-                raise Failure(
-                    f"{source}: the teacher gives NaN or inf for this example, "
-                    "so its shard was not stored; check the teacher's weights"
-                )
-        return results
+    def _groups_that_fit(self, examples: list[Example], batching: Batching) -> list[list[int]]:
+        inputs = list(map(self.inputs, examples))
+        groups = batching.groups(inputs)
+        if not self.is_streamed:
+            return groups
+        fullest = max(groups, key=lambda group: sum(len(inputs[i]) for i in group))
+        hardest = {tuple(groups[0]), tuple(fullest)}
+        needed = max(self._bytes_needed([examples[i] for i in group], batching.packed) for group in hardest)
+        if needed > room.USABLE * self._free and batching.tokens > max(map(len, inputs)):
+            return self._groups_that_fit(examples, replace(batching, tokens=batching.tokens // 2))
+        self.leave_room(needed)
+        return groups
 
-    def _within_memory(self, precision: str, batch: list[Example], packed: bool) -> list[Targets]:
-        """The batch's targets. A batch that runs out of memory is halved and tried again."""
-        work = partial(self.forward, self._tower(self._in(precision)), packed=packed)
-        advice = "the teacher ran out of memory on one example; lower teacher.max_memory or data.max_len"
-        targets, times = in_halves(work, batch, advice)
-        self.events += Counter({"batches halved after running out of memory": times})
-        return targets
+    def _bytes_needed(self, batch: list[Example], packed: bool) -> int:
+        """For its activations, and for the part that is passing through."""
+        values = sum(map(len, map(self.inputs, batch))) * self.config.get_text_config().hidden_size
+        activations = USUAL_ACTIVATIONS * values
+        with suppress(Exception):  # model code that needs its tensors' values can raise anything
+            activations = tracing.peak_bytes(partial(self._on_device, self._hollow, batch, packed, META))
+        layer, embedding = (frozen.largest(self.model, names) for names in (self._parts.layers, self._parts.tables[:1]))
+        return max(layer + activations, embedding + values * torch.float32.itemsize)
+
+    @cached_property
+    def _hollow(self) -> PreTrainedModel:
+        return self._wanted.skeleton()[0].to(META)
+
+    def run(self, batches: list[list[Example]], packed: bool = False) -> list[list[Targets]]:
+        """Each batch's targets."""
+        return [self._finite(batch, packed) for batch in batches]
+
+    def _finite(self, batch: list[Example], packed: bool) -> list[Targets]:
+        found = self._within_memory(batch, packed)
+        if _are_finite(found):
+            return found
+        if self.precision == "fp16" and not self.is_widened:
+            self.is_widened = True
+            self.events["shards went on with fp32 activations after overflowing"] += 1
+            return self._finite(batch, packed)
+        source = next(e.source for e, targets in zip(batch, found, strict=True) if not _are_finite([targets]))
+        advice = "set teacher.precision=fp32, or check" if self.precision == "fp16" else "check"
+        raise Failure(
+            f"{source}: the teacher gives NaN or inf for this example, "
+            f"so its shard was not stored; {advice} the teacher's weights"
+        )
+
+    def _within_memory(self, batch: list[Example], packed: bool) -> list[Targets]:
+        """A batch that runs out of memory is halved, and so is each later one of nearly its size."""
+        tokens = sum(len(example.ids) for example in batch)
+        if len(batch) == 1 or tokens <= self._most_tokens:
+            if found := unless_out_of_memory(partial(self.forward, batch, packed), self._stream.clear_up):
+                return found
+            self.events["batches halved after running out of memory"] += 1
+            if self.is_streamed and self._most_weights > 0:
+                self.leave_room(math.inf)
+                return self._within_memory(batch, packed)
+            if len(batch) == 1:
+                raise Failure("the teacher ran out of memory on one example; lower teacher.max_memory or data.max_len")
+            self._most_tokens = tokens * 3 // 4
+        middle = len(batch) // 2
+        return self._within_memory(batch[:middle], packed) + self._within_memory(batch[middle:], packed)
+
+    def computing(self) -> AbstractContextManager[object]:
+        return fp32_activations(self.model) if self.is_widened else nullcontext()
 
     @torch.no_grad()
-    def forward(self, model: PreTrainedModel, batch: list[Example], packed: bool) -> list[Targets]:
-        ids, masked = list(map(self.inputs, batch)), [example.masked for example in batch]
-        lengths = list(map(len, ids))
-        packed = packed and not any(masked)
-        with attention.using_attention(model, attention.NAME) if packed else nullcontext():
-            if self.logits:
-                rows = causal.hidden_states(model, ids, packed, self.device).cpu().split(lengths)
-                return [{"y": row[example.trained]} for row, example in zip(rows, batch, strict=True)]
-            if packed:
-                states = list(tower.packed_states(model, ids, self.layers, self.device).split(lengths))
-            else:
-                states, output = tower.states_and_output(model, ids, masked, self.layers, self.device)
+    def forward(self, batch: list[Example], packed: bool) -> list[Targets]:
+        outputs = self._on_device(self.model, batch, packed, self.device)
         found: list[Targets] = [{} for _ in batch]
-        if self.layers:
-            positions = [example.positions for example in batch]
-            offsets = first_positions(lengths).tolist()
-            index = torch.cat([own + offset for own, offset in zip(positions, offsets, strict=True)])
-            rows = torch.cat(states).index_select(0, index.to(states[0].device)).cpu().split(list(map(len, positions)))
-            found = [{"y": y} for y in rows]
-        if self.pooled:
-            found = [own | {"pooled": y} for own, y in zip(found, output[self.pooled].cpu(), strict=True)]
+        for name, rows in outputs.items():
+            own = rows.cpu().split([len(self._places(e)) for e in batch]) if name == "y" else rows.cpu()
+            found = [targets | {name: y} for targets, y in zip(found, own, strict=True)]
         return found
+
+    def _places(self, example: Example) -> Tensor:
+        """Which of its inputs have a target."""
+        return example.trained if self.logits else example.positions
+
+    def _on_device(self, model: PreTrainedModel, batch: list[Example], packed: bool, device: torch.device) -> Targets:
+        """The batch's `y`, with a row for each target, and its `pooled`, with one for each example."""
+        model, packed = self._running(model), packed and not any(example.masked for example in batch)
+        with self.computing(), attention.using_attention(model, attention.NAME) if packed else nullcontext():
+            outputs = self.states(model, batch, packed, device)
+        if self.layers:
+            offsets = first_positions([len(self.inputs(example)) for example in batch]).tolist()
+            index = torch.cat([self._places(example) + offset for example, offset in zip(batch, offsets, strict=True)])
+            outputs["y"] = outputs["y"].index_select(0, index.to(device))
+        return outputs
+
+    def states(self, model: PreTrainedModel, batch: list[Example], packed: bool, device: torch.device) -> Targets:
+        """Here `y` has a row for each input."""
+        ids = list(map(self.inputs, batch))
+        if self.logits:
+            return {"y": causal.hidden_states(model, ids, packed, device)}
+        if packed:
+            return {"y": tower.packed_states(model, ids, self.layers, device)}
+        states, output = tower.states_and_output(model, ids, [e.masked for e in batch], self.layers, device)
+        found = {"y": torch.cat(states)} if self.layers else {}
+        return found | ({"pooled": output[self.pooled]} if self.pooled else {})
 
     def _probe_example(self, ids: Tensor) -> Example:
         return Example(ids, "a start-up check", torch.ones(len(ids)) if self.logits else None)
@@ -221,7 +236,7 @@ class Teacher:
     def is_causal(self) -> bool:
         ids = self._probe_documents[0]
         (before,), (after,) = self._probe([[ids], [isolation.with_other_tail(ids)]])
-        return torch.allclose(before[0], after[0], rtol=1e-4, atol=1e-6)
+        return torch.allclose(before[0].float(), after[0].float(), rtol=1e-4, atol=1e-6)
 
     def can_pack(self, row_tokens: int) -> bool:
         run_packed = partial(self._probe, packed=True)
@@ -242,30 +257,30 @@ class Teacher:
         }
 
     @contextmanager
-    def using_head(self) -> Iterator[Head]:
-        """The output head, on the device even if the teacher is offloaded."""
-        from accelerate.utils import align_module_device
-
-        head = self.model.get_output_embeddings()
-        is_in_place = head.weight.device.type == self.device.type
-        with nullcontext() if is_in_place else align_module_device(head, self.device):
+    def using_head(self, beside: int = 0) -> Iterator[Head]:
+        """The output head on the device, with room for so many bytes beside it."""
+        holders = self._parts.tables[1:]
+        self.leave_room(frozen.bytes_of(self.model, holders) + beside)
+        with self._stream.holding(holders):
             yield causal.head_of(self.model)
 
     def head(self) -> Head:
-        """A copy of the output head, which is checked to give the teacher's logits."""
-        with self.using_head() as own:
-            head = own.apply(lambda x: x.detach().clone())
-        causal.check_head(self.model, head)
+        """A copy of the output head on the host, which is checked to give the teacher's logits."""
+        with self.computing():
+            states, logits = causal.states_and_logits(self.model, self.device)
+        with self.using_head() as head:
+            causal.require_same_logits(self.model, head, states, logits)
+            return head.apply(_for_storage)
 
-        def for_storage(x: Tensor) -> Tensor:
-            """On the CPU, and in bf16 if that loses nothing. Most checkpoints are bf16 to begin with."""
-            is_exact = torch.equal(x.bfloat16().to(x.dtype), x)
-            return x.cpu().bfloat16() if is_exact else x.cpu()
 
-        return head.apply(for_storage)
+def _for_storage(x: Tensor) -> Tensor:
+    """In bf16 if that loses nothing. Most checkpoints are bf16 to begin with."""
+    x = x.detach().cpu()
+    is_exact = all(torch.equal(rows.bfloat16().to(x.dtype), rows) for rows in x.split(4096))
+    return x.bfloat16() if is_exact else x
 
 
 def _are_finite(batch: list[Targets]) -> bool:
     """Also once rounded to bf16, in which they are stored."""
-    values = [target.flatten() for targets in batch for target in targets.values()]
-    return bool(torch.cat(values).bfloat16().isfinite().all())
+    values = [target for targets in batch for target in targets.values() if target.numel()]
+    return all(bool(torch.stack(target.aminmax()).bfloat16().isfinite().all()) for target in values)

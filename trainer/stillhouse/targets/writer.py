@@ -2,25 +2,26 @@
 
 import os
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 
 from stillhouse import console
-from stillhouse.corpus.examples import SPLITS, Subset
+from stillhouse.corpus.examples import SPLITS, Example, Subset
 from stillhouse.errors import UserError
 from stillhouse.files import storage
 from stillhouse.models.modeling_stillhouse import Outputs
 from stillhouse.targets import padding, planning, sampling, shard_records, statistics
+from stillhouse.targets.batching import Batching
 from stillhouse.targets.job import CacheJob
 from stillhouse.targets.meta import META, PLAN, is_finished, write_checked
 from stillhouse.targets.planning import NewShard, Plan
 from stillhouse.targets.reuse import Needed
-from stillhouse.targets.shard import Shard, write_shard
+from stillhouse.targets.shard import Shard, Targets, write_shard
 from stillhouse.targets.shard_records import Record
-from stillhouse.targets.teacher import Batching
 from stillhouse.targets.turns import in_turns
 from stillhouse.targets.view import INDEX, LABELS, View, write_view
 
@@ -49,8 +50,9 @@ def write_cache(folder: Path, job: CacheJob, needed: Needed | None = None) -> No
 
     by_name, rank = {shard.name: shard for shard in to_do}, int(os.environ.get("RANK", 0))
 
-    def make(name: str) -> Record:
-        return _sound_record(folder, by_name[name], needed) or _compute(folder, by_name[name], job, plan, rank)
+    def make(name: str) -> Callable[[], Record]:
+        record = _sound_record(folder, by_name[name], needed)
+        return (lambda: record) if record else _compute(folder, by_name[name], job, plan, rank)
 
     before = len(done)
     with console.progress(f"{job.label} shards", before + len(by_name), before) as show:
@@ -68,7 +70,8 @@ def _sound_record(folder: Path, shard: NewShard, needed: Needed) -> Record | Non
     return None
 
 
-def _compute(folder: Path, shard: NewShard, job: CacheJob, plan: Plan, rank: int) -> Record:
+def _compute(folder: Path, shard: NewShard, job: CacheJob, plan: Plan, rank: int) -> Callable[[], Record]:
+    """Returns what writes the shard."""
     examples, teacher = [job.corpus.splits[shard.split][row] for row in shard.rows.tolist()], job.load_teacher()
     teacher.events.clear()
     targets = teacher.targets(examples, Batching(**plan["batching"]))
@@ -76,6 +79,10 @@ def _compute(folder: Path, shard: NewShard, job: CacheJob, plan: Plan, rank: int
     if job.sampling:
         targets, codec = job.sampling(teacher, examples, targets), sampling.codec_for(examples[0].draws)
     record = {"name": shard.name, "examples": len(examples), "events": dict(teacher.events), "rank": rank}
+    return partial(_write, folder, record, examples, targets, codec)
+
+
+def _write(folder: Path, record: Record, examples: list[Example], targets: list[Targets], codec: str) -> Record:
     with shard_records.writing_shard(folder, record) as draft:
         record["error"] = write_shard(draft, examples, targets, codec)
     return record

@@ -146,6 +146,7 @@ class Task(ABC):
     def collate(self, examples: list[Example]) -> Any:
         """A micro-batch as `module` takes it, made on the host. Its tensors are then moved to the device.
 
+        It may be called a step early, so it depends on the examples alone.
         By default it is the list of examples, which stays on the host.
         """
         return examples

@@ -67,7 +67,8 @@ class Loop:
                 epoch = int(self.sampler.epoch)
                 requests = {"stop": stop_requested, "save": self._time_to_save}
                 self.task.before_step(self.step, self.schedule.steps)
-                outcome = stepper.take(self.step, self.sampler.next_step(), self.schedule.lr(self.step), requests)
+                draws, upcoming = self.sampler.next_step(), self.sampler.upcoming() if self.step < last else []
+                outcome = stepper.take(self.step, draws, self.schedule.lr(self.step), requests, upcoming)
 
                 now = time.perf_counter()
                 new_phase = self.task.phase != self.trends.phase

@@ -11,7 +11,7 @@ from stillhouse.corpus.examples import Corpus
 from stillhouse.engine.backends.costs import Activations, costs_of
 from stillhouse.engine.launch_config import Launch
 from stillhouse.engine.precision import DTYPES
-from stillhouse.engine.ranks import host_memory_share
+from stillhouse.engine.process import free_memory
 from stillhouse.errors import UserError
 from stillhouse.health.gradients import CPU_CHUNK, GPU_CHUNK
 from stillhouse.models.kernels.attention import has_fast_gqa
@@ -169,8 +169,4 @@ class Estimate:
 
 
 def capacity(recipe: Recipe, device: torch.device) -> float:
-    if recipe.train.max_memory:
-        return recipe.train.max_memory
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    return host_memory_share()
+    return recipe.train.max_memory or free_memory(device)

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from stillhouse import console
-from stillhouse.corpus.batching import deal
 from stillhouse.corpus.sampler import Draw
 from stillhouse.engine import generators
 from stillhouse.engine.backends.plain import Backend
@@ -22,8 +21,9 @@ from stillhouse.health.diagnosis import Evidence, diagnose, non_finite_outputs
 from stillhouse.health.gradients import COUNT, DEAD, METRICS, SQUARES, GradientSums, Layers, OwnGradient
 from stillhouse.health.guard import Guard
 from stillhouse.health.updates import UpdateSample
-from stillhouse.models.kernels.collated import moved
 from stillhouse.tasks.base import Output, Task
+from stillhouse.training.feeding import Feeder
+from stillhouse.training.kernels import Kernels
 from stillhouse.training.shrinking import Shrinker
 
 T = TypeVar("T")
@@ -47,16 +47,17 @@ class Work:
     own: OwnGradient | None
     outputs: list[tuple[list[Draw], Output]] = field(default_factory=list)
 
-    def metrics(self) -> dict[str, float]:
+    def amounts(self) -> dict[str, float]:
         draws = [draw for batch, _ in self.outputs for draw in batch]
-        losses = [output.loss for _, output in self.outputs]
-        return (self.own.metrics() if self.own else {}) | {
-            "loss_sum": sum(torch.stack(losses).tolist()) if losses else 0.0,
-            "weight": sum(draw.weight for draw in draws),
-            "tokens": sum(draw.size for draw in draws),
-            "forward_ms": self.forward.milliseconds(),
-            "compute_ms": self.compute.milliseconds(),
-        }
+        return {"weight": sum(draw.weight for draw in draws), "tokens": sum(draw.size for draw in draws)}
+
+    def details(self) -> dict[str, float]:
+        """They wait for the device, so only a step with all figures has them."""
+        return self.own.metrics() | {"compute_ms": self.compute.milliseconds()} if self.own else {}
+
+    def loss_sum(self, device: torch.device) -> Tensor:
+        losses = [output.loss for _, output in self.outputs] or [torch.zeros((), device=device)]
+        return torch.stack(losses).sum(dtype=torch.float64)
 
     def example_losses(self) -> list[tuple[float, str]]:
         return [
@@ -87,11 +88,16 @@ class Stepper:
     def __init__(self, task: Task, backend: Backend, guard: Guard, shrinker: Shrinker) -> None:
         self.task, self.backend, self.guard, self.ranks = task, backend, guard, backend.ranks
         self.shrinker, self.layers = shrinker, Layers(backend.names)
+        self.feeder, self.kernels = Feeder(task, shrinker, self.ranks), Kernels(task, self.ranks, self._run_and_drop)
+        self._ms_per_token = 0.0  # of the last step's forward passes; this step's are known only after its one wait
 
-    def take(self, step: int, draws: list[Draw], lr: float, requests: dict[str, Callable[[], bool]]) -> Outcome:
+    def take(
+        self, step: int, draws: list[Draw], lr: float, requests: dict[str, Callable[[], bool]], upcoming: list[Draw]
+    ) -> Outcome:
         """`requests` has two functions, `stop` and `save`, that say whether this rank wants to.
 
         They are called after the backward pass, so that a signal during the step ends the run with this step.
+        `upcoming` has the next step's draws.
         """
         backend, recipe = self.backend, self.task.recipe
         detailed = step % recipe.log.every == 0
@@ -100,9 +106,12 @@ class Stepper:
         def attempt(scale: float) -> Reduced:
             generators.restore_torch(random_state, self.ranks.device)  # every attempt has the same dropout
             own = OwnGradient(backend.parameters, self.layers) if detailed else None
-            return self._exchange(self._accumulate(draws, own, scale), scale, requests)
+            work = self._accumulate(draws, own, scale)
+            self.feeder.look_ahead(upcoming)
+            return self._exchange(work, scale, requests)
 
-        reduced = self._without_overflow(attempt)
+        with self.kernels.in_use():
+            reduced = self._without_overflow(attempt)
         whole = gradients.metrics(reduced.by_layer)
         problem = self.guard.judge(reduced.loss, whole["grad_norm"])
 
@@ -134,20 +143,22 @@ class Stepper:
                 break
         return reduced
 
+    def _run_and_drop(self, draws: list[Draw]) -> None:
+        self.shrinker.retrying(partial(self._accumulate, draws, None, 1.0), self.backend.abandon_step)
+        self.backend.discard_gradients()
+
     def _accumulate(self, draws: list[Draw], own: OwnGradient | None, scale: float) -> Work:
         """Runs this rank's micro-batches.
 
         The reduced gradient is then `scale` times that of the step's loss per unit of weight.
         """
         backend, ranks = self.backend, self.ranks
-        batches = deal(draws, ranks.size, self.shrinker.micro_batch.tokens, self.task.padded)[ranks.rank]
+        batches = self.feeder.micro_batches(draws)
         factor = ranks.size / sum(draw.weight for draw in draws)  # the back ends average over ranks
         grad_scale = factor * scale
         work = Work(Stopwatch(ranks.device), Stopwatch(ranks.device), own)
         for number, batch in enumerate(batches, 1):
-            # A rank without an example must still take part in the reduction, so it runs one at no weight.
-            examples = [draw.read() for draw in batch or [min(draws, key=lambda draw: draw.size)]]
-            inputs = moved(self.task.collate(examples), ranks.device)
+            inputs = self.feeder.inputs(batch, draws)
             watching = own.watching(grad_scale * sum(draw.weight for draw in batch)) if own and batch else nullcontext()
             with work.compute.running(), backend.accumulating(last=number == len(batches)):
                 with work.forward.running():
@@ -170,16 +181,18 @@ class Stepper:
         return items[start:stop]
 
     def _exchange(self, work: Work, scale: float, requests: dict[str, Callable[[], bool]]) -> Reduced:
-        """Sums this rank's part of the gradient, and gathers that from all ranks. It waits for the GPU."""
-        backend, sums = self.backend, GradientSums(len(self.layers), scale)
+        """Sums this rank's part of the gradient, and gathers that from all ranks. Only this waits for the GPU."""
+        backend, device, sums = self.backend, self.ranks.device, GradientSums(len(self.layers), scale)
         for piece, gradient in self._counted(list(zip(backend.pieces, backend.gradients(), strict=True))):
             sums.add(self.layers.of_parameter[piece.index], gradient)
-        table = sums.table()
+        table = sums.table().to(device, non_blocking=True)
 
-        told = work.metrics() | {"peak_memory_mib": peak_memory(self.ranks.device) / 2**20}
-        told |= {name: test() for name, test in requests.items()}
-        numbers = torch.tensor([float(told.get(name, math.nan)) for name in SHARED], dtype=torch.float64)
-        stacked = self.ranks.stack(torch.cat([table.flatten(), numbers]))
+        told = work.amounts() | work.details() | {name: test() for name, test in requests.items()}
+        told |= {"forward_ms": self._ms_per_token * told["tokens"], "peak_memory_mib": peak_memory(device) / 2**20}
+        numbers = torch.tensor([float(told.get(name, math.nan)) for name in SHARED[1:]], dtype=torch.float64)
+        parts = [table.flatten(), work.loss_sum(device)[None], numbers.to(device, non_blocking=True)]
+        stacked = self.ranks.stack(torch.cat(parts))
+        self._ms_per_token = work.forward.milliseconds() / max(told["tokens"], 1)
         tables, everyone = stacked.split([table.numel(), len(SHARED)], 1)
         ranks = [dict(zip(SHARED, row, strict=True)) for row in everyone.tolist()]
         return Reduced(tables.sum(0).view_as(table), ranks, scale)

@@ -4,20 +4,15 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import islice, pairwise
 from pathlib import Path
-from statistics import median
-from typing import Any
 
 import torch
 
 from stillhouse import console
-from stillhouse.commands.doctor import samples
-from stillhouse.commands.doctor.plain_loop import plain_steps
-from stillhouse.commands.doctor.samples import STEPS, TASKS, sample_recipe
+from stillhouse.commands.doctor import samples, timing
+from stillhouse.commands.doctor.samples import STEPS, TASKS, sample_recipe, steps_of
 from stillhouse.commands.train import train
 from stillhouse.engine import machine
 from stillhouse.engine.checkpoints import Checkpoints
@@ -25,15 +20,12 @@ from stillhouse.engine.launch_config import Launch
 from stillhouse.engine.ranks import Ranks
 from stillhouse.errors import Failure
 from stillhouse.files import storage
-from stillhouse.health.logbook import LOG
-from stillhouse.health.step_files import read_rows
 
 TOLERANCE = {"fp32": 1e-3, "fp16": 1e-2, "bf16": 5e-2}
-WARM_UP_STEPS, TIMED_STEPS = 3, 10
 LAUNCHER_VARIABLES = ("ACCELERATE_", "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
 
 
-def doctor() -> None:
+def doctor(speed: bool = False) -> None:
     machine.describe()
     with _checking("starting"):
         ranks = Ranks()
@@ -48,7 +40,10 @@ def doctor() -> None:
             if reference:
                 _wait_for(reference, folder)
                 problems = _compare(folder, TOLERANCE[precision])
-        _time_a_step(folder, ranks, precision)
+        with _checking("timing a step"):
+            lines = timing.of_a_deep_model(folder, ranks, precision)
+            lines += timing.of_compiling(folder, ranks, precision) if speed else []
+        console.say("\n".join(["", *lines]))
     if problems := ranks.gather(problems)[0]:
         raise Failure("this machine does not train correctly:" + "".join(f"\n  {problem}" for problem in problems))
     console.say("All checks passed", "green")
@@ -115,7 +110,7 @@ def _train_three_ways(folder: Path, task: str) -> None:
     ]
     console.say(f"Training {task}")
     for model, out, overrides in runs:
-        recipe = sample_recipe(folder, task, model, out, "train.deterministic=true", *overrides)
+        recipe = sample_recipe(folder, task, model, out, *overrides)
         with _checking(task):
             train(recipe)
 
@@ -124,7 +119,7 @@ def _compare(folder: Path, tolerance: float) -> list[str]:
     """Prints a row for each task, and returns what is wrong."""
     rows, problems = [], []
     for task in TASKS:
-        here, cpu = (_steps(folder / out / task) for out in ("here", "cpu"))
+        here, cpu = (steps_of(folder / out / task) for out in ("here", "cpu"))
         # AdamW hides a gradient of the wrong size from the losses, so the first one's norm is compared too.
         ours, theirs = (torch.tensor([steps[0]["grad_norm"], *(row["loss"] for row in steps)]) for steps in (here, cpu))
         difference = float((ours / theirs - 1).abs().max())
@@ -139,28 +134,7 @@ def _compare(folder: Path, tolerance: float) -> list[str]:
     return problems
 
 
-def _steps(run_folder: Path) -> list[dict[str, Any]]:
-    return [row for row in read_rows(run_folder / LOG) if "loss" in row]
-
-
 def _last_state(run_folder: Path) -> list[str]:
     """Checksums of the last weights and optimizer state."""
     files = Checkpoints(run_folder).path(STEPS).glob("tensors_*.safetensors")
     return [storage.read_digest(file) for file in sorted(files)]
-
-
-def _time_a_step(folder: Path, ranks: Ranks, precision: str) -> None:
-    steps = WARM_UP_STEPS + TIMED_STEPS
-    settings = [f"train.steps={steps}", f"train.batch_tokens={256 * ranks.size}", "log.every=10"]
-    recipe = sample_recipe(folder, "sft", "deep", "timed", f"train.precision={precision}", *settings)
-    with _checking("timing a step"):
-        train(recipe)
-    with ranks.together("timing a plain loop"):
-        if ranks.main:
-            ours = median(row["step_ms"] for row in _steps(Path(recipe.out))[WARM_UP_STEPS:])
-            ends = [time.perf_counter() for _ in islice(plain_steps(recipe, ranks.device, ranks.size), steps)]
-            plain = 1000 * median(end - start for start, end in pairwise(ends[WARM_UP_STEPS - 1 :]))
-            console.say(
-                f"\nA step of a narrow 30-layer Llama takes {ours:,.0f} ms. "
-                f"A plain transformers loop on one device takes {plain:,.0f} ms for one rank's share of it"
-            )

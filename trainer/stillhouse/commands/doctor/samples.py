@@ -5,12 +5,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import PreTrainedTokenizerFast
 
 from stillhouse import console
 from stillhouse.commands.train import train
 from stillhouse.corpus.readers.records import Reader
 from stillhouse.corpus.text.bpe import train_bpe
 from stillhouse.files import bundled
+from stillhouse.health.logbook import LOG
+from stillhouse.health.step_files import read_rows
 from stillhouse.models import loading
 from stillhouse.models.tokenizer import load_tokenizer
 from stillhouse.recipe.data import Data
@@ -51,9 +54,13 @@ def write_models(folder: Path) -> None:
     tokenizer = load_tokenizer(train_bpe(folder, Reader(texts, documents=True), VOCABULARY))
     for seed, (name, settings) in enumerate(MODELS.items()):
         torch.manual_seed(seed)
-        config = loading.new_config(LLAMA | settings, tokenizer, len(tokenizer), MAX_LEN)
-        loading.new_causal_lm(config).save_pretrained(folder / name)
-        tokenizer.save_pretrained(folder / name)
+        write_model(folder / name, settings, tokenizer)
+
+
+def write_model(folder: Path, settings: dict[str, Any], tokenizer: PreTrainedTokenizerFast) -> None:
+    config = loading.new_config(LLAMA | settings, tokenizer, len(tokenizer), MAX_LEN)
+    loading.new_causal_lm(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
 
 
 def sample_recipe(folder: Path, task: str, model: str, out: str, *overrides: str) -> Recipe:
@@ -74,6 +81,10 @@ def sample_recipe(folder: Path, task: str, model: str, out: str, *overrides: str
         tree["data"]["limit"] = 128
         tree["adapter"] = {"width": 64, "dropout": 0.1 if model == "with_dropout" else 0}
     return parse_recipe(tree, overrides)
+
+
+def steps_of(run_folder: Path) -> list[dict[str, Any]]:
+    return [row for row in read_rows(run_folder / LOG) if "loss" in row]
 
 
 def train_references(folder: Path) -> None:

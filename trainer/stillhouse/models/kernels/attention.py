@@ -89,7 +89,8 @@ def install() -> None:
     # An H100 prefers cuDNN's kernel, which makes a plan for each new shape, and nearly every batch has a new shape.
     torch.backends.cuda.enable_cudnn_sdp(False)
     if NAME not in AttentionInterface():
-        AttentionInterface.register(NAME, per_document_attention)
+        # Its shapes and its number of calls change with each batch, so it stays out of compiled code.
+        AttentionInterface.register(NAME, torch.compiler.disable(per_document_attention))
         AttentionMaskInterface.register(NAME, _window_as_mask)
         allowed = sdpa_attention.use_gqa_in_sdpa
 

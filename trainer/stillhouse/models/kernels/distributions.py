@@ -7,6 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from stillhouse.models.kernels import compiling
 from stillhouse.models.kernels.classes import Classes
 
 NEVER = -1e4  # a log-probability that is finite, so that no product with it is NaN
@@ -78,6 +79,7 @@ class Sampled:
         return columns.gather(1, log_p.masked_fill(weights == 0, NEVER).argmax(1, keepdim=True))[:, 0]
 
 
+@compiling.when_asked
 def _divergence(kind: str, log_p: Tensor, log_q: Tensor) -> tuple[Tensor, Tensor]:
     """The divergence between teacher p and student q [n, 1], and its gradient with respect to q's logits [n, V].
 

@@ -7,20 +7,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stillhouse.errors import UserError
+from stillhouse.models.kernels import compiling
 from stillhouse.models.kernels.head import TokenLoss
 
 
 def cross_entropy(targets: Tensor) -> TokenLoss:
-    def loss(logits: Tensor, rows: slice, gradient: bool) -> tuple[Tensor, Tensor | None]:
-        wanted = targets[rows, None]
-        log_q = torch.log_softmax(logits, 1, out=logits)
-        losses = -log_q.gather(1, wanted)
-        if not gradient:
-            return losses, None
-        # The gradient is the softmax minus the one-hot target.
-        return losses, log_q.exp_().scatter_add_(1, wanted, torch.full_like(losses, -1))
+    return lambda logits, rows, gradient: _cross_entropy(logits, targets[rows, None], gradient)
 
-    return loss
+
+@compiling.when_asked
+def _cross_entropy(logits: Tensor, wanted: Tensor, gradient: bool) -> tuple[Tensor, Tensor | None]:
+    log_q = torch.log_softmax(logits, 1, out=logits)
+    losses = -log_q.gather(1, wanted)
+    if not gradient:
+        return losses, None
+    # The gradient is the softmax minus the one-hot target.
+    return losses, log_q.exp_().scatter_add_(1, wanted, torch.full_like(losses, -1))
 
 
 def by_autograd(token_loss: Callable[[Tensor, Tensor], Tensor], targets: Tensor) -> TokenLoss:

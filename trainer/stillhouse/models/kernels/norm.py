@@ -43,16 +43,15 @@ def _is_plain_rms_norm(module: Any) -> bool:
 class _Normalise(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        wide = x.float()
-        factor = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(len(weight)).add_(eps).rsqrt_()
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+        factor = torch.add(torch.tensor(eps), length.square_(), alpha=1 / len(weight)).rsqrt_()
         ctx.save_for_backward(x, weight, factor)
-        return (wide * factor).mul_(weight).to(computing_dtype(weight))
+        return torch.mul(x * factor, weight, out=torch.empty_like(x, dtype=computing_dtype(weight)))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
         x, weight, factor = (saved.float() for saved in ctx.saved_tensors)
-        grad = grad.float()
         products = grad * x
-        grad_weight = factor.flatten() @ products.flatten(0, -2) if ctx.needs_input_grad[1] else None
-        along_x = (products @ weight)[..., None] * factor.square() / len(weight)
-        return (grad * weight).addcmul_(x, along_x, value=-1).mul_(factor), grad_weight, None
+        grad_weight = products.flatten(0, -2).T @ factor.flatten() if ctx.needs_input_grad[1] else None
+        along_x = (products @ weight)[..., None] * factor.square()
+        return (grad * weight).addcmul_(x, along_x, value=-1 / len(weight)).mul_(factor), grad_weight, None

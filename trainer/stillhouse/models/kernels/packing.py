@@ -78,7 +78,9 @@ def packed(documents: list[Tensor], few_calls: bool, sizes: Sizes = EXACT) -> Mo
         unless_identity(positions[firsts], len(tokens)),
     )
     ids, steps = torch.cat(documents), torch.cat([torch.arange(length) for length in lengths])
-    return ModelInputs({"input_ids": ids[firsts][None], "position_ids": steps[firsts][None], "pack": pack}, places)
+    arguments = {"input_ids": ids[firsts][None], "position_ids": steps[firsts][None], "pack": pack}
+    # Without a mask, transformers looks for the documents' ends itself, and waits for the device to do so.
+    return ModelInputs(arguments | {"attention_mask": torch.ones(1, len(firsts), dtype=torch.bool)}, places)
 
 
 def padded(documents: list[Tensor], sizes: Sizes = EXACT) -> ModelInputs:

@@ -51,7 +51,7 @@ class Answerer:
 
         model, device = loaded.model, loaded.device
         self.model, self.settings, self.device = model, settings, device
-        self._loaded = loaded  # it owns the folder of offloaded weights
+        loaded.leave_room_to_answer()
         self.words = TextGenerator(tokenizer, None, chats=True)
         self.stop_ids = sorted({*self.words.stop_ids, *stop_ids_of(model)})
         # The model's own settings, such as a repetition penalty, would change what the recipe asks for.

@@ -65,14 +65,14 @@ def answer_all(
     def note(unfinished: int, tokens: int) -> None:
         show(None, f"at token {tokens:,} of {console.counted(unfinished, 'answer')}")
 
-    def make(name: str) -> Answers:
+    def make(name: str) -> Callable[[], Answers]:
         if (answers := _read(folder / name)).keys() >= set(shards[name]):
-            return answers
+            return lambda: answers
         answers = {}
         for batch in batched(shards[name], batch_size):
             answers.update(zip(batch, load().answer(list(map(question, batch)), note), strict=True))
-        _write(folder, name, answers)
-        return answers
+        _write(folder, name, answers)  # it is small, so nothing is left for later
+        return lambda: answers
 
     with console.progress("answer shards", len(shards)) as show:
         for answers in in_turns(folder, list(shards), make, show).values():

@@ -6,6 +6,7 @@ import logging
 import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import MagicMock
@@ -13,6 +14,7 @@ from unittest.mock import MagicMock
 import torch
 from torch import Tensor
 
+from stillhouse.engine.meters import is_out_of_memory
 from stillhouse.errors import UserError, first_line
 from stillhouse.files import storage
 from stillhouse.targets.pipeline.parts import Parts
@@ -74,7 +76,15 @@ def build_pipeline(parts: Parts, encoders: dict[str, torch.nn.Module]) -> Any:
 def _load_tokenizer(parts: Parts, name: str) -> Any:
     if not (parts.root / name).is_dir():
         return None
-    return parts.class_of(name).from_pretrained(parts.root / name, trust_remote_code=False)
+    try:
+        return parts.class_of(name).from_pretrained(parts.root / name, trust_remote_code=False)
+    except (ImportError, ValueError) as error:
+        if parts.classes[name][1].endswith("Processor") and not find_spec("torchvision"):
+            raise UserError(
+                f"{parts.name}: its {name} reads pictures too, so it needs torchvision; "
+                f"run `pip install torchvision torch=={torch.__version__.partition('+')[0]}`"
+            ) from error
+        raise
 
 
 def _settings_of(parts: Parts, name: str) -> dict[str, Any]:
@@ -165,7 +175,7 @@ def following(parts: Parts) -> Iterator[None]:
     """Turns whatever the pipeline's code raises into a refusal."""
     try:
         yield
-    except (UserError, torch.OutOfMemoryError):
-        raise
     except Exception as error:
+        if isinstance(error, UserError) or is_out_of_memory(error):
+            raise
         raise cannot_follow(parts, f"it raised {type(error).__name__}: {first_line(error)}") from error

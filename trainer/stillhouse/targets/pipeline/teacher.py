@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -11,7 +10,6 @@ from torch import Tensor
 from stillhouse import console
 from stillhouse.corpus.examples import Example
 from stillhouse.engine.precision import DTYPES
-from stillhouse.models import loading
 from stillhouse.models.modeling_stillhouse import Layer, StillhouseConfig, TextEncoder
 from stillhouse.targets.pipeline import calling
 from stillhouse.targets.pipeline.observer import (
@@ -26,9 +24,6 @@ from stillhouse.targets.pipeline.observer import (
 from stillhouse.targets.shard import Targets
 from stillhouse.targets.teacher import Teacher
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
-
 TOLERANCE = {"fp32": 1e-3, "bf16": 5e-2, "fp16": 5e-2}  # of the norm of each tensor that the pipeline returns
 PROOF = [(PROMPT, NEGATIVE), (f'A sign that says "open". {OTHER_PROMPT}', OTHER_NEGATIVE), ("a cat", "")]
 
@@ -38,30 +33,20 @@ class PipelineTeacher(Teacher):
 
     def __init__(self, folder: Path, observer: Observer, precision: str, device: torch.device, weights: str) -> None:
         self.observer = observer
-        super().__init__(
-            folder, observer.model, precision, device, weights, observer.outputs.layers, observer.outputs.pooled
-        )
+        outputs, kind = observer.outputs, observer.parts.class_of(observer.component)
+        super().__init__(folder, observer.model, precision, device, weights, outputs.layers, outputs.pooled, kind)
         with calling.following(observer.parts), torch.no_grad():
             self._prove()
-
-    def _load_weights(self, dtype: torch.dtype, placement: dict[str, Any]) -> PreTrainedModel:
-        kind = self.observer.parts.class_of(self.observer.component)
-        return loading.load_as(kind, self.folder, self.spec, dtype, **placement)
-
-    def _tower(self, model: PreTrainedModel) -> PreTrainedModel:
-        return loading.tower_of(model)
 
     def _prove(self) -> None:
         worst = 0.0
         for prompt, negative in PROOF:
             examples = self.observer.examples(prompt, negative)
             targets = [found for (found,) in self.run([[example] for example in examples])]
-            precision = self.precision
-            theirs = self._encode(self.model, prompt, negative)
-            if precision == "fp16" and not all(x.isfinite().all() for x in theirs):
-                precision = "fp32"
-                theirs = self._encode(self._in(precision), prompt, negative)
-            replay = Replay(self.observer.findings, examples, targets, DTYPES[precision], self.device)
+            with self.computing():
+                theirs = self._encode(self.model, prompt, negative)
+            dtype = torch.float32 if self.is_widened else DTYPES[self.precision]
+            replay = Replay(self.observer.findings, examples, targets, dtype, self.device)
             ours = self._encode(replay, prompt, negative)
             worst = max(worst, self._compare(ours, theirs, prompt))
         console.say(f"Proof: through the pipeline, our targets differ from the teacher's own outputs by {worst:.4%}")

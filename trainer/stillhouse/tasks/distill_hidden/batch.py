@@ -72,19 +72,32 @@ class Collator:
 
     def _student_calls(self, examples: list[Example], sizes: Sizes) -> tuple[list[dict[str, Any]], Tensor]:
         """Also where each of the examples' tokens is, among the rows of the calls' outputs."""
-        if self.packed:
-            arguments, places = packing.packed([example.ids for example in examples], sizes.on_gpu, sizes)
-            return [arguments], places
+        if not (self.packed or self.shares_rows):
+            return self._by_length(examples, sizes)
+        texts, tokens = self._student_texts(examples)
         if self.shares_rows:
-            return shared_rows.calls_for([example.ids for example in examples], sizes)
+            calls, places = shared_rows.calls_for(texts, sizes)
+            return calls, places[tokens]
+        arguments, places = packing.packed(texts, sizes.on_gpu, sizes)
+        return [arguments], places[tokens]
+
+    def _student_inputs(self, examples: list[Example]) -> tuple[Tensor, Tensor, Tensor]:
+        return student_inputs([e.ids for e in examples], [e.masked for e in examples], self.bridge, self.outputs)
+
+    def _student_texts(self, examples: list[Example]) -> tuple[list[Tensor], Tensor]:
+        """What the student reads, and which of those tokens each of the examples' tokens gets its features from."""
+        ids, mask, cells = self._student_inputs(examples)
+        lengths = mask.sum(1).tolist()
+        texts = [row[:length] for row, length in zip(ids, lengths, strict=True)]
+        return texts, packing.first_positions(lengths)[cells[:, 0]] + cells[:, 1]
+
+    def _by_length(self, examples: list[Example], sizes: Sizes) -> tuple[list[dict[str, Any]], Tensor]:
+        """A padded call for each group of lengths."""
         lengths = [len(example.ids) for example in examples]
         calls: list[dict[str, Any]] = []
         by_example: dict[int, Tensor] = {}
         for group in group_by_length(lengths, sum(lengths)):
-            texts = [examples[i] for i in group]
-            ids, mask, cells = student_inputs(
-                [e.ids for e in texts], [e.masked for e in texts], self.bridge, self.outputs
-            )
+            ids, mask, cells = self._student_inputs([examples[i] for i in group])
             count, length = sizes.of(len(ids)), sizes.of(ids.shape[1], sizes.longest)
             places = sum(call["input_ids"].numel() for call in calls) + cells[:, 0] * length + cells[:, 1]
             by_example.update(zip(group, places.split([lengths[i] for i in group]), strict=True))

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stillhouse.corpus.examples import Example
+from stillhouse.models.kernels import compiling
 from stillhouse.models.kernels.collated import select
 from stillhouse.models.kernels.packing import first_positions
 from stillhouse.models.modeling_stillhouse import Adapter, Bridge, Outputs, side_by_side
@@ -184,8 +185,12 @@ class EncoderLoss(nn.Module):
         return Output(losses.sum(), metrics, [1] * len(batch.examples))
 
     def _losses(self, predicted: Tensor, y: Tensor, spread: Spread, weights: Tensor) -> Tensor:
-        excess = (y.norm(dim=1) / (LARGE_NORM * spread.median_norm)).clamp(min=1)
-        squared = ((predicted - y) / excess[:, None]).square().sum(1) / spread.variance
-        cosine_distance = 1 - F.cosine_similarity(predicted, y)
-        losses = self.settings.mse_weight * squared + self.settings.cosine_weight * cosine_distance
+        squared, cosine_distance = _distances(predicted, y, LARGE_NORM * spread.median_norm)
+        losses = self.settings.mse_weight * (squared / spread.variance) + self.settings.cosine_weight * cosine_distance
         return losses * weights
+
+
+@compiling.when_asked
+def _distances(predicted: Tensor, y: Tensor, large_norm: float) -> tuple[Tensor, Tensor]:
+    excess = (y.norm(dim=1) / large_norm).clamp(min=1)
+    return ((predicted - y) / excess[:, None]).square().sum(1), 1 - F.cosine_similarity(predicted, y)

@@ -197,8 +197,9 @@ class DistillHidden(Task):
 
     @property
     def _may_pack(self) -> bool:
-        """A pack has no attention mask, and holds the teacher's own ids."""
-        return self.recipe.train.packing and outputs_of(self._targets).padding != "masked" and not self._bridge
+        """A pack has no attention mask, which a student with another tokenizer never needs."""
+        needs_a_mask = outputs_of(self._targets).padding == "masked" and not self._bridge
+        return self.recipe.train.packing and not needs_a_mask
 
     def build(self) -> None:
         recipe = self.recipe

@@ -1,0 +1,63 @@
+"""What a GPU gets without asking: a memory cap, deterministic kernels, and a teacher of any size."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import tiny
+from harness import assert_identical, column, launch_many, summary
+from stillhouse import TargetCache
+from test_gpu import config_file, on_one_card
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def reports(output, where):
+    return re.findall(rf"^{where}: (.*)$", output, re.MULTILINE)
+
+
+def test_the_cap_and_deterministic_kernels_hold_from_the_teacher_on(world, monkeypatch):
+    monkeypatch.delenv("CUBLAS_WORKSPACE_CONFIG", raising=False)
+    recipe = [world.distill_logits, "cache_dir=cache", "train.steps=2", "train.loss_scale=128"]
+    commands = {"auto": [*recipe, {"settings_reported": {}}], "off": [*recipe, "train.deterministic=false", "out=off"]}
+    output = on_one_card("single_gpu", commands)["auto"]
+    assert set(reports(output, "teacher")) == {"lenient, workspace :4096:8, 1 cap"}
+    assert [line.partition(",")[0] for line in reports(output, "step")] == ["lenient", "strict", "strict"]
+    assert column("run", "loss") == pytest.approx(column("off", "loss"), rel=1e-3)
+
+
+@pytest.mark.parametrize("config", ["single_gpu", "multi_gpu"])
+def test_a_model_that_lacks_a_deterministic_kernel_trains_without_them_and_says_so(world, config):
+    faults = [{"operation_without_a_deterministic_kernel": {}}]
+    outputs = launch_many(config_file(config), {"auto": [world.sft, *faults]})
+    assert "put_ has no deterministic kernel, so this run goes without them" in outputs["auto"]
+    assert summary("run")["finished"]
+
+
+def test_compiling_works_or_is_refused_before_the_teacher_runs(world):
+    recipe = [world.distill_logits, "cache_dir=cache", "train.compile=true"]
+    output = on_one_card("single_gpu", {"train": recipe})["train"]
+    if "train.compile does not work here: it needs Triton" in output:
+        assert not list(Path().glob("cache/targets-*"))
+        return
+    on_one_card("single_gpu", {"begun": [*recipe, "out=resumed", "train.stop_at=2"]})
+    on_one_card("single_gpu", {"resumed": [*recipe, "out=resumed"]})
+    assert_identical("run", "resumed")
+
+
+@pytest.mark.parametrize("storage", ["bf16", "sampled"])
+def test_a_teacher_larger_than_the_card_streams_without_a_retry(world, storage):
+    model = tiny.model("qwen3", hidden_size=512, intermediate_size=2048, num_hidden_layers=40, initializer_range=0.02)
+    tiny.save(Path("large"), model.half())
+    recipe = ["cache", world.distill_logits, "teacher.name=large", "data.limit=12", f"teacher.storage={storage}"]
+    streamed = [*recipe, "train.max_memory=192MiB", "teacher.cache=streamed", "cache_dir=other"]
+    on_one_card("single_gpu", {"streamed": streamed, "whole": [*recipe, "teacher.cache=whole"]})
+    streamed, whole = TargetCache("streamed"), TargetCache("whole")
+    assert (streamed.meta["batching"]["tight"], whole.meta["batching"]["tight"]) == (False, True)
+    assert not streamed.meta["events"]
+    for ours, theirs in zip(streamed, whole, strict=True):
+        assert ours.y.shape == theirs.y.shape
+        if storage == "bf16":  # other rounding may draw other samples
+            assert (ours.y - theirs.y).float().norm() < 0.01 * theirs.y.float().norm()
