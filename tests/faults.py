@@ -171,11 +171,8 @@ def settings_reported():
     cap = torch.cuda.set_per_process_memory_fraction
 
     def report(where):
-        is_on, warns = (
-            torch.are_deterministic_algorithms_enabled(),
-            torch.is_deterministic_algorithms_warn_only_enabled(),
-        )
-        kernels = "off" if not is_on else "lenient" if warns else "strict"
+        strictness = "lenient" if torch.is_deterministic_algorithms_warn_only_enabled() else "strict"
+        kernels = strictness if torch.are_deterministic_algorithms_enabled() else "off"
         print(f"{where}: {kernels}, workspace {os.getenv('CUBLAS_WORKSPACE_CONFIG')}, {len(fractions)} cap")
 
     stack = ExitStack()

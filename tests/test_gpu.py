@@ -139,9 +139,8 @@ def test_the_plan_is_within_5_percent_of_the_peak(world, bigger, config):
 
 @pytest.mark.parametrize("config", ["single_gpu", "zero2", "zero2_offload"])
 def test_a_micro_batch_that_runs_out_of_memory_shrinks(bigger, config):
-    output = on_one_card(config, {"shrunk": [*bigger, "train.max_memory=256MiB", {"optimistic_estimate": {}}]})[
-        "shrunk"
-    ]
+    too_little = ["train.max_memory=256MiB", {"optimistic_estimate": {}}]
+    output = on_one_card(config, {"shrunk": [*bigger, *too_little]})["shrunk"]
     tokens = resolved("run")["train"]["micro_batch_tokens"]
     assert f"out of memory; going on with micro-batches of {tokens:,}" in output
     on_one_card(config, {"told": [*bigger, f"train.micro_batch_tokens={tokens}", "out=told"]})

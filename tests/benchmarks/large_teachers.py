@@ -6,7 +6,6 @@ It needs a GPU. The weights are zeros in sparse files, and so are the matrix pro
 import argparse
 import json
 import re
-import resource
 from pathlib import Path
 from unittest.mock import patch
 
@@ -22,7 +21,7 @@ from stillhouse.corpus import bundled_prompts
 from stillhouse.models import streaming
 from stillhouse.targets.teacher import Teacher
 
-GIB, PROMPTS = 2**30, 150
+GIB, PROMPTS, CPU = 2**30, 150, torch.device("cpu")
 T5 = {"d_model": 4096, "d_ff": 10240, "num_layers": 24, "num_heads": 64, "feed_forward_proj": "gated-gelu"}
 PADDED = {"padding": "unmasked"}
 
@@ -91,11 +90,13 @@ def main():
     parser.add_argument("teacher", choices=TEACHERS)
     name = parser.parse_args().teacher
     kind, settings, teacher = TEACHERS[name]
-    passes, forward = [], Teacher.forward
+    passes, forward, products = [], Teacher.forward, WithoutProducts()
 
     def counted(self, batch, packed):
-        passes.append(sum(len(example.ids) for example in batch))
-        return forward(self, batch, packed)
+        before = products.devices[CPU]
+        found = forward(self, batch, packed)
+        passes.append((sum(len(example.ids) for example in batch), products.devices[CPU] - before))
+        return found
 
     with scratch():
         save_sparse(Path("teacher"), getattr(transformers, kind), settings)
@@ -104,16 +105,15 @@ def main():
         with (
             patch.object(streaming, "host_memory_share", lambda: 8 * GIB),
             patch.object(Teacher, "forward", counted),
-            WithoutProducts() as products,
+            products,
         ):
             meta = TargetCache(folder_from("cache", *recipe)).meta
     found = {
         "plan, GiB": planned,
         "peak, GiB": round(torch.cuda.max_memory_allocated() / GIB, 2),
-        "host, GiB": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, 2),
-        "products on the CPU": products.devices[torch.device("cpu")],
+        "products on the CPU": sum(on_the_cpu for _, on_the_cpu in passes),
         "passes": len(passes),
-        "largest batch": max(passes),
+        "largest batch": max(passes)[0],
         "events": meta["events"],
         "batching": meta["batching"],
     }

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
+from types import MethodType
 from typing import TYPE_CHECKING
 
 import torch
@@ -24,8 +24,8 @@ def keep_in_fp32(model: PreTrainedModel) -> None:
     for name, layer in model.named_modules():
         linear = getattr(layer, "base_layer", layer)
         if name.rpartition(".")[2] in names and isinstance(linear, nn.Linear):
-            linear.forward = partial(_linear_in_fp32, linear)  # type: ignore[method-assign]
-            layer.forward = partial(_without_autocast, layer.forward)
+            linear.forward = MethodType(_linear_in_fp32, linear)  # type: ignore[method-assign]
+            layer.forward = MethodType(_without_autocast, layer.forward)  # `partial` would compile for each layer
 
 
 def fits_fp16(model: nn.Module, run: Callable[[], object]) -> bool:

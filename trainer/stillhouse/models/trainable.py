@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from functools import partial
+from types import MethodType
 from typing import TYPE_CHECKING
 
 import torch
@@ -55,7 +55,7 @@ def add_lora(model: PreTrainedModel, lora: Lora) -> PeftModel:
         raise UserError(f"model.lora.targets: {first_line(error)}") from None
     for layer in model.modules():
         if hasattr(layer, "lora_A") and type(layer).__name__ in PLAIN_LORA_LAYERS:
-            layer.forward = partial(_lora_forward, layer)
+            layer.forward = MethodType(_lora_forward, layer)
     return wrapper
 
 

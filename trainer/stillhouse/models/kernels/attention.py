@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from stillhouse.models.kernels import cpu_attention
+from stillhouse.models.kernels import compiling, cpu_attention
 from stillhouse.models.kernels.packing import Pack
 
 if TYPE_CHECKING:
@@ -90,7 +90,7 @@ def install() -> None:
     torch.backends.cuda.enable_cudnn_sdp(False)
     if NAME not in AttentionInterface():
         # Its shapes and its number of calls change with each batch, so it stays out of compiled code.
-        AttentionInterface.register(NAME, torch.compiler.disable(per_document_attention))
+        AttentionInterface.register(NAME, compiling.left_out(per_document_attention))
         AttentionMaskInterface.register(NAME, _window_as_mask)
         allowed = sdpa_attention.use_gqa_in_sdpa
 

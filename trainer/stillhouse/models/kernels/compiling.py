@@ -9,11 +9,12 @@ from functools import cache, wraps
 from typing import ParamSpec, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from stillhouse.errors import UserError, first_line
 
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 _is_on = False
 
 
@@ -28,14 +29,31 @@ def when_asked(function: Callable[P, T]) -> Callable[P, T]:
     return either
 
 
-def prepare_layers(module: nn.Module) -> None:
-    """Layers of one kind share their compiled code, so a deep model takes no longer to compile than a shallow one."""
+def left_out(attend: Callable[P, tuple[Tensor, None]]) -> Callable[P, tuple[Tensor, None]]:
+    """An attention function that runs as it is written, between the compiled code before it and after."""
+
+    @torch.compiler.disable
+    def uncompiled(*args: P.args, **kwargs: P.kwargs) -> tuple[Tensor, None]:
+        output, _ = attend(*args, **kwargs)
+        # The code after it would be compiled again for each layout of the tensor that the output is a view of.
+        return output.clone(memory_format=torch.contiguous_format) if _is_on else output, None
+
+    return uncompiled
+
+
+def prepare_layers(module: nn.Module, is_a_layer: bool = False) -> None:
+    """Each part of a layer is compiled, as gradient checkpointing would hide a whole layer from the compiler.
+
+    Layers of one kind share their code, so a deep model takes no longer to compile than a shallow one.
+    """
     for child in module.children():
         if isinstance(child, nn.ModuleList):
             for layer in child:
-                layer.forward = when_asked(layer.forward)
-        else:
+                prepare_layers(layer, True)
+        elif not is_a_layer:
             prepare_layers(child)
+        elif not type(child).__module__.startswith("torch."):  # each of torch's own is one kernel already
+            child.forward = when_asked(child.forward)
 
 
 @contextmanager
