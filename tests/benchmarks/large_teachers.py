@@ -6,6 +6,7 @@ It needs a GPU. The weights are zeros in sparse files, and so are the matrix pro
 import argparse
 import json
 import re
+import resource
 from pathlib import Path
 from unittest.mock import patch
 
@@ -23,6 +24,7 @@ from stillhouse.targets.teacher import Teacher
 
 GIB, PROMPTS, CPU = 2**30, 150, torch.device("cpu")
 T5 = {"d_model": 4096, "d_ff": 10240, "num_layers": 24, "num_heads": 64, "feed_forward_proj": "gated-gelu"}
+UNPACKABLE = ("T5-XXL", "UMT5-XXL", "Qwen3.5-9B")
 PADDED = {"padding": "unmasked"}
 
 
@@ -105,12 +107,14 @@ def main():
         with (
             patch.object(streaming, "host_memory_share", lambda: 8 * GIB),
             patch.object(Teacher, "forward", counted),
+            patch.object(Teacher, "can_pack", lambda *_: name not in UNPACKABLE),  # with zeros, any model would pass
             products,
         ):
             meta = TargetCache(folder_from("cache", *recipe)).meta
     found = {
         "plan, GiB": planned,
         "peak, GiB": round(torch.cuda.max_memory_allocated() / GIB, 2),
+        "the process's peak on the host, GiB": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, 2),
         "products on the CPU": sum(on_the_cpu for _, on_the_cpu in passes),
         "passes": len(passes),
         "largest batch": max(passes)[0],

@@ -32,7 +32,7 @@ def run_info(info: dict[str, Any]) -> dict[str, Any]:
     recipe = info["recipe"] | {"data": data}
     adapter = recipe.get("adapter")
     if isinstance(adapter, dict) and "attention_blocks" in adapter:  # else it is a user's task's
-        recipe["adapter"] = {"neighbours": 0} | adapter
+        recipe["adapter"] = {"neighbours": 0, "padding_map": False} | adapter
     return unstated | info | {"recipe": recipe}
 
 

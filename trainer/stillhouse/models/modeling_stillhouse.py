@@ -101,6 +101,10 @@ class Rows:
         firsts, from_batch = (positions == 0).nonzero()[:, 0], is_real.flatten().nonzero()[:, 0]
         return cls(counts, positions, is_text, ids, padding, firsts, to_batch, from_batch, is_text[to_batch] & is_real)
 
+    def shown(self) -> Tensor:
+        """`is_text`, on the device and for every row."""
+        return self.visible.flatten().index_select(0, self.from_batch)
+
     def to(self, device: torch.device, non_blocking: bool = True) -> Rows:
         fields: dict[str, Any] = vars(self).copy()
         for name in ("positions", "ids", "padding", "firsts", "to_batch", "from_batch", "visible"):
@@ -122,6 +126,7 @@ class AdapterShape:
     vocabulary: int = 0
     padding_width: int = 0  # how many features say how much padding the text has: one for each time that it doubles
     neighbours: int = 0  # on either side
+    padding_map: bool = False
 
     @property
     def features(self) -> int:
@@ -133,6 +138,7 @@ class Adapter(nn.Module):
 
     A text's first token is an attention sink, whose activations can be a hundred times larger and point elsewhere.
     So it has statistics of its own (row 1 of each buffer) and its own linear map.
+    With `padding_map`, so has the padding (row 2), which would otherwise outweigh the text.
     """
 
     feature_mean: Tensor
@@ -143,11 +149,11 @@ class Adapter(nn.Module):
 
     def __init__(self, shape: AdapterShape) -> None:
         super().__init__()
-        self.shape = shape
-        self.register_buffer("feature_mean", torch.zeros(2, shape.features))
-        self.register_buffer("feature_std", torch.ones(2, shape.features))
-        self.register_buffer("target_mean", torch.zeros(2, shape.teacher_width))
-        self.register_buffer("target_std", torch.ones(2, 1))
+        self.shape, kinds = shape, 3 if shape.padding_map else 2
+        self.register_buffer("feature_mean", torch.zeros(kinds, shape.features))
+        self.register_buffer("feature_std", torch.ones(kinds, shape.features))
+        self.register_buffer("target_mean", torch.zeros(kinds, shape.teacher_width))
+        self.register_buffer("target_std", torch.ones(kinds, 1))
         if shape.token_width:
             self.register_buffer("token_table", torch.zeros(shape.vocabulary, shape.token_width))
         self.linear = LinearMaps(shape)
@@ -176,16 +182,21 @@ class Adapter(nn.Module):
     def forward(self, features: Tensor, rows: Rows) -> Tensor:
         """Maps features [N, F] to fp32 predictions [N, D]."""
         normal, firsts = self.normalise(features, rows.ids, rows.padding), rows.firsts
+        is_text = rows.shown()[:, None]
+
+        def own(statistic: Tensor) -> Tensor:
+            return torch.where(is_text, statistic[0], statistic[2]) if self.shape.padding_map else statistic[0]
+
         x_first = (normal.index_select(0, firsts) - self.feature_mean[1]) / self.feature_std[1]
-        x = ((normal - self.feature_mean[0]) / self.feature_std[0]).index_copy(0, firsts, x_first)
+        x = ((normal - own(self.feature_mean)) / own(self.feature_std)).index_copy(0, firsts, x_first)
         x = x.to(self.up.weight.dtype)
         hidden = self.up(F.dropout(x, self.shape.dropout, self.training))
         hidden = F.gelu(self.neighbours(hidden, rows) if self.neighbours else hidden)
         if self.context:
             hidden = hidden + self.context(hidden, rows)
         residual = self.down(hidden).float()
-        y, y_first = self.linear(x, x_first.to(x.dtype))
-        y = (y + residual) * self.target_std[0] + self.target_mean[0]
+        y, y_first = self.linear(x, x_first.to(x.dtype), is_text)
+        y = (y + residual) * own(self.target_std) + own(self.target_mean)
         y_first = (y_first + residual.index_select(0, firsts)) * self.target_std[1] + self.target_mean[1]
         return y.index_copy(0, firsts, y_first)
 
@@ -197,9 +208,13 @@ class LinearMaps(nn.Module):
         super().__init__()
         self.first = nn.Parameter(torch.zeros(shape.teacher_width, shape.features))
         self.rest = nn.Parameter(torch.zeros(shape.teacher_width, shape.features))
+        self.padding = nn.Parameter(torch.zeros(shape.teacher_width, shape.features)) if shape.padding_map else None
 
-    def forward(self, x: Tensor, x_first: Tensor) -> tuple[Tensor, Tensor]:
-        return F.linear(x, self.rest), F.linear(x_first, self.first)
+    def forward(self, x: Tensor, x_first: Tensor, is_text: Tensor) -> tuple[Tensor, Tensor]:
+        y = F.linear(x, self.rest)
+        if self.padding is not None:
+            y = torch.where(is_text, y, F.linear(x, self.padding))
+        return y, F.linear(x_first, self.first)
 
 
 class Neighbours(nn.Module):
@@ -213,7 +228,7 @@ class Neighbours(nn.Module):
 
     def forward(self, x: Tensor, rows: Rows) -> Tensor:
         """Transforms x [N, width]. Positions begin anew with each text, so they show which rows are neighbours."""
-        is_text, mixed = rows.visible.flatten().index_select(0, rows.from_batch), x
+        is_text, mixed = rows.shown(), x
         for offset, weight in zip(self.offsets, self.weight.to(x.dtype).chunk(len(self.offsets)), strict=True):
             is_there = is_text & is_text.roll(offset) & (rows.positions.roll(offset) == rows.positions - offset)
             mixed = mixed + weight * x.roll(offset, 0).masked_fill(~is_there[:, None], 0)

@@ -12,7 +12,7 @@ from stillhouse.corpus.examples import Corpus, Example, Examples, Picked, Subset
 from stillhouse.corpus.keys import key_of
 from stillhouse.models.modeling_stillhouse import Outputs
 
-UNPADDED_SHARE, FULL_SHARE = 1 / 4, 1 / 4  # of the training prompts; the others have the lengths between
+FULL_SHARE = 1 / 4  # of the training prompts have the full length; the others have shorter ones
 TESTED_EVERY = 4  # one in so many test prompts is also scored at each of the usual lengths
 AT_A_LENGTH = "padded to "  # how the kind of those begins
 INDEX = np.dtype([("size", "<u4"), ("weight", "<f8")])
@@ -32,7 +32,8 @@ def is_worth_varying(padding: str, max_len: int, context: int | None) -> bool:
 def with_varied_padding(corpus: Corpus, outputs: Outputs) -> Corpus:
     """Validation and the probes keep the full length, which is what the user gets by default."""
     train, special, test = (corpus.splits[name] for name in ("train", "special", "test"))
-    drawn = _cut(train, (Cut(row, _drawn_length(example, outputs)) for row, example in enumerate(iterate(train))))
+    cuts = list(_training_cuts(train, outputs))
+    drawn = _cut(train, cuts)
     specials = read_all(special)
     if specials:
         specials.append(_only_padding(specials[0], outputs))
@@ -41,8 +42,8 @@ def with_varied_padding(corpus: Corpus, outputs: Outputs) -> Corpus:
         "special": _cut(specials, _special_cuts(specials, outputs)),
         "test": _cut(test, _test_cuts(test, outputs)),
     }
-    counts = [count for count, _ in corpus.sources]
-    by_source = np.split(drawn.index["size"], list(accumulate(counts)))[:-1]
+    ends = np.searchsorted([cut.row for cut in cuts], list(accumulate(count for count, _ in corpus.sources)))
+    by_source = np.split(drawn.index["size"], ends)[:-1]
     return replace(corpus, splits=corpus.splits | splits, sources=[[len(own), int(own.sum())] for own in by_source])
 
 
@@ -61,12 +62,16 @@ def _usual_lengths(outputs: Outputs) -> list[int]:
     return [0, *(outputs.max_len // share for share in (8, 4, 2, 1))]
 
 
-def _drawn_length(example: Example, outputs: Outputs) -> int:
-    """The draw depends on the example alone, so a cache that grows keeps its targets."""
-    text, full = outputs.text_length(example.ids, 0), len(example.ids)
-    draw = int.from_bytes(key_of(example)[:4]) / 2**32
-    exponent = np.interp(draw, [UNPADDED_SHARE, 1 - FULL_SHARE], [0, 1])
-    return round(text * (full / text) ** exponent)
+def _training_cuts(train: Examples, outputs: Outputs) -> Iterator[Cut]:
+    """Each prompt without padding, which costs the teacher little, and at a drawn length.
+
+    The draw depends on the example alone, so a cache that grows keeps its targets.
+    """
+    for row, example in enumerate(iterate(train)):
+        text, full = outputs.text_length(example.ids, 0), len(example.ids)
+        draw = int.from_bytes(key_of(example)[:4]) / 2**32
+        drawn = round(text * (full / text) ** min(draw / (1 - FULL_SHARE), 1))
+        yield from (Cut(row, length) for length in sorted({text, drawn}))
 
 
 def _only_padding(like: Example, outputs: Outputs) -> Example:

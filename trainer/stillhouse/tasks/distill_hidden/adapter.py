@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from stillhouse.models import tower
 from stillhouse.models.modeling_stillhouse import BLOCK_WIDTH, AdapterShape
+from stillhouse.tasks.distill_hidden.encoder import outputs_of
 from stillhouse.tasks.distill_hidden.recipe import AdapterOptions
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ def adapter_shapes(
             token_width=token_width,
             vocabulary=vocabulary if token_width else 0,
             padding_width=padding_width,
+            padding_map=settings.padding_map and outputs_of(targets).padding != "none",
         ),
         "pooler": replace(shape, teacher_width=pooled_width, attention_blocks=0),
     }
@@ -43,7 +45,8 @@ def adapter_shapes(
 def values_per_token(shape: AdapterShape) -> int:
     """Roughly how many activation values per token are kept for the backward pass."""
     context = 16 * BLOCK_WIDTH * shape.attention_blocks + 2 * shape.neighbours * shape.width
-    return 5 * shape.features + 3 * shape.width + 8 * shape.teacher_width + context
+    padding = (shape.features + 2 * shape.teacher_width) * shape.padding_map
+    return 5 * shape.features + 3 * shape.width + 8 * shape.teacher_width + context + padding
 
 
 def default_layers(student: PreTrainedConfig) -> list[int]:

@@ -46,6 +46,7 @@ class Shape(TypedDict):
     max_len: Size
     neighbours: NotRequired[Annotated[int, Field(ge=0, le=MOST_NEIGHBOURS)]]
     padding_width: NotRequired[Annotated[int, Field(ge=0, le=64)]]
+    padding_map: NotRequired[bool]
 
 
 def outputs_of(targets: dict[str, Any]) -> Outputs:

@@ -26,6 +26,7 @@ class AdapterOptions(Section):
     neighbours: Annotated[Amount, Field(le=MOST_NEIGHBOURS)] = key(
         0, "How many tokens on either side the MLP also reads."
     )
+    padding_map: bool = key(False, "Give the padding, where it is learned, a linear map of its own.")
     token_embeddings: Amount = key(
         0, "Width of the teacher's embedding of each token, as a feature. With another tokenizer, the default is 256."
     )
@@ -67,6 +68,7 @@ class DistillHiddenRecipe(Recipe):
         "data.max_len": 256,
         "adapter.attention_blocks": 1,
         "adapter.neighbours": 3,
+        "adapter.padding_map": True,
         "train.steps": 1200,
         "train.batch_tokens": 1024,
         "optim.lr": 1.5e-3,

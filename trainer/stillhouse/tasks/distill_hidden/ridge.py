@@ -73,6 +73,7 @@ class Pairs(NamedTuple):
     y: Tensor  # [N, D]
     weights: Tensor  # [N]
     is_first: Tensor  # [N]
+    is_text: Tensor  # [N]
     counts: list[int]  # how many of the rows each text has
     padding: Tensor  # [N]
     ids: Tensor | None = None  # [N]
@@ -83,16 +84,21 @@ class Ridge:
 
     def __init__(self, adapter: Adapter) -> None:
         self.adapter = adapter
-        # As in the adapter's buffers, row 0 is for ordinary tokens and row 1 for first tokens.
-        self.sums = [Sums(adapter.shape.features, adapter.shape.teacher_width) for _ in range(2)]
-        self.held: list[list[tuple[Tensor, Tensor, Tensor]]] = [[], []]
+        # In the order of the rows of the adapter's buffers.
+        maps = (adapter.linear.rest, adapter.linear.first, adapter.linear.padding)
+        self.maps = [linear for linear in maps if linear is not None]
+        self.sums = [Sums(adapter.shape.features, adapter.shape.teacher_width) for _ in self.maps]
+        self.held: list[list[tuple[Tensor, Tensor, Tensor]]] = [[] for _ in self.maps]
 
     @torch.no_grad()
     def add(self, batch: Pairs) -> None:
         x, y = self.adapter.normalise(batch.features, batch.ids, batch.padding).cpu(), batch.y.float().cpu()
         is_held = (torch.arange(len(batch.counts)) % HOLD_OUT_EVERY == 1).repeat_interleave(torch.tensor(batch.counts))
         sound = x.isfinite().all(1) & y.isfinite().all(1)
-        for row, rows in enumerate((sound & ~batch.is_first, sound & batch.is_first)):
+        is_apart = ~batch.is_text & self.adapter.shape.padding_map
+        kinds = torch.where(batch.is_first, 1, 2 * is_apart)
+        for row in range(len(self.maps)):
+            rows = sound & (kinds == row)
             fitted, held = rows & ~is_held, rows & is_held
             self.sums[row].add(x[fitted], y[fitted], batch.weights[fitted])
             self.held[row].append((x[held], y[held], batch.weights[held]))
@@ -100,10 +106,10 @@ class Ridge:
     @torch.no_grad()
     def fit(self) -> None:
         adapter = self.adapter
-        for row, linear in enumerate((adapter.linear.rest, adapter.linear.first)):
+        for row, linear in enumerate(self.maps):
             sums = self.sums[row]
             x, y, weights = (torch.cat(part) for part in zip(*self.held[row], strict=True))
-            if not (sums.n or len(x)):  # no first token is read, so its map stays at zero
+            if not (sums.n or len(x)):  # no such token is read, so its map stays at zero
                 continue
             x_mean, x_std, y_mean, y_std = sums.moments()
             inputs, wanted = ((x - x_mean) / x_std).float(), (y - y_mean) / y_std
@@ -127,12 +133,12 @@ def fit_start(module: EncoderLoss, batches: Iterable[list[Example]], most_target
         features, found, texts = module.features(batch), batch.positions, len(examples)
         if batch.y is not None:
             scored = select(features, batch.scored)
-            pairs = Pairs(scored, batch.y, found.weights, found.is_first, found.counts, found.padding, found.ids)
-            ridges["adapter"].add(pairs)
+            kinds = found.is_first, found.is_text
+            ridges["adapter"].add(Pairs(scored, batch.y, found.weights, *kinds, found.counts, found.padding, found.ids))
         if batch.pooled is not None:
-            last, none_is_first = select(features, batch.last), torch.zeros(texts, dtype=torch.bool)
+            last, none = select(features, batch.last), torch.zeros(texts, dtype=torch.bool)
             ridges["pooler"].add(
-                Pairs(last, batch.pooled, torch.ones(texts), none_is_first, [1] * texts, torch.zeros(texts))
+                Pairs(last, batch.pooled, torch.ones(texts), none, ~none, [1] * texts, torch.zeros(texts))
             )
         most_targets -= len(found.scored) or texts
         if most_targets <= 0:

@@ -56,6 +56,7 @@ def fit_on_all_ranks(
 
     sample = [recipe.seed, adapter.ridge_tokens, [share.tokens for share in mix]]
     sample += [adapter.token_embeddings] if adapter.token_embeddings else []
+    sample += ["padding map"] if module.adapter and module.adapter.shape.padding_map else []
     # A card may have no room for a student's fp32 weights, if the back end will hold them in 16 bits.
     rounded = dtype if ranks.device.type == "cuda" and dtype != torch.float32 else None
     with ranks.together("fitting the ridge start"), module.visiting(ranks.device, rounded):
