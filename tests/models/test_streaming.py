@@ -5,6 +5,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 import tiny
@@ -131,7 +132,26 @@ def loud_gpt2():
     return model
 
 
-@pytest.mark.parametrize("make", [loud_gemma, loud_gpt2, lambda: tiny.loud(tiny.model("qwen3_5_text"))])
+def loud_falcon():
+    """It multiplies by its weights' transposes itself."""
+    model = transformers.FalconModel(transformers.FalconConfig(**tiny.COMMON | tiny.FAMILIES["bert"]))
+    for layer in (model.h[0].mlp.dense_h_to_4h, model.h[0].mlp.dense_4h_to_h):
+        layer.weight.data *= 1e4
+    return model
+
+
+def loud_experts():
+    model = tiny.model("qwen3_moe")
+    for weight in model.model.layers[0].mlp.experts.parameters():
+        weight.data *= 1e3
+    return model
+
+
+def loud_recurrent():
+    return tiny.loud(tiny.model("qwen3_5_text"))
+
+
+@pytest.mark.parametrize("make", [loud_gemma, loud_gpt2, loud_falcon, loud_experts, loud_recurrent])
 def test_a_model_that_overflows_fp16_gives_what_fp32_does(make):
     make().save_pretrained("model")
     assert not by_transformers(-1, "fp16").isfinite().all()

@@ -238,3 +238,10 @@ def test_a_students_answers_are_cut_to_fit_a_teacher_of_another_family(recipe, o
     assert {key for chat in written for message in chat for key in message} == {"role", "content", "finish_reason"}
     assert len(written) == len(PROMPTS)
     assert "over max_len" not in run("prepare", *recipe, *settings)
+
+
+@pytest.mark.parametrize("more", [[], ["teacher.max_memory=10KB"]], ids=["resident", "streamed"])
+def test_a_teacher_that_overflows_fp16_answers_as_in_fp32(recipe, more):
+    tiny.save(Path("loud"), tiny.loud(tiny.model(tie_word_embeddings=False)))
+    recipe = ["generate", *recipe, "teacher.name=loud", "answers.temperature=0", "answers.max_tokens=4", "data.limit=6"]
+    assert folder_from(*recipe, "answers.precision=fp16", *more).read_bytes() == folder_from(*recipe).read_bytes()

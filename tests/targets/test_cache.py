@@ -205,7 +205,8 @@ def test_running_out_of_memory_halves_the_batch_and_is_remembered(cache, monkeyp
 
     monkeypatch.setattr(Teacher, "forward", tight)
     halved = TargetCache(cache("teacher.shard_size=14", *more))
-    assert 0 < halved.meta["events"]["batches halved after running out of memory"] <= len(failures) <= 3
+    assert halved.meta["events"]["batches halved after running out of memory"] > len(failures)
+    assert len(failures) <= 3
     torch.testing.assert_close([e.y for e in halved], [e.y for e in whole], atol=0.05, rtol=0.05)
 
 

@@ -172,6 +172,22 @@ def test_a_pipeline_gets_them_by_default_at_many_lengths(flux):
     assert {len(example.ids) for example in cache if (example.ids == pad).all()} == {1, 8, 16, 32, 64}
 
 
+def test_each_training_prompt_is_also_read_without_padding(flux):
+    pad = tiny_pipelines.tokenizer("t5").pad_token_id
+    cache = [example for example in TargetCache(folder_from("cache", flux / "recipe.yaml")) if example.kind == "pool"]
+    assert {example.text for example in cache if example.ids[-1] != pad} == texts(cache, "pool")
+
+
+def test_with_a_map_of_its_own_the_padding_takes_nothing_from_the_text(world):
+    recipe = [world.distill_hidden, "train.steps=1", "data.vary_padding=false", "data.max_len=96"]
+    recipe += ["data.bundled_prompts=true", "data.limit=60", "train.batch_tokens=96"]
+    run(*recipe, "out=unpadded", "data.vary_padding=auto")
+    run(*recipe, "teacher.padding=unmasked", "out=apart")
+    run(*recipe, "teacher.padding=unmasked", "adapter.padding_map=false", "out=shared")
+    unpadded, apart, shared = (summary(out)["val_at_start"]["bundled"]["r2"] for out in ("unpadded", "apart", "shared"))
+    assert shared < apart == pytest.approx(unpadded, abs=0.01)  # this teacher is causal, so its text reads no padding
+
+
 def test_eval_shows_the_r2_that_the_pipeline_gets_at_each_length(flux):
     found = json.loads(folder_from("eval", flux / "run").read_text())["val"]["by_padded_length"]
     assert list(found) == ["0", "8", "16", "32", "64"]

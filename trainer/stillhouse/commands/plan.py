@@ -19,6 +19,7 @@ from stillhouse.engine.precision import DTYPES, native_precision
 from stillhouse.engine.ranks import Ranks
 from stillhouse.files import storage
 from stillhouse.models import footprint, frozen, locate, tower
+from stillhouse.models.streaming import COPIES_ON_THE_HOST
 from stillhouse.recipe.roles import TEXT
 from stillhouse.recipe.schema import HEAD_INPUT, Pretrained, Recipe
 from stillhouse.stages import answers
@@ -42,7 +43,6 @@ PROCESS = 0.7 * 2**30  # Python and the libraries, per rank
 CUDA_CONTEXT = 0.4 * 2**30
 ANSWER_BYTES = 16  # on disk for each token: the prompts, the answers and the chats
 ACTIVATIONS = 16  # that a teacher holds for each token, in units of its width
-PARTS_ON_THE_HOST = 2  # of a streamed teacher: one as it is stored, and one as it is computed in
 
 
 @dataclass(frozen=True)
@@ -183,7 +183,7 @@ def _answers_stage(recipe: Recipe, facts: Facts, free: float) -> StageCost:
     keys_and_values = 2 * tower.depth(text) * key_width * itemsize * facts.longest * settings.batch_size
     peak = min(resident + keys_and_values, max(free, resident))  # a batch that does not fit is halved
     passing = frozen.largest(model, parts.used) if resident < weights else 0
-    return StageCost("answers", peak, PARTS_ON_THE_HOST * passing, facts.tokens * ANSWER_BYTES)
+    return StageCost("answers", peak, COPIES_ON_THE_HOST * passing, facts.tokens * ANSWER_BYTES)
 
 
 def _weight_bytes(model: PreTrainedModel, parts: frozen.Parts, spec: Pretrained) -> float:
@@ -219,4 +219,4 @@ def _teacher_stage(recipe: Recipe, facts: Facts, free: float) -> StageCost:
     sizes = ", ".join(f"{console.size(size)} as {kind}" for kind, size in disk.items())
     console.say(f"By teacher.storage, the targets take {sizes}")
     shard = 4 * planning.SHARD_TOKENS * facts.teacher_width * 4
-    return StageCost("teacher's targets", peak, shard + PARTS_ON_THE_HOST * passing, disk[spec.storage])
+    return StageCost("teacher's targets", peak, shard + COPIES_ON_THE_HOST * passing, disk[spec.storage])

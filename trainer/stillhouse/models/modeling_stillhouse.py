@@ -19,6 +19,7 @@ from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
+import transformers
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
@@ -34,6 +35,8 @@ BRIDGE_FILES = ("bridge_teacher.json", "bridge_student.json")
 # A layer is an index into `hidden_states`, or one of these.
 LAST, BEFORE_NORM = -1, "before_norm"
 Layer = int | str
+# Given a list, it keeps only those hidden states. Some earlier versions take a list too, and number it otherwise.
+KEEPS_CHOSEN_STATES = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
 
 
 @dataclass
@@ -293,9 +296,9 @@ def side_by_side(model: PreTrainedModel, layers: Sequence[Layer], **inputs: Any)
     if BEFORE_NORM in layers:
         hook = model.norm.register_forward_pre_hook(lambda _, args: found.update({BEFORE_NORM: args[0]}))
     inner = [layer for layer in layers if layer not in (LAST, BEFORE_NORM)]
+    kept = inner if inner and KEEPS_CHOSEN_STATES else bool(inner)
     try:
-        # Given a list, a recent transformers keeps only those layers. An older one takes it for True.
-        output = model(**inputs, output_hidden_states=inner or False, **options)
+        output = model(**inputs, output_hidden_states=kept, **options)
     finally:
         if hook:
             hook.remove()

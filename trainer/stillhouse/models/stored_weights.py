@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING
 from safetensors import safe_open
 from torch import Tensor
 
+from stillhouse.models.refusing import refusing
+
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
     from transformers.core_model_loading import WeightConverter
@@ -21,16 +23,17 @@ Stored = dict[str, Read]
 
 
 def in_files(files: Iterable[Path]) -> Stored:
+    return {name: read for file in files for name, read in _in_file(file).items()}
+
+
+def _in_file(file: Path) -> Stored:
     from transformers.modeling_utils import load_state_dict
 
-    stored: Stored = {}
-    for file in files:
-        if file.suffix == ".safetensors":
-            opened = safe_open(file, "pt", backend="pread")  # Windows counts a mapped file against its memory
-            stored |= {name: partial(opened.get_tensor, name) for name in opened.offset_keys()}
-        else:
-            stored |= {name: weight.clone for name, weight in load_state_dict(str(file)).items()}
-    return stored
+    with refusing(f"{file}: cannot load the model"):
+        if file.suffix != ".safetensors":
+            return {name: weight.clone for name, weight in load_state_dict(str(file)).items()}
+        opened = safe_open(file, "pt", backend="pread")  # Windows counts a mapped file against its memory
+    return {name: partial(opened.get_tensor, name) for name in opened.offset_keys()}
 
 
 def as_named_in(model: PreTrainedModel, stored: Stored) -> Stored:

@@ -14,14 +14,15 @@ from torch import Tensor, nn
 
 from stillhouse.engine.ranks import host_memory_share
 from stillhouse.errors import UserError
-from stillhouse.models.frozen import Parts, weights_in
+from stillhouse.models.frozen import Parts, largest, weights_in
 from stillhouse.models.refusing import refusing
 from stillhouse.models.stored_weights import Read, Stored
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-HOST_SHARE = 0.4  # of free host memory, for weights that a GPU will need again; the rest is for shards
+HOST_SHARE = 0.5  # of free host memory, for weights that a GPU will need again; the rest is for shards
+COPIES_ON_THE_HOST = 2  # of the part that is being read: one as it is stored, and one as it is computed in
 
 
 class Stream:
@@ -34,7 +35,8 @@ class Stream:
         self._names = {part: list(weights_in(model, [part])) for part in (*parts.used, *parts.unused)}
         self._staying: set[str] = set()
         self._on_host: dict[str, Tensor] = {}
-        self._host_room = HOST_SHARE * host_memory_share() if device.type != "cpu" else 0
+        being_read = COPIES_ON_THE_HOST * largest(model, parts.used)
+        self._host_room = HOST_SHARE * host_memory_share() - being_read if device.type != "cpu" else 0
         self._reader = ThreadPoolExecutor(1)
         self._ahead: dict[str, Future[dict[str, Tensor]]] = {}
         self._followers: dict[str, str] = {}

@@ -4,25 +4,32 @@ The activations are held in fp32. The weights and the matrix products stay in fp
 model, and keeps the card's fast kernels.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 LARGEST = 2.0**15  # half of fp16's range
 
 
 @contextmanager
-def fp32_activations(model: nn.Module) -> Iterator[None]:
+def fp32_activations(model: PreTrainedModel) -> Iterator[None]:
     with _Widening(), ExitStack() as undo:
+        undo.callback(model.set_experts_implementation, model.get_experts_implementation())
+        model.set_experts_implementation("eager")  # the others have products of their own, in fp16
         for layer in model.modules():
             if getattr(layer, "compute_dtype", None) == torch.float16:  # bitsandbytes has its own product
                 undo.callback(setattr, layer, "compute_dtype", torch.float16)
-                layer.compute_dtype = torch.float32  # type: ignore[assignment]
+                layer.compute_dtype = torch.float32
         yield
 
 
@@ -34,12 +41,13 @@ class _Widening(TorchFunctionMode):
         if func is F.linear and args[1].dtype == torch.float16:
             return _scaled_linear(*args, **kwargs)
         if any(isinstance(x, Tensor) and x.dtype == torch.float32 for x in args):
-            args, kwargs = map(_widened, args), {name: _widened(x) for name, x in kwargs.items()}
+            first = args[0] if func.__name__.endswith("_") else _widened(args[0])  # that one may be written to
+            args, kwargs = (first, *map(_widened, args[1:])), {name: _widened(x) for name, x in kwargs.items()}
         return func(*args, **kwargs)
 
 
 def _widened(x: object) -> object:
-    return x.float() if isinstance(x, nn.Parameter) and x.dtype == torch.float16 else x
+    return x.float() if isinstance(x, Tensor) and x.dtype == torch.float16 else x
 
 
 def _scaled_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

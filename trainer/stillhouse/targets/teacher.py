@@ -1,4 +1,4 @@
-"""Running the teacher over examples, in batches that depend on those examples alone."""
+"""Running the teacher over examples, in batches that depend on those examples and on the device's memory."""
 
 from __future__ import annotations
 
@@ -172,18 +172,21 @@ class Teacher:
         )
 
     def _within_memory(self, batch: list[Example], packed: bool) -> list[Targets]:
-        """A batch that runs out of memory is halved, and so is each later one of nearly its size."""
+        """Out of memory, a streamed teacher gives up the weights that stayed.
+
+        After that a batch is halved, and so is each later one of nearly its size.
+        """
         tokens = sum(len(example.ids) for example in batch)
         if len(batch) == 1 or tokens <= self._most_tokens:
             if found := unless_out_of_memory(partial(self.forward, batch, packed), self._stream.clear_up):
                 return found
-            self.events["batches halved after running out of memory"] += 1
             if self.is_streamed and self._most_weights > 0:
                 self.leave_room(math.inf)
                 return self._within_memory(batch, packed)
             if len(batch) == 1:
                 raise Failure("the teacher ran out of memory on one example; lower teacher.max_memory or data.max_len")
             self._most_tokens = tokens * 3 // 4
+        self.events["batches halved after running out of memory"] += 1
         middle = len(batch) // 2
         return self._within_memory(batch[:middle], packed) + self._within_memory(batch[middle:], packed)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
@@ -18,6 +19,7 @@ from stillhouse.corpus.text.special_tokens import any_of
 from stillhouse.engine.meters import in_halves
 from stillhouse.errors import Failure
 from stillhouse.models.loading import length_boundary
+from stillhouse.models.widening import fp32_activations
 from stillhouse.recipe.schema import Answers
 from stillhouse.targets.teacher import Teacher
 
@@ -33,6 +35,10 @@ class Question:
     ids: Tensor
     room: int  # the most tokens of its answer
     seed: Sequence[int]
+
+
+class NotFinite(Failure):
+    pass
 
 
 class Answer(NamedTuple):
@@ -51,6 +57,7 @@ class Answerer:
 
         model, device = loaded.model, loaded.device
         self.model, self.settings, self.device = model, settings, device
+        self._can_widen = loaded.precision == "fp16"
         loaded.leave_room_to_answer()
         self.words = TextGenerator(tokenizer, None, chats=True)
         self.stop_ids = sorted({*self.words.stop_ids, *stop_ids_of(model)})
@@ -70,9 +77,16 @@ class Answerer:
         """A batch that runs out of memory is halved. So is one in which a row would change the others."""
         if len(questions) == 1 or self._go_together(questions):
             advice = "answering one prompt ran out of memory; lower answers.max_tokens or teacher.max_memory"
-            return in_halves(partial(self._batch, note=note), questions, advice)[0]
+            return in_halves(partial(self._without_overflow, note=note), questions, advice)[0]
         middle = len(questions) // 2
         return self.answer(questions[:middle], note) + self.answer(questions[middle:], note)
+
+    def _without_overflow(self, questions: list[Question], note: Note) -> list[Answer]:
+        """Each batch begins in plain fp16, so that its rounding does not depend on the batches before it."""
+        with suppress(NotFinite) if self._can_widen else nullcontext():
+            return self._batch(questions, note)
+        with fp32_activations(self.model):
+            return self._batch(questions, note)
 
     def _go_together(self, questions: list[Question]) -> bool:
         """Beyond its boundary, LongRoPE scales every row."""
@@ -151,7 +165,7 @@ class GumbelNoise:
     def __call__(self, ids: Tensor, logits: Tensor) -> Tensor:
         logits = logits[:, : self.noise.shape[1]]  # the rows beyond the tokenizer's are padding
         if not logits.amax(1).isfinite().all():
-            raise Failure("the model gives NaN or inf while answering; set answers.precision=fp32")
+            raise NotFinite("the model gives NaN or inf while answering; set answers.precision=fp32")
         if not self.temperature:
             return logits
         return self.filters(ids, logits / self.temperature) + self.noise[next(self.offsets)]
