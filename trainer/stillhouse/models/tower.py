@@ -41,8 +41,9 @@ def layer_states(
 def states_and_output(
     tower: PreTrainedModel, ids: Sequence[Tensor], masked: Sequence[int], layers: Sequence[Layer], device: torch.device
 ) -> tuple[list[Tensor], ModelOutput]:
-    padded, mask = (x.to(device, non_blocking=True) for x in pad(ids, masked))
-    states, output = side_by_side(tower, layers, input_ids=padded, attention_mask=mask)
+    padded, mask = pad(ids, masked)
+    inputs = {"input_ids": padded, "attention_mask": None if mask.all() else mask}  # then nothing asks the device
+    states, output = side_by_side(tower, layers, **moved(inputs, device))
     return [row[: len(example)] for row, example in zip(states.unbind(), ids, strict=True)], output
 
 

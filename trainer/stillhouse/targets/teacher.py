@@ -131,9 +131,7 @@ class Teacher:
         groups = batching.groups(inputs)
         if not self.is_streamed:
             return groups
-        fullest = max(groups, key=lambda group: sum(len(inputs[i]) for i in group))
-        hardest = {tuple(groups[0]), tuple(fullest)}
-        needed = max(self._bytes_needed([examples[i] for i in group], batching.packed) for group in hardest)
+        needed = max(self._bytes_needed([examples[i] for i in group], batching.packed) for group in groups)
         if needed > room.USABLE * self._free and batching.tokens > max(map(len, inputs)):
             return self._groups_that_fit(examples, replace(batching, tokens=batching.tokens // 2))
         self.leave_room(needed)
