@@ -81,6 +81,13 @@ def test_only_the_layers_up_to_the_deepest_that_is_wanted_are_read(read, max_mem
     assert not [name for name in read if "visual" in name or "lm_head" in name]
 
 
+@pytest.mark.parametrize("family", ["t5", "umt5", "qwen3.5"])
+def test_a_streamed_teacher_keeps_no_embedding_on_the_device(family):
+    NETWORKS[family]().save_pretrained("model")
+    targets_of(teacher := teacher_of([-1]))
+    assert all(weight.is_meta for weight in teacher.model.parameters() if len(weight) == tiny.VOCABULARY)
+
+
 def test_the_head_does_not_come_along_with_each_batch(read):
     tiny.model("phi").save_pretrained("model")
     targets_of(teacher_of([schema.HEAD_INPUT]))

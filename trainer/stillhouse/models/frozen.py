@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -23,13 +24,14 @@ class Parts:
     """A model's large modules, by name. Each goes to the device in one piece."""
 
     layers: list[str]
-    tables: list[str]  # the embedding, and the head if its logits are wanted
+    embeddings: list[str]  # the input's first
+    head: list[str]  # nothing, unless its logits are wanted
     unused: list[str]  # what a job need not run, such as a vision tower
     skipped: list[str]  # the layers after the deepest that is read
 
     @property
     def used(self) -> list[str]:
-        return [*self.layers, *self.tables]
+        return [*self.layers, *self.embeddings, *self.head]
 
 
 def without_weights(
@@ -67,7 +69,8 @@ def parts_of(model: PreTrainedModel, read: Sequence[Layer], with_head: bool) -> 
     with_the_head = [name for name in outside if f"{head}.".startswith(f"{name}.")]
     return Parts(
         layers=layers[:deepest],
-        tables=[names[text.get_input_embeddings()], *with_the_head],
+        embeddings=[names[table] for table in _token_tables(text)],
+        head=with_the_head,
         unused=[name for name in outside if name not in with_the_head],
         skipped=layers[deepest:],
     )
@@ -76,6 +79,13 @@ def parts_of(model: PreTrainedModel, read: Sequence[Layer], with_head: bool) -> 
 def _layers_in(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
         yield from child if isinstance(child, nn.ModuleList) else _layers_in(child)
+
+
+def _token_tables(text: PreTrainedModel) -> list[nn.Module]:
+    """T5 has its embedding under two names, and Gemma 3n has a second and larger one."""
+    first, in_layers = text.get_input_embeddings(), {part for layer in _layers_in(text) for part in layer.modules()}
+    tables = (table for table in text.modules() if isinstance(table, nn.Embedding) and table not in {first, *in_layers})
+    return [first, *(table for table in tables if math.isclose(len(table.weight), len(first.weight), rel_tol=0.01))]
 
 
 def _beside(text: nn.Module, module: nn.Module) -> Iterator[nn.Module]:

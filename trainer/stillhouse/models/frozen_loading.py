@@ -64,7 +64,7 @@ class Wanted:
 
     def _whole(self, model: PreTrainedModel, device: torch.device) -> tuple[PreTrainedModel, Parts, Stream]:
         self._cut(model)
-        none = Parts([], [], [], [])
+        none = Parts([], [], [], [], [])
         return model, none, Stream(model, none, {}, device)
 
     def _cut(self, model: PreTrainedModel) -> Parts:

@@ -47,7 +47,7 @@ def _teachers_embeddings(recipe: Recipe, weights: str | None) -> Tensor:
     locate.require_weights(folder, weights)
     wanted = wanted_of(folder, spec, "fp32", [LAST])
     model, parts = wanted.skeleton()
-    name, stored = f"{parts.tables[0]}.weight", wanted.stored(model)
+    name, stored = f"{parts.embeddings[0]}.weight", wanted.stored(model)
     loading.require_none_missing({name} - stored.keys(), model, spec)
     return stored[name]()
 

@@ -73,8 +73,6 @@ class Teacher:
         self.events: Counter[str] = Counter()
         self.is_widened = False
         self._wanted = wanted_of(folder, spec, precision, layers, pooled, kind)
-        self._free = free_memory(device)
-        self._most_weights = room.most_weights(self._free, spec.max_memory)
         self._most_tokens = math.inf  # in a batch, once one has run out of memory
         attention.install()
         if not unless_out_of_memory(self._load):
@@ -86,6 +84,8 @@ class Teacher:
 
     def _load(self) -> PreTrainedModel:
         self.model, self._parts, self._stream = self._wanted.open(self.device)
+        self._free = free_memory(self.device)
+        self._most_weights = room.most_weights(self._free, self.spec.max_memory)
         self.is_streamed = frozen.bytes_of(self.model, self._parts.used) > self._most_weights
         self._stream.keep(0 if self.is_streamed else math.inf)
         return self.model
@@ -143,7 +143,7 @@ class Teacher:
         activations = USUAL_ACTIVATIONS * values
         with suppress(Exception):  # model code that needs its tensors' values can raise anything
             activations = tracing.peak_bytes(partial(self._on_device, self._hollow, batch, packed, META))
-        layer, embedding = (frozen.largest(self.model, names) for names in (self._parts.layers, self._parts.tables[:1]))
+        layer, embedding = (frozen.largest(self.model, names) for names in (self._parts.layers, self._parts.embeddings))
         return max(layer + activations, embedding + values * torch.float32.itemsize)
 
     @cached_property
@@ -260,9 +260,8 @@ class Teacher:
     @contextmanager
     def using_head(self, beside: int = 0) -> Iterator[Head]:
         """The output head on the device, with room for so many bytes beside it."""
-        holders = self._parts.tables[1:]
-        self.leave_room(frozen.bytes_of(self.model, holders) + beside)
-        with self._stream.holding(holders):
+        self.leave_room(frozen.bytes_of(self.model, self._parts.head) + beside)
+        with self._stream.holding(self._parts.head):
             yield causal.head_of(self.model)
 
     def head(self) -> Head:
