@@ -198,7 +198,7 @@ def test_running_out_of_memory_halves_the_batch_and_is_remembered(cache, monkeyp
     whole, forward, failures = TargetCache(cache("cache_dir=whole")), Teacher.forward, []
 
     def tight(self, batch, packed):
-        if sum(len(example.ids) for example in batch) > 400:
+        if len(batch) > 1 and sum(len(example.ids) for example in batch) > 200:
             failures.append(len(batch))
             raise error
         return forward(self, batch, packed)
@@ -206,7 +206,7 @@ def test_running_out_of_memory_halves_the_batch_and_is_remembered(cache, monkeyp
     monkeypatch.setattr(Teacher, "forward", tight)
     halved = TargetCache(cache("teacher.shard_size=14", *more))
     assert halved.meta["events"]["batches halved after running out of memory"] > len(failures)
-    assert len(failures) <= 3
+    assert len(failures) <= 4  # of five shards
     torch.testing.assert_close([e.y for e in halved], [e.y for e in whole], atol=0.05, rtol=0.05)
 
 

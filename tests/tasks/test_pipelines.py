@@ -140,7 +140,8 @@ def test_the_largest_encoder_is_taken_and_its_padding_is_sampled_and_reported_ap
     assert {"prompt_r2", "padding_r2"} <= summary(folder / "run")["val"].keys()
     cache = list(TargetCache(folder_from("cache", folder / "recipe.yaml")))
     assert {len(example.y) for example in cache if example.kind == "val"} == {512}
-    assert sum(len(example.y) for example in cache if example.kind == "pool") < len(TRAINED) * 512 / 8
+    padded = [example for example in cache if example.kind == "pool" and example.ids[-1] == 0]
+    assert 0 < sum(len(example.y) for example in padded) < len(TRAINED) * 512 / 8
 
 
 def test_the_printed_lines_run_without_stillhouse_and_the_pipeline_is_saved_and_loaded_again(flux):

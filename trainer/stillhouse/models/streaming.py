@@ -29,6 +29,8 @@ class Stream:
     """While one part computes, a thread reads the one that followed it the last time."""
 
     def __init__(self, model: PreTrainedModel, parts: Parts, stored: Stored, device: torch.device) -> None:
+        # Ranks on a CPU call it "cpu:0", to which torch would copy each weight.
+        device = torch.device("cpu") if device.type == "cpu" else device
         self._model, self._stored, self._device = model, stored, device
         self._wanted = {name: weight.to("meta") for name, weight in model.state_dict().items()}
         self._used = list(weights_in(model, parts.used))

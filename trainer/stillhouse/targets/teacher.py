@@ -122,6 +122,8 @@ class Teacher:
         self.is_widened = batching.widened  # an earlier shard's overflow must not change this one's rounding
         groups = self._groups_that_fit(examples, batching)
         found = self.run([[examples[i] for i in group] for group in groups], batching.packed)
+        if self.is_widened:
+            self.events["shards had fp32 activations after overflowing fp16"] += 1
         self._require_same_weights()  # a streamed teacher has been reading its files
         by_index = dict(zip(chain(*groups), chain(*found), strict=True))
         return [by_index[i] for i in range(len(examples))]
@@ -160,7 +162,6 @@ class Teacher:
             return found
         if self.precision == "fp16" and not self.is_widened:
             self.is_widened = True
-            self.events["shards went on with fp32 activations after overflowing"] += 1
             return self._finite(batch, packed)
         source = next(e.source for e, targets in zip(batch, found, strict=True) if not _are_finite([targets]))
         advice = "set teacher.precision=fp32, or check" if self.precision == "fp16" else "check"

@@ -105,7 +105,7 @@ def _finish(folder: Path, job: CacheJob, plan: Plan, needed: Needed, computed: l
     train = Subset(view.index, range(len(corpus.splits["train"])), view.example)
     error, error_rows = np.sum([[0, 0], *(file["error"] for file in files if "error" in file)], 0)
     for event, count in _events(computed).items():
-        console.warn(f"{count} {event}; their rounding may differ from the others'")
+        console.warn(f"{count} {event}; that changes only their rounding")
     outputs = Outputs(**plan["pipeline"]["reading"]) if "pipeline" in plan else None
     meta = plan | {
         "teacher_mode": plan["identity"]["teacher.precision"],
