@@ -53,8 +53,8 @@ def states(encoder, rows, length):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("students", nargs="+")
-    parser.add_argument("--prompts", type=int, default=320)
-    parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--prompts", type=int, default=1500)
+    parser.add_argument("--steps", type=int, default=400)
     arguments = parser.parse_args()
     with scratch():
         teacher, tokenizer = T5EncoderModel.from_pretrained(TEACHER), AutoTokenizer.from_pretrained(TEACHER)
