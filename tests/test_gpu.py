@@ -114,7 +114,7 @@ def test_a_step_launches_no_more_than_a_plain_loop_and_waits_once(world, monkeyp
     found = json.loads(output.splitlines()[-1])
     assert found["device"] == "cuda"
     assert found["ours"]["operations"] <= found["plain"]["operations"]
-    assert found["ours"]["attention calls"] == (30 if task == "sft" else 31)  # the adapter has one
+    assert found["ours"]["attention calls"] == 30
     assert found["ours"]["sorting scatters"] == 0
     assert found["ours"]["waits in an ordinary step"] == 1
 
