@@ -60,6 +60,8 @@ def main():
         "three quarters": caching(folder, device, examples, 3 * tower.depth(whole.config) // 4)[1],
         "linear layers": linear_layers(whole.model, tokens),
     }
+    for name in ("resident", "streamed"):  # a first shard also loads weights, and touches its memory for the first time
+        sides[name]()
     seconds = dict.fromkeys(sides, 0.0)
     for name in list(sides) * options.rounds:
         started = now()
