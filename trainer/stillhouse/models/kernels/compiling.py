@@ -44,7 +44,7 @@ def left_out(attend: Callable[P, tuple[Tensor, None]]) -> Callable[P, tuple[Tens
 def prepare_layers(module: nn.Module, is_a_layer: bool = False) -> None:
     """Each part of a layer is compiled, as gradient checkpointing would hide a whole layer from the compiler.
 
-    Layers of one kind share their code, so a deep model takes no longer to compile than a shallow one.
+    Layers of one kind share their code, so a deep model compiles as quickly as a shallow one.
     """
     for child in module.children():
         if isinstance(child, nn.ModuleList):
