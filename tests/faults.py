@@ -162,7 +162,9 @@ def card_reported_at_export():
 
 
 def card_nearly_full():
-    return patch.object(torch.cuda, "mem_get_info", lambda device=None: (2**16, 6 * 2**30))
+    """It only says so: no tiny model is large enough to fill a card."""
+    says = {"mem_get_info": lambda device=None: (2**16, 6 * 2**30), "set_per_process_memory_fraction": lambda *_: None}
+    return patch.multiple(torch.cuda, **says)
 
 
 def settings_reported():
