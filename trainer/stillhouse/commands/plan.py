@@ -16,6 +16,7 @@ from stillhouse.corpus.text.windows import holds_token_files
 from stillhouse.engine import launch_config, machine
 from stillhouse.engine.backends.costs import OPTIMIZER_BYTES
 from stillhouse.engine.precision import DTYPES, native_precision
+from stillhouse.engine.process import USABLE
 from stillhouse.engine.ranks import Ranks
 from stillhouse.files import storage
 from stillhouse.models import footprint, frozen, locate, tower
@@ -94,11 +95,11 @@ def plan(recipe: Recipe, card: int | None) -> None:
         f"\n{estimate.model.trained:,} trained parameters; "
         f"train.micro_batch_tokens={micro_batch} train.gradient_checkpointing={str(checkpointing).lower()}"
     )
-    if peak <= memory.USABLE * free:
+    if peak <= USABLE * free:
         console.say(f"It fits: {console.size(peak)} of the {console.size(free)} that tensors can have.", "green")
     else:
         console.say(
-            f"It does not fit: {console.size(peak)}, and tensors can have {console.size(memory.USABLE * free)}. "
+            f"It does not fit: {console.size(peak)}, and tensors can have {console.size(USABLE * free)}. "
             f"Try one of these:{estimate.remedy()}",
             "red",
         )
@@ -198,7 +199,7 @@ def _teacher_stage(recipe: Recipe, facts: Facts, free: float) -> StageCost:
     model, parts = wanted_of(locate.fetch_model(spec, weights=False), spec, precision, layers, pooled).skeleton()
     weights, most = _weight_bytes(model, parts, spec), room.most_weights(free, spec.max_memory)
     is_streamed = weights > most and not spec.quantize
-    batch = spec.batch_tokens or (room.STREAMED_BATCH_TOKENS if is_streamed else room.RESIDENT_BATCH_TOKENS)
+    batch = room.batch_tokens(spec.batch_tokens, is_streamed)
     width = model.config.get_text_config().hidden_size
     activations = max(batch, facts.longest) * width * DTYPES[precision].itemsize * (ACTIVATIONS + len(layers))
     if spec.storage == "sampled":  # the draws come after the forward pass
@@ -208,7 +209,7 @@ def _teacher_stage(recipe: Recipe, facts: Facts, free: float) -> StageCost:
         console.say(f"The teacher's {console.size(weights)} do not fit, so they will be streamed through the device")
         passing = frozen.largest(model, parts.used)
         # The weights that stay on the device fill whatever room the batches leave.
-        peak = min(room.USABLE * free, min(weights, spec.max_memory or weights) + passing + activations)
+        peak = min(USABLE * free, min(weights, spec.max_memory or weights) + passing + activations)
 
     head = 2 * model.get_output_embeddings().weight.numel() if logits else 0
     disk = {

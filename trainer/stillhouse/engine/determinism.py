@@ -19,7 +19,8 @@ SWITCHED_OFF = ((torch.backends.cudnn, "benchmark"), (torch.utils.deterministic,
 def setting(wanted: bool | str, device: torch.device) -> Iterator[None]:
     """With `auto`, an operation that has no such kernel runs as usual, except inside `insisting`."""
     with ExitStack() as undo:
-        is_on, only_warns = torch.are_deterministic_algorithms_enabled(), _only_warns()
+        is_on = torch.are_deterministic_algorithms_enabled()
+        only_warns = torch.is_deterministic_algorithms_warn_only_enabled()
         undo.callback(torch.use_deterministic_algorithms, is_on, warn_only=only_warns)
         if wanted is True or is_automatic(wanted, device):
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # it is read at the first matrix product
@@ -35,10 +36,6 @@ def setting(wanted: bool | str, device: torch.device) -> Iterator[None]:
 def is_automatic(wanted: bool | str, device: torch.device) -> bool:
     """A CPU's kernels are deterministic as they are."""
     return wanted == "auto" and device.type == "cuda"
-
-
-def _only_warns() -> bool:
-    return torch.is_deterministic_algorithms_warn_only_enabled()
 
 
 @contextmanager

@@ -81,15 +81,14 @@ def unless_out_of_memory(work: Callable[[], T], clear_up: Callable[[], None] = l
     return None
 
 
-def in_halves(work: Callable[[list[Any]], list[T]], batch: list[Any], on_one: str) -> tuple[list[T], int]:
-    """`work` on the batch, which is halved for as long as it runs out of memory. Also returns how often it was.
+def in_halves(work: Callable[[list[Any]], list[T]], batch: list[Any], on_one: str) -> list[T]:
+    """`work` on the batch, which is halved for as long as it runs out of memory.
 
     `on_one` is what the user is told if a single item does not fit.
     """
     if (found := unless_out_of_memory(partial(work, batch))) is not None:
-        return found, 0
+        return found
     if len(batch) == 1:
         raise Failure(on_one)
     middle = len(batch) // 2
-    (first, times), (second, more) = (in_halves(work, half, on_one) for half in (batch[:middle], batch[middle:]))
-    return first + second, 1 + times + more
+    return in_halves(work, batch[:middle], on_one) + in_halves(work, batch[middle:], on_one)

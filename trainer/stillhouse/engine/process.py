@@ -10,6 +10,7 @@ from stillhouse.engine import determinism
 from stillhouse.engine.ranks import default_threads, host_memory_share
 from stillhouse.recipe.schema import Train
 
+USABLE = 0.9  # of a device's free memory; the rest is for the allocator's fragments and the kernels' workspaces
 _caps: dict[torch.device, int] = {}  # bytes
 
 
@@ -31,12 +32,12 @@ def _using_threads(threads: int | str) -> Iterator[None]:
 def settings(train: Train, device: torch.device) -> Iterator[None]:
     """Surrounds all of a command's work. They end with it, so that one run does not change the next."""
     kernels = determinism.setting(train.deterministic, device)
-    with _using_threads(train.threads), kernels, capped(device, train.max_memory):
+    with _using_threads(train.threads), kernels, _capped(device, train.max_memory):
         yield
 
 
 @contextmanager
-def capped(device: torch.device, limit: int | None = None) -> Iterator[None]:
+def _capped(device: torch.device, limit: int | None) -> Iterator[None]:
     """Under Windows and WSL, the driver would spill into host memory and crawl. At torch's own cap, torch raises."""
     with ExitStack() as undo:
         if device.type == "cuda":

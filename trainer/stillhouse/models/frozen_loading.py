@@ -75,8 +75,8 @@ class Wanted:
     def _from_files(self, device: torch.device) -> tuple[PreTrainedModel, Parts, Stream]:
         model, parts = self.skeleton()
         stored = self.stored(model)
-        unread = frozen.weights_in(model, parts.skipped)
-        lacking = {name: weight for name, weight in model.named_parameters() if name not in stored | unread}
+        provided_for = {*stored, *frozen.weights_in(model, parts.skipped)}
+        lacking = {name: weight for name, weight in model.named_parameters() if name not in provided_for}
         loading.require_none_missing(list(lacking), model, self.spec)
         stored |= {name: torch.zeros(weight.shape).clone for name, weight in lacking.items()}
         with suppress(UserError):  # transformers too passes over a missing or malformed file

@@ -18,7 +18,7 @@ from torch import Tensor
 from stillhouse.corpus.examples import Example
 from stillhouse.engine.meters import unless_out_of_memory
 from stillhouse.engine.precision import DTYPES
-from stillhouse.engine.process import free_memory
+from stillhouse.engine.process import USABLE, free_memory
 from stillhouse.errors import Failure
 from stillhouse.models import causal, frozen, isolation, loading, locate, tower, tracing
 from stillhouse.models.frozen_loading import Wanted
@@ -100,18 +100,17 @@ class Teacher:
     def leave_room(self, size: float) -> None:
         """A streamed teacher keeps on the device what weights fit beside so many bytes, and never more than before."""
         if self.is_streamed:
-            self._most_weights = min(self._most_weights, room.USABLE * self._free - size)
+            self._most_weights = min(self._most_weights, USABLE * self._free - size)
             self._stream.keep(self._most_weights)
 
     def leave_room_to_answer(self) -> None:
         """For the keys and values, and for the part that is passing through."""
         passing = frozen.largest(self.model, self._parts.used)
-        self.leave_room((room.USABLE - room.WEIGHTS_SHARE) * self._free + passing)
+        self.leave_room((USABLE - room.WEIGHTS_SHARE) * self._free + passing)
 
     def batching(self) -> Batching:
-        usual = room.STREAMED_BATCH_TOKENS if self.is_streamed else room.RESIDENT_BATCH_TOKENS
         boundary = loading.length_boundary(self.config.get_text_config().to_dict())
-        tokens, tight = self.spec.batch_tokens or usual, not self.is_streamed
+        tokens, tight = room.batch_tokens(self.spec.batch_tokens, self.is_streamed), not self.is_streamed
         return Batching(tokens, self.spec.batch_size, tight, boundary=boundary, widened=self.is_widened)
 
     def inputs(self, example: Example) -> Tensor:
@@ -134,7 +133,7 @@ class Teacher:
         if not self.is_streamed:
             return groups
         needed = max(self._bytes_needed([examples[i] for i in group], batching.packed) for group in groups)
-        if needed > room.USABLE * self._free and batching.tokens > max(map(len, inputs)):
+        if needed > USABLE * self._free and batching.tokens > max(map(len, inputs)):
             return self._groups_that_fit(examples, replace(batching, tokens=batching.tokens // 2))
         self.leave_room(needed)
         return groups

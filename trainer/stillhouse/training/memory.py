@@ -11,7 +11,7 @@ from stillhouse.corpus.examples import Corpus
 from stillhouse.engine.backends.costs import Activations, costs_of
 from stillhouse.engine.launch_config import Launch
 from stillhouse.engine.precision import DTYPES
-from stillhouse.engine.process import free_memory
+from stillhouse.engine.process import USABLE, free_memory
 from stillhouse.errors import UserError
 from stillhouse.health.gradients import CPU_CHUNK, GPU_CHUNK
 from stillhouse.models.kernels.attention import has_fast_gqa
@@ -22,7 +22,6 @@ from stillhouse.recipe.schema import Recipe
 from stillhouse.tasks.base import Task
 from stillhouse.training.workload import Workload, sample_workloads
 
-USABLE = 0.9  # of the device's memory; the allocator loses the rest to fragments
 CPU_MICRO_BATCH = 2048  # a larger one is no faster on a CPU
 LAYER_GRADIENTS = 0.25  # what a layer's backward pass adds to its activations
 

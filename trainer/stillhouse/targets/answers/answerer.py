@@ -77,7 +77,7 @@ class Answerer:
         """A batch that runs out of memory is halved. So is one in which a row would change the others."""
         if len(questions) == 1 or self._go_together(questions):
             advice = "answering one prompt ran out of memory; lower answers.max_tokens or teacher.max_memory"
-            return in_halves(partial(self._without_overflow, note=note), questions, advice)[0]
+            return in_halves(partial(self._without_overflow, note=note), questions, advice)
         middle = len(questions) // 2
         return self.answer(questions[:middle], note) + self.answer(questions[middle:], note)
 
