@@ -161,14 +161,23 @@ def export(
     overrides: Overrides = None,
     checkpoint: CheckpointName = None,
     to: Annotated[Path | None, typer.Option(help="Default: a folder in the run's.", callback=_home)] = None,
-    dtype: Annotated[Dtype, typer.Option(help="The type of the stored weights.")] = Dtype.fp32,
+    comfyui: Annotated[
+        Path | None, typer.Option(help="ComfyUI's folder. It gets the student as one file, and a node.", callback=_home)
+    ] = None,
+    dtype: Annotated[
+        Dtype | None, typer.Option(help="The type of the stored weights. Default: fp32, or fp16 for ComfyUI.")
+    ] = None,
     trusted: Trust = False,
 ) -> None:
-    """Export a run's model, or a named checkpoint. The last line is the folder."""
-    from stillhouse.commands.export import export
+    """Export a run's model, or a named checkpoint. The last line is the folder, or the file."""
+    if to and comfyui:
+        raise UserError("--comfyui says where the student goes; remove --to")
+    from stillhouse.commands.export import export, export_to_comfyui
 
-    if console.is_main():
-        export(run, checkpoint, to, overrides or (), dtype.value, trusted)
+    if console.is_main() and comfyui:
+        export_to_comfyui(run, checkpoint, comfyui, overrides or (), dtype or Dtype.fp16, trusted)
+    elif console.is_main():
+        export(run, checkpoint, to, overrides or (), dtype or Dtype.fp32, trusted)
 
 
 @app.command()

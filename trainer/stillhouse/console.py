@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import shlex
+import subprocess
 import sys
 import time
 import warnings
@@ -30,6 +31,12 @@ def is_main() -> bool:
 
 def under_launcher() -> bool:
     return bool({"ACCELERATE_MIXED_PRECISION", "LOCAL_RANK"} & os.environ.keys())
+
+
+def typed(*words: object) -> str:
+    """As the user would type them, with the quotes that this system's shell needs."""
+    join = subprocess.list2cmdline if os.name == "nt" else shlex.join
+    return join(list(map(str, words)))
 
 
 def arguments() -> str:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-SPLITS = ("train", "val", "special", "probe", "test")
+SPLITS = ("train", "val", "special", "probe", "test", "comfyui")
 
 
 @dataclass
@@ -132,7 +132,7 @@ class Changed:
 
 @dataclass
 class Corpus:
-    splits: dict[str, Examples]  # train and val; prompts also have special, probe and test
+    splits: dict[str, Examples]  # train and val; prompts also have special, probe, test and comfyui
     sources: list[list[int]]  # [examples, tokens] of each source; the train split holds them in this order
     fingerprint: str
     longest: int

@@ -23,7 +23,7 @@ def held_out(data: Data) -> HeldOut:
     """The settings that read all of `data.validation` as if it were the sources."""
     settings = {name: getattr(data, name) for name in Data.model_fields}
     settings |= {"sources": data.validation, "validation": [], "negatives": [], "probes": {}}
-    settings |= {"bundled_prompts": False, "vary_padding": False}
+    settings |= {"bundled_prompts": False, "vary_padding": False, "comfyui": False}
     settings |= {"val_size": 0, "val_tokens": 0, "train_tokens": None, "limit": None}
     return HeldOut(**settings, whole=True)
 

@@ -226,8 +226,8 @@ def _write_splits(
     """Writes each split's row numbers, and returns their statistics for meta.json."""
     index = map_file(folder / "index.bin", ROW)
     rows = split_rows(index, prompts if data.split_by == "prompt" else index["key"], data, counts, unique)
-    for split in SPLITS:
-        np.save(folder / f"{split}.npy", rows[split])
+    for split in SPLITS:  # that of ComfyUI is made from the others, after the store
+        np.save(folder / f"{split}.npy", rows.get(split, np.empty(0, int)))
     source_count = len(data.sources) + (data.bundled_prompts is True)
     return _sizes(index, rows, source_count) | {"counts": dict(+counts)}  # unary plus drops the zeros
 

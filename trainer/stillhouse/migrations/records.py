@@ -47,8 +47,8 @@ def is_read_as_today(meta: dict[str, Any]) -> bool:
 
 
 def rows_of_split(file: Path) -> np.ndarray:
-    """A token store from before the bundled prompts has no file for their test set."""
-    if file.stem == "test" and not file.exists():
+    """An older token store has no file for the newer splits."""
+    if file.stem in ("test", "comfyui") and not file.exists():
         return np.empty(0, int)
     return np.asarray(np.load(file, mmap_mode="r"))
 
@@ -57,7 +57,7 @@ def cache_meta(meta: dict[str, Any]) -> dict[str, Any]:
     """A cache's plan.json or meta.json."""
     unstated: dict[str, Any] = {"reading": meta["version"], "reused": []}
     if "files" in meta:
-        unstated["n_test"] = 0
+        unstated |= {"n_test": 0, "n_comfyui": 0}
     if "inputs" not in meta:
         unstated["inputs"] = _cache_inputs(meta["identity"], meta.get("names", {}))
     return meta | {key: value for key, value in unstated.items() if key not in meta}

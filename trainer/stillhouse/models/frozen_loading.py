@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ from stillhouse.errors import UserError
 from stillhouse.models import frozen, loading, locate, own_code, stored_weights, weight_sets
 from stillhouse.models.frozen import Parts
 from stillhouse.models.modeling_stillhouse import Layer
+from stillhouse.models.one_file import matching
 from stillhouse.models.refusing import refusing
 from stillhouse.models.stored_weights import Stored
 from stillhouse.models.streaming import Stream
@@ -46,6 +48,8 @@ class Wanted:
     def open(self, device: torch.device) -> tuple[PreTrainedModel, Parts, Stream]:
         """Of the parts, none is on the device yet. A model that stays quantized is there whole, and has none."""
         config = loading.load_config(self.folder, self.spec)
+        if self.spec.weights_file:
+            return self._from_files(device)
         if self.spec.quantize or loading.is_quantized(config):
             return self._whole(self._by_transformers(self.dtype, device_map={"": device}), device)
         if getattr(config, "quantization_config", None):
@@ -74,16 +78,19 @@ class Wanted:
 
     def _from_files(self, device: torch.device) -> tuple[PreTrainedModel, Parts, Stream]:
         model, parts = self.skeleton()
-        stored = self.stored(model)
-        provided_for = {*stored, *frozen.weights_in(model, parts.skipped)}
-        lacking = {name: weight for name, weight in model.named_parameters() if name not in provided_for}
-        loading.require_none_missing(list(lacking), model, self.spec)
-        stored |= {name: torch.zeros(weight.shape).clone for name, weight in lacking.items()}
+        stored = self.stored(model, parts)
+        lacking = {name: weight for name, weight in model.named_parameters() if name not in stored}
+        not_read = frozen.weights_in(model, [*parts.skipped, *parts.unused])
+        loading.require_none_missing(lacking.keys() - not_read.keys(), model, self.spec)
+        # A pipeline still runs the head of its encoder, and throws the logits away.
+        stored |= {name: partial(torch.zeros, x.shape, dtype=x.dtype) for name, x in lacking.items()}
         with suppress(UserError):  # transformers too passes over a missing or malformed file
             model.generation_config = loading.load_generation_config(self.folder / "generation_config.json")
         return model, parts, Stream(model, parts, stored, device)
 
-    def stored(self, model: PreTrainedModel) -> Stored:
+    def stored(self, model: PreTrainedModel, parts: Parts) -> Stored:
+        if self.spec.weights_file:
+            return matching.stored_in(self.spec.weights_file, model, parts)
         named = getattr(model.config, "transformers_weights", None)
         with refusing(f"{self.spec.name}: cannot load the model"):
             in_files = stored_weights.in_files(weight_sets.files_to_load(self.folder, named))

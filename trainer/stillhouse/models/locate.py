@@ -140,7 +140,9 @@ def fetch_model(spec: Pretrained, weights: bool = True) -> Path:
     if spec.trust_remote_code:
         wanted.append("*.py")
     complete(spec.name, spec.revision, tuple(wanted))
-    if not weights:
+    if spec.weights_file and weights and not spec.weights_file.is_file():
+        raise UserError(f"teacher.weights: there is no file {spec.weights_file} (looked from {Path.cwd()})")
+    if spec.weights_file or not weights:
         return folder
     _fetch_weights(spec, folder, part)
     if (folder / ADAPTER_CONFIG).is_file():
@@ -239,9 +241,10 @@ def config_fingerprint(folder: Path) -> str:
     return storage.fingerprint(_settings(folder))
 
 
-def weights_fingerprint(folder: Path) -> str | None:
-    files = weight_files(folder)
-    return storage.fingerprint([_settings(folder), [storage.digest(file) for file in files]]) if files else None
+def weights_fingerprint(folder: Path, one_file: Path | None = None) -> str | None:
+    """None if they are not on this disk."""
+    digests = [storage.digest(file) for file in ([one_file] if one_file else weight_files(folder)) if file.is_file()]
+    return storage.fingerprint([_settings(folder), digests]) if digests else None
 
 
 def additions_fingerprint(folder: Path, spec: Pretrained) -> str | None:
@@ -278,10 +281,11 @@ def stop_ids(folder: Path) -> list[int]:
     return []
 
 
-def require_weights(folder: Path, fingerprint: str | None) -> None:
+def require_weights(folder: Path, fingerprint: str | None, one_file: Path | None = None) -> None:
     """Raises if the weights have changed. Call it after loading, since the fingerprint may be hours old."""
-    if weights_fingerprint(folder) != fingerprint:
-        raise UserError(f"the model in {folder} changed while this job ran; put it back, and run the command again")
+    if weights_fingerprint(folder, one_file) != fingerprint:
+        place = one_file or folder
+        raise UserError(f"the model in {place} changed while this job ran; put it back, and run the command again")
 
 
 def tokenizer_fingerprint(place: Path, with_named_templates: bool = False) -> str:

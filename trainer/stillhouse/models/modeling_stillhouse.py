@@ -23,7 +23,8 @@ import transformers
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PretrainedConfig as PreTrainedConfig  # the spelling that transformers 4 has too
+from transformers import PreTrainedModel
 from transformers.utils import ModelOutput, cached_file
 
 MODULE = "modeling_stillhouse"

@@ -16,7 +16,7 @@ def add_older_keys(folder: Path) -> None:
     config, template = folder / "config.json", folder / "chat_template.jinja"
     tokenizer, settings = folder / "tokenizer.json", folder / "tokenizer_config.json"
     if config.is_file():
-        _add(config, _older_rope(storage.read_json(config).get("rope_parameters") or {}))
+        _add(config, older_rope(storage.read_json(config).get("rope_parameters") or {}))
     if template.is_file():
         _add(settings, {"chat_template": template.read_text("utf-8")})
     if tokenizer.is_file():
@@ -25,7 +25,7 @@ def add_older_keys(folder: Path) -> None:
             _add(settings, {"add_bos_token": True})
 
 
-def _older_rope(parameters: dict[str, Any]) -> dict[str, Any]:
+def older_rope(parameters: dict[str, Any]) -> dict[str, Any]:
     if "rope_theta" not in parameters:  # there is no RoPE, or each type of layer has its own
         return {}
     is_scaled = parameters.get("rope_type", "default") != "default"

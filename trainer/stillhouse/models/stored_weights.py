@@ -61,7 +61,7 @@ def as_named_in(model: PreTrainedModel, stored: Stored) -> Stored:
         for target in converter.target_patterns:
             name = first.replace(converter.target_patterns[0], target)
             named[name] = partial(_converted, model, converter, first, own, name)
-    return _with_tied(model, {name: read for name, read in named.items() if name in wanted})
+    return with_tied(model, {name: read for name, read in named.items() if name in wanted})
 
 
 def _converted(
@@ -74,7 +74,7 @@ def _converted(
     return weight[0] if isinstance(weight, list) else weight
 
 
-def _with_tied(model: PreTrainedModel, stored: Stored) -> Stored:
+def with_tied(model: PreTrainedModel, stored: Stored) -> Stored:
     """Files hold a tied weight once, under any of its names."""
     tied = model.all_tied_weights_keys
     sources = {source: stored[name] for name, source in tied.items() if name in stored} | stored

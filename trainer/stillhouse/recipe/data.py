@@ -62,6 +62,14 @@ class Data(Section):
         shapes=(PROMPTS,),
         unstated=False,
     )
+    comfyui: Auto | bool = key(
+        "auto",
+        "Also train and judge on prompts [as ComfyUI reads them](comfyui.md#how-comfyui-reads-a-prompt). "
+        "`auto`: for the pipelines that the node serves.",
+        Affects.INPUT,
+        shapes=(PROMPTS,),
+        unstated=False,
+    )
     special_rate: Share = key(0.02, "Share of training examples that are the empty or a negative prompt.")
     probes: dict[str, str] = key({}, "Named prompts that each validation reports on.", Affects.INPUT, shapes=(PROMPTS,))
     chat_template: str | None = key(

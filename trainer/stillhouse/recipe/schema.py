@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -31,6 +32,8 @@ from stillhouse.recipe.section import (
 
 HEAD_INPUT = "head_input"  # what the output head reads to predict each trained token; the head is stored with it
 LENGTHS = ("train.steps", "train.epochs")
+WEIGHT_FILES = (".safetensors", ".sft", ".gguf")
+NAME_ITS_MODEL = "say what they are for in teacher.pipeline or teacher.name"
 
 
 class Pretrained(Section):
@@ -44,6 +47,11 @@ class Pretrained(Section):
     )
     quantize: Quantize | None = key(None, "Load the frozen weights through bitsandbytes.", shapes=ALL_KINDS)
     trust_remote_code: bool = key(False, "Allow Python code that ships with the model to run.", Affects.NOTHING)
+
+    @property
+    def weights_file(self) -> Path | None:
+        """One file that has the weights, in place of those in the model's folder."""
+        return None
 
 
 class Lora(Section):
@@ -84,6 +92,13 @@ class Teacher(Pretrained):
     pipeline: Location | None = key(
         None, "Hub id or folder of a [diffusers pipeline](pipelines.md), instead of `name`.", is_path=True
     )
+    weights: Location | None = key(
+        None,
+        "[One `.safetensors` or `.gguf` file](comfyui.md#the-encoders-file) with the weights. "
+        "`name` or `pipeline` then gives only the config and the tokenizer.",
+        Affects.INPUT,
+        is_path=True,
+    )
     component: str | None = key(None, "Which of the pipeline's text encoders to replace. Default: the largest.")
     pipeline_args: dict[str, Any] = key(
         {}, "Arguments that you will call the pipeline with.", shapes=(PROMPTS,), unstated={}
@@ -116,6 +131,22 @@ class Teacher(Pretrained):
     def origin(self) -> str | None:
         """The hub id or folder that it is loaded from, whether that holds a model or a pipeline."""
         return self.name or self.pipeline
+
+    @property
+    def weights_file(self) -> Path | None:
+        return Path(self.weights) if self.weights else None
+
+    @model_validator(mode="after")
+    def _one_file(self) -> Self:
+        if self.origin and self.origin.lower().endswith(WEIGHT_FILES):
+            raise ValueError(f"{self.origin} has only weights; make it teacher.weights, and {NAME_ITS_MODEL}")
+        if self.weights and not self.weights.lower().endswith(WEIGHT_FILES):
+            raise ValueError("weights is one .safetensors or .gguf file; a model's folder goes into teacher.name")
+        if self.weights and not (self.origin or self.cache):
+            raise ValueError(f"weights has no config or tokenizer; {NAME_ITS_MODEL}")
+        if self.weights and self.quantize:
+            raise ValueError("weights are streamed from their file; remove teacher.quantize")
+        return self
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
@@ -316,6 +347,8 @@ class Recipe(Section):
             raise ValueError("teacher.pipeline is for task: distill_hidden")
         if self.teacher.pipeline and self.data.template:
             raise ValueError("the pipeline applies its own template; remove data.template")
+        if self.data.comfyui is True and self.teacher.name:
+            raise ValueError("data.comfyui needs teacher.pipeline in place of teacher.name, to know the model's family")
         if self.has_bundled_prompts and self.data_kind != PROMPTS:
             raise ValueError("data.bundled_prompts is for task: distill_hidden")
         if not (self.data.sources or self.has_bundled_prompts or self.teacher.cache):

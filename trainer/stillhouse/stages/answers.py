@@ -91,7 +91,7 @@ class AnswerJob:
     @cached_property
     def _weights(self) -> tuple[Path, str | None]:
         folder = locate.fetch_model(self.spec)
-        return folder, locate.weights_fingerprint(folder)
+        return folder, locate.weights_fingerprint(folder, self.spec.weights_file)
 
     @cached_property
     def _chats(self) -> ChatMaker:

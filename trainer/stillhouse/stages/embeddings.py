@@ -44,10 +44,10 @@ def _teachers_embeddings(recipe: Recipe, weights: str | None) -> Tensor:
     console.say("Reading the teacher's token embeddings")
     spec = teacher_model(recipe.teacher).model_copy(update={"quantize": None})
     folder = locate.fetch_model(spec)
-    locate.require_weights(folder, weights)
-    wanted = wanted_of(folder, spec, "fp32", [LAST])
+    locate.require_weights(folder, weights, spec.weights_file)
+    wanted = wanted_of(folder, spec, "bf16", [LAST])  # a weight that is not quantized comes as it is stored
     model, parts = wanted.skeleton()
-    name, stored = f"{parts.embeddings[0]}.weight", wanted.stored(model)
+    name, stored = f"{parts.embeddings[0]}.weight", wanted.stored(model, parts)
     loading.require_none_missing({name} - stored.keys(), model, spec)
     return stored[name]()
 

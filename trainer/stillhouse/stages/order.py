@@ -10,15 +10,19 @@ from stillhouse.engine.ranks import Ranks
 from stillhouse.recipe.schema import Recipe
 from stillhouse.stages.answers import write_answers
 from stillhouse.stages.begun import AFRESH, Begun
+from stillhouse.stages.default_student import with_a_student
 from stillhouse.stages.prepared import Prepared
 from stillhouse.stages.targets import find_targets, write_targets
 from stillhouse.stages.tokens import prepare_tokens
 
 
 def pinned(recipe: Recipe, ranks: Ranks | None = None) -> Recipe:
-    """The recipe with each hub data set at one commit, the same on all `ranks`. Every stage must get it so."""
+    """The recipe with each hub data set at one commit, the same on all `ranks`, and with its student.
+
+    Every stage must get it so.
+    """
     data = with_commits(recipe.data, Path(recipe.cache_dir))
-    return recipe.updated({"data": ranks.gather(data)[0] if ranks else data})
+    return with_a_student(recipe).updated({"data": ranks.gather(data)[0] if ranks else data})
 
 
 def prepare(

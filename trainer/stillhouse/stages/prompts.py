@@ -13,12 +13,15 @@ from stillhouse.errors import UserError
 from stillhouse.models import loading, locate
 from stillhouse.models.modeling_stillhouse import Outputs
 from stillhouse.models.tokenizer import PromptFormat
+from stillhouse.node import families
+from stillhouse.node.families import Family
 from stillhouse.recipe.roles import PROMPTS, cache_settings
 from stillhouse.recipe.schema import Pretrained, Recipe
 from stillhouse.stages.begun import Begun
 from stillhouse.stages.dates import fit_date
 from stillhouse.stages.first_model import config_of, first_reader, fit_max_len, open_tokenizer
 from stillhouse.stages.tokenised import Tokens
+from stillhouse.targets.comfyui import COMFYUI, ComfyuiPrompts
 from stillhouse.targets.description import Description
 from stillhouse.targets.padding import is_worth_varying, with_varied_padding
 from stillhouse.targets.pipeline import report
@@ -43,7 +46,7 @@ def tokenise_prompts(recipe: Recipe, begun: Begun) -> Tokens:
 
 def _as_the_recipe_says(recipe: Recipe, begun: Begun) -> Tokens:
     padding = recipe.teacher.padding
-    recipe = _with_padding_decided(recipe, padding)
+    recipe = _with_padding_decided(recipe, padding).updated({"data.comfyui": False})
     data, reader = recipe.data, Reader(recipe.data, documents=False)
     tokenizer, fingerprint = begun.tokenizer or open_tokenizer(recipe, first_reader(recipe))
     identity = {"reading": PROMPTS, "sources": reader.fingerprint(), "tokenizer": fingerprint, "padding": padding}
@@ -56,7 +59,7 @@ def _as_the_recipe_says(recipe: Recipe, begun: Begun) -> Tokens:
     if padding == "none" or not (data.vary_padding or data.bundled_prompts):  # only those tell padding from text
         return tokens
     outputs = Outputs([], 0, padding, data.max_len, pad_id=prompts.pad_id, pad_is_end=prompts.pad_is_end)
-    return _varied(replace(tokens, padding={"pad_id": outputs.pad_id, "pad_is_end": outputs.pad_is_end}), outputs)
+    return _varied(replace(tokens, prompts={"pad_id": outputs.pad_id, "pad_is_end": outputs.pad_is_end}), outputs)
 
 
 def _through_the_pipeline(recipe: Recipe) -> Tokens:
@@ -64,6 +67,8 @@ def _through_the_pipeline(recipe: Recipe) -> Tokens:
     found, outputs = observer.findings, observer.outputs
     report.describe(found)
     recipe = _with_padding_decided(with_the_pipelines_length(fit_date(recipe), outputs.max_len), outputs.padding)
+    family = _comfyuis_family(recipe, observer)
+    recipe = recipe.updated({"data.comfyui": bool(family)})
     data, reader = recipe.data, Reader(recipe.data, documents=False)
     tokenizer, fingerprint = open_tokenizer(recipe, observer.model)
     identity = {"reading": PROMPTS, "sources": reader.fingerprint(), **cache_settings(data, PROMPTS)}
@@ -78,7 +83,27 @@ def _through_the_pipeline(recipe: Recipe) -> Tokens:
     tokens = _varied(
         Tokens(recipe, store.folder, store.corpus(), tokenizer, fingerprint, reader, store, teacher), outputs
     )
+    if family:
+        prompts = ComfyuiPrompts(family, observer, tokenizer)
+        tokens = replace(
+            tokens, corpus=prompts.add_to(tokens.corpus), prompts=tokens.prompts | {COMFYUI: prompts.facts()}
+        )
     return tokens if isinstance(data, HeldOut) else replace(tokens, corpus=with_sampled_padding(tokens.corpus, outputs))
+
+
+def _comfyuis_family(recipe: Recipe, observer: Observer) -> Family | None:
+    """The one that the run is also trained for, if any."""
+    kind, model_type = observer.findings.kind, config_of(observer.model).get_text_config().model_type
+    family = families.of_pipeline(kind, model_type)
+    has_one_length = observer.outputs.padding == "unmasked" and not recipe.data.vary_padding
+    if recipe.data.comfyui is True and not family:
+        raise UserError(
+            f"the ComfyUI node does not serve the {model_type} encoder of a {kind}; it serves the large encoder of "
+            f"{', '.join(families.BY_TITLE)}. For diffusers alone, use launch/recipes/pipeline.yaml"
+        )
+    if recipe.data.comfyui is True and has_one_length:
+        raise UserError("ComfyUI pads to other lengths than the pipeline does; remove data.vary_padding")
+    return family if recipe.data.comfyui and not has_one_length else None
 
 
 def _with_padding_decided(recipe: Recipe, padding: str) -> Recipe:
@@ -96,7 +121,7 @@ def _varied(tokens: Tokens, outputs: Outputs) -> Tokens:
     if not tokens.recipe.data.vary_padding:
         return tokens
     return replace(
-        tokens, corpus=with_varied_padding(tokens.corpus, outputs), padding=tokens.padding | {"varied": True}
+        tokens, corpus=with_varied_padding(tokens.corpus, outputs), prompts=tokens.prompts | {"varied": True}
     )
 
 

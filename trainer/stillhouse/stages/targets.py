@@ -139,7 +139,7 @@ def write_targets(tokens: Tokens, device: torch.device, begun: Begun = AFRESH) -
         "identity": settings,
         "inputs": search.wanted.recorded(),
         "reading": records.READERS_VERSION,
-        "prompts": prompts | tokens.padding,
+        "prompts": prompts | tokens.prompts,
         "corpus": tokens.corpus.fingerprint,
         **teacher.header(),
     }

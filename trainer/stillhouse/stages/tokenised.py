@@ -26,4 +26,4 @@ class Tokens:
     reader: Reader | None = None
     store: TokenStore | None = None  # None for text
     teacher: Description | None = None
-    padding: dict[str, Any] = field(default_factory=dict)  # what an encoder must know of it, beside the recipe
+    prompts: dict[str, Any] = field(default_factory=dict)  # what an encoder must know of them, beside the recipe

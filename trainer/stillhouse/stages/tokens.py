@@ -31,12 +31,14 @@ from stillhouse.stages.dates import fit_date
 from stillhouse.stages.first_model import config_of, first_reader, fit_max_len, open_tokenizer
 from stillhouse.stages.prompts import tokenise_prompts
 from stillhouse.stages.tokenised import Tokens
-from stillhouse.targets.description import Description
+from stillhouse.targets.description import Description, require_its_file
+from stillhouse.targets.pipeline.parts import teacher_model
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
-KEPT_BY_ANY_RUN = ("split_by", "date", "bundled_prompts", "vary_padding")  # so they may differ from their defaults
+# So they may differ from their defaults.
+KEPT_BY_ANY_RUN = ("split_by", "date", "bundled_prompts", "vary_padding", "comfyui")
 
 
 def prepare_tokens(recipe: Recipe, begun: Begun = AFRESH) -> Tokens:
@@ -53,6 +55,8 @@ def prepare_tokens(recipe: Recipe, begun: Begun = AFRESH) -> Tokens:
     texts = [] if is_ready_made else recipe.data.sources
     for source in (*texts, *recipe.data.validation):  # a wrong path is reported before anything is downloaded
         _list_files(source, with_pictures=recipe.data_kind == PROMPTS or bool(recipe.answers))
+    if recipe.teacher.weights and recipe.teacher.origin:
+        require_its_file(teacher_model(recipe.teacher), recipe.needs_teachers_head)
     for key in ("data.val_size", "data.val_tokens"):
         if recipe.data.validation and recipe.flat()[key]:
             console.say(f"All of data.validation is scored, so {key} has no effect")

@@ -13,7 +13,7 @@ from stillhouse.models.modeling_stillhouse import Layer
 from stillhouse.recipe import schema
 from stillhouse.targets.pipeline.observer import Findings, Observer
 from stillhouse.targets.pipeline.teacher import PipelineTeacher
-from stillhouse.targets.teacher import Teacher
+from stillhouse.targets.teacher import Teacher, wanted_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -77,6 +77,12 @@ class _OfAPipeline(Description):
 
     def load(self, folder: Path, precision: str, device: torch.device, weights: str) -> Teacher:
         return PipelineTeacher(folder, self.observer, precision, device, weights)
+
+
+def require_its_file(spec: schema.Teacher, with_head: bool) -> None:
+    """Refuses the wrong `teacher.weights` from its header alone, before anything long begins."""
+    wanted = wanted_of(locate.fetch_model(spec), spec, "fp32", [schema.HEAD_INPUT if with_head else 0])
+    wanted.stored(*wanted.skeleton())
 
 
 def _config(spec: schema.Teacher) -> PreTrainedConfig:

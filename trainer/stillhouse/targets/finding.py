@@ -30,6 +30,7 @@ CHOOSING = (
     "data.date",
     "data.bundled_prompts",
     "data.vary_padding",
+    "data.comfyui",
     "data.limit",
     "data.negatives",
     "data.probes",

@@ -42,7 +42,8 @@ UNSTATED: dict[str, Any] = {
     "teacher.batch_size": None,
     "answers": None,
 }
-FOUND_OUT = ("data.date", "data.bundled_prompts", "data.vary_padding")  # by the tokens stage, where they are `auto`
+# By the tokens stage, where they are `auto`.
+FOUND_OUT = ("data.date", "data.bundled_prompts", "data.vary_padding", "data.comfyui")
 PIPELINE_DECIDES = ("teacher.layers", "teacher.padding", "data.template", "data.max_len")
 
 
@@ -178,19 +179,22 @@ def _teacher_inputs(teacher: Teacher) -> dict[str, Input]:
     place, origin = locate.local_tokenizer(spec), spec.tokenizer or spec.name
     content = place and locate.tokenizer_fingerprint(place, with_named_templates=True)
     inputs["tokenizer"] = Input(content or (NOTHING if _is_a_folder(origin) else None), spec.tokenizer)
-    return inputs | _weights_inputs(spec, name, place)
+    return inputs | _weights_inputs(spec, teacher.weights or name, place)
 
 
 def _weights_inputs(spec: Teacher, name: str, tokenizer: Path | None) -> dict[str, Input]:
     folder, is_local = locate.local_model(spec), _is_a_folder(spec.name)
     if not folder:
         return {"weights": Input(NOTHING if is_local else None, name)}
-    weights = locate.weights_fingerprint(folder)
+    weights = locate.weights_fingerprint(folder, spec.weights_file)
     inputs = {"weights": Input(weights, name), "weights.config": Input(locate.config_fingerprint(folder))}
     if not is_local:
         inputs["weights.commit"] = Input(locate.commit_of(spec))
     if weights:
         return inputs | {"additions": Input(_additions(folder, tokenizer, spec) or NOTHING)}
+
+    if spec.weights:  # it has been deleted or moved, so it is known by its name
+        return inputs
 
     # A folder without its weights may be a copy under way. Only a pipeline is of use without its encoder's.
     is_deliberate = bool(spec.cache or spec.pipeline) and not weight_sets.has_some_weights(folder)
@@ -214,7 +218,7 @@ def _answerers_inputs(recipe: Recipe) -> dict[str, Input]:
         return {}
     spec, inputs = recipe.answerer, {}
     folder, tokenizer = locate.local_model(spec), locate.local_tokenizer(spec)
-    weights = folder and locate.weights_fingerprint(folder)
+    weights = folder and locate.weights_fingerprint(folder, spec.weights_file)
     if folder and weights:
         inputs["generation"] = Input(locate.generation_fingerprint(folder, spec))
     if spec is recipe.model:

@@ -2,10 +2,11 @@
 
 from typing import Annotated, Any, Literal, NotRequired
 
-from pydantic import ConfigDict, Field, with_config
+from pydantic import AfterValidator, ConfigDict, Field, with_config
 from typing_extensions import TypedDict
 
 from stillhouse.files.stored_json import Fingerprint, Inside, Number, Size, Total
+from stillhouse.node import families
 from stillhouse.recipe.section import Precision
 
 # A cache's kind is stored under the name of the built-in task that reads it.
@@ -16,6 +17,12 @@ Depth = Annotated[int, Field(gt=0, le=MOST_LAYERS)]
 Layer = Annotated[int, Field(ge=-MOST_LAYERS, le=MOST_LAYERS)] | Literal["before_norm"]
 Padding = Literal["none", "masked", "unmasked"]
 closed = with_config(ConfigDict(extra="forbid"))  # for what becomes a dataclass
+
+
+def _require_a_family(title: str) -> str:
+    if title not in families.BY_TITLE:
+        raise ValueError("it is no family that we know")
+    return title
 
 
 class ShardRecord(TypedDict):
@@ -39,6 +46,18 @@ class MeasuredTeacher(TeacherFacts):
     width: Size
 
 
+class ComfyuiCheck(TypedDict):
+    text: str
+    ids: Annotated[list[Size], Field(min_length=1)]
+    first: Size
+
+
+class ComfyuiFacts(TypedDict):
+    family: Annotated[str, AfterValidator(_require_a_family)]
+    check: ComfyuiCheck
+    template: tuple[Size, Size]  # how many tokens stand before a prompt's own, and how many after
+
+
 class PromptSettings(TypedDict):
     template: str | None
     max_len: Length
@@ -46,6 +65,7 @@ class PromptSettings(TypedDict):
     pad_id: NotRequired[Size]  # without it, padding counts as text
     pad_is_end: NotRequired[bool]
     varied: NotRequired[bool]  # whether training examples have many padded lengths
+    comfyui: NotRequired[ComfyuiFacts]
 
 
 @closed
@@ -156,6 +176,7 @@ class Meta(Plan):
     n_special: Total
     n_probe: Total
     n_test: NotRequired[Total]
+    n_comfyui: NotRequired[Total]
     tokens: Total
     width: Size
     events: dict[str, Total]
@@ -179,6 +200,7 @@ class PipelineTargets(EncoderTargets):
     groups: dict[str, Statistics]
     teacher_mode: Precision
     events: dict[str, Total]
+    empty_rows: NotRequired[dict[Literal["masked", "padding"], list[list[Number]]]]  # only a run has them
 
 
 class PtMeta(TypedDict):

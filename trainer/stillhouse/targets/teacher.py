@@ -92,7 +92,7 @@ class Teacher:
 
     def _require_same_weights(self) -> None:
         if self.weights:
-            locate.require_weights(self.folder, self.weights)
+            locate.require_weights(self.folder, self.weights, self.spec.weights_file)
 
     def _running(self, model: PreTrainedModel) -> PreTrainedModel:
         return model if self.logits else loading.tower_of(model)

@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from stillhouse import console
-from stillhouse.corpus.examples import SPLITS, Example, Subset
+from stillhouse.corpus.examples import SPLITS, Example, Examples, Picked, Subset
 from stillhouse.errors import UserError
 from stillhouse.files import storage
 from stillhouse.models.modeling_stillhouse import Outputs
-from stillhouse.targets import padding, planning, sampling, shard_records, statistics
+from stillhouse.targets import comfyui, padding, planning, sampling, shard_records, statistics
 from stillhouse.targets.batching import Batching
 from stillhouse.targets.job import CacheJob
 from stillhouse.targets.meta import META, PLAN, is_finished, write_checked
@@ -126,7 +126,10 @@ def _finish(folder: Path, job: CacheJob, plan: Plan, needed: Needed, computed: l
         meta["storage_error"] = float(error / max(error_rows, 1))
         is_only_pooled = outputs is not None and not outputs.layers  # then no padding is among the targets
         has_varied_padding = "varied" in plan.get("prompts", {}) and not is_only_pooled
-        typical = padding.at_full_length(train) if has_varied_padding else train
+        typical: Examples = train
+        if comfyui.COMFYUI in plan.get("prompts", {}):
+            typical = Picked(train, comfyui.rows_of_the_pipeline(corpus.splits["train"]))
+        typical = padding.at_full_length(typical) if has_varied_padding else typical
         meta |= statistics.of_examples(typical, corpus.train_tokens * len(typical) // len(train), outputs)
     write_checked(folder / META, meta)
 

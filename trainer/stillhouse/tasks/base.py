@@ -19,6 +19,7 @@ from stillhouse.models import footprint, loading
 from stillhouse.models.footprint import Footprint
 from stillhouse.models.kernels.collated import Sizes
 from stillhouse.models.public_names import public_name, with_public_names
+from stillhouse.node.student_file import StudentFile
 from stillhouse.recipe import schema
 from stillhouse.stages.first_model import check_ids
 from stillhouse.stages.prepared import Prepared
@@ -197,6 +198,14 @@ class Task(ABC):
     @abstractmethod
     def export(self, folder: Path) -> None:
         """Writes `module`, which has the trained fp32 weights, into an empty folder."""
+
+    def for_comfyui(self, dtype: torch.dtype) -> StudentFile:
+        """The same as the one file that the node loads."""
+        raise UserError(f"--comfyui is for a text encoder, and this run's task is {self.recipe.task}")
+
+    def other_uses(self, run: Path) -> str:
+        """The last of a finished run's lines."""
+        return ""
 
     def usage(self, folder: Path) -> str:
         """Python that loads and uses the export."""

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def require_model(recipe: Recipe) -> None:
-    if not (recipe.model.name or recipe.model.config):
+    if not (recipe.model.name or recipe.model.config or recipe.teacher.pipeline):
         raise UserError(
             "model is missing; set model.name to a hub id or a folder, or model.config to start from random weights"
         )

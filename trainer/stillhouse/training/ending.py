@@ -95,6 +95,8 @@ def conclude(task: Task, summary: Summary, health: str = "") -> None:
     if summary["finished"]:
         console.say(f"\nThe model is in {out / 'model'}, and the curves are in {out / 'curves.png'}. To use it:\n")
         console.say(task.usage(out / "model"))
+        if others := task.other_uses(out):
+            console.say(f"\n{others}")
     else:
         as_asked = summary["step"] >= (task.recipe.train.stop_at or summary["steps"])
         again = "without train.stop_at" if as_asked else "again"

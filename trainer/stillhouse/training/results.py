@@ -63,17 +63,23 @@ def write_export(
     way_out: str,
     dtype: torch.dtype = torch.float32,
 ) -> None:
-    """From the checkpoint's fp32 masters and the original frozen weights, whatever the training rounded."""
-    recipe = recipe.updated({"train.precision": "fp32", "model.quantize": None})
-    task = kind(recipe, inputs, torch.device("cpu"))
-    with _in_host_memory(), ownership.Export(folder).replacing(way_out) as draft:
-        load_module(task, checkpoint)
+    with ownership.Export(folder).replacing(way_out) as draft, exporting(kind, recipe, inputs, checkpoint) as task:
         task.export(draft)
         if dtype != torch.float32:
             cast_export(draft, dtype, recipe.model.trust_remote_code)
         (draft / ownership.CARD).write_text(task.model_card(checkpoint.step, val), "utf-8")
-        # Weights may be mapped from their file, and so be read only as they are saved.
-        student.require_weights(recipe.model, checkpoint.info["fingerprints"]["model"])
+
+
+@contextmanager
+def exporting(kind: type[Task], recipe: Recipe, inputs: Inputs, checkpoint: Checkpoint) -> Iterator[Task]:
+    """The task with the checkpoint's fp32 masters and the original frozen weights, whatever the training rounded."""
+    recipe = recipe.updated({"train.precision": "fp32", "model.quantize": None})
+    task = kind(recipe, inputs, torch.device("cpu"))
+    with _in_host_memory():
+        load_module(task, checkpoint)
+        yield task
+    # Weights may be mapped from their file, and so be read only as they are saved.
+    student.require_weights(recipe.model, checkpoint.info["fingerprints"]["model"])
 
 
 @contextmanager

@@ -21,7 +21,7 @@ from stillhouse.targets.pipeline.observer import Observer
 
 PADDING_SHARE = 1 / 20
 LEAST_PADDING = 4
-SAMPLED = ("train", "special", "test")
+SAMPLED = ("train", "special", "test", "comfyui")
 # Some pipelines raise these for an empty text, or for no negative. Then no user can send one either.
 UNENCODABLE = (TypeError, RuntimeError, ValueError)
 

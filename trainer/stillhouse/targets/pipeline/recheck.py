@@ -10,6 +10,7 @@ from stillhouse.corpus.keys import key_of
 from stillhouse.errors import UserError
 from stillhouse.models.tokenizer import enough_of
 from stillhouse.recipe.schema import Teacher
+from stillhouse.targets.comfyui import COMFYUI
 from stillhouse.targets.padding import shortened
 from stillhouse.targets.pipeline import calling
 from stillhouse.targets.pipeline.observer import Observer
@@ -29,7 +30,7 @@ def reads_alike(observer: Observer, stored: Examples) -> bool:
         return key_of(example) in (key_of(now), key_of(sample_padding(now, observer.outputs)))
 
     with calling.following(observer.parts):
-        return all(map(is_alike, iterate(Sample(stored, PROMPTS))))
+        return all(is_alike(example) for example in iterate(Sample(stored, PROMPTS)) if example.kind != COMFYUI)
 
 
 class Recheck:

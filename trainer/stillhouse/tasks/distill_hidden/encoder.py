@@ -58,20 +58,22 @@ def outputs_of(targets: dict[str, Any]) -> Outputs:
     return Outputs(teacher["layers"], teacher["depth"], prompts["padding"], prompts["max_len"], **padding)
 
 
-def save_encoder(
-    folder: Path,
-    student: PreTrainedModel,
-    adapters: dict[str, Adapter],
-    tokenizer: PreTrainedTokenizerFast,
-    targets: dict[str, Any],
-    bridge: Bridge | None,
-) -> None:
+def assemble(
+    student: PreTrainedModel, adapters: dict[str, Adapter], targets: dict[str, Any], bridge: Bridge | None
+) -> StillhouseEncoder:
     config = encoder_config(student, {name: adapter.shape for name, adapter in adapters.items()}, targets)
     if not bridge and (context := loading.context_length(student.config)):
         config.reading["max_len"] = min(config.reading["max_len"], context)
     config.bridge = bridge and {"context": bridge.context}
     encoder = StillhouseEncoder(config, student, **adapters)
-    encoder.tokenizer, encoder.bridge = tokenizer, bridge
+    encoder.bridge = bridge
+    return encoder
+
+
+def save_encoder(
+    folder: Path, encoder: StillhouseEncoder, tokenizer: PreTrainedTokenizerFast, targets: dict[str, Any]
+) -> None:
+    student, encoder.tokenizer = encoder.student, tokenizer
     if "pipeline" in targets:
         _copy_text_parts(targets["pipeline"]["name"], folder / PIPELINE)
     if type(student).__module__.startswith("transformers."):
@@ -79,11 +81,12 @@ def save_encoder(
         return
     # A student with code of its own keeps that in its folder.
     encoder.save_bridge(folder)
-    config.save_pretrained(folder)
+    encoder.config.save_pretrained(folder)
     student.save_pretrained(folder / "student")
     tokenizer.save_pretrained(folder / "tokenizer")
-    for name, adapter in adapters.items():
-        save_file({key: x.contiguous() for key, x in adapter.state_dict().items()}, folder / f"{name}.safetensors")
+    for name in encoder.config.adapters:
+        weights = encoder.get_submodule(name).state_dict()
+        save_file({key: x.contiguous() for key, x in weights.items()}, folder / f"{name}.safetensors")
 
 
 def _copy_text_parts(name: str, folder: Path) -> None:

@@ -170,7 +170,8 @@ class EncoderLoss(nn.Module):
         metrics = losses.detach()[:, None]
         if not torch.is_grad_enabled():
             real = slice(sum(counts))
-            metrics = torch.cat([metrics[real], self.targets.compare(predicted[real], y[real], batch.positions)], 1)
+            compared = self.targets.compare(predicted[real], y[real], batch.positions)
+            metrics = torch.cat([metrics[real], compared * batch.weights[real, None]], 1)
         return Output(losses.sum(), metrics, counts)
 
     def _of_pooled(self, predicted: Tensor, batch: EncoderBatch) -> Output:

@@ -21,24 +21,27 @@ from stillhouse.models import footprint, loading, locate, overflow, shared_rows,
 from stillhouse.models.footprint import Footprint
 from stillhouse.models.kernels import attention
 from stillhouse.models.kernels.norm import use_lean_norms
-from stillhouse.models.modeling_stillhouse import Adapter, AdapterShape
+from stillhouse.models.modeling_stillhouse import Adapter, AdapterShape, StillhouseEncoder
+from stillhouse.node.student_file import StudentFile
 from stillhouse.recipe import schema
 from stillhouse.stages.embeddings import token_table
 from stillhouse.stages.features import Bridged, cache_features
 from stillhouse.stages.first_model import check_ids
 from stillhouse.stages.prepared import Prepared
 from stillhouse.targets.cache import TargetCache
+from stillhouse.targets.comfyui import COMFYUI
 from stillhouse.targets.consistency import require_encoder_targets
 from stillhouse.tasks import student
 from stillhouse.tasks.base import Measure, Metrics, StageCost, Task
-from stillhouse.tasks.distill_hidden import agreement, bundled_test, coverage
+from stillhouse.tasks.distill_hidden import agreement, bundled_test, comfyui_file, comfyui_test, coverage
 from stillhouse.tasks.distill_hidden.adapter import adapter_shapes, default_layers, values_per_token
 from stillhouse.tasks.distill_hidden.batch import EncoderBatch
 from stillhouse.tasks.distill_hidden.downstream import choice, verdict
 from stillhouse.tasks.distill_hidden.downstream.use import Downstream
-from stillhouse.tasks.distill_hidden.encoder import outputs_of, save_encoder
+from stillhouse.tasks.distill_hidden.encoder import assemble, outputs_of, save_encoder
 from stillhouse.tasks.distill_hidden.learning_rates import lr_scales
 from stillhouse.tasks.distill_hidden.module import EncoderLoss
+from stillhouse.tasks.distill_hidden.positions import Template
 from stillhouse.tasks.distill_hidden.recipe import DistillHiddenRecipe, default_length
 from stillhouse.tasks.distill_hidden.start import corpus_for_features, fit_on_all_ranks
 from stillhouse.tasks.distill_hidden.tokenizers import bridge_for, guess_tokenizer, other_tokenizer, refuse_foreign_ids
@@ -67,6 +70,7 @@ class DistillHidden(Task):
     Recipe = DistillHiddenRecipe
     higher_is_better = (
         f"{BUNDLED}/r2",
+        f"{COMFYUI}/r2",
         "r2",
         "cosine",
         "centred_cosine",
@@ -94,6 +98,8 @@ class DistillHidden(Task):
         tokenizer = prepared.tokenizer or guess_tokenizer(prepared)
         if cache:
             targets |= {key: cache.meta[key] for key in SAVED_META + (SAVED_OF_A_PIPELINE if prepared.pipeline else ())}
+        if cache and COMFYUI in cache.meta["prompts"]:
+            targets["empty_rows"] = comfyui_file.empty_rows(prepared.corpus.splits[COMFYUI])
         targets["vocabulary"] = prepared.vocabulary
         targets[OTHER_TOKENIZER] = other_tokenizer(prepared.recipe, tokenizer)
         return Inputs(tokenizer, None, len(tokenizer), targets)
@@ -290,14 +296,23 @@ class DistillHidden(Task):
     def _test(self) -> bundled_test.BundledTest:
         return bundled_test.BundledTest(self.corpus.splits["test"], outputs_of(self._targets))
 
+    @cached_property
+    def _in_comfyui(self) -> comfyui_test.ComfyuiTest:
+        template = Template(*self._targets["prompts"].get(COMFYUI, {}).get("template", ()))
+        return comfyui_test.ComfyuiTest(self.corpus.splits[COMFYUI], outputs_of(self._targets), template)
+
     def scored(self) -> list[Examples]:
-        return [self._test.prompts, self.validation_set] if self.corpus.has_bundled_prompts else super().scored()
+        first = [self._test.prompts] if self.corpus.has_bundled_prompts else []
+        return [*first, self.validation_set, self._in_comfyui.prompts]
 
     def validate(self, measure: Measure, ranks: Ranks, thorough: bool = False) -> Metrics:
+        self.module.targets.template = self._in_comfyui.template
+        in_comfyui = self._in_comfyui.validate(measure)
         self.module.targets.template = self._test.template
         if thorough and self.trained_on:
             self.module.targets.times_seen = coverage.times_seen(self.trained_on)
-        val = self._test.validate(measure, thorough) | agreement.validate(self.corpus.splits, measure, thorough)
+        val = self._test.validate(measure, thorough) | in_comfyui
+        val |= agreement.validate(self.corpus.splits, measure, thorough)
         if thorough:
             val |= self._downstream.judge(self.module, measure)
         if self.corpus.splits["probe"] and (
@@ -318,6 +333,7 @@ class DistillHidden(Task):
     def report(self, val: Metrics, start: Metrics) -> None:
         bundled_test.report(val, start)
         agreement.report(val, start, "prompts like the training ones" if self._is_second(val) else "validation")
+        comfyui_test.report(val, start)
         if "downstream" in val:
             verdict.report(val["downstream"])
         verdict.report_decoded(val.get("decoded", {}))
@@ -329,11 +345,23 @@ class DistillHidden(Task):
 
     def figures(self, val: Metrics) -> dict[str, float]:
         suffix = ", on prompts like the training ones" if self._is_second(val) else ""
-        return bundled_test.figures(val) | {name + suffix: value for name, value in super().figures(val).items()}
+        others = {name + suffix: value for name, value in super().figures(val).items()}
+        return bundled_test.figures(val) | comfyui_test.figures(val) | others
 
     def export(self, folder: Path) -> None:
+        save_encoder(folder, self._encoder(), self.tokenizer, self._at_its_place())
+
+    def for_comfyui(self, dtype: torch.dtype) -> StudentFile:
+        return comfyui_file.student_file(self._encoder(), self._at_its_place(), self.recipe.teacher, dtype)
+
+    def _encoder(self) -> StillhouseEncoder:
         model = self._peft.merge_and_unload() if self._peft else self.module.tower
-        save_encoder(folder, model, self.module.adapters, self.tokenizer, self._at_its_place(), self._bridge)
+        return assemble(model, self.module.adapters, self._at_its_place(), self._bridge)
+
+    def other_uses(self, run: Path) -> str:
+        if COMFYUI not in self._targets["prompts"]:
+            return ""
+        return f"To put it into ComfyUI, run `stillhouse export {console.typed(run)} --comfyui COMFYUI_FOLDER`"
 
     def usage(self, folder: Path) -> str:
         return usage(folder, self._at_its_place())

@@ -31,13 +31,16 @@ def has_decoder(spec: Teacher) -> bool:
     """Whether the teacher is a sequence-to-sequence model, and the targets are the states that its decoder reads."""
     from transformers import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING as SEQUENCE_TO_SEQUENCE
 
-    return bool(spec.name) and spec.layers == [-1] and type(config_of(spec)) in SEQUENCE_TO_SEQUENCE
+    is_whole = bool(spec.name) and not spec.weights
+    return is_whole and spec.layers == [-1] and type(config_of(spec)) in SEQUENCE_TO_SEQUENCE
 
 
 def decoder_bytes(spec: Teacher, dtype: torch.dtype) -> float:
     """Its weights, and one batch's activations."""
     from transformers import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING as SEQUENCE_TO_SEQUENCE
 
+    if spec.weights:
+        raise UserError("downstream needs the teacher's decoder, and teacher.weights gives none; set downstream=null")
     if not has_decoder(spec):
         raise UserError(
             "downstream needs a model that reads what is learned: teacher.pipeline, "

@@ -26,6 +26,7 @@ from stillhouse.files import storage
 from stillhouse.models import locate
 from stillhouse.models.modeling_stillhouse import Layer, Outputs, StillhouseConfig, TextEncoder
 from stillhouse.recipe.schema import Teacher
+from stillhouse.targets.comfyui import COMFYUI
 from stillhouse.targets.pipeline import calling
 from stillhouse.targets.pipeline.denoiser_type import DENOISERS, stored_precision
 from stillhouse.targets.pipeline.observer import Findings, text_first
@@ -120,7 +121,7 @@ class Denoiser:
     def _can_sample(self, example: Example) -> bool:
         """Whether the pipeline would give its encoder these very ids for the example's text."""
         has_other_padding = self.encoder.outputs.padding == "unmasked" and len(example.ids) < self._padded_length
-        return example.kind not in ("empty", "neg") and not has_other_padding
+        return example.kind not in ("empty", "neg", COMFYUI) and not has_other_padding
 
     def try_out(self, examples: Examples) -> None:
         """Begins to sample, so that a mistake in the arguments shows now and not when the last phase begins."""
