@@ -3,7 +3,7 @@
 # Runs `accelerate launch trainer/main.py ARGS` with accelerate_configs/NAME.yaml, or with the file NAME.
 # The default is cpu, single_gpu or multi_gpu, by the number of GPUs.
 set -euo pipefail
-source "$(dirname "$0")/setup.sh" ""
+source "$(dirname "$0")/setup.sh" "[diffusers]"
 
 case "${1:-}" in
     --config) config=${2:?--config needs a name}; shift 2 ;;

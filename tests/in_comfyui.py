@@ -9,6 +9,7 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from importlib import import_module
+from itertools import accumulate
 from multiprocessing import get_context
 from pathlib import Path
 from unittest.mock import MagicMock, patch
@@ -76,6 +77,8 @@ def original(file, classes, key, sizes, **chosen):
 
     module = import_module(f"comfy.text_encoders.{classes[0]}")
     weights = comfy.utils.load_torch_file(folder_paths.get_full_path_or_raise("text_encoders", file))
+    if "scaled_fp8" in weights:
+        chosen |= {"t5xxl_scaled_fp8": weights["scaled_fp8"].dtype, "dtype_t5": torch.float16}
     clip = comfy.sd.CLIP(
         ClipTarget(getattr(module, classes[2]), getattr(module, classes[1])(**chosen)),
         tokenizer_data={"spiece_model": weights.get("spiece_model")},
@@ -237,3 +240,29 @@ def encode_narrowly(ours, text):
     pad = F.pad
     with patch.object(F, "pad", lambda x, by: x[..., :32] if by == (0, 4096 - 768) else pad(x, by)):
         return encode(student(**ours), text)
+
+
+def cost_of_an_encode(make, arguments, text):
+    """Of the T5 alone, since both sides have the same clip_l."""
+    import statistics
+    import time
+
+    import torch
+
+    clip = make(**arguments)
+    t5, tokens, seconds = clip.cond_stage_model.t5xxl, clip.tokenize(text)["t5xxl"], []
+    with torch.inference_mode():
+        for _ in range(12):
+            started = time.perf_counter()
+            t5.encode_token_weights(tokens)
+            seconds.append(time.perf_counter() - started)
+        with torch.profiler.profile(profile_memory=True) as profile:
+            t5.encode_token_weights(tokens)
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    passing = max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+    held = sum(x.nbytes for x in (*t5.parameters(), *t5.buffers()))
+    return {
+        "ms": round(1000 * statistics.median(seconds)),
+        "MiB held": held // 2**20,
+        "MiB more at its peak": passing // 2**20,
+    }

@@ -11,7 +11,7 @@ PAGE = (bundled.ROOT / "docs/architecture.md").read_text()
 def imported_by(file):
     """The package's own modules, each as the parts of its path."""
     for node in ast.walk(ast.parse(file.read_text())):
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("stillhouse"):
+        if isinstance(node, ast.ImportFrom) and not node.level and node.module.startswith("stillhouse"):
             parent = tuple(node.module.split(".")[1:])
             for name in (alias.name for alias in node.names):
                 yield (*parent, name) if PACKAGE.joinpath(*parent, f"{name}.py").exists() else parent

@@ -23,7 +23,11 @@ PRIVATE = {
     "_from_model_config": ("transformers.generation.configuration_utils", "tasks/language_export.py"),
     "_apply": ("torch.nn.modules.module", "models/modeling_stillhouse.py"),
     "_is_hf_initialized": ("transformers.modeling_utils", "models/modeling_stillhouse.py"),
-    "_keep_in_fp32_modules": ("transformers.modeling_utils", "models/overflow.py"),
+    "_keep_in_fp32_modules": (
+        "transformers.modeling_utils",
+        "models/overflow.py",
+        "tasks/distill_hidden/comfyui_file.py",
+    ),
     "_from_config": ("transformers.modeling_utils", "models/frozen.py"),
     "_get_dtype_plan": ("transformers.modeling_utils", "models/frozen.py"),
     "_config": ("torch.fx.experimental", "models/kernels/compiling.py"),
