@@ -1,4 +1,4 @@
-"""A model's weights as one file, in each of the ways that ComfyUI's users have them. Each returns what it stands for."""
+"""Weights as one file, in each of the ways that users of ComfyUI have them. Each returns what it stands for."""
 
 import json
 
