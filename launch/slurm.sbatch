@@ -12,7 +12,7 @@
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR1@180
 set -uo pipefail
-source launch/setup.sh "" || exit
+"${PYTHON:-python3}" launch/launcher.py install && source .venv/bin/activate || exit
 
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=150  # seconds for the ranks to finish their step and save
 head=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)

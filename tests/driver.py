@@ -18,7 +18,7 @@ def main(jobs):
     import faults
 
     results = {}
-    for name, arguments in json.loads(jobs.read_text()).items():
+    for name, arguments in json.loads(jobs.read_text("utf-8")).items():
         with ExitStack() as stack, redirect_stdout(io.StringIO()) as output, suppress(SystemExit):
             for fault, settings in (
                 pair for argument in arguments if isinstance(argument, dict) for pair in argument.items()

@@ -81,7 +81,7 @@ def _write_recipes(task, world):
         file = tiny_pipelines.write_recipe(Path(), pipeline, "clip+", component="text_encoder_2")
     else:
         file = getattr(world, task.replace("answers", "sft"))
-    recipe = yaml.safe_load(file.read_text()) | {"cache_dir": "cache", "out": "run"}
+    recipe = yaml.safe_load(file.read_text("utf-8")) | {"cache_dir": "cache", "out": "run"}
     recipe["train"]["steps"] = 2
     recipe["data"] |= {"limit": 6, "val_size": 2}
     if task == "answers":

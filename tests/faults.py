@@ -10,6 +10,7 @@ from dataclasses import replace
 from datetime import timedelta
 from unittest.mock import patch
 
+import psutil
 import torch
 
 from stillhouse.corpus import store
@@ -46,11 +47,11 @@ def _in_backward(step, rank, action):
 
 
 def killed_in_step(step, rank=0):
-    return _in_backward(step, rank, lambda: os.kill(os.getpid(), signal.SIGKILL))
+    return _in_backward(step, rank, psutil.Process().kill)
 
 
 def signalled(step, name, rank=0):
-    return _in_backward(step, rank, lambda: os.kill(os.getpid(), signal.Signals[name]))
+    return _in_backward(step, rank, lambda: signal.raise_signal(signal.Signals[name]))
 
 
 def launcher_terminated(step):
@@ -121,7 +122,7 @@ def _in_save(step, rank, action):
 
 
 def killed_in_save(step, rank=0):
-    return _in_save(step, rank, lambda: os.kill(os.getpid(), signal.SIGKILL))
+    return _in_save(step, rank, psutil.Process().kill)
 
 
 def disk_full(step, rank=0):

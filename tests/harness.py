@@ -5,6 +5,7 @@ import io
 import json
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -39,6 +40,7 @@ LAUNCHES = {
     "zero1_resident": ("zero2", 1),
     "zero2_resident": ("zero2", 2),
 }
+posix_only = pytest.mark.skipif(os.name == "nt", reason="it needs what only POSIX has")
 TIMINGS = ("step_ms", "tokens_per_s")
 
 
@@ -51,7 +53,7 @@ class World:
         self.student = tiny.save(folder / "student", tiny.model())
         self.with_dropout = tiny.save(folder / "with_dropout", tiny.model(attention_dropout=0.1))
         self.prompts = folder / "prompts.txt"
-        self.prompts.write_text("".join((tiny.DATA / "prompts.txt").read_text().splitlines(True)[:342:6]))
+        self.prompts.write_text("".join((tiny.DATA / "prompts.txt").read_text("utf-8").splitlines(True)[:342:6]))
         self.chats, self.text = tiny.DATA / "chats.jsonl", tiny.DATA / "text.txt"
 
         student, teacher = {"name": str(self.student)}, {"name": str(self.teacher), "shard_size": 16}
@@ -134,6 +136,11 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def skip_where_it_cannot_launch(config):
+    if os.name == "nt" and config not in ("one", "cpu", "single_gpu"):
+        pytest.skip("on Windows there is no DeepSpeed, and one rank")
+
+
 def start(config, *arguments, options=(), cwd=None, python=sys.executable):
     """Starts `accelerate launch`. `config` is a key of LAUNCHES, or names an accelerate config.
 
@@ -141,13 +148,28 @@ def start(config, *arguments, options=(), cwd=None, python=sys.executable):
     """
     name, ranks = LAUNCHES.get(config, (config, None))
     file = name if isinstance(name, Path) else bundled.ROOT / f"accelerate_configs/{name}.yaml"
+    skip_where_it_cannot_launch(config)
     command = [python, "-m", "accelerate.commands.launch", "--config_file", file, "--main_process_port", free_port()]
     command += [*(["--num_processes", ranks] if ranks else []), *options, *arguments]
     environment = {name: value for name, value in os.environ.items() if name != "ACCELERATE_USE_CPU"}
     environment |= {"GLOO_SOCKET_IFNAME": "lo"} | ({"CUDA_VISIBLE_DEVICES": ""} if ranks else {})
     return subprocess.Popen(
-        list(map(str, command)), cwd=cwd, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        list(map(str, command)),
+        cwd=cwd,
+        env=environment,
+        encoding="utf-8",
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
     )
+
+
+def installed_launcher():
+    """A copy of run.sh or run.bat that takes this environment for its own, and installs nothing."""
+    shutil.copytree(bundled.ROOT / "launch", "launch")
+    file = Path("launch/launcher.py")
+    instead = f"install, python = lambda extra: None, lambda: Path({sys.executable!r})\n"
+    file.write_text(file.read_text("utf-8").replace("if __name__", f"{instead}if __name__"), "utf-8")
+    return Path("launch", "run.bat" if os.name == "nt" else "run.sh")
 
 
 def finish(process, succeeds=True):
@@ -172,7 +194,7 @@ def launch_many(config, commands, cwd=None, succeeds=True, options=()):
         jobs = Path(folder, "jobs.json")
         jobs.write_text(json.dumps(commands, default=str))
         output = finish(start(config, DRIVER, jobs, cwd=cwd, options=options), succeeds)
-        return json.loads(jobs.with_name("results.json").read_text()) if succeeds else output
+        return json.loads(jobs.with_name("results.json").read_text("utf-8")) if succeeds else output
 
 
 def metrics(folder):
@@ -189,12 +211,12 @@ def log(folder):
 
 
 def summary(folder):
-    return json.loads(Path(folder, "summary.json").read_text())
+    return json.loads(Path(folder, "summary.json").read_text("utf-8"))
 
 
 def resolved(folder):
     """The recipe as the run resolved it."""
-    return yaml.safe_load(Path(folder, "recipe.yaml").read_text())
+    return yaml.safe_load(Path(folder, "recipe.yaml").read_text("utf-8"))
 
 
 def planned_peak(output):

@@ -34,7 +34,7 @@ from stillhouse.recipe import roles
 from stillhouse.recipe.source import Source
 from stillhouse.tasks.lookup import load_recipe
 
-PAGE = (bundled.ROOT / "docs/python.md").read_text()
+PAGE = (bundled.ROOT / "docs/python.md").read_text("utf-8")
 BLOCKS = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 # In place of the page's task: one that reads chats, and counts its starts.
 COUNTING = """
@@ -79,7 +79,7 @@ def test_the_pages_commands_work_as_printed(world, capsys):
 
 
 def test_a_path_and_a_dict_train_alike_and_return_the_summary(world):
-    tree = yaml.safe_load(world.sft.read_text()) | {"out": Path("from_dict"), "guard": None, "seed": np.int64(0)}
+    tree = yaml.safe_load(world.sft.read_text("utf-8")) | {"out": Path("from_dict"), "guard": None, "seed": np.int64(0)}
     before = str(tree)
     assert stillhouse.train(world.sft) == summary("run")
     assert stillhouse.train(tree, ["log.every=1"]) == summary("from_dict")
@@ -147,7 +147,9 @@ def test_a_task_from_scratch_resumes_with_its_state_and_exports_from_elsewhere(w
     monkeypatch.chdir("unbroken")
     assert "bigrams:Bigrams" in refusal("export", "../run", "--to", "again")
     assert "bigrams" not in sys.modules
-    assert (folder_from("export", "../run", "--to", "again", "--trust-remote-code") / "starts.txt").read_text() == "2"
+    assert (folder_from("export", "../run", "--to", "again", "--trust-remote-code") / "starts.txt").read_text(
+        "utf-8"
+    ) == "2"
 
 
 @pytest.mark.parametrize(
@@ -173,7 +175,7 @@ def test_a_script_trains_twice_under_a_launcher_with_its_own_task(world, config)
         "pathlib.Path(os.environ['RANK'] + '.json').write_text(json.dumps(stillhouse.train(*common)))\n"
     )
     finish(start(config, "script.py"))
-    assert [json.loads(Path(f"{rank}.json").read_text()) for rank in (0, 1)] == [summary("run")] * 2
+    assert [json.loads(Path(f"{rank}.json").read_text("utf-8")) for rank in (0, 1)] == [summary("run")] * 2
     assert any("rank1/grad_norm" in row for row in log("run"))
     run(world.sft, "task=smoothed:Smoothed", "optim.eps=1e-5", "out=alone")
     assert column("run", "loss") == pytest.approx(column("alone", "loss"), rel=1e-4)

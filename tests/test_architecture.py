@@ -5,12 +5,12 @@ from graphlib import TopologicalSorter
 from stillhouse.files import bundled
 
 PACKAGE = bundled.ROOT / "trainer/stillhouse"
-PAGE = (bundled.ROOT / "docs/architecture.md").read_text()
+PAGE = (bundled.ROOT / "docs/architecture.md").read_text("utf-8")
 
 
 def imported_by(file):
     """The package's own modules, each as the parts of its path."""
-    for node in ast.walk(ast.parse(file.read_text())):
+    for node in ast.walk(ast.parse(file.read_text("utf-8"))):
         if isinstance(node, ast.ImportFrom) and not node.level and node.module.startswith("stillhouse"):
             parent = tuple(node.module.split(".")[1:])
             for name in (alias.name for alias in node.names):
@@ -36,7 +36,7 @@ def test_imports_point_down_the_architectures_table_and_never_in_a_circle():
 
 def test_nothing_branches_on_a_tasks_name():
     comparison = re.compile(r"""\.task(\.startswith| == | != | in )|(==|!=) ["'](sft|pretrain|distill_\w+)""")
-    assert [file.name for file in PACKAGE.rglob("*.py") if comparison.search(file.read_text())] == []
+    assert [file.name for file in PACKAGE.rglob("*.py") if comparison.search(file.read_text("utf-8"))] == []
 
 
 def test_the_tree_names_every_folder():

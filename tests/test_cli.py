@@ -104,7 +104,7 @@ def test_remote_code_runs_only_if_the_recipe_allows_it(world):
         "class Model(transformers.LlamaForCausalLM):\n    config_class = Config\n"
     )
     classes = {"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config", "AutoModelForCausalLM": "mine.Model"}}
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | classes))
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text("utf-8")) | classes))
     assert "trust_remote_code" in refusal(world.sft, "model.name=custom")
     assert not Path("ran").exists()
     run(world.sft, "model.name=custom", "model.trust_remote_code=true")
@@ -133,7 +133,7 @@ def test_every_shipped_config_is_valid(file):
     from deepspeed.runtime.zero.config import get_zero_config
 
     if name := load_config_from_file(str(file)).deepspeed_config.get("deepspeed_config_file"):
-        assert get_zero_config(json.loads((bundled.ROOT / name).read_text())).stage == 2
+        assert get_zero_config(json.loads((bundled.ROOT / name).read_text("utf-8"))).stage == 2
 
 
 def test_a_gpu_config_needs_no_count_of_cards(world):
@@ -143,12 +143,12 @@ def test_a_gpu_config_needs_no_count_of_cards(world):
 
 
 def test_the_sweeps_parameters_are_recipe_keys():
-    for key, choices in yaml.safe_load((bundled.ROOT / "launch/sweep.yaml").read_text())["parameters"].items():
+    for key, choices in yaml.safe_load((bundled.ROOT / "launch/sweep.yaml").read_text("utf-8"))["parameters"].items():
         assert load_recipe(bundled.DEMO, [f"--{key}={choices['values'][0]}"]).flat()[key] == choices["values"][0]
 
 
 def test_the_recipe_reference_is_current():
-    assert (bundled.ROOT / "docs/recipe.md").read_text() == reference.page(), "run `python tests/reference.py`"
+    assert (bundled.ROOT / "docs/recipe.md").read_text("utf-8") == reference.page(), "run `python tests/reference.py`"
 
 
 @pytest.mark.parametrize(
@@ -199,19 +199,19 @@ def test_an_overrides_value_may_follow_a_space(world):
 
 
 def test_the_version_is_the_packages():
-    project = tomllib.loads((bundled.ROOT / "pyproject.toml").read_text())["project"]
+    project = tomllib.loads((bundled.ROOT / "pyproject.toml").read_text("utf-8"))["project"]
     assert run("--version") == f"stillhouse {project['version']}\n"
 
 
 def test_init_writes_a_schema_that_takes_our_recipes_and_finds_mistakes():
     run("init", "mine")
-    schema = json.loads(Path("mine/launch/recipes/recipe.schema.json").read_text())
+    schema = json.loads(Path("mine/launch/recipes/recipe.schema.json").read_text("utf-8"))
     assert schema == json.loads(json.dumps(recipe_schema())), "run `python tests/reference.py`"
     check = jsonschema.Draft202012Validator(schema)
     check.check_schema(schema)
     for file in Path("mine/launch/recipes").glob("*.yaml"):
-        assert file.read_text().startswith("# yaml-language-server: $schema=recipe.schema.json\n")
-        check.validate(yaml.safe_load(file.read_text()))
+        assert file.read_text("utf-8").startswith("# yaml-language-server: $schema=recipe.schema.json\n")
+        check.validate(yaml.safe_load(file.read_text("utf-8")))
         check.validate(load_recipe(file).as_tree())
     short = {"task": "sft", "model": {"name": "m", "lora": True}, "data": {"sources": "a.jsonl"}, "optim": None}
     check.validate(short)
@@ -224,7 +224,7 @@ def test_init_never_overwrites_an_edited_file():
     run("init", "mine")
     Path("mine/launch/recipes/sft.yaml").write_text("edited")
     assert "differs" in refusal("init", "mine")
-    assert Path("mine/launch/recipes/sft.yaml").read_text() == "edited"
+    assert Path("mine/launch/recipes/sft.yaml").read_text("utf-8") == "edited"
 
 
 def test_the_time_left_follows_a_new_pace(monkeypatch, capsys):

@@ -14,7 +14,7 @@ from stillhouse.corpus.store import TokenStore
 from stillhouse.targets.teacher import Teacher
 
 STORED = Path(__file__).with_name("format_v1")
-EXPECTED = json.loads((STORED / "expected.json").read_text())
+EXPECTED = json.loads((STORED / "expected.json").read_text("utf-8"))
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +37,7 @@ def test_a_stored_encoder_run_keeps_the_released_defaults_and_a_new_run_does_not
     assert column("runs/distill_hidden", "loss") == pytest.approx(EXPECTED["distill_hidden"], rel=1e-3)
     for stop in (1, 2):
         run("distill_hidden.yaml", "out=new", f"train.stop_at={stop}")
-    recipe = yaml.safe_load(Path("new/recipe.yaml").read_text())
+    recipe = yaml.safe_load(Path("new/recipe.yaml").read_text("utf-8"))
     assert recipe["adapter"]["attention_blocks"] == 1
 
 

@@ -13,7 +13,7 @@ from stillhouse import TargetCache, load_encoder
 from stillhouse.targets.teacher import Teacher
 
 TESTS = Path(__file__).parent
-EXPECTED = json.loads((TESTS / "format_v1/expected.json").read_text())
+EXPECTED = json.loads((TESTS / "format_v1/expected.json").read_text("utf-8"))
 TASKS = ("distill_hidden", "sft")
 
 
@@ -42,7 +42,7 @@ def test_a_stored_run_exports_from_what_it_has_kept():
 def second():
     shutil.rmtree("cache")
     shutil.copytree(TESTS / "format_v2/cache", "cache")
-    return json.loads((TESTS / "format_v2/expected.json").read_text())
+    return json.loads((TESTS / "format_v2/expected.json").read_text("utf-8"))
 
 
 def test_stored_caches_open_whole(second):

@@ -10,7 +10,7 @@ from harness import folder_from, inspected, run
 from stillhouse.targets.teacher import Teacher
 
 TESTS = Path(__file__).parent
-EXPECTED = json.loads((TESTS / "format_v3/expected.json").read_text())
+EXPECTED = json.loads((TESTS / "format_v3/expected.json").read_text("utf-8"))
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +27,7 @@ def test_stored_answers_give_their_ids_without_their_teacher(monkeypatch):
 
 
 def test_a_stored_run_gives_its_best_step_on_its_own_split():
-    result = json.loads(folder_from("eval", "runs/distill_hidden").read_text())
+    result = json.loads(folder_from("eval", "runs/distill_hidden").read_text("utf-8"))
     assert result["step"] == 0
     assert result["val"]["r2"] == pytest.approx(EXPECTED["r2"], abs=0.01)
     assert folder_from("export", "runs/distill_hidden").name == "model"

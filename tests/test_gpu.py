@@ -167,7 +167,7 @@ def test_offload_starts_and_evaluates_in_less_than_4_bytes_a_parameter(world, ta
     outputs = on_one_card("zero2_offload", {"train": [getattr(world, task), *settings, cap], "eval": ["eval", "run"]})
     assert "error:" not in outputs["train"] + outputs["eval"], outputs
     assert_ran_on("run", "zero2_offload")
-    evaluated = json.loads(Path(f"run/eval-step-{summary('run')['exported_step']:08d}.json").read_text())
+    evaluated = json.loads(Path(f"run/eval-step-{summary('run')['exported_step']:08d}.json").read_text("utf-8"))
     assert evaluated["val"]["loss"] == pytest.approx(summary("run")["val"]["loss"], rel=1e-3)
 
 
@@ -191,7 +191,7 @@ def test_a_users_own_task_is_made_longer_evaluated_and_exported(world, config):
     assert "error:" not in "".join(outputs.values()), outputs
     assert_ran_on("run", config)
     assert_identical("planned", "run")
-    val = json.loads(Path("run/eval-step-00000010.json").read_text())["val"]
+    val = json.loads(Path("run/eval-step-00000010.json").read_text("utf-8"))["val"]
     assert val == summary("run")["val"]
     assert val["loss"] == pytest.approx(val["cross_entropy"] / 2)
 
@@ -250,7 +250,7 @@ def test_the_rtx_2060_recipe_trains_under_a_cap_of_6_gb(world):
             initializer_range=0.02,
         ),
     )
-    Path("long.txt").write_text(world.text.read_text() * 20)
+    Path("long.txt").write_text(world.text.read_text("utf-8") * 20)
     settings = ["model.name=qwen", "data.sources=long.txt", "train.max_memory=5.5GiB", "out=run"]
     settings += ["train.steps=2", "train.batch_tokens=4096"]  # two of the recipe's micro-batches reach its peak
     outputs = on_one_card("zero2_offload", {"full": [bundled.ROOT / "launch/recipes/rtx2060_full.yaml", *settings]})

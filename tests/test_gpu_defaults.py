@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tiny
-from harness import assert_identical, column, launch_many, summary
+from harness import assert_identical, column, finish, launch_many, start, summary
 from stillhouse import TargetCache
 from test_gpu import config_file, on_one_card
 
@@ -61,3 +61,24 @@ def test_a_teacher_larger_than_the_card_streams_without_a_retry(world, storage):
         assert ours.y.shape == theirs.y.shape
         if storage == "bf16":  # other rounding may draw other samples
             assert (ours.y - theirs.y).float().norm() < 0.01 * theirs.y.float().norm()
+
+
+def test_training_from_python_gives_the_cards_memory_back_also_after_an_interrupt(world):
+    Path("script.py").write_text(
+        "import sys, torch, stillhouse\n"
+        "from unittest.mock import patch\n"
+        "from stillhouse.targets.teacher import Teacher\n"
+        f"recipe = [{str(world.distill_logits)!r}, ['cache_dir=cache', 'train.precision=auto']]\n"
+        "try:\n"
+        "    with patch.object(Teacher, 'targets', lambda *_: exec('raise KeyboardInterrupt')):\n"
+        "        stillhouse.train(*recipe)\n"
+        "except KeyboardInterrupt as error:\n"
+        "    sys.last_value = error  # as a notebook keeps it\n"
+        "def held():\n"
+        "    import gc\n"
+        "    return sum(type(x) in (torch.Tensor, torch.nn.Parameter) and x.is_cuda for x in gc.get_objects())\n"
+        "print('held:', held())\n"
+        "stillhouse.train(*recipe)\n"
+        "print('held:', held())\n"
+    )
+    assert reports(finish(start(config_file("single_gpu"), "script.py")), "held") == ["0", "0"]

@@ -21,7 +21,7 @@ FP16 = ["teacher.precision=fp16", "train.precision=fp16", "train.loss_scale=128"
 
 
 def test_a_cache_grows_on_the_card_and_a_file_is_scored_there(world):
-    Path("more.txt").write_text(world.prompts.read_text() + "one more prompt\n")
+    Path("more.txt").write_text(world.prompts.read_text("utf-8") + "one more prompt\n")
     Path("held.txt").write_text("a held-out prompt\nand another\n")
     recipe = [world.distill_hidden, "cache_dir=cache", *FP16]
     commands = {
@@ -32,7 +32,7 @@ def test_a_cache_grows_on_the_card_and_a_file_is_scored_there(world):
     outputs = on_one_card("single_gpu", commands)
     assert "60 examples reused, 1 new" in outputs["grown"]
     assert TargetCache(outputs["first"].splitlines()[-1]).meta["teacher_mode"] == "fp16"
-    result = json.loads(Path(outputs["eval"].splitlines()[-1]).read_text())
+    result = json.loads(Path(outputs["eval"].splitlines()[-1]).read_text("utf-8"))
     assert result["val"]["r2"] == pytest.approx(result["val_at_start"]["r2"], abs=0.05)
 
 
@@ -82,7 +82,9 @@ def test_another_tokenizers_student_trains_through_a_decoder_and_resumes_exactly
     outputs = on_one_card(config, commands | {"eval": ["eval", "unbroken"]})
     assert_identical("unbroken", "resumed")
     run(*recipe, "out=cpu")
-    found, wanted = (json.loads(Path(o.splitlines()[-1]).read_text()) for o in (outputs["eval"], run("eval", "cpu")))
+    found, wanted = (
+        json.loads(Path(o.splitlines()[-1]).read_text("utf-8")) for o in (outputs["eval"], run("eval", "cpu"))
+    )
     assert found["val"]["downstream"]["kl"] == pytest.approx(wanted["val"]["downstream"]["kl"], rel=0.05)
     assert found["val"]["by_frequency"].keys() == wanted["val"]["by_frequency"].keys()
     assert load_encoder("unbroken", "cuda", torch.float16).encode("a fox")[0].is_cuda
@@ -129,7 +131,9 @@ def test_a_denoiser_trains_and_judges_on_the_card():
     result = Path(outputs["eval"].splitlines()[-1])
     assert result.with_suffix(".png").is_file()
     run(recipe, *settings, "out=cpu")
-    found, wanted = (json.loads(path.read_text())["val"]["downstream"] for path in (result, folder_from("eval", "cpu")))
+    found, wanted = (
+        json.loads(path.read_text("utf-8"))["val"]["downstream"] for path in (result, folder_from("eval", "cpu"))
+    )
     assert found["error"] == pytest.approx(wanted["error"], rel=0.1)
     assert found["mean_predictor"] == pytest.approx(wanted["mean_predictor"], rel=0.1)
 
@@ -165,7 +169,7 @@ def test_a_denoiser_that_is_stored_in_bf16_is_run_and_named_so_after_training_in
 
 
 def test_a_cache_that_shrinks_and_is_carried_trains_on_the_card(world):
-    Path("fewer.txt").write_text("".join(world.prompts.read_text().splitlines(True)[::2]))
+    Path("fewer.txt").write_text("".join(world.prompts.read_text("utf-8").splitlines(True)[::2]))
     recipe = [world.distill_hidden, "cache_dir=cache", *FP16]
     commands = {
         "whole": ["cache", *recipe],
@@ -211,7 +215,7 @@ def test_eval_draws_the_same_pictures_with_a_pipeline_that_does_not_fit_on_the_c
     for faults in ([], [{"card_nearly_full": {}}]):
         output = on_one_card("single_gpu", {"eval": [*command, *faults]})["eval"]
         assert ("a layer at a time" in output) == bool(faults)
-        results.append(json.loads(Path(output.splitlines()[-1]).read_text())["val"])
+        results.append(json.loads(Path(output.splitlines()[-1]).read_text("utf-8"))["val"])
     whole, offloaded = results
     assert offloaded["downstream"]["error"] == pytest.approx(whole["downstream"]["error"], rel=1e-3)
     assert offloaded["pictures"]["distance"] == pytest.approx(whole["pictures"]["distance"], rel=1e-3)

@@ -76,7 +76,7 @@ def test_files_planted_around_every_commands_outputs_are_all_intact(world, seed)
 def test_only_two_modules_delete_or_overwrite():
     calls = re.compile(r"rmtree\(|\.unlink\(|os\.(remove|truncate|replace|rename)\(|\.rename\(|shutil\.move\(")
     files = (bundled.ROOT / "trainer").rglob("*.py")
-    assert {file.name for file in files if calls.search(file.read_text())} == {"storage.py", "ownership.py"}
+    assert {file.name for file in files if calls.search(file.read_text("utf-8"))} == {"storage.py", "ownership.py"}
 
 
 @pytest.fixture(scope="module")
@@ -123,7 +123,7 @@ def test_a_cache_does_not_begin_in_a_folder_that_has_a_tokenizer(world):
     Path("mine/tokenizer").mkdir(parents=True)
     Path("mine/tokenizer/vocab.txt").write_text("mine")
     assert "mine/tokenizer is not as" in refusal("cache", world.distill_hidden, "teacher.cache=mine")
-    assert Path("mine/tokenizer/vocab.txt").read_text() == "mine"
+    assert Path("mine/tokenizer/vocab.txt").read_text("utf-8") == "mine"
 
 
 @pytest.mark.parametrize("linked", [False, True])
@@ -137,7 +137,7 @@ def test_what_the_user_put_in_an_export_outlives_exporting_again_and_training_lo
     before = tensors_in("run/model/")
     for command in (["export", "run"], [*finished, "train.steps=10"])[:: -1 if linked else 1]:
         run(*command)
-        assert {path: path.read_text() for path in mine} == mine
+        assert {path: path.read_text("utf-8") for path in mine} == mine
     assert Path("run/model").is_symlink() == linked
     torch.testing.assert_close(tensors_in("run/superseded/model"), before, atol=0, rtol=0)
     assert not any(map(torch.equal, tensors_in("run/model/").values(), before.values()))
@@ -169,10 +169,10 @@ def test_a_checkpoint_with_a_users_file_or_edit_is_not_pruned(world):
 
 def test_an_edited_recipe_in_the_runs_folder_is_used_and_left_as_typed(finished):
     path = Path("run/recipe.yaml")
-    path.write_text(text := "# longer\n" + path.read_text().replace("steps: 5", "steps: 10"))
+    path.write_text(text := "# longer\n" + path.read_text("utf-8").replace("steps: 5", "steps: 10"))
     run(path, "out=run")
     assert len(column("run", "step")) == 10
-    assert path.read_text() == text
+    assert path.read_text("utf-8") == text
     run(*finished, "train.steps=15")
     run(*finished, "out=other")
     assert re.search(r"train\.steps +15 +5", run("compare", "run", "other"))
@@ -183,7 +183,7 @@ def test_the_monitor_keeps_a_file_that_is_not_its_own():
     model = torch.nn.Linear(1, 1)
     model(torch.ones(1)).backward()
     TrainMonitor().step(1.0, model, 1)
-    assert Path("monitor_log.yours.csv").read_text() == "my,own\n1,2\n"
+    assert Path("monitor_log.yours.csv").read_text("utf-8") == "my,own\n1,2\n"
 
 
 def test_older_weights_of_the_same_size_are_not_taken_for_ours(world, finished):
@@ -193,7 +193,7 @@ def test_older_weights_of_the_same_size_are_not_taken_for_ours(world, finished):
 
 def test_an_edit_that_keeps_the_cards_length_outlives_two_exports(finished):
     card = Path("run/model/README.md")
-    card.write_text(text := card.read_text().replace("Steps", "STEPS"))
+    card.write_text(text := card.read_text("utf-8").replace("Steps", "STEPS"))
     for _ in range(2):
         run("export", "run")
-    assert card.read_text() == text
+    assert card.read_text("utf-8") == text

@@ -55,6 +55,7 @@ PYTHONS_OWN = re.compile(r"_replace|_exit|__(?!compatible)\w+__")
 
 def has(module_name, name):
     """Whether the module defines it, or assigns it. A mention in a comment or a string does not count."""
+    pytest.importorskip(module_name.partition(".")[0])  # Windows has no DeepSpeed
     module = importlib.import_module(module_name)
     if hasattr(module, name):
         return True
@@ -68,12 +69,12 @@ def has(module_name, name):
 def test_no_other_private_name_is_used():
     found = {}
     for file in PACKAGE.rglob("*.py"):
-        for node in ast.walk(ast.parse(file.read_text())):
+        for node in ast.walk(ast.parse(file.read_text("utf-8"))):
             is_private = (
                 isinstance(node, ast.Attribute) and node.attr[0] == "_" and not PYTHONS_OWN.fullmatch(node.attr)
             )
             if is_private and ast.unparse(node.value) != "self":
-                found.setdefault(node.attr, set()).add(str(file.relative_to(PACKAGE)))
+                found.setdefault(node.attr, set()).add(file.relative_to(PACKAGE).as_posix())
     assert found == {name: set(files) for name, (_, *files) in PRIVATE.items()}
 
 

@@ -14,7 +14,7 @@ from harness import column, folder_from, log, run, summary
 from stillhouse.recipe.schema import flatten
 from stillhouse.tasks.lookup import recipe_keys
 
-RELEASED = yaml.safe_load(Path(__file__).with_name("released_interface.yaml").read_text())
+RELEASED = yaml.safe_load(Path(__file__).with_name("released_interface.yaml").read_text("utf-8"))
 STORED = Path(__file__).with_name("format_v1")
 
 
@@ -46,7 +46,9 @@ def test_a_resolved_recipe_of_the_release_with_all_of_its_keys_trains_as_it_did(
     upgrade_steps = ["data.split_by=tokens", *(["adapter.neighbours=0"] if task == "distill_hidden" else [])]
     run(STORED / f"runs/{task}/recipe.yaml", "out=run", "train.stop_at=null", *upgrade_steps)
     assert set(RELEASED["recipe"]) <= {name for name, _ in recipe_keys()}
-    assert column("run", "loss") == pytest.approx(json.loads((STORED / "expected.json").read_text())[task], rel=1e-3)
+    assert column("run", "loss") == pytest.approx(
+        json.loads((STORED / "expected.json").read_text("utf-8"))[task], rel=1e-3
+    )
 
 
 @pytest.mark.parametrize(("name", "arguments"), RELEASED["names"].items())
@@ -67,7 +69,7 @@ def test_every_metric_is_written(stored_inputs, task, keys):
     run(f"{task}.yaml", "out=run", "log.every=1")
     assert set(keys["log"]) <= {key for row in log("run") for key in row}
     assert set(keys["summary"]) <= flatten(summary("run")).keys()
-    assert Path("run/metrics.csv").read_text().startswith(keys["csv"])
+    assert Path("run/metrics.csv").read_text("utf-8").startswith(keys["csv"])
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import assert_identical, column, launch, launch_many, summary
+from harness import assert_identical, column, launch, launch_many, skip_where_it_cannot_launch, summary
 
 
 def test_ten_steps_and_a_new_process_and_ten_more_equal_twenty(world):
@@ -70,6 +70,7 @@ def runs(world, tmp_path_factory):
         return ["train.eval_every=3"] if CASES[case][0] == "distill_hidden" else []
 
     def results(config):
+        skip_where_it_cannot_launch(config)
         if config not in done:
             folder, cases = tmp_path_factory.mktemp(config), PLAN[config]
             first = {f"{case} whole": command(case, "unbroken", *as_often(case)) for case in cases}

@@ -36,7 +36,7 @@ def bring_files():
     shutil.copy("data/questions.txt", "questions.txt")
     for name, changes in SHORTER.items():
         file = Path(f"launch/recipes/{name}.yaml")
-        recipe = yaml.safe_load(file.read_text())
+        recipe = yaml.safe_load(file.read_text("utf-8"))
         for section, keys in changes.items():
             recipe[section] = recipe.get(section, {}) | keys
         file.write_text(yaml.safe_dump(recipe))
@@ -70,7 +70,7 @@ def assert_same_wording(shown, printed):
 def follow(page, monkeypatch):
     """Runs the page's code in order, and returns what each block printed."""
     printed = []
-    for kind, block in re.findall(r"```(\w+)\n(.*?)```", (bundled.ROOT / "docs" / page).read_text(), re.DOTALL):
+    for kind, block in re.findall(r"```(\w+)\n(.*?)```", (bundled.ROOT / "docs" / page).read_text("utf-8"), re.DOTALL):
         if kind == "sh":
             printed.append("".join(run_line(line, monkeypatch) for line in block.splitlines()))
         elif kind == "python":

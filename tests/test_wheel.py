@@ -4,11 +4,12 @@ import sysconfig
 import venv
 from pathlib import Path
 
-from harness import finish, start, summary
+from harness import finish, posix_only, start, summary
 from stillhouse.corpus import bundled_prompts
 from stillhouse.files import bundled
 
 
+@posix_only
 def test_the_wheel_works_outside_the_checkout():
     """The new environment borrows this one's dependencies, but not its link to the checkout."""
     venv.create("env")

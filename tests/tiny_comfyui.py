@@ -159,7 +159,7 @@ class Trained:
                 file.unlink()
         teacher.config.save_pretrained(self.pipeline / part)
         save_tokenizer(words, self.encoder.words)
-        index = json.loads((self.pipeline / "model_index.json").read_text())
+        index = json.loads((self.pipeline / "model_index.json").read_text("utf-8"))
         (self.pipeline / "model_index.json").write_text(json.dumps(index | {part: ["transformers", self.encoder.kind]}))
 
         ours, theirs = self.encoder.prefix

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, processors
 
 import tiny
 
-PROMPTS = [prompt[:60].strip() for prompt in (tiny.DATA / "prompts.txt").read_text().splitlines()[:336:4]]
+PROMPTS = [prompt[:60].strip() for prompt in (tiny.DATA / "prompts.txt").read_text("utf-8").splitlines()[:336:4]]
 TRAINED, HELD = PROMPTS[:60], PROMPTS[60:]
 T5 = tiny.FAMILIES["t5"] | {
     "vocab_size": tiny.VOCABULARY,

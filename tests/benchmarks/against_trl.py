@@ -88,7 +88,7 @@ def trl(options, meter):
         def on_step_end(self, *_, **__):
             meter.end_step()
 
-    records = map(json.loads, options.gsm8k.read_text().splitlines()[:EXAMPLES])
+    records = map(json.loads, options.gsm8k.read_text("utf-8").splitlines()[:EXAMPLES])
     rows = [
         {
             "prompt": [{"role": "user", "content": r["question"]}],

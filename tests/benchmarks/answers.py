@@ -42,7 +42,9 @@ def one_at_a_time(questions):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gsm8k", type=absolute)
-    questions = [json.loads(line)["question"] for line in parser.parse_args().gsm8k.read_text().splitlines()[:PROMPTS]]
+    questions = [
+        json.loads(line)["question"] for line in parser.parse_args().gsm8k.read_text("utf-8").splitlines()[:PROMPTS]
+    ]
     with scratch():
         single, batched = one_at_a_time(questions[:SINGLES]), ours(questions)
     print(f"{batched:.1f} tokens/s against {single:.1f}: {batched / single:.1f}x")

@@ -67,13 +67,13 @@ def text(book, seed):
         result = train(out := f"text-{storage}-{seed}", recipe)
         if storage == "sampled":  # both are judged by the teacher's whole distribution
             exact = folder_from("eval", out, "teacher.storage=bf16", f"data.validation={data['validation']}")
-            result |= json.loads(exact.read_text())
+            result |= json.loads(exact.read_text("utf-8"))
         show(f"{storage} cache, seed {seed}", result["val"] | result["health"], "cross_entropy", "kl", "step_ms_mean")
 
 
 def chats(gsm8k, seed):
     """distilgpt2 on GSM8K's answers, with and without a teacher of another family."""
-    records = [json.loads(line) for line in gsm8k.read_text().splitlines()]
+    records = [json.loads(line) for line in gsm8k.read_text("utf-8").splitlines()]
     pairs = [{"prompt": record["question"], "completion": record["answer"]} for record in records]
     data = {
         "sources": write_lines("chats.jsonl", pairs[:TRAIN_CHATS]),
@@ -96,7 +96,7 @@ def chats(gsm8k, seed):
 
 def prompts(gsm8k, seed):
     """SmolLM2-135M on bare questions: a round on the teacher's answers, and then one of either kind."""
-    questions = [json.loads(line)["question"] + "\n" for line in gsm8k.read_text().splitlines()]
+    questions = [json.loads(line)["question"] + "\n" for line in gsm8k.read_text("utf-8").splitlines()]
     for name, lines in {
         "questions": questions[:PROMPTS],
         "one": questions[:1],

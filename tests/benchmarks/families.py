@@ -68,12 +68,12 @@ def main():
     parser.add_argument("prompts", type=absolute)
     parser.add_argument("families", nargs="*", default=list(tiny_pipelines.FAMILIES))
     options = parser.parse_args()
-    prompts = options.prompts.read_text().splitlines()
+    prompts = options.prompts.read_text("utf-8").splitlines()
     prompts = prompts[:: len(prompts) // (TRAINED + HELD_OUT)][: TRAINED + HELD_OUT]
     held = prompts[:: (TRAINED + HELD_OUT) // HELD_OUT]
     with scratch():
-        Path("train.txt").write_text("\n".join(prompts))
-        Path("held.txt").write_text("\n".join(held))
+        Path("train.txt").write_text("\n".join(prompts), "utf-8")
+        Path("held.txt").write_text("\n".join(held), "utf-8")
         for family in options.families:
             tiny_pipelines.save_text_parts(family, family)
             for component, name in tiny_pipelines.components(family).items():

@@ -34,7 +34,7 @@ def main():
     parser.add_argument("--shards", type=int, nargs="*", default=[100, 1000, 10_000])
     parser.add_argument("--prompts", type=int, nargs="*", default=[10_000, 100_000, 1_000_000])
     options = parser.parse_args()
-    texts = options.texts.read_text().splitlines()
+    texts = options.texts.read_text("utf-8").splitlines()
     with scratch():
         recipe = World(Path.cwd()).distill_hidden
         for shards in options.shards:

@@ -11,7 +11,7 @@ from harness import World
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompts", type=absolute)
-    texts = parser.parse_args().prompts.read_text().splitlines()[:5000]
+    texts = parser.parse_args().prompts.read_text("utf-8").splitlines()[:5000]
     with scratch():
         world = World(Path.cwd())
         for times in (1, 10):

@@ -49,7 +49,7 @@ def main():
     options = parser.parse_args()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     folder = locate.fetch_model(schema.Teacher(name=options.model))
-    texts = random.Random(0).sample(options.prompts.read_text().splitlines(), options.count)
+    texts = random.Random(0).sample(options.prompts.read_text("utf-8").splitlines(), options.count)
     examples = [Example(torch.tensor(ids), "") for ids in load_tokenizer(folder)(texts).input_ids]
     tokens = sum(len(example.ids) for example in examples)
 

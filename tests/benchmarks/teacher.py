@@ -38,7 +38,7 @@ def store(name, examples, targets, kind):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompts", type=absolute)
-    texts = random.Random(0).sample(parser.parse_args().prompts.read_text().splitlines(), SHARD)
+    texts = random.Random(0).sample(parser.parse_args().prompts.read_text("utf-8").splitlines(), SHARD)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     spec, precision = schema.Teacher(name=LARGE), native_precision(device)
     folder = locate.fetch_model(spec)

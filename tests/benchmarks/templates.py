@@ -133,7 +133,7 @@ def main():
     files = [file for file in files if file.stem in arguments.names or not arguments.names]
     totals = defaultdict(Counter)
     for file in files:
-        words = tokenizer_for(file.read_text())
+        words = tokenizer_for(file.read_text("utf-8"))
         try:
             encoder, generator = ChatEncoder(words, Data()), TextGenerator(words, None, chats=True)
         except UserError as error:

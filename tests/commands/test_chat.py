@@ -3,7 +3,6 @@
 import io
 import json
 import os
-import pty
 import shutil
 import subprocess
 import sys
@@ -14,7 +13,7 @@ import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import tiny
-from harness import MAIN, folder_from, refusal, run, tensors_in
+from harness import MAIN, folder_from, posix_only, refusal, run, tensors_in
 from stillhouse import console, load_encoder
 from stillhouse.corpus.chat.generation import TextGenerator
 from stillhouse.errors import UserError
@@ -67,8 +66,9 @@ def test_a_trimmed_model_answers_alike_through_its_own_tokenizer_and_through_a_m
     assert say("Why?", "trimmed") == wanted
 
 
+@posix_only
 def test_a_terminal_gets_a_prompt_and_ctrl_d_leaves(trained):
-    ours, theirs = pty.openpty()
+    ours, theirs = os.openpty()
     os.write(ours, b"Why?\n\x04")
     command = [sys.executable, MAIN, "chat", trained, "--max-tokens", "12"]
     result = subprocess.run(command, stdin=theirs, capture_output=True, text=True, timeout=120)
@@ -143,7 +143,7 @@ def test_shards_are_cast_and_an_overflow_is_refused():
     model = tiny.model()
     model.save_pretrained("shards", max_shard_size="50KB")
     cast_export(Path("shards"), torch.bfloat16)
-    size = json.loads(Path("shards/model.safetensors.index.json").read_text())["metadata"]["total_size"]
+    size = json.loads(Path("shards/model.safetensors.index.json").read_text("utf-8"))["metadata"]["total_size"]
     assert size == 2 * model.num_parameters()
     model.model.norm.weight.data[0] = 1e6
     model.save_pretrained("large")

@@ -92,7 +92,7 @@ def test_the_rtx_2060_recipes_fit_by_a_plan_that_has_no_weights(world, monkeypat
         max_position_embeddings=40_960,
         tie_word_embeddings=True,
     ).save_pretrained("qwen")
-    Path("long.txt").write_text(world.text.read_text() * 3)
+    Path("long.txt").write_text(world.text.read_text("utf-8") * 3)
     if offload:
         monkeypatch.setattr(
             "stillhouse.commands.plan.Ranks",

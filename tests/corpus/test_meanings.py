@@ -176,8 +176,8 @@ def test_a_second_choice_of_column_is_told():
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.parquet"])
 def test_nan_is_a_missing_value(name):
     record = {"instruction": "Hi", "input": math.nan, "output": "Hello."}
-    Path("a.jsonl").write_text(json.dumps(record))
-    Path("a.json").write_text(json.dumps({"data": [record]}))
+    Path("a.jsonl").write_text(json.dumps(record), "utf-8")
+    Path("a.json").write_text(json.dumps({"data": [record]}), "utf-8")
     Path("a.csv").write_text("instruction,input,output\nHi,NaN,Hello.\n")
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([record]), "a.parquet")
     ((_, chat),) = open_reader(name, documents=True).read(0, parse_record)
@@ -206,7 +206,7 @@ def test_a_caption_beside_its_media_is_one_prompt(media, count):
     Path("clips").mkdir()
     for i, caption in enumerate(captions):
         Path("clips", media.format(i)).touch()
-        Path("clips", f"{i}.txt").write_text(caption + "\n")
+        Path("clips", f"{i}.txt").write_text(caption + "\n", "utf-8")
     assert read("clips") == captions
     assert len(read("clips", txt="lines")) == 2 * count
 
@@ -371,7 +371,9 @@ def test_a_parquet_row_has_the_same_limit():
 
 @pytest.mark.parametrize("mark", [{"train": False}, {"weight": 0}, {"label": False}])
 def test_fine_tuning_refuses_a_plain_text_that_is_switched_off(world, mark):
-    Path("texts.jsonl").write_text(json.dumps({"text": "keep me"}) + "\n" + json.dumps({"text": "drop me"} | mark))
+    Path("texts.jsonl").write_text(
+        json.dumps({"text": "keep me"}) + "\n" + json.dumps({"text": "drop me"} | mark), "utf-8"
+    )
     assert "texts.jsonl:2" in refusal("inspect", world.sft, "data.sources=texts.jsonl", "data.val_size=0")
 
 

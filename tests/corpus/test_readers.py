@@ -67,7 +67,7 @@ def test_folders_globs_captions_and_parquet():
     pyarrow.parquet.write_table(pyarrow.table({"prompt": ["three"], "n": [1]}), "lists/b.parquet")
     Path("captions").mkdir()
     for name, text in {"1.txt": "a cat\non a mat", "1.png": "", "2.txt": "a dog"}.items():
-        Path("captions", name).write_text(text)
+        Path("captions", name).write_text(text, "utf-8")
     assert read("lists") == ["one", "two", "three"]
     assert read("lists/*.parquet") == ["three"]
     assert read("captions") == ["a cat\non a mat", "a dog"]
@@ -82,7 +82,7 @@ def test_a_tsv_without_quoting_keeps_its_quotes():
     ("above", "below"), [("# Source: a, b\n", ""), ("My prompts;\n\n", ""), ("```csv\n", "```\n"), ("sep=;\n", "")]
 )
 def test_lines_around_a_table_are_not_data(above, below):
-    Path("a.csv").write_text(f"{above}id;Prompt\n1;a fox\n2;text\n{below}")
+    Path("a.csv").write_text(f"{above}id;Prompt\n1;a fox\n2;text\n{below}", "utf-8")
     assert read("a.csv") == ["a fox", "text"]
 
 
@@ -93,12 +93,12 @@ def test_a_table_without_a_header_does_not_lose_its_first_text():
 
 
 def test_a_key_may_first_appear_on_line_50000():
-    Path("a.jsonl").write_text('{"prompt": "early"}\n' * 49_999 + '{"prompt": "late", "score": 4}\n')
+    Path("a.jsonl").write_text('{"prompt": "early"}\n' * 49_999 + '{"prompt": "late", "score": 4}\n', "utf-8")
     assert read("a.jsonl", filter="score >= 3") == ["late"]
 
 
 def test_a_long_document_is_read_whole_in_pieces():
-    Path("a.txt").write_text(text := "A line of words, and more.\n" * 5000)
+    Path("a.txt").write_text(text := "A line of words, and more.\n" * 5000, "utf-8")
     assert len(pieces := read("a.txt", documents=True)) > 2
     assert "".join(pieces) == text
 

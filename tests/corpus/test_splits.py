@@ -85,7 +85,7 @@ def test_a_run_keeps_the_day_that_it_began_on(world, on_day):
     run(*recipe)
     assert_identical("whole", "run")
     assert resolved("run")["data"]["date"] == "2031-03-01"
-    assert "strftime_now" in Path("run/model/chat_template.jinja").read_text()
+    assert "strftime_now" in Path("run/model/chat_template.jinja").read_text("utf-8")
     for more, day in ((["cache_dir=new"], "02 Mar 2031"), (["data.date=2020-12-24"], "24 Dec 2020")):
         assert tiny.tokenizer().decode(inspected(*recipe, *more)[0]["ids"]).startswith(f"Today: {day}\n")
 
@@ -118,7 +118,7 @@ def test_a_stored_run_keeps_its_split_without_its_cache_and_a_new_one_does_not()
     assert "Resuming" in run("sft.yaml")
     run("sft.yaml", "out=new")
     infos = [max(Path(out).glob("checkpoints/step-*/run.json")) for out in ("runs/sft", "new")]
-    assert [json.loads(info.read_text())["recipe"]["data"]["split_by"] for info in infos] == ["tokens", "prompt"]
+    assert [json.loads(info.read_text("utf-8"))["recipe"]["data"]["split_by"] for info in infos] == ["tokens", "prompt"]
 
 
 def test_a_run_without_a_fixed_day_is_refused_when_its_split_has_moved(world, on_day, monkeypatch):

@@ -69,13 +69,13 @@ def test_sources_that_run_out_warn_and_still_split(prepare):
 
 def test_unused_text_and_repeats_across_the_split_are_told(prepare):
     assert "tokens unused" in prepare(command=run)
-    Path("twice.jsonl").write_text(Path("short.jsonl").read_text() * 2)
+    Path("twice.jsonl").write_text(Path("short.jsonl").read_text("utf-8") * 2)
     output = prepare("data.sources=twice.jsonl", command=run)
     assert f"{len(documents(Path(output.splitlines()[-1]), 'val'))} validation documents are repeats" in output
 
 
 def test_a_lone_document_is_split_and_wrapped_once(world):
-    Path("book.txt").write_text(text := world.text.read_text() * 20)
+    Path("book.txt").write_text(text := world.text.read_text("utf-8") * 20)
     tiny.tokenizer(adds_bos=True).backend_tokenizer.save("tokenizer.json")
     named = "model.special_tokens={bos: <|endoftext|>, eos: <|im_end|>}"
     folder = folder_from("prepare", world.pretrain, "data.sources=book.txt", "model.tokenizer=tokenizer.json", named)
@@ -118,14 +118,14 @@ def test_ready_made_token_files_train_without_a_tokenizer_and_predict_each_token
         i for window in windows for i, weight in zip(window["ids"], window["weights"], strict=True) if weight
     ] == ids[1:].tolist()
     run(*recipe)
-    assert json.loads(Path("run/model/config.json").read_text())["vocab_size"] == 65
+    assert json.loads(Path("run/model/config.json").read_text("utf-8"))["vocab_size"] == 65
     assert "bits_per_byte" not in summary("run")["val"]
     assert "beyond the 60 rows" in refusal(*recipe, "out=small", "model.config.vocab_size=60")
 
 
 def test_the_fineweb_recipe_streams_parquet_through_datasets_and_exits_cleanly(world):
-    recipe = yaml.safe_load((bundled.ROOT / "launch/recipes/fineweb_dclm.yaml").read_text())
-    paragraphs = (tiny.DATA / "prompts.txt").read_text().splitlines() * 30
+    recipe = yaml.safe_load((bundled.ROOT / "launch/recipes/fineweb_dclm.yaml").read_text("utf-8"))
+    paragraphs = (tiny.DATA / "prompts.txt").read_text("utf-8").splitlines() * 30
     scores = [2 + i % 2 for i in range(len(paragraphs))]
     tables = {
         "fineweb": {"text": paragraphs, "int_score": scores},

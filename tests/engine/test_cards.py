@@ -1,14 +1,14 @@
-"""A card that torch cannot use stops the job. nvidia-smi is a script here, and torch is told what it finds."""
+"""A card that torch cannot use stops the job. Here nvidia-smi and torch are told what they find."""
 
-import os
+import subprocess
 import warnings
-from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from harness import refusal, run, summary
-from stillhouse.engine import cards
+from stillhouse.engine import cards, drivers
 from stillhouse.errors import Failure
 
 TOO_OLD = "CUDA initialization: The NVIDIA driver on your system is too old (found version 12020)."
@@ -18,11 +18,11 @@ NO_KERNELS = "CUDA error: no kernel image is available for execution on the devi
 @pytest.fixture
 def machine(monkeypatch):
     def with_two_cards(driver, capability, error, torch_cuda="13.0"):
-        script = Path("nvidia-smi")
-        answer = f'[[ $1 = *compute_cap ]] && echo "{capability}" || echo "Some Card, {driver}"'
-        script.write_text(f"#!/usr/bin/env bash\n{answer}\n{answer}\n")
-        script.chmod(0o755)
-        monkeypatch.setenv("PATH", f"{Path.cwd()}:{os.environ['PATH']}")
+        def nvidia_smi(command, **_):
+            answer = capability if command[1].endswith("compute_cap") else f"Some Card, {driver}"
+            return subprocess.CompletedProcess(command, 0, f"{answer}\n" * 2)
+
+        monkeypatch.setattr(drivers, "subprocess", Mock(subprocess, run=nvidia_smi))
         for name in ("ACCELERATE_USE_CPU", "CUDA_VISIBLE_DEVICES"):
             monkeypatch.delenv(name, raising=False)
 

@@ -4,6 +4,7 @@ import time
 from pathlib import Path
 from unittest.mock import Mock
 
+import psutil
 import pytest
 import torch
 
@@ -12,7 +13,7 @@ from harness import assert_identical, column, flip_a_bit, log, refusal, run, sum
 from stillhouse.engine import generators
 from stillhouse.engine.checkpoints import Checkpoint
 from stillhouse.errors import Failure
-from stillhouse.files import storage
+from stillhouse.files import disks, storage
 from stillhouse.training.step import Stepper
 
 NEWEST = Path("run/checkpoints/step-00000006")
@@ -81,7 +82,7 @@ def test_a_part_that_is_newer_than_a_checkpoint_starts_afresh(begun):
 
 
 def test_a_key_that_is_newer_than_a_checkpoint_counts_as_its_default(recipe, begun):
-    info = json.loads((NEWEST / "run.json").read_text())
+    info = json.loads((NEWEST / "run.json").read_text("utf-8"))
     del info["recipe"]["data"]["sources"][0]["txt"], info["recipe"]["data"]["mix_by"]
     (NEWEST / "run.json").write_text(json.dumps(info))
     (NEWEST / "manifest.json").unlink()
@@ -115,7 +116,7 @@ def test_a_copied_or_named_checkpoint_resumes_in_a_new_folder(recipe, begun):
 
 def test_changes_to_the_trajectory_are_refused_unless_allowed(recipe, begun, world):
     assert "optim.lr: 0.003 -> 0.001" in refusal(*recipe, "optim.lr=1e-3")
-    Path("other.jsonl").write_text("".join(world.chats.read_text().splitlines(True)[1:]))
+    Path("other.jsonl").write_text("".join(world.chats.read_text("utf-8").splitlines(True)[1:]))
     assert "fingerprint of the data" in refusal(*recipe, "data.sources=other.jsonl")
     assert summary("run")["step"] == 6
     run(*recipe, "log.every=3", "checkpoint.keep=5", "train.stop_at=7")
@@ -139,7 +140,7 @@ def test_the_best_and_the_one_before_the_decay_are_kept_beside_the_newest(recipe
     run(*recipe, "data.limit=2", "optim.lr=0.02", "train.eval_every=2", "checkpoint.keep=1")
     losses = {
         row["step"]: row["val/loss"]
-        for row in map(json.loads, Path("run/log.jsonl").read_text().splitlines())
+        for row in map(json.loads, Path("run/log.jsonl").read_text("utf-8").splitlines())
         if row["step"] and "val/loss" in row
     }
     best = min(losses, key=losses.get)
@@ -155,7 +156,7 @@ def test_it_saves_by_elapsed_time(recipe, monkeypatch):
 
 
 def test_a_second_job_on_one_folder_is_refused(recipe):
-    with storage.lock(Path("run/run")):
+    with disks.lock(Path("run/run")):
         assert "another job" in refusal(*recipe)
 
 
@@ -165,7 +166,7 @@ def test_auto_choices_and_the_ridge_start_are_not_made_again(world, monkeypatch)
     monkeypatch.setattr("stillhouse.tasks.distill_hidden.start.fit_start", None)
     output = run(*recipe)
     assert all(
-        line in Path("run/recipe.yaml").read_text()
+        line in Path("run/recipe.yaml").read_text("utf-8")
         for line in ("precision: fp16", "micro_batch_tokens: 50", "threads: 2")
     )
     assert "not bit-exact" not in output
@@ -216,10 +217,12 @@ def test_a_record_that_cannot_be_written_is_named_and_stops_nothing(recipe, begu
 def test_no_checkpoint_stays_mapped_while_a_resumed_run_trains(recipe, begun, monkeypatch):
     maps, take = [], Stepper.take
     monkeypatch.setattr(
-        Stepper, "take", lambda *given: maps.append(Path("/proc/self/maps").read_text()) or take(*given)
+        Stepper,
+        "take",
+        lambda *given: maps.append(str([part.path for part in psutil.Process().memory_maps()])) or take(*given),
     )
     run(*recipe)
-    assert str(NEWEST.resolve()) not in maps[0]
+    assert NEWEST.name not in maps[0]
 
 
 def test_a_failed_pruning_does_not_end_the_run(recipe, begun, monkeypatch):

@@ -74,12 +74,12 @@ def test_a_run_that_is_made_longer_is_a_new_wandb_run_without_the_old_decay(worl
     monkeypatch.setattr(logbook, "RESEND_ROWS", 1)
     recipe, noted = [world.sft, "log.wandb.mode=offline"], Path("run/wandb/id.json")
     run(*recipe, "train.steps=10")
-    short = json.loads(noted.read_text())
+    short = json.loads(noted.read_text("utf-8"))
     with faults.exception(9, 0), pytest.raises(ValueError, match="planted"):  # before it has a checkpoint of its own
         run(*recipe, "train.steps=15")
     time.sleep(1)  # wandb names its folders by the second
     run(*recipe, "train.steps=15")
-    assert rows_of(json.loads(noted.read_text())) == list(enumerate(column("run", "lr"), 1))
+    assert rows_of(json.loads(noted.read_text("utf-8"))) == list(enumerate(column("run", "lr"), 1))
     assert len(rows_of(short)) == 10
 
 
@@ -115,7 +115,7 @@ def test_without_a_login_it_is_offline(monkeypatch):
 def test_the_host_that_wandb_login_stored_is_the_one_that_needs_a_login(monkeypatch):
     for name in ("WANDB_MODE", "WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE", "WANDB_BASE_URL"):
         monkeypatch.delenv(name, raising=False)
-    Path("netrc").write_text(f"machine localhost:8080\n  login user\n  password {'0' * 40}\n")
+    Path("netrc").write_text(f"machine localhost:8080\n  login user\n  password {'0' * 40}\n", "utf-8")
     monkeypatch.setenv("NETRC", "netrc")
     monkeypatch.setenv("WANDB_CONFIG_DIR", str(Path.cwd()))
     assert choose_mode("auto") == "offline"

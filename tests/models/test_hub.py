@@ -221,7 +221,7 @@ def test_a_gated_repository_names_its_licence_page_and_the_login(world, snapshot
 
 
 def with_part(folder, part, kind):
-    index = json.loads((folder / "model_index.json").read_text())
+    index = json.loads((folder / "model_index.json").read_text("utf-8"))
     (folder / "model_index.json").write_text(json.dumps(index | {part: ["transformers", kind]}))
 
 

@@ -28,7 +28,7 @@ def trim(world, *overrides):
 def test_the_rope_settings_are_under_both_the_new_and_the_older_keys(world, write, rope):
     tiny.save(Path("base"), tiny.model(rope_parameters=dict(rope)))
     folder = write(world, "model.name=base")
-    config = json.loads((folder / "config.json").read_text())
+    config = json.loads((folder / "config.json").read_text("utf-8"))
     assert config["rope_theta"] == 123456.0
     assert config.get("rope_scaling") == (SCALED if rope is SCALED else None)
     assert AutoConfig.from_pretrained(folder).rope_parameters == rope
@@ -40,5 +40,5 @@ def test_a_model_that_is_trained_again_has_only_its_new_template(world):
     template += "{% if add_generation_prompt %}éassistant:{% endif %}"
     Path("mine.jinja").write_text(template, "utf-8")
     run(world.sft, "train.steps=1", "model.name=first", "data.chat_template=mine.jinja", "out=second")
-    assert json.loads(Path("second/model/tokenizer_config.json").read_text())["chat_template"] == template
+    assert json.loads(Path("second/model/tokenizer_config.json").read_text("utf-8"))["chat_template"] == template
     assert AutoTokenizer.from_pretrained("second/model").chat_template == template

@@ -41,8 +41,8 @@ def test_the_text_part_of_qwen3_5_promises_neither_pictures_nor_draft_layers(wor
     model.config.text_config.mtp_num_hidden_layers = 1
     run(world.sft, with_side_files(model))
     assert copied() == ["tokenizer.model"]
-    assert "mtp_num_hidden_layers" in Path("base/config.json").read_text()
-    assert "mtp_num_hidden_layers" not in Path("run/model/config.json").read_text()
+    assert "mtp_num_hidden_layers" in Path("base/config.json").read_text("utf-8")
+    assert "mtp_num_hidden_layers" not in Path("run/model/config.json").read_text("utf-8")
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
@@ -57,7 +57,7 @@ def test_a_routers_bias_stays_in_fp32(world, dtype):
     assert whole == {name for name, tensor in loaded.state_dict().items() if tensor.dtype == torch.float32}
     assert loaded.lm_head.weight.element_size() == 2
     assert torch.equal(loaded.model.layers[0].mlp.gate.e_score_correction_bias, bias)
-    assert json.loads((folder / "config.json").read_text())["num_nextn_predict_layers"] == 0
+    assert json.loads((folder / "config.json").read_text("utf-8"))["num_nextn_predict_layers"] == 0
 
 
 def test_a_t5_students_feed_forward_output_stays_in_fp32_in_fp16(world):

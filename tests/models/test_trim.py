@@ -15,12 +15,12 @@ UNSEEN = "Zwölf Boxkämpfer 猫 🦊\n  jagen"
 
 @pytest.fixture
 def recipe(world):
-    Path("few.jsonl").write_text("".join(world.chats.read_text().splitlines(True)[:4]))
+    Path("few.jsonl").write_text("".join(world.chats.read_text("utf-8").splitlines(True)[:4]), "utf-8")
     return [world.sft, "data.sources=few.jsonl", "data.val_size=1"]
 
 
 def id_map(folder):
-    return {int(old): new for old, new in json.loads(Path(folder, "old_to_new.json").read_text()).items()}
+    return {int(old): new for old, new in json.loads(Path(folder, "old_to_new.json").read_text("utf-8")).items()}
 
 
 @pytest.mark.parametrize(("family", "words"), [("qwen3", tiny.tokenizer), ("gemma2", tiny.byte_fallback_tokenizer)])
@@ -82,5 +82,5 @@ def test_a_vocab_map_trains_as_the_trimmed_tokenizer_does(recipe, world):
 
 
 def test_a_token_that_nothing_spells_is_reported_by_line(recipe):
-    Path("map.json").write_text(json.dumps({i: i for i in range(20)}))
+    Path("map.json").write_text(json.dumps({i: i for i in range(20)}), "utf-8")
     assert "few.jsonl:1: the token" in refusal("prepare", *recipe, "model.vocab_map=map.json")

@@ -16,7 +16,7 @@ def test_an_edited_checkpoint_is_not_pruned_in_a_copy_with_new_file_times(world)
     shutil.copytree("run", "copy", copy_function=shutil.copyfile)
     Path("copy/checkpoints/step-00000002/manifest.json").touch()
     run(*recipe, "out=copy")
-    assert Path("copy", mine).read_text() == "my own template"
+    assert Path("copy", mine).read_text("utf-8") == "my own template"
     assert not Path("copy/checkpoints/step-00000003").exists()
 
 

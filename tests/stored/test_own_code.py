@@ -25,7 +25,7 @@ class Tower(transformers.LlamaModel): pass
 
 
 def edit(file, change):
-    content = json.loads(Path(file).read_text())
+    content = json.loads(Path(file).read_text("utf-8"))
     change(content)
     Path(file).write_text(json.dumps(content))
 
@@ -49,7 +49,7 @@ def forget_the_code():
 
 def test_a_cache_fills_in_only_the_keys_that_describe_it(world, marker):
     folder = folder_from("cache", world.distill_hidden, "teacher.cache=given")
-    meta = json.loads((folder / "meta.json").read_text())
+    meta = json.loads((folder / "meta.json").read_text("utf-8"))
     meta["identity"] |= {"model.name": "theirs", "model.trust_remote_code": True, "optim.lr": 9.0}
     (folder / "meta.json").unlink()
     write_checked(folder / "meta.json", meta)

@@ -103,7 +103,7 @@ def test_features_and_answers_hold_only_their_own_too(world):
     (features,), (stored,) = (set(Path("cache").glob(f"{kind}-*")) - earlier for kind in ("features", "answers"))
     assert "public" in readable_in(features, tiny.tokenizer())
     assert "SECRET" not in readable_in(features, tiny.tokenizer())
-    assert sum(len(json.loads(file.read_text())["answers"]) for file in stored.glob("*.json")) == len(PUBLIC)
+    assert sum(len(json.loads(file.read_text("utf-8"))["answers"]) for file in stored.glob("*.json")) == len(PUBLIC)
 
 
 def test_growth_after_a_removal_links_the_copy_and_not_the_original(world):
@@ -143,7 +143,7 @@ def paths_in(folder, top):
 def test_an_export_names_no_absolute_path(world, tmp_path, task, more):
     run(getattr(world, task), f"out={tmp_path / 'run'}", *more)
     assert paths_in("run/model", world.folder.parent) == []
-    assert task == "pretrain" or "./student" in Path("run/model/README.md").read_text()
+    assert task == "pretrain" or "./student" in Path("run/model/README.md").read_text("utf-8")
 
 
 def test_a_carried_pipeline_cache_follows_its_pipeline_and_the_export_needs_neither(tmp_path, monkeypatch):

@@ -38,7 +38,7 @@ def lines(file, word, count=8):
 
 
 def edit(file, **changes):
-    Path(file).write_text(json.dumps(json.loads(Path(file).read_text()) | changes))
+    Path(file).write_text(json.dumps(json.loads(Path(file).read_text("utf-8")) | changes))
 
 
 def put_adapter(folder, seed):
@@ -55,7 +55,7 @@ def put_code(folder, factor):
 
 def other_ids(folder):
     """Two letters change places in the vocabulary."""
-    content = json.loads(Path(folder, "tokenizer.json").read_text())
+    content = json.loads(Path(folder, "tokenizer.json").read_text("utf-8"))
     vocabulary = content["model"]["vocab"]
     vocabulary["3"], vocabulary["4"] = vocabulary["4"], vocabulary["3"]
     Path(folder, "tokenizer.json").write_text(json.dumps(content))
@@ -181,7 +181,7 @@ def test_a_cache_that_does_not_record_its_adapter_is_reused_if_it_gives_the_same
     put_adapter("teacher", 1)
     folder = folder_from("cache", world.distill_logits, *inputs)
     for name in ("plan.json", "meta.json"):
-        content = json.loads((folder / name).read_text())
+        content = json.loads((folder / name).read_text("utf-8"))
         del content["inputs"], content["identity"]["additions"]
         (folder / name).unlink()
         write_checked(folder / name, content | {"fingerprint": "0" * 16})
@@ -313,11 +313,13 @@ def test_a_refusal_for_an_absent_source_says_why_its_cache_does_not_serve(world,
 def test_a_pipelines_run_is_evaluated_without_its_pipeline_and_its_export_says_what_it_lacks():
     run(tiny_pipelines.write_recipe(Path(), tiny_pipelines.save_text_parts("pipe", "ZImage"), "qwen3"))
     shutil.move("pipe", "moved")
-    assert json.loads(folder_from("eval", "run").read_text())["val"]["r2"]
+    assert json.loads(folder_from("eval", "run").read_text("utf-8"))["val"]["r2"]
     assert "export it again with teacher.pipeline" in run("export", "run", "--to", "again")
 
 
 def test_a_run_that_began_before_its_models_code_was_recorded_stays_so():
     shutil.copytree(FIRST_FORMAT, ".", dirs_exist_ok=True)
     run("sft.yaml", "train.stop_at=3")
-    assert "code" not in json.loads(Path("runs/sft/checkpoints/step-00000003/run.json").read_text())["fingerprints"]
+    assert (
+        "code" not in json.loads(Path("runs/sft/checkpoints/step-00000003/run.json").read_text("utf-8"))["fingerprints"]
+    )

@@ -14,7 +14,7 @@ from stillhouse import console
 from stillhouse.recipe.schema import Answers
 from stillhouse.targets.answers.answerer import Answerer, GumbelNoise
 
-PROMPTS = (tiny.DATA / "prompts.txt").read_text().splitlines()[:24]
+PROMPTS = (tiny.DATA / "prompts.txt").read_text("utf-8").splitlines()[:24]
 END = 2
 
 
@@ -121,7 +121,7 @@ def test_a_stopped_job_and_a_damaged_shard_are_made_whole(recipe, monkeypatch):
     with pytest.raises(InterruptedError):
         run("generate", *recipe)
     shard, _ = Path("cache").glob("answers-*/*.json")
-    shard.write_text(shard.read_text().replace("false", "true ", 1).replace('["', '["x', 1))
+    shard.write_text(shard.read_text("utf-8").replace("false", "true ", 1).replace('["', '["x', 1))
     assert "8 answers reused, 16 new" in run("generate", *recipe)
     assert chats(*recipe) == wanted
 
@@ -184,7 +184,7 @@ def test_sft_trains_on_the_answers_and_resumes_exactly(world, talker, recipe):
     run(*recipe, "out=resumed", "train.stop_at=2")
     assert "Answering" not in run(*recipe, "out=resumed")
     assert_identical("whole", "resumed")
-    assert json.loads(folder_from("eval", "whole").read_text())["val"] == pytest.approx(summary("whole")["val"])
+    assert json.loads(folder_from("eval", "whole").read_text("utf-8"))["val"] == pytest.approx(summary("whole")["val"])
     assert "answers" in refusal(*recipe, "out=whole", "answers.seed=1")
 
 

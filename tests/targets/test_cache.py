@@ -57,7 +57,9 @@ def test_splits_duplicates_templates_and_cuts(cache):
     assert [e.kind for e in examples] == ["pool"] * 14 + ["val"] * 7 + ["empty", "neg", "fox"]
     assert len({e.text for e in examples}) == len(examples)
     assert all(e.ids.tolist() == tiny.tokenizer()(f"Describe: {e.text}").input_ids[:32] for e in examples)
-    assert json.loads(Path(output.splitlines()[-1], "tokenizer/tokenizer.json").read_text())["truncation"] is None
+    assert (
+        json.loads(Path(output.splitlines()[-1], "tokenizer/tokenizer.json").read_text("utf-8"))["truncation"] is None
+    )
     assert "20 duplicates dropped" in output
     assert "1 prompts cut at max_len" in output
 

@@ -16,7 +16,7 @@ from stillhouse.corpus.examples import Example
 from stillhouse.targets.shard import Shard, write_shard
 from stillhouse.targets.teacher import Teacher
 
-PROMPTS = (tiny.DATA / "prompts.txt").read_text().splitlines()[:330:3]
+PROMPTS = (tiny.DATA / "prompts.txt").read_text("utf-8").splitlines()[:330:3]
 RELEASED = Path(__file__).parents[1] / "format_v1"
 
 
@@ -184,7 +184,7 @@ def test_features_grow_too_and_an_unfinished_run_reads_what_it_read(world, compu
 
 
 def test_chats_grow_with_their_head_and_take_new_weights_without_the_teacher(world, computed, monkeypatch):
-    chats = [json.loads(line) for line in world.chats.read_text().splitlines()[:12]]
+    chats = [json.loads(line) for line in world.chats.read_text("utf-8").splitlines()[:12]]
 
     def cached():
         Path("c.jsonl").write_text("\n".join(map(json.dumps, chats)))
@@ -206,7 +206,7 @@ def test_chats_grow_with_their_head_and_take_new_weights_without_the_teacher(wor
 def test_a_released_cache_is_the_start_of_a_grown_one(computed, task, file, line):
     shutil.copytree(RELEASED, ".", dirs_exist_ok=True)
     before = {tuple(e.ids.tolist()): e.y for e in TargetCache(folder_from("cache", f"{task}.yaml"))}
-    Path(file).write_text(f"{Path(file).read_text().rstrip()}\n{line}\n")
+    Path(file).write_text(f"{Path(file).read_text('utf-8').rstrip()}\n{line}\n")
     grown = {tuple(e.ids.tolist()): e.y for e in TargetCache(folder_from("cache", f"{task}.yaml"))}
     assert len(computed) == len(grown) - len(before) == 1
     assert all(torch.equal(grown[ids], y) for ids, y in before.items())

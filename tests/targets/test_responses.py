@@ -219,7 +219,7 @@ def test_a_stored_answer_that_lost_its_spaces_is_written_again(recipe):
     teacher_that_writes(tiny.tokenizer(), "    pass<|im_end|>")
     run("generate", *recipe)
     (shard,) = Path("cache").glob("answers-*/*.json")
-    stored = json.loads(shard.read_text())["answers"]
+    stored = json.loads(shard.read_text("utf-8"))["answers"]
     flattened = {key: [text.strip(), cut, n] for key, (text, cut, n, _) in stored.items()}
     first_format = Path("cache", f"answers-{AnswerJob(load_recipe(Path(recipe[0]), recipe[1:]))._weights_fingerprint}")
     write_checked(first_format / "old.json", {"version": 1, "answers": flattened})

@@ -119,7 +119,7 @@ def test_ranks_and_reruns_draw_alike_and_a_grown_cache_keeps_its_draws(world):
     shared = TargetCache(folder_from("cache", *recipe, "cache_dir=ranks"))
     assert all(torch.equal(one.y, other.y) for one, other in zip(alone, shared, strict=True))
 
-    Path("more.jsonl").write_text(world.chats.read_text() + '{"prompt": "Who?", "completion": "A fox."}\n')
+    Path("more.jsonl").write_text(world.chats.read_text("utf-8") + '{"prompt": "Who?", "completion": "A fox."}\n')
     output = run("cache", *recipe, "cache_dir=alone", "data.sources=more.jsonl")
     assert " 1 new" in output or " 2 new" in output  # the new chat may push another out of the validation set
     assert " 0 examples reused" in run("cache", *recipe, "cache_dir=alone", "distill.temperature=2")
@@ -137,7 +137,7 @@ def test_the_cache_alone_trains_at_its_temperature_and_refuses_what_it_cannot_se
     assert "use forward_kl" in refusal(*alone, "distill.divergence=jsd")
     assert "use forward_kl" in refusal("cache", *recipe, "distill.divergence=reverse_kl")
     assert "no place" in refusal("cache", *recipe, "--to-pt", "pt")
-    assert "head" not in json.loads(Path("moved/meta.json").read_text())
+    assert "head" not in json.loads(Path("moved/meta.json").read_text("utf-8"))
 
 
 def test_plan_gives_the_disk_of_each_storage(world):

@@ -154,10 +154,10 @@ def test_they_are_refused_for_another_task(world):
 def flux(tmp_path_factory):
     folder, short = tmp_path_factory.mktemp("flux"), {"max_sequence_length": 64}
     recipe = write_recipe(folder, tiny_pipelines.save_text_parts(folder / "pipe", "Flux"), "t5", pipeline_args=short)
-    settings = yaml.safe_load(recipe.read_text())
+    settings = yaml.safe_load(recipe.read_text("utf-8"))
     del settings["data"]["bundled_prompts"]
     settings["data"]["limit"] = 120
-    recipe.write_text(yaml.safe_dump(settings))
+    recipe.write_text(yaml.safe_dump(settings), "utf-8")
     run(recipe)
     return folder
 
@@ -189,7 +189,7 @@ def test_with_a_map_of_its_own_the_padding_takes_nothing_from_the_text(world):
 
 
 def test_eval_shows_the_r2_that_the_pipeline_gets_at_each_length(flux):
-    found = json.loads(folder_from("eval", flux / "run").read_text())["val"]["by_padded_length"]
+    found = json.loads(folder_from("eval", flux / "run").read_text("utf-8"))["val"]["by_padded_length"]
     assert list(found) == ["0", "8", "16", "32", "64"]
     words, models = (
         tiny_pipelines.tokenizer("t5"),

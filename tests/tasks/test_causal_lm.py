@@ -40,7 +40,7 @@ def test_the_export_answers_and_stops_on_its_end_marker(world, specials):
         words.decode(model.generate(ids, max_new_tokens=40, tokenizer=words)[0, ids.shape[1] :]) == "A fox.<|im_end|>"
     )
     assert model.lm_head.weight is model.model.embed_tokens.weight
-    assert "Steps: 50" in Path("run/model/README.md").read_text()
+    assert "Steps: 50" in Path("run/model/README.md").read_text("utf-8")
     exec(output.partition("To use it:")[2])
 
 
@@ -66,13 +66,16 @@ def test_a_model_that_leaks_gets_padded_batches_and_says_so(world):
 
 
 def test_eval_and_export_work_from_any_checkpoint_and_any_directory(world, monkeypatch):
-    Path("a.jsonl").write_text(world.chats.read_text())
+    Path("a.jsonl").write_text(world.chats.read_text("utf-8"))
     recipe = [world.sft, "data.sources=a.jsonl", "checkpoint.every=2", "optim.schedule=constant"]
     run(*recipe)
     run(*recipe, "out=short", "train.steps=2")
     Path("elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
-    assert json.loads(folder_from("eval", "../run", "--checkpoint", 2).read_text())["val"] == summary("../short")["val"]
+    assert (
+        json.loads(folder_from("eval", "../run", "--checkpoint", 2).read_text("utf-8"))["val"]
+        == summary("../short")["val"]
+    )
     torch.testing.assert_close(
         tensors_in(folder_from("export", "../run/checkpoints/step-00000002")),
         tensors_in("../short/model"),
@@ -120,4 +123,4 @@ def test_our_own_bpe_adds_its_bos_in_transformers_and_in_ollama(world):
     run(world.pretrain, "model.tokenizer=null", "model.bpe_size=400")
     words = AutoTokenizer.from_pretrained("run/model")
     assert words.decode(words("Once").input_ids) == "<|bos|>Once"
-    assert json.loads(Path("run/model/tokenizer_config.json").read_text())["add_bos_token"] is True
+    assert json.loads(Path("run/model/tokenizer_config.json").read_text("utf-8"))["add_bos_token"] is True

@@ -138,11 +138,11 @@ def test_features_and_the_ridge_start_are_cached_once_and_the_choice_outlives_a_
 
 def test_eval_adds_the_worst_prompts_and_lengths(world):
     run(world.distill_hidden)
-    val = json.loads(folder_from("eval", "run").read_text())["val"]
+    val = json.loads(folder_from("eval", "run").read_text("utf-8"))["val"]
     assert val["r2"] == pytest.approx(summary("run")["val"]["r2"], abs=2e-3)
     assert sum(row["prompts"] for row in val["by_length"].values()) == 7
     assert [row["loss"] for row in val["worst"]] == sorted((row["loss"] for row in val["worst"]), reverse=True)
-    assert val["worst"][0]["text"] in world.prompts.read_text()
+    assert val["worst"][0]["text"] in world.prompts.read_text("utf-8")
 
 
 @pytest.mark.parametrize("how", ["model.lora.rank=2", "adapter.train_student=true", "adapter.cache_features=false"])
@@ -160,7 +160,7 @@ def test_a_t5_student_that_runs_in_each_step_does_not_overflow_fp16(world, how):
 
 
 def test_the_default_decay_takes_three_fifths_of_a_run_also_when_the_run_is_made_longer(world):
-    Path("recipe.yaml").write_text(world.distill_hidden.read_text().replace("decay_steps: null", ""))
+    Path("recipe.yaml").write_text(world.distill_hidden.read_text("utf-8").replace("decay_steps: null", ""))
     run("recipe.yaml", "train.steps=10", "out=planned")
     for steps in (5, 10):
         run("recipe.yaml", f"train.steps={steps}", "out=extended")

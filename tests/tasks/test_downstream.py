@@ -28,7 +28,7 @@ def t5(world):
 
 
 def verdict(*arguments):
-    return json.loads(folder_from("eval", *arguments).read_text())["val"]["downstream"]
+    return json.loads(folder_from("eval", *arguments).read_text("utf-8"))["val"]["downstream"]
 
 
 def test_the_decoders_kl_is_what_the_whole_model_gives_with_the_export(t5):
@@ -109,13 +109,13 @@ def test_through_a_denoiser_the_error_falls_and_the_pictures_converge(monkeypatc
     teachers, students, other_seed = wanted = kite(0), kite(0, text_encoder_2=load_encoder("run")), kite(1)
     assert abs(imread(result.with_suffix(".png"))[..., :3] - np.concatenate(wanted, 1)).max() < 0.01
     share = np.linalg.norm(students - teachers) / np.linalg.norm(other_seed - teachers)
-    assert json.loads(result.read_text())["val"]["pictures"]["distance"] == pytest.approx(share, rel=0.1)
+    assert json.loads(result.read_text("utf-8"))["val"]["pictures"]["distance"] == pytest.approx(share, rel=0.1)
 
     result.unlink()
     monkeypatch.setattr(pictures, "draw", None)
     with pytest.raises(TypeError):
         run("eval", "run")
-    assert "downstream" in json.loads(result.read_text())["val"]
+    assert "downstream" in json.loads(result.read_text("utf-8"))["val"]
 
 
 @pytest.mark.parametrize("setting", ["downstream.steps=2", "log.decode_probes=true"])

@@ -28,7 +28,7 @@ def other_student(words=None, **settings):
 
 def few_chats():
     chats = [{"prompt": "Why?", "completion": answer} for answer in ANSWERS]
-    Path("a.jsonl").write_text("".join(json.dumps(chat) + "\n" for chat in chats))
+    Path("a.jsonl").write_text("".join(json.dumps(chat) + "\n" for chat in chats), "utf-8")
     return ["data.sources=a.jsonl", "data.val_size=0", "teacher.precision=fp32"]
 
 
@@ -113,7 +113,7 @@ def test_the_same_tokens_under_other_ids_give_the_loss_of_one_family(world):
     for weight in {model.lm_head.weight, model.model.embed_tokens.weight}:
         weight.data = weight.data[new_ids]
     tiny.save(Path("other"), model, words)
-    Path("other/tokenizer.json").write_text(json.dumps(spec))
+    Path("other/tokenizer.json").write_text(json.dumps(spec), "utf-8")
     run(world.distill_logits, "out=same")
     assert "100% of its trained tokens are matched" in run(world.distill_logits, "model.name=other", "out=permuted")
     same, permuted = summary("same")["val"], summary("permuted")["val"]
@@ -151,7 +151,7 @@ def test_the_export_has_its_own_tokenizer_and_the_bits_per_byte_that_we_report(w
 
 def test_plain_text_is_cut_and_framed_for_the_student(world):
     Path("a.jsonl").write_text(
-        "".join(json.dumps({"text": f"{answer} {n}"}) + "\n" for n in range(9) for answer in ANSWERS)
+        "".join(json.dumps({"text": f"{answer} {n}"}) + "\n" for n in range(9) for answer in ANSWERS), "utf-8"
     )
     text = ["distill.data=text", "data.sources=a.jsonl", "data.val_tokens=0", "data.max_len=16"]
     task = opened_task(world.distill_logits, other_student(), *text)

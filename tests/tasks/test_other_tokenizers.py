@@ -123,12 +123,14 @@ def test_a_student_from_a_config_is_trained(world):
 
 
 def test_eval_scores_unseen_tokens_apart_and_the_run_says_when_it_saw_few(world):
-    Path("few.txt").write_text("\n".join(f"a {'red ' * n}fox" for n in range(12)))
+    Path("few.txt").write_text("\n".join(f"a {'red ' * n}fox" for n in range(12)), "utf-8")
     Path("held.txt").write_text("a red fox 7\na red red fox at Quay")
     assert "data.bundled_prompts=true adds" in run(world.distill_hidden, "data.sources=few.txt", "data.val_size=0")
-    val = json.loads(folder_from("eval", "run", "data.validation=held.txt").read_text())["val"]
-    seen = {i for line in Path("few.txt").read_text().splitlines() for i in tiny.tokenizer()(line).input_ids}
-    held = [i for line in Path("held.txt").read_text().splitlines() for i in tiny.tokenizer()(line).input_ids[1:]]
+    val = json.loads(folder_from("eval", "run", "data.validation=held.txt").read_text("utf-8"))["val"]
+    seen = {i for line in Path("few.txt").read_text("utf-8").splitlines() for i in tiny.tokenizer()(line).input_ids}
+    held = [
+        i for line in Path("held.txt").read_text("utf-8").splitlines() for i in tiny.tokenizer()(line).input_ids[1:]
+    ]
     assert val["by_frequency"]["never seen"]["tokens"] == sum(i not in seen for i in held)
     assert val["by_frequency"]["never seen"]["r2"] < val["by_frequency"]["often seen"]["r2"]
 

@@ -208,8 +208,11 @@ def test_inspect_and_plan_show_what_was_found_and_what_the_swap_saves(flux):
 
 def test_a_cache_trains_without_the_pipeline_and_resumes_exactly(flux):
     shutil.copytree(folder_from("cache", flux[0] / "recipe.yaml"), "travelled")
-    alone = yaml.safe_load((flux[0] / "recipe.yaml").read_text()) | {"teacher": {"cache": "travelled"}, "data": {}}
-    Path("alone.yaml").write_text(yaml.safe_dump(alone))
+    alone = yaml.safe_load((flux[0] / "recipe.yaml").read_text("utf-8")) | {
+        "teacher": {"cache": "travelled"},
+        "data": {},
+    }
+    Path("alone.yaml").write_text(yaml.safe_dump(alone), "utf-8")
     for out, more in (("whole", []), ("parts", ["train.stop_at=2"]), ("parts", [])):
         run("alone.yaml", "model.lora.rank=2", "train.batch_tokens=1024", f"out={out}", *more)
     assert_identical("whole", "parts")
@@ -219,8 +222,10 @@ def test_a_cache_trains_without_the_pipeline_and_resumes_exactly(flux):
 
 def test_the_resolved_recipe_runs_again_and_eval_scores_a_file_with_all_its_padding(flux):
     assert "is finished" in run(flux[0] / "run/recipe.yaml")
-    result = json.loads(folder_from("eval", flux[0] / "run", f"data.validation={flux[0] / 'held.txt'}").read_text())
-    own = json.loads(folder_from("eval", flux[0] / "run").read_text())
+    result = json.loads(
+        folder_from("eval", flux[0] / "run", f"data.validation={flux[0] / 'held.txt'}").read_text("utf-8")
+    )
+    own = json.loads(folder_from("eval", flux[0] / "run").read_text("utf-8"))
     for name in ("r2", "prompt_r2", "padding_r2"):
         assert result["val"][name] == pytest.approx(own["val"][name], abs=2e-3)
 
@@ -296,7 +301,7 @@ def test_fp16_is_not_advised_for_a_student_that_overflows_it(more):
     with_denoiser_in(torch.float16)
     tiny.loud(AutoModelForCausalLM.from_pretrained("student")).save_pretrained("student")
     first, again = run(*recipe), run(*recipe)
-    for text in (first, again, (folder_from("export", "run", "--to", "later") / "README.md").read_text()):
+    for text in (first, again, (folder_from("export", "run", "--to", "later") / "README.md").read_text("utf-8")):
         assert "dtype=torch.bfloat16" in text
     assert load_encoder("run", dtype=torch.bfloat16).encode("a fox")[0].isfinite().all()
     with pytest.raises(OverflowError, match="bfloat16"):

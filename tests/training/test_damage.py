@@ -2,7 +2,6 @@
 
 import json
 import re
-import resource
 import shutil
 import signal
 from contextlib import contextmanager
@@ -56,7 +55,7 @@ def test_a_flipped_bit_in_the_log_costs_a_line_or_two(world, begun, mark):
 )
 def test_metrics_that_a_spreadsheet_saved_are_kept_and_lose_no_row(world, begun, save):
     path = Path("run/metrics.csv")
-    path.write_bytes(saved := save(path.read_text()))
+    path.write_bytes(saved := save(path.read_text("utf-8")))
     run(world.sft)
     assert Path("run/metrics.yours.csv").read_bytes() == saved
     assert_identical("unbroken", "run")
@@ -65,7 +64,7 @@ def test_metrics_that_a_spreadsheet_saved_are_kept_and_lose_no_row(world, begun,
 @pytest.mark.parametrize("size", [0, -1], ids=["emptied", "without its last line break"])
 def test_metrics_that_were_cut_short_catch_up_with_the_log(world, begun, size):
     path = Path("run/metrics.csv")
-    path.write_text(path.read_text()[:size])
+    path.write_text(path.read_text("utf-8")[:size])
     run(world.sft)
     assert_identical("unbroken", "run")
 
@@ -119,9 +118,9 @@ def test_a_flipped_digit_in_a_caches_meta_is_seen_and_mended(world, key, release
         shutil.copytree(Path(__file__).parents[1] / "format_v1", ".", dirs_exist_ok=True)
     command = ["cache", "distill_hidden.yaml" if released else world.distill_hidden, "cache_dir=cache"]
     path = folder_from(*command) / "meta.json"
-    expected = json.loads(path.read_text())[key if key != "depth" else "teacher"]
+    expected = json.loads(path.read_text("utf-8"))[key if key != "depth" else "teacher"]
     assert len(TargetCache(path.parent))
-    flip_a_bit(path, re.search(rf'"{key}": [^1-9]*\d', path.read_text()).end() - 1)
+    flip_a_bit(path, re.search(rf'"{key}": [^1-9]*\d', path.read_text("utf-8")).end() - 1)
     with pytest.raises(UserError, match=r"meta\.json is missing or damaged"):
         TargetCache(path.parent)
     assert f"0 of {3 if released else 7} shards to compute" in run(*command)
@@ -138,6 +137,7 @@ def test_damaged_token_files_are_refused_as_a_source(world):
 @contextmanager
 def files_limited_to(size):
     """Writing past the limit fails inside each library, as it does on a full disk."""
+    resource = pytest.importorskip("resource")
     before, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
     try:

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
@@ -18,7 +17,19 @@ import torch
 
 import faults
 import tiny
-from harness import MAIN, assert_identical, folder_from, free_port, launch_many, log, refusal, run, summary, tensors_in
+from harness import (
+    MAIN,
+    assert_identical,
+    folder_from,
+    free_port,
+    installed_launcher,
+    launch_many,
+    log,
+    refusal,
+    run,
+    summary,
+    tensors_in,
+)
 from stillhouse import Failure, Sft
 from stillhouse.engine.checkpoints import Checkpoints
 from stillhouse.files import bundled
@@ -63,13 +74,13 @@ def test_a_run_that_overfits_exports_its_best_step_everywhere(overfitting):
     assert f"its validation loss fell from {losses[0]:.4g} to {losses[best]:.4g}" in output
     assert f"the model is that of step {best}" in output
     assert "Try a lower optim.lr" in output
-    assert f"- Steps: {best}\n" in Path("run/model/README.md").read_text()
+    assert f"- Steps: {best}\n" in Path("run/model/README.md").read_text("utf-8")
 
     run(*overfitting, "out=stopped", f"train.stop_at={best}")
     assert_same_weights("run/model", folder_from("export", "stopped"))
     assert_same_weights("run/model", folder_from("export", "run", "--to", "again"))
     assert folder_from("export", "run", "--dtype", "bf16").name == "model-bf16"
-    assert json.loads(folder_from("eval", "run").read_text())["val"] == found["val"]
+    assert json.loads(folder_from("eval", "run").read_text("utf-8"))["val"] == found["val"]
     assert f"the model is that of step {best}" in run(*overfitting)
     assert f"to {losses[best]:.4g} (step {best}, then worse)" in run("compare", "run").splitlines()[0]
 
@@ -107,7 +118,7 @@ def test_an_encoder_that_training_spoils_is_its_ridge_start(world, more):
     assert "Training did not improve" in output
     assert "the model is that of the start" in output
     assert_same_weights("run/model", folder_from("export", "run", "--checkpoint", "best"))
-    assert json.loads(folder_from("eval", "run").read_text())["val"]["r2"] == pytest.approx(
+    assert json.loads(folder_from("eval", "run").read_text("utf-8"))["val"]["r2"] == pytest.approx(
         found["val"]["r2"], abs=1e-4
     )
 
@@ -151,7 +162,7 @@ def test_an_encoders_student_trains_as_if_it_had_no_dropout(world, family, rates
             f"out={name}",
         )
     assert_identical("with", "without")
-    assert '": 0.1' in Path("with/model/config.json").read_text()
+    assert '": 0.1' in Path("with/model/config.json").read_text("utf-8")
 
 
 def test_a_loras_own_dropout_stays_on():
@@ -194,9 +205,7 @@ def test_a_failed_export_leaves_a_summary_and_names_the_way_on(world, monkeypatc
 def launcher(config):
     """What precedes the recipe."""
     if config == "run.sh":
-        shutil.copytree(bundled.ROOT / "launch", "launch")
-        Path("launch/setup.sh").write_text(f'root="{bundled.ROOT}"; PATH="{Path(sys.executable).parent}:$PATH"')
-        return ["launch/run.sh", "--config", "cpu"]
+        return [installed_launcher(), "--config", "cpu"]
     if not config:
         return [sys.executable, MAIN]
     file = bundled.ROOT / f"accelerate_configs/{config}.yaml"

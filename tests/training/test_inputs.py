@@ -36,7 +36,7 @@ def own_bpe(world):
     shutil.copy(world.text, "text.txt")
     recipe = [world.pretrain, "model.tokenizer=null", "model.bpe_size=400", "data.sources=text.txt", "cache_dir=cache"]
     run(*recipe)
-    Path("text.txt").write_text(world.text.read_text() + world.prompts.read_text() * 3)
+    Path("text.txt").write_text(world.text.read_text("utf-8") + world.prompts.read_text("utf-8") * 3)
     return recipe
 
 
@@ -108,7 +108,7 @@ def test_a_lora_is_not_merged_onto_a_model_that_was_replaced_during_the_run(worl
 @pytest.mark.parametrize("task", ["distill_hidden", "sft", "pretrain"])
 def test_data_that_is_edited_between_hashing_and_reading_is_not_stored(world, task, monkeypatch):
     source = Path(shutil.copy({"distill_hidden": world.prompts, "pretrain": world.text}.get(task, world.chats), "."))
-    recipe, original = [getattr(world, task), f"data.sources={source}"], source.read_text()
+    recipe, original = [getattr(world, task), f"data.sources={source}"], source.read_text("utf-8")
     with monkeypatch.context() as patches:
         before_each(patches, Reader, "read", lambda: source.write_text(original.replace("the", "one")))
         assert f"{source} changed while it was being read" in refusal("prepare", *recipe, "cache_dir=cache")
@@ -179,7 +179,7 @@ def test_what_cannot_be_exported_is_refused_before_the_first_step(world, four_bi
 
 
 def test_weights_that_transformers_expands_as_it_loads_them_are_trained_whole(world):
-    config = json.loads((shutil.copytree(world.student, Path("fp8")) / "config.json").read_text())
+    config = json.loads((shutil.copytree(world.student, Path("fp8")) / "config.json").read_text("utf-8"))
     Path("fp8/config.json").write_text(
         json.dumps(config | {"quantization_config": {"quant_method": "fp8", "dequantize": True}})
     )
@@ -198,7 +198,7 @@ def test_generation_settings_that_transformers_would_not_save_are_exported(world
     shutil.copytree(world.student, "base")
     Path("base/generation_config.json").write_text('{"min_p": 0.1, "length_penalty": 2.0}')
     run(world.sft, "model.name=base")
-    assert json.loads(Path("run/model/generation_config.json").read_text())["min_p"] == 0.1
+    assert json.loads(Path("run/model/generation_config.json").read_text("utf-8"))["min_p"] == 0.1
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Kills, signals, full disks and moves, on real launches."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -8,7 +9,19 @@ from pathlib import Path
 import pytest
 import torch
 
-from harness import MAIN, assert_identical, column, finish, free_port, launch_many, run, start, summary, tensors_in
+from harness import (
+    MAIN,
+    assert_identical,
+    column,
+    finish,
+    free_port,
+    launch_many,
+    posix_only,
+    run,
+    start,
+    summary,
+    tensors_in,
+)
 from stillhouse.files import bundled
 
 
@@ -31,7 +44,10 @@ def test_kills_signals_and_a_full_disk_lose_nothing(recipe, config, rank):
     assert steps_saved("run") == ["3"]
     launch_many(config, {"killed": [*recipe, {"killed_in_save": {"step": 6, "rank": rank}}]}, succeeds=False)
     assert steps_saved("run") == [".step-00000006.tmp", "3"]
-    launch_many(config, {"terminated": [*recipe, {"launcher_terminated": {"step": 4}}]}, succeeds=False)
+    if os.name == "nt":  # there, a signal from another process is a kill
+        launch_many(config, {"stopped": [*recipe, "train.stop_at=4"]})
+    else:
+        launch_many(config, {"terminated": [*recipe, {"launcher_terminated": {"step": 4}}]}, succeeds=False)
     assert steps_saved("run") == ["3", "4"]
 
     outputs = launch_many(
@@ -119,19 +135,21 @@ def test_two_launchers_train_and_resume_on_the_curve_of_one_process(world, monke
         assert column("run", name) == pytest.approx(column("alone", name), rel=1e-4)
 
 
+@posix_only
 @pytest.mark.parametrize("event", ["time limit", "scancel"])
 def test_the_slurm_script_waits_for_the_save_and_requeues_only_at_the_time_limit(event):
     """Slurm's commands are stand-ins that record their calls. `srun` sends the signal that Slurm would."""
     script = bundled.ROOT / "launch/slurm.sbatch"
-    signal = re.search(r"#SBATCH --signal=B:(\w+)@", script.read_text())[1] if event == "time limit" else "TERM"
+    signal = re.search(r"#SBATCH --signal=B:(\w+)@", script.read_text("utf-8"))[1] if event == "time limit" else "TERM"
     scripts = {
-        "launch/setup.sh": "",
+        ".venv/bin/activate": "",
+        "bin/python3": "",
         "bin/scontrol": 'echo "scontrol $1" >> calls; [ "$1" = show ] && echo 127.0.0.1',
         "bin/scancel": 'echo "scancel $*" >> calls; touch sent',
         "bin/srun": "sleep 1; kill -$SIGNAL $PPID; until [ -e sent ]; do sleep .1; done; echo saved ${@: -1} >> calls",
     }
     for name, text in scripts.items():
-        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(f"#!/usr/bin/env bash\n{text}\n")
         Path(name).chmod(0o755)
     slurm = {
@@ -143,7 +161,7 @@ def test_the_slurm_script_waits_for_the_save_and_requeues_only_at_the_time_limit
     }
     result = subprocess.run(["bash", script, "my.yaml"], env=slurm, timeout=60)
     requeues = ["scontrol requeue"] if event == "time limit" else []
-    assert Path("calls").read_text().splitlines() == [
+    assert Path("calls").read_text("utf-8").splitlines() == [
         "scontrol show",
         "scancel --signal=TERM 7",
         "saved my.yaml",

@@ -53,7 +53,7 @@ def test_a_finished_run_made_longer_equals_one_planned_that_long(minimal, short,
 
 @pytest.fixture
 def fewer(world):
-    Path("fewer.jsonl").write_text("".join(world.chats.read_text().splitlines(True)[:12]))
+    Path("fewer.jsonl").write_text("".join(world.chats.read_text("utf-8").splitlines(True)[:12]))
     return ["data.sources=fewer.jsonl", "checkpoint.allow_changes=true"]
 
 
@@ -104,7 +104,7 @@ def test_a_run_and_its_eval_validate_on_the_same_sample_of_text(world, monkeypat
     run(*recipe, "out=whole", "train.eval_every=100")
     assert column("sampled", "loss") == column("whole", "loss")
     assert summary("sampled")["val"]["loss"] != summary("whole")["val"]["loss"]
-    assert json.loads(folder_from("eval", "sampled").read_text())["val"] == summary("sampled")["val"]
+    assert json.loads(folder_from("eval", "sampled").read_text("utf-8"))["val"] == summary("sampled")["val"]
 
 
 def test_a_key_that_is_no_longer_written_keeps_the_runs_value_whatever_the_default_becomes(world, monkeypatch):

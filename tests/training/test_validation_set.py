@@ -15,7 +15,7 @@ from stillhouse.corpus.examples import read_all
 from stillhouse.stages.tokens import prepare_tokens
 from stillhouse.tasks import lookup
 
-PROMPTS = (tiny.DATA / "prompts.txt").read_text().splitlines()[:330:3]
+PROMPTS = (tiny.DATA / "prompts.txt").read_text("utf-8").splitlines()[:330:3]
 TASKS = ["distill_hidden", "distill_logits", "sft", "pretrain"]
 
 
@@ -67,7 +67,7 @@ def test_eval_on_a_file_gives_what_a_run_validated_on_it_gives_and_overwrites_no
     paths = [folder_from("eval", name, held) for name in ("plain", "plain", "validated")]
     assert len({own, *paths}) == 4
     for key in ("val", "val_at_start"):
-        assert json.loads(paths[0].read_text())[key]["loss"] == pytest.approx(
+        assert json.loads(paths[0].read_text("utf-8"))[key]["loss"] == pytest.approx(
             summary("validated")[key]["loss"], rel=2e-3
         )
 
@@ -81,7 +81,7 @@ def test_eval_on_a_file_uses_the_runs_mean_and_needs_neither_its_sources_nor_its
     Path("t.jsonl").unlink()
 
     texts = [f"{n} {n + 1} {n + 2}" for n in range(32)]
-    val = json.loads(folder_from("eval", "run", f"data.validation={write('v.jsonl', texts)}").read_text())["val"]
+    val = json.loads(folder_from("eval", "run", f"data.validation={write('v.jsonl', texts)}").read_text("utf-8"))["val"]
     teacher = tiny.transformers.AutoModel.from_pretrained(world.teacher)
     y = torch.cat([teacher(torch.tensor([ids])).last_hidden_state[0, 1:] for ids in tiny.tokenizer()(texts).input_ids])
     predicted = torch.cat([rows[1:] for rows in load_encoder("run").encode(texts)])

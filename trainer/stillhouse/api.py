@@ -27,8 +27,10 @@ def train(recipe: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequenc
     forbid_hub_kernels()
     atexit.register(exits.leave_process_group)
     from stillhouse.commands.train import train
+    from stillhouse.engine.meters import giving_memory_back
 
-    return dict(train(parsed))
+    with giving_memory_back():
+        return dict(train(parsed))
 
 
 def _as_plain(value: object) -> object:

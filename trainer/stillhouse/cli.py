@@ -266,6 +266,6 @@ def execute(typed: list[str]) -> None:
 
 def main() -> None:
     console.quiet_libraries()
-    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # not every terminal takes UTF-8
+    console.use_utf_8()
     with ending_by_signal(), reporting_failures():
         execute(sys.argv[1:])

@@ -1,5 +1,6 @@
 """Terminal output. Rank 0 speaks for the job, on stdout: `accelerate launch` hides the terminal behind stderr."""
 
+import io
 import logging
 import os
 import re
@@ -17,12 +18,22 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Column, Table
 from rich.text import Text
 
-PLAIN_LINE_SECONDS = 15
+PLAIN_LINE_SECONDS, CELL_LINE_SECONDS = 15, 0.5
 # What a terminal would obey or cannot encode: control codes but for tab and newline, the codes that reverse the
 # direction of text, and lone surrogates.
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
-terminal = Console(highlight=False, markup=False, emoji=False, width=None if sys.stdout.isatty() else 200)
+# A notebook's cell is no terminal, whatever its kernel says. It takes plain text, and a return goes back in the line.
+IN_A_CELL = Console().is_jupyter
+terminal = Console(
+    highlight=False,
+    markup=False,
+    emoji=False,
+    width=None if sys.stdout.isatty() else 200,
+    force_jupyter=False,
+    force_terminal=False if IN_A_CELL else None,
+)
+_live_line = ""  # the progress that stands in a cell's last line
 
 
 def is_main() -> bool:
@@ -41,8 +52,16 @@ def typed(*words: object) -> str:
 
 def arguments() -> str:
     """What followed the launcher in this command, for advice on how to run it again."""
-    script = sys.argv[0] if sys.argv[0].endswith("/main.py") else "-m stillhouse"
-    return f"{script} {shlex.join(argument for argument in sys.argv[1:] if argument != 'train')}"
+    script = [sys.argv[0]] if os.path.basename(sys.argv[0]) == "main.py" else ["-m", "stillhouse"]
+    return typed(*script, *(argument for argument in sys.argv[1:] if argument != "train"))
+
+
+def use_utf_8() -> None:
+    """Files and pipes would get the system's code page. A terminal keeps its own, and may lack a character."""
+    for stream in (sys.stdin, sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            errors = "surrogateescape" if stream is sys.stdin else "replace"
+            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors=errors)
 
 
 def use_stderr() -> None:
@@ -73,8 +92,16 @@ def _printable_text(text: Text) -> Text:
 
 def say(message: str | Text = "", style: str | None = None) -> None:
     if is_main():
+        _write_over("")
         shown = _printable_text(message) if isinstance(message, Text) else printable(str(message))
         terminal.print(shown, style=style, soft_wrap=True)
+
+
+def _write_over(line: str) -> None:
+    global _live_line
+    if (line or _live_line) and not terminal.quiet:
+        print(f"\r{line:{len(_live_line)}}", end="" if line else "\r", file=terminal.file, flush=True)
+        _live_line = line
 
 
 def stream(piece: str) -> None:
@@ -112,6 +139,7 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     for row in rows:
         grid.add_row(*(printable(number(cell)) for cell in row))
     if is_main():
+        _write_over("")
         terminal.print(grid)
 
 
@@ -157,9 +185,14 @@ class _PlainProgress:
         if new_pace and not is_last:
             self.started, self.first = time.monotonic(), self.done
         is_first_sign = now is None and not self.has_printed
-        if is_last or is_first_sign or time.monotonic() - self.printed > PLAIN_LINE_SECONDS:
+        is_due = time.monotonic() - self.printed > (CELL_LINE_SECONDS if IN_A_CELL else PLAIN_LINE_SECONDS)
+        if is_last or is_first_sign or is_due:
             self.printed, self.has_printed = time.monotonic(), True
-            say(f"{self.label}: {self._count()}  {note}".rstrip())
+            line = f"{self.label}: {self._count()}  {note}".rstrip()
+            if IN_A_CELL and not is_last:
+                _write_over(printable(line))
+            else:
+                say(line)
 
     def _count(self) -> str:
         if not self.total:

@@ -14,7 +14,9 @@ from stillhouse.commands.export import export_checkpoint
 from stillhouse.corpus.chat.conversation import Conversation
 from stillhouse.corpus.chat.generation import TextGenerator
 from stillhouse.corpus.readers.formats import SURROGATE
+from stillhouse.engine import process
 from stillhouse.engine.checkpoints import Checkpoint, Checkpoints
+from stillhouse.engine.meters import giving_memory_back
 from stillhouse.engine.precision import DTYPES, native_precision
 from stillhouse.engine.ranks import Ranks
 from stillhouse.errors import UserError
@@ -25,7 +27,7 @@ from stillhouse.models.vocab.vocab_map import FILE_NAME, VocabMap
 from stillhouse.recipe.data import Data
 from stillhouse.recipe.loading import read_recipe_file
 from stillhouse.recipe.roles import CHATS, PROMPTS
-from stillhouse.recipe.schema import Pretrained, Recipe
+from stillhouse.recipe.schema import Pretrained, Recipe, Train
 from stillhouse.tasks.inputs import GENERATION_CONFIG
 from stillhouse.training import results
 from stillhouse.training.stored_recipe import parse_stored, recipe_of
@@ -47,20 +49,25 @@ def chat(
     model, recipe = _find(run, name, trusted)
     if recipe and recipe.data_kind == PROMPTS:
         raise UserError(NOT_A_LANGUAGE_MODEL.format(run))
-    with tempfile.TemporaryDirectory() as scratch:
+    device = Ranks().device
+    with tempfile.TemporaryDirectory() as scratch, process.settings(Train(deterministic=False), device):
         if isinstance(model, Checkpoint):
             console.say(f"Using the checkpoint of step {model.step:,}")
             export_checkpoint(model, Path(scratch, "model"), trusted)
             model = Path(scratch, "model")
-        conversation = _open(model, recipe, system, trusted)
-        for message in _messages(whole):
-            try:
-                conversation.reply(message, max_tokens, temperature, console.stream, console.aside)
-            except (KeyboardInterrupt, UserError) as error:
-                if not sys.stdin.isatty():
-                    raise
-                console.stream(str(error))  # at a terminal, that ends only this answer
-            console.stream("\n")
+        with giving_memory_back():  # the weights are mapped from their files, which are about to be deleted
+            _talk(_open(model, recipe, system, trusted, device), whole, max_tokens, temperature)
+
+
+def _talk(conversation: Conversation, whole: bool, max_tokens: int, temperature: float | None) -> None:
+    for message in _messages(whole):
+        try:
+            conversation.reply(message, max_tokens, temperature, console.stream, console.aside)
+        except (KeyboardInterrupt, UserError) as error:
+            if not sys.stdin.isatty():
+                raise
+            console.stream(str(error))  # at a terminal, that ends only this answer
+        console.stream("\n")
 
 
 def _find(run: Path, name: str | None, trusted: bool) -> tuple[Path | Checkpoint, Recipe | None]:
@@ -79,7 +86,7 @@ def _find(run: Path, name: str | None, trusted: bool) -> tuple[Path | Checkpoint
     return export, None
 
 
-def _open(folder: Path, recipe: Recipe | None, system: str | None, trusted: bool) -> Conversation:
+def _open(folder: Path, recipe: Recipe | None, system: str | None, trusted: bool, device: torch.device) -> Conversation:
     if not (folder / "tokenizer.json").is_file():
         raise UserError("the export has no tokenizer to read your text with, as after training on token files")
     own_code.require_trust(folder, trusted)
@@ -93,7 +100,6 @@ def _open(folder: Path, recipe: Recipe | None, system: str | None, trusted: bool
     if system and not chats:
         raise UserError("this model continues text, so it takes no --system")
 
-    device = Ranks().device
     dtype = torch.float32 if device.type == "cpu" else DTYPES[native_precision(device)]
     model = loading.load_exported_lm(folder, spec, recipe.model if recipe else None, dtype, device)
     return Conversation(model, TextGenerator(tokenizer, vocab_map, chats), recipe.data if recipe else Data(), system)
@@ -110,9 +116,10 @@ def _messages(whole: bool) -> Iterator[str]:
 
 
 def _typed_lines() -> Iterator[str]:
-    import readline  # noqa: F401  # importing it gives `input` its editing keys
+    with suppress(ImportError):  # Windows has none, and its console has editing keys of its own
+        import readline  # noqa: F401  # importing it gives `input` its editing keys
 
-    console.say("Ctrl-C stops an answer, and Ctrl-D leaves.")
+    console.say("Ctrl-C stops an answer. At the prompt, it leaves.")
     with suppress(EOFError, KeyboardInterrupt):
         while True:
             yield input("> ")

@@ -17,6 +17,7 @@ from stillhouse.errors import Failure, first_line
 
 # Most failures strike every rank. The others wait this long for rank 0 to tell it, and for the launcher to end them.
 SECONDS_FOR_RANK_0 = 5
+LAUNCHERS = ("accelerate", "stillhouse.commands.launch")
 LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
 
 
@@ -72,7 +73,7 @@ def _launcher() -> int | None:
     """The process id of the `accelerate launch` that started this one, if it still runs."""
     with suppress(psutil.Error):
         parent = psutil.Process().parent()
-        if console.under_launcher() and parent and "accelerate" in " ".join(parent.cmdline()):
+        if console.under_launcher() and parent and any(name in " ".join(parent.cmdline()) for name in LAUNCHERS):
             return parent.pid
     return None
 

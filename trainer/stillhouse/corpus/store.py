@@ -224,7 +224,7 @@ def _write_splits(
     folder: Path, prompts: np.ndarray, data: Data, counts: Counter[str], unique: bool
 ) -> dict[str, object]:
     """Writes each split's row numbers, and returns their statistics for meta.json."""
-    index = map_file(folder / "index.bin", ROW)
+    index = np.fromfile(folder / "index.bin", ROW)  # not mapped, since its folder is about to be renamed
     rows = split_rows(index, prompts if data.split_by == "prompt" else index["key"], data, counts, unique)
     for split in SPLITS:  # that of ComfyUI is made from the others, after the store
         np.save(folder / f"{split}.npy", rows.get(split, np.empty(0, int)))

@@ -1,62 +1,20 @@
 """Whether torch can use the machine's NVIDIA cards, and what to install if it cannot.
 
-launch/run.sh runs this module to choose its accelerate config.
+The launcher runs this module to choose its accelerate config.
 """
 
 import os
-import re
-import shlex
-import subprocess
 import sys
 import warnings
-from dataclasses import dataclass
 
 import torch
 
+from stillhouse import console
+from stillhouse.engine.drivers import BUILDS, Build, Card, build_for, installed_cards
 from stillhouse.engine.meters import is_out_of_memory
 from stillhouse.errors import UserError, first_line
 
-INDEX = "https://download.pytorch.org/whl"
-ON_THE_CPU = "To train on the CPU instead, use launch/run.sh --config cpu, or set CUDA_VISIBLE_DEVICES to nothing."
-
-
-@dataclass(frozen=True)
-class Build:
-    """One of the CUDA builds that PyTorch publishes."""
-
-    tag: str
-    driver: int  # the oldest that runs it
-    oldest_card: float  # compute capability
-    newest_card: float
-
-
-BUILDS = (Build("cu130", 580, 7.5, 12.9), Build("cu126", 525, 5.0, 9.0))  # the preferred one first
-
-
-@dataclass(frozen=True)
-class Card:
-    name: str
-    driver: str
-    capability: float | None  # old drivers do not tell
-
-
-def installed_cards() -> list[Card]:
-    """As the driver lists them, whatever torch makes of them."""
-    capabilities = _ask_driver("compute_cap")
-    cards = []
-    for number, line in enumerate(_ask_driver("name,driver_version")):
-        name, _, driver = line.rpartition(", ")
-        known = capabilities and re.fullmatch(r"\d+\.\d", capabilities[number])
-        cards.append(Card(name, driver, float(capabilities[number]) if known else None))
-    return cards
-
-
-def _ask_driver(fields: str) -> list[str]:
-    command = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"]
-    try:
-        return subprocess.run(command, capture_output=True, text=True, timeout=30, check=True).stdout.splitlines()
-    except (OSError, subprocess.SubprocessError):
-        return []
+ON_THE_CPU = "To train on the CPU instead, give the launcher --config cpu, or set CUDA_VISIBLE_DEVICES to -1."
 
 
 def _why_unusable() -> str | None:
@@ -87,16 +45,12 @@ def require_usable() -> None:
 
 
 def remedy(cards: list[Card]) -> str:
-    capabilities = [card.capability for card in cards if card.capability]
-    builds = [build for build in BUILDS if all(build.oldest_card <= cc <= build.newest_card for cc in capabilities)]
-    if not builds:
-        return "No build of this torch has kernels for all of these cards; choose among them with CUDA_VISIBLE_DEVICES."
     if not cards:
         return f"Check that nvidia-smi works. With a driver older than {BUILDS[0].driver}, {_install(BUILDS[-1])}"
-    driver = int(cards[0].driver.partition(".")[0])
-    build = next((build for build in builds if build.driver <= driver), builds[-1])
+    if not (build := build_for(cards)):
+        return "No build of this torch has kernels for all of these cards; choose among them with CUDA_VISIBLE_DEVICES."
     installed = build.tag == f"cu{(torch.version.cuda or '').replace('.', '')}"
-    if build.driver > driver:
+    if build.driver > cards[0].driver_series:
         then = "." if installed else f", then {_install(build)}"
         return f"Update the NVIDIA driver to {build.driver} or later{then}"
     if installed:
@@ -106,8 +60,7 @@ def remedy(cards: list[Card]) -> str:
 
 def _install(build: Build) -> str:
     release = torch.__version__.partition("+")[0]
-    pip = f"{shlex.quote(sys.executable)} -m pip"
-    return f"run:\n  {pip} install torch=={release}+{build.tag} --index-url {INDEX}/{build.tag}"
+    return f"run:\n  {console.typed(sys.executable, '-m', 'pip', 'install', *build.pip_arguments(release))}"
 
 
 def default_config() -> str:

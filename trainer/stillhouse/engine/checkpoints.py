@@ -20,7 +20,7 @@ from stillhouse.engine.run_info import VERSION, RunInfo, read_run_info
 from stillhouse.engine.schedule import Schedule
 from stillhouse.engine.tensors import open_tensors, save_tensors
 from stillhouse.errors import Failure, UserError, first_line
-from stillhouse.files import ownership, storage
+from stillhouse.files import disks, ownership, storage
 from stillhouse.migrations import records
 from stillhouse.recipe.schema import Checkpointing
 
@@ -216,7 +216,7 @@ class Checkpoints:
                 backend.accelerator.save_state(str(draft))
                 save_tensors(backend, draft)
                 for file in draft.glob(f"*_{ranks.rank}.*"):  # only the machine that wrote a file can flush it
-                    storage.sync(file)
+                    disks.sync(file)
             with ranks.together(doing):
                 if ranks.main:
                     for name, content in small_inputs.items():

@@ -7,7 +7,7 @@ import psutil
 import torch
 
 from stillhouse import console
-from stillhouse.engine.cards import installed_cards
+from stillhouse.engine.drivers import installed_cards
 from stillhouse.engine.launch_config import Launch
 from stillhouse.engine.ranks import Ranks
 

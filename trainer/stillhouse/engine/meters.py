@@ -1,14 +1,15 @@
 """Time and memory on a rank's device."""
 
 import gc
-import resource
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
+import psutil
 import torch
 
 from stillhouse.errors import Failure
@@ -56,6 +57,10 @@ def peak_memory(device: torch.device) -> int:
     """Bytes: of tensors on a GPU, and of the whole process on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
+    if peak := getattr(psutil.Process().memory_info(), "peak_wset", None):  # psutil has it only on Windows
+        return peak
+    import resource
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
@@ -66,6 +71,21 @@ def is_out_of_memory(error: BaseException) -> bool:
 def release_memory() -> None:
     gc.collect()
     torch.cuda.empty_cache()
+
+
+@contextmanager
+def giving_memory_back() -> Iterator[None]:
+    """Also after an exception. Whoever keeps that, as a notebook does, would keep every tensor in its frames."""
+    try:
+        yield
+    except BaseException as error:
+        cause: BaseException | None = error
+        while cause:
+            traceback.clear_frames(cause.__traceback__)
+            cause = cause.__context__
+        raise
+    finally:
+        release_memory()
 
 
 def unless_out_of_memory(work: Callable[[], T], clear_up: Callable[[], None] = lambda: None) -> T | None:

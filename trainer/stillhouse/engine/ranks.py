@@ -16,6 +16,7 @@ from torch import Tensor
 
 from stillhouse import console
 from stillhouse.engine import cards
+from stillhouse.engine.launching import require_deepspeed
 from stillhouse.errors import Failure, UserError, first_line, is_write_error
 from stillhouse.files import storage
 
@@ -43,6 +44,7 @@ class Ranks:
         has_gpu = torch.cuda.is_available() and not _flag("ACCELERATE_USE_CPU")
         self.cpu = not has_gpu and not self.deepspeed
         if self.deepspeed:
+            require_deepspeed()
             import deepspeed.ops
 
             deepspeed.ops.__compatible_ops__ = {}  # or it compiles a shared-memory op, which takes minutes and g++

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from stillhouse import console
 from stillhouse.errors import UserError
-from stillhouse.files import storage
+from stillhouse.files import disks, storage
 
 EXPORT_MANIFEST = f"{storage.NOTES}/{storage.MANIFEST}"
 CARD = "README.md"
@@ -59,14 +59,14 @@ def rewriting(path: Path, if_theirs: Literal["leave", "move"]) -> Iterator[Path]
         # Both versions are noted, so that a kill on either side of the rename leaves a file that is ours.
         with storage.atomic(_note(path)) as note:
             note.write_text(" ".join(storage.read_digest(file) for file in (draft, path) if file.exists()))
-        storage.sync(draft)
-        draft.replace(path)
-        storage.sync(path.parent)
+        disks.sync(draft)
+        disks.move(draft, path)
+        disks.sync(path.parent)
 
 
 def rewrite_json(path: Path, value: Any) -> None:
     with rewriting(path, if_theirs="move") as draft:
-        draft.write_text(storage.json_text(value))
+        draft.write_bytes(storage.json_bytes(value))
 
 
 def remove(path: Path) -> None:
@@ -74,7 +74,7 @@ def remove(path: Path) -> None:
     if is_theirs(path):
         keep_aside(path)
     else:
-        path.unlink(missing_ok=True)
+        disks.delete(path)
 
 
 def _listed(manifest: Path) -> dict[str, Any]:
@@ -100,7 +100,8 @@ def discard(folder: Path) -> bool:
                 return False
     doomed = storage.temporary(folder.with_name(f"{folder.name}.old"))
     storage.remove_private(doomed)
-    storage.remove_private(folder.rename(doomed))
+    disks.move(folder, doomed)
+    storage.remove_private(doomed)
     return True
 
 
@@ -153,7 +154,7 @@ class Export:
             raise refuse(self.folder / blocking[0], way_out)
         storage.sync_all(draft)
         for name in ours:
-            (self.folder / name).unlink(missing_ok=True)
+            disks.delete(self.folder / name)
             if Path(name).parent.name:
                 storage.remove_if_empty((self.folder / name).parent)
         for name in (EXPORT_MANIFEST, *new):
@@ -161,8 +162,8 @@ class Export:
                 console.say(f"Kept your {self.folder / name}")
             else:
                 (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-                (draft / name).replace(self.folder / name)
-        storage.sync(self.folder)
+                disks.move(draft / name, self.folder / name)
+        disks.sync(self.folder)
 
     def move_to(self, folder: Path) -> None:
         """Moves our files there. The user's stay."""

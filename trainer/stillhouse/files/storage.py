@@ -1,4 +1,4 @@
-"""Durable files: atomic writes, checksums, fingerprints and locks.
+"""Durable files: atomic writes, checksums and fingerprints.
 
 Nothing here removes or overwrites anything but our own drafts. ownership.py does the rest of that.
 """
@@ -10,19 +10,18 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
 from typing_extensions import TypedDict
 
 from stillhouse import console
 from stillhouse.errors import Failure, UserError, first_line, is_write_error
-from stillhouse.files import stored_json
+from stillhouse.files import disks, stored_json
 from stillhouse.files.stored_json import Inside
 
 MANIFEST = "manifest.json"
@@ -30,6 +29,11 @@ NOTES = ".stillhouse"  # a hidden folder for what we must remember about the fil
 PRIVATE = re.compile(rf"\..+\.(tmp|spool)|{re.escape(NOTES)}")  # the names that only we use
 STAGE = re.compile(r"[a-z-]+(-[0-9a-f]{16})+(-\d+)?")  # the name of a stage's folder in cache_dir
 REMEMBER_DIGESTS_FROM = 4 * 2**20
+
+
+def in_order(paths: Iterable[Path]) -> list[Path]:
+    """The same on every system. Windows would sort them without regard to case."""
+    return sorted(paths, key=lambda path: path.parts)
 
 
 def fingerprint(value: Any) -> str:
@@ -52,7 +56,7 @@ def digest(path: Path) -> str:
         return path.name  # the Hugging Face cache names large files by this hash
     stat = path.stat()
     # File times are coarse: a file written a moment ago could change again without their moving.
-    if time.time() - stat.st_ctime < 2:
+    if any(abs(time.time() - moment) < 2 for moment in (stat.st_mtime, stat.st_ctime)):
         return read_digest(path)
     return _settled_digest(path, stat.st_size, (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
 
@@ -83,24 +87,13 @@ def read_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 def _is_private(path: Path) -> bool:
     return any(PRIVATE.fullmatch(name) for name in (path.name, path.parent.name))
 
 
 def remove_private(path: Path) -> None:
     assert _is_private(path), path
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+    disks.delete(path)
 
 
 def temporary(path: Path) -> Path:
@@ -117,7 +110,8 @@ def unused(path: Path) -> Path:
 def set_aside(path: Path, to: Path) -> Path:
     """Moves a file or folder that is in the way to `to`, or to a free name like it."""
     to.parent.mkdir(parents=True, exist_ok=True)
-    return Path(shutil.move(path, unused(to)))
+    disks.move(path, to := unused(to))
+    return to
 
 
 def is_free(path: Path) -> bool:
@@ -132,7 +126,7 @@ def require_empty(folder: Path, option: str) -> None:
 
 def sync_all(draft: Path) -> None:
     for part in (*draft.rglob("*"), draft):
-        sync(part)
+        disks.sync(part)
 
 
 def commit(draft: Path, path: Path) -> None:
@@ -140,8 +134,8 @@ def commit(draft: Path, path: Path) -> None:
     if not (is_free(path) or _is_private(path)):
         raise UserError(f"{path} is in the way; move it, and run the command again")
     sync_all(draft)
-    draft.replace(path)
-    sync(path.parent)
+    disks.move(draft, path)
+    disks.sync(path.parent)
 
 
 @contextmanager
@@ -171,21 +165,13 @@ def atomic(path: Path, folder: bool = False) -> Iterator[Path]:
         commit(draft, path)
 
 
-def share(original: Path, path: Path) -> None:
-    """Gives a file that never changes a second name. Where the disk cannot link the two, it makes a copy."""
-    try:
-        os.link(original, path)
-    except OSError:
-        shutil.copyfile(original, path)
-
-
-def json_text(value: Any) -> str:
-    return json.dumps(value, indent=2) + "\n"
+def json_bytes(value: Any) -> bytes:
+    return json.dumps(value, indent=2).encode() + b"\n"
 
 
 def write_json(path: Path, value: Any) -> None:
     with atomic(path) as draft:
-        draft.write_text(json_text(value))
+        draft.write_bytes(json_bytes(value))
 
 
 def read_json(path: Path, kind: Any = Any, newest: int | None = None) -> Any:
@@ -236,13 +222,6 @@ def damage(folder: Path, thorough: bool = False) -> str | None:
     return None
 
 
-def lock(path: Path) -> FileLock:
-    """The lock that guards writing `path`. The system releases it when its holder dies."""
-    locks = path.parent / ".locks"
-    locks.mkdir(parents=True, exist_ok=True)
-    return FileLock(locks / path.name, thread_local=False)
-
-
 def build_once(folder: Path, write: Callable[[Path], None]) -> bool:
     """Has `write` fill an empty draft, which is sealed and becomes `folder`. Returns False if that was there already.
 
@@ -250,7 +229,7 @@ def build_once(folder: Path, write: Callable[[Path], None]) -> bool:
     """
     if folder.exists() and not damage(folder):
         return False
-    with lock(folder):
+    with disks.lock(folder):
         if folder.exists() and (problem := damage(folder)):
             aside = set_aside(folder, folder.with_name(f"damaged-{folder.name}"))
             console.warn(f"{folder} is damaged ({problem}); moved it to {aside}, and making it again")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from stillhouse import console
 from stillhouse.errors import Failure
-from stillhouse.files import ownership, storage
+from stillhouse.files import disks, ownership
 from stillhouse.health import step_files
 from stillhouse.health.tracking import Tracking
 from stillhouse.recipe.schema import Recipe
@@ -107,7 +107,7 @@ class Logbook:
         """Flushes both files to disk. Call it before a checkpoint, so that no checkpoint is ahead of them."""
         with self._harmless():
             for name in (METRICS, LOG):
-                storage.sync(self.folder / name)
+                disks.sync(self.folder / name)
 
     def close(self, summary: dict[str, object], outcome: str = "", failed: bool = False) -> None:
         if self._tracking.finish(summary, outcome, failed):

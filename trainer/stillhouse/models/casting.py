@@ -9,6 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from stillhouse.errors import UserError
+from stillhouse.files import storage
 from stillhouse.models.modeling_stillhouse import StillhouseEncoder
 
 
@@ -42,13 +43,12 @@ def _kept_in_fp32(folder: Path, settings: dict[str, Any], dtype: torch.dtype, tr
 
 def _cast_file(file: Path, dtype: torch.dtype, kept: set[str]) -> int:
     """Returns the bytes of its tensors."""
-    with safe_open(file, "pt") as opened:
+    with safe_open(file, "pt", backend="pread") as opened:
         metadata = opened.metadata()
     tensors = {}
-    for name, tensor in load_file(file).items():
+    for name, tensor in load_file(file, backend="pread").items():  # a mapped file could not be written over
         is_cast = tensor.is_floating_point() and name not in kept
-        # It is a copy either way, since the original is mapped from the file that we write over.
-        tensors[name] = tensor.to(dtype if is_cast else tensor.dtype, copy=True)
+        tensors[name] = tensor.to(dtype) if is_cast else tensor
         if tensors[name].isinf().sum() > tensor.isinf().sum():
             raise UserError(f"{name} has values that are too large for fp16; use --dtype bf16")
     save_file(tensors, file, metadata)
@@ -61,4 +61,4 @@ def _with_dtype(config: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def _write(file: Path, content: dict[str, Any]) -> None:
-    file.write_text(json.dumps(content, indent=2) + "\n", "utf-8")
+    file.write_bytes(storage.json_bytes(content))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from typing_extensions import TypedDict
@@ -51,13 +51,18 @@ def on_disk(name: str, revision: str | None) -> Path | None:
     return None
 
 
+def is_a_path(name: str) -> bool:
+    """Whether it cannot be a hub id."""
+    return name.startswith(".") or bool(PureWindowsPath(name).anchor) or name.count("/") > 1
+
+
 def download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
     """Downloads the missing files that match `patterns`, and returns the model's root folder."""
     from huggingface_hub import snapshot_download
 
     if Path(name).exists():
         return Path(name)
-    if name.startswith((".", "/")) or name.count("/") > 1:
+    if is_a_path(name):
         raise UserError(f"{name}: no such folder (looked from {Path.cwd()})")
     # A snapshot's folder is named after its commit. Pinning that commit keeps the model from changing during a run.
     snapshot = on_disk(name, revision)
@@ -136,7 +141,7 @@ def fetch_model(spec: Pretrained, weights: bool = True) -> Path:
     if not (folder / "config.json").exists():
         raise UserError(f"{spec.name} has no {part / 'config.json'}; name a transformers model, or set its subfolder")
 
-    wanted = [str(part / name) for name in ("generation_config.json", ADAPTER_CONFIG)]
+    wanted = [(part / name).as_posix() for name in ("generation_config.json", ADAPTER_CONFIG)]
     if spec.trust_remote_code:
         wanted.append("*.py")
     complete(spec.name, spec.revision, tuple(wanted))
@@ -146,7 +151,7 @@ def fetch_model(spec: Pretrained, weights: bool = True) -> Path:
         return folder
     _fetch_weights(spec, folder, part)
     if (folder / ADAPTER_CONFIG).is_file():
-        complete(spec.name, spec.revision, tuple(str(part / name) for name in ADAPTER_FILES))
+        complete(spec.name, spec.revision, tuple((part / name).as_posix() for name in ADAPTER_FILES))
     if not weight_files(folder):
         raise UserError(f"{folder} has no complete set of weights (model*.safetensors or pytorch_model*.bin)")
     return folder
@@ -185,7 +190,7 @@ def _tokenizer_patterns(root: Path, spec: Pretrained) -> list[str]:
     has_fast_tokenizer = any((place / "tokenizer.json").exists() for place in places)
     needless = SLOW_VOCABULARIES if has_fast_tokenizer else ()
     names = [name for name in (*TOKENIZER_FILES, NAMED_TEMPLATES) if name not in needless]
-    return [str(place.relative_to(root) / name) for place in places for name in names]
+    return [(place.relative_to(root) / name).as_posix() for place in places for name in names]
 
 
 def _tokenizer_origin(spec: Pretrained) -> tuple[str | None, str | None]:
@@ -291,7 +296,7 @@ def require_weights(folder: Path, fingerprint: str | None, one_file: Path | None
 def tokenizer_fingerprint(place: Path, with_named_templates: bool = False) -> str:
     digests: list[object] = [storage.digest(file) for file in _tokenizer_files(place)]
     if with_named_templates:
-        digests += [[file.name, storage.digest(file)] for file in sorted(place.glob(NAMED_TEMPLATES))]
+        digests += [[file.name, storage.digest(file)] for file in storage.in_order(place.glob(NAMED_TEMPLATES))]
     return storage.fingerprint(digests)
 
 

@@ -33,4 +33,4 @@ def older_rope(parameters: dict[str, Any]) -> dict[str, Any]:
 
 
 def _add(file: Path, keys: dict[str, Any]) -> None:
-    file.write_text(storage.json_text(storage.read_json(file) | keys))
+    file.write_bytes(storage.json_bytes(storage.read_json(file) | keys))

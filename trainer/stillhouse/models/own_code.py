@@ -30,7 +30,7 @@ def asked_for(folder: Path) -> list[str]:
 def files(folder: Path, is_trusted: bool) -> list[Path]:
     """Those that loading the folder may run. A module can import any that lie beside it."""
     named = [folder / name for name in asked_for(folder)] if is_trusted else []
-    return sorted({file for place in {path.parent for path in named} for file in place.glob("*.py")})
+    return storage.in_order({file for place in {path.parent for path in named} for file in place.glob("*.py")})
 
 
 def refusal(folder: Path | str, names: list[str]) -> UserError:

@@ -57,4 +57,4 @@ def forget_draft_layers(folder: Path) -> None:
     for section in (config, config.get("text_config") or {}):
         section.pop("mtp_num_hidden_layers", None)
         section.update({name: 0 for name in DRAFT_LAYER_COUNTS if section.get(name)})  # their default is not 0
-    (folder / "config.json").write_text(storage.json_text(config))
+    (folder / "config.json").write_bytes(storage.json_bytes(config))

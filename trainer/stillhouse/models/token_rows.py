@@ -7,7 +7,6 @@ takes the whole head's gradient. Here the rows are written into the frozen weigh
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -117,14 +116,14 @@ class TokenRows(nn.Module):
         """Adds the rows to a saved LoRA as peft's trainable tokens, so that `PeftModel` loads both."""
         names = {module: name for name, module in model.named_modules()}
         weights_file, config_file = folder / "adapter_model.safetensors", folder / "adapter_config.json"
-        tensors, indices = load_file(weights_file), {}
+        tensors, indices = load_file(weights_file, backend="pread"), {}
         for layer, rows in self._layers(model):
             indices[names[layer]] = self.tokens
             key = f"base_model.model.{names[layer]}.token_adapter.trainable_tokens_delta"
             tensors[key] = self._stacked(rows).detach()
         save_file(tensors, weights_file, {"format": "pt"})
         config = storage.read_json(config_file) | {"trainable_token_indices": indices}
-        config_file.write_text(json.dumps(config, indent=2))
+        config_file.write_bytes(storage.json_bytes(config))
 
 
 def _rows_of(layer: Any, ids: list[int]) -> nn.ParameterDict:

@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from stillhouse.errors import UserError
 from stillhouse.recipe import hints, roles
 from stillhouse.recipe.schema import Recipe
+from stillhouse.recipe.section import BACKSLASHES
 from stillhouse.recipe.text_fields import member_type
 from stillhouse.recipe.yaml_text import MAX_DEPTH, read_override, read_yaml
 
@@ -57,7 +58,8 @@ def read_recipe_file(path: Path, schema: type[Recipe] = Recipe) -> dict[str, Any
         tree = read_yaml(path.read_bytes(), schema)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UserError(f"{path}:{line}: not valid YAML: {error.problem}") from None
+        hint = f"; {BACKSLASHES}" if "double-quoted" in str(error.context) and "escape" in str(error.problem) else ""
+        raise UserError(f"{path}:{line}: not valid YAML: {error.problem}{hint}") from None
     except yaml.YAMLError:
         raise UserError(f"{path}: not UTF-8 text; save it as UTF-8") from None
     if not isinstance(tree, dict):

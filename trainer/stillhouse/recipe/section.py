@@ -6,17 +6,22 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
+BACKSLASHES = "between double quotes, YAML takes a backslash for an escape; use single quotes, or / in a path"
 
-def _without_nul(path: str) -> str:
+
+def _as_stored(path: str) -> str:
+    """With `/`, which every system reads."""
     if "\0" in path:
         raise ValueError("no path has a NUL character")
-    return path
+    if any(character < " " for character in path):
+        raise ValueError(f"{path!r} has a control character: {BACKSLASHES}")
+    return os.path.expanduser(path).replace(os.sep, "/")
 
 
 Auto = Literal["auto"]
 Precision = Literal["fp32", "bf16", "fp16"]
 Quantize = Literal["8bit", "4bit"]
-Location = Annotated[str, Field(min_length=1), AfterValidator(_without_nul), AfterValidator(os.path.expanduser)]
+Location = Annotated[str, Field(min_length=1), AfterValidator(_as_stored)]
 Day = Annotated[str, AfterValidator(lambda text: date.fromisoformat(text).isoformat())]
 Commit = Annotated[str, Field(pattern="^[0-9a-f]{40}$")]
 Count = Annotated[int, Field(gt=0)]

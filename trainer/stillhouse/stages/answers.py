@@ -198,7 +198,9 @@ class AnswerJob:
         index, held = self.prompts.index, set(self.prompts.rows["val"].tolist())
         names = [ALL, VALIDATION, *(f"train-{n}.jsonl" for n in range(len(self.recipe.data.sources)))]
         with ExitStack() as stack:
-            whole, validation, *train = (stack.enter_context((folder / n).open("w", encoding="utf-8")) for n in names)
+            whole, validation, *train = (
+                stack.enter_context((folder / n).open("w", encoding="utf-8", newline="")) for n in names
+            )
             for row in np.union1d(self.prompts.rows["train"], self.prompts.rows["val"]).tolist():
                 if not (chat := self._chat(row, answers.get(row))):
                     continue

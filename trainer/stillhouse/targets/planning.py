@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 
 from stillhouse import console
 from stillhouse.errors import UserError
-from stillhouse.files import ownership, storage
+from stillhouse.files import disks, ownership, storage
 from stillhouse.targets import shard_records
 from stillhouse.targets.job import CacheJob
 from stillhouse.targets.meta import META, PLAN, VERSION, read_meta, read_plan, write_checked
@@ -146,7 +146,7 @@ def _bring_reused(folder: Path, reused: list[Record], others: list[OtherCache], 
             if "copied_from" in record:
                 draft.write_bytes(_needed_part(original, needed))
             else:
-                storage.share(original, draft)
+                disks.share(original, draft)
     return True
 
 
@@ -167,7 +167,7 @@ def _write_with_extras(folder: Path, job: CacheJob, plan: Plan) -> None:
             file = draft / name
             if original := _sound_copy(name, job.others, sha256):
                 file = storage.temporary(file)
-                storage.share(original.folder / name, file)
+                disks.share(original.folder / name, file)
             shard_records.put(file, folder, name, sha256)
 
 
@@ -183,7 +183,7 @@ def _sound_copy(name: str, others: list[OtherCache], sha256: str | None = None) 
 def _store_head(path: Path, job: CacheJob, others: list[OtherCache]) -> dict[str, float | None]:
     """Returns the head's settings."""
     if other := _sound_copy(HEAD, [other for other in others if "head" in other.meta]):
-        storage.share(other.folder / HEAD, path)
+        disks.share(other.folder / HEAD, path)
         return other.meta["head"]
     head = job.load_teacher().head()
     tensors = {"weight": head.weight} if head.bias is None else {"weight": head.weight, "bias": head.bias}

@@ -5,10 +5,10 @@ It holds only what the teacher determines. An example's text, split and loss wei
 
 import json
 import math
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from io import BufferedReader
 from pathlib import Path
 from typing import NamedTuple
 
@@ -104,18 +104,15 @@ class Shard:
 
     @contextmanager
     def _opened(self) -> Iterator[Read]:
-        descriptor = os.open(self.path, os.O_RDONLY)
-        try:
-            yield partial(self._read, descriptor)
-        finally:
-            os.close(descriptor)
+        with self.path.open("rb") as file:
+            yield partial(self._read, file)
 
-    def _read(self, descriptor: int, name: str, rows: slice) -> Tensor:
+    def _read(self, file: BufferedReader, name: str, rows: slice) -> Tensor:
         start, dtype, (count, *shape) = self.tensors[name]
         wanted = range(count)[rows]
         tensor = torch.empty(len(wanted), *shape, dtype=dtype)
-        offset = start + wanted.start * math.prod(shape) * dtype.itemsize
-        if len(wanted) and os.preadv(descriptor, [tensor.view(torch.uint8).numpy().data], offset) != tensor.nbytes:
+        file.seek(start + wanted.start * math.prod(shape) * dtype.itemsize)
+        if tensor.numel() and file.readinto(tensor.view(torch.uint8).numpy().data) != tensor.nbytes:
             raise UserError(f"{self.path} was cut short while in use; run the same command again")
         return tensor
 

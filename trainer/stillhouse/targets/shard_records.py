@@ -37,7 +37,7 @@ def writing_shard(folder: Path, record: Record) -> Iterator[Path]:
         # The record is written first, so that even after a kill every shard has one to prove that it is ours.
         name = record_name(record["name"])
         with storage.drafting(folder / name) as file:
-            file.write_text(storage.json_text(record))
+            file.write_bytes(storage.json_bytes(record))
             put(file, folder, name, storage.read_digest(file))
         put(draft, folder, record["name"], record["sha256"])
 

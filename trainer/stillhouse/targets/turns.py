@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from filelock import Timeout
 
-from stillhouse.files import storage
+from stillhouse.files import disks
 
 T = TypeVar("T")
 Make = Callable[[str], Callable[[], T]]  # computes a piece, and returns what stores it
@@ -27,7 +27,7 @@ def in_turns(folder: Path, names: Sequence[str], make: Make[T], show: Callable[[
         made[name] = piece
         show(min(len(made) * ranks, len(names)))
     for name in (name for name in names if name not in made):
-        with storage.lock(folder / name):
+        with disks.lock(folder / name):
             made[name] = make(name)()
         show(len(made))
     return made
@@ -39,7 +39,7 @@ def _overlapped(folder: Path, names: Sequence[str], make: Make[T]) -> Iterator[t
     with ThreadPoolExecutor(1) as writer:
         for name in names:
             with suppress(Timeout), ExitStack() as held:
-                held.enter_context(storage.lock(folder / name).acquire(0))
+                held.enter_context(disks.lock(folder / name).acquire(0))
                 storing[name] = writer.submit(_stored, make(name), held.pop_all())
             yield from ((earlier, storing.pop(earlier).result()) for earlier in list(storing)[:-1])
         yield from ((last, stored.result()) for last, stored in storing.items())

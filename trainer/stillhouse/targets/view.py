@@ -5,7 +5,6 @@ with its text, kind, source, mask and loss weights.
 """
 
 import json
-import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -58,7 +57,8 @@ class View:
     def example(self, number: int, with_targets: bool = True) -> Example:
         _, _, shard, row, start, size = self.index[number].tolist()
         with open(self._labels, "rb", buffering=0) as file:
-            text, kind, source, length, masked, runs = json.loads(os.pread(file.fileno(), size, start))
+            file.seek(start)
+            text, kind, source, length, masked, runs = json.loads(file.read(size))
         ids, targets = self._shard(shard).example(row, with_targets)
         if len(ids) < length:
             ids = torch.cat([ids, ids[-1:].expand(length - len(ids))])

@@ -12,7 +12,7 @@ import numpy as np
 from stillhouse import console
 from stillhouse.corpus.examples import SPLITS, Example, Examples, Picked, Subset
 from stillhouse.errors import UserError
-from stillhouse.files import storage
+from stillhouse.files import disks, storage
 from stillhouse.models.modeling_stillhouse import Outputs
 from stillhouse.targets import comfyui, padding, planning, sampling, shard_records, statistics
 from stillhouse.targets.batching import Batching
@@ -30,7 +30,7 @@ def write_cache(folder: Path, job: CacheJob, needed: Needed | None = None) -> No
     """Computes the targets that no sound shard has, and returns when the cache is whole."""
     job = replace(job, load_teacher=cache(job.load_teacher))
     needed = needed or Needed(job.corpus)
-    with storage.lock(folder / PLAN):
+    with disks.lock(folder / PLAN):
         plan = planning.open_plan(folder, job, needed)
     missing = needed.missing(folder / record["name"] for record in plan["reused"])
     shards = planning.new_shards(plan, missing)
@@ -57,7 +57,7 @@ def write_cache(folder: Path, job: CacheJob, needed: Needed | None = None) -> No
     before = len(done)
     with console.progress(f"{job.label} shards", before + len(by_name), before) as show:
         done |= in_turns(folder, list(by_name), make, lambda made: show(before + made))
-    with storage.lock(folder / META):
+    with disks.lock(folder / META):
         if not is_finished(folder):
             _finish(folder, job, plan, needed, [done[shard.name] for shard in shards])
 

@@ -10,6 +10,7 @@ from stillhouse import console
 from stillhouse.corpus.examples import Corpus
 from stillhouse.engine.backends.costs import Activations, costs_of
 from stillhouse.engine.launch_config import Launch
+from stillhouse.engine.launching import has_deepspeed
 from stillhouse.engine.precision import DTYPES
 from stillhouse.engine.process import USABLE, free_memory
 from stillhouse.errors import UserError
@@ -149,7 +150,7 @@ class Estimate:
 
     def remedy(self) -> str:
         recipe, ways = self.recipe, list(self.model.remedies)
-        if not self.launch.offload and not recipe.model.lora:
+        if has_deepspeed() and not self.launch.offload and not recipe.model.lora:
             switch = "" if recipe.optim.name == "adamw" else " optim.name=adamw"
             ways.append(
                 "keep the optimizer in host memory: accelerate launch --config_file "

@@ -67,7 +67,7 @@ def write_export(
         task.export(draft)
         if dtype != torch.float32:
             cast_export(draft, dtype, recipe.model.trust_remote_code)
-        (draft / ownership.CARD).write_text(task.model_card(checkpoint.step, val), "utf-8")
+        (draft / ownership.CARD).write_bytes(task.model_card(checkpoint.step, val).encode())
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from stillhouse.engine.checkpoints import Checkpoint, Checkpoints
 from stillhouse.engine.ranks import Ranks
 from stillhouse.engine.run_info import WandbId
 from stillhouse.errors import UserError, first_line
-from stillhouse.files import ownership, storage
+from stillhouse.files import disks, ownership, storage
 from stillhouse.health import logbook
 from stillhouse.health.curves import plot, read_curves
 from stillhouse.health.step_files import read_rows
@@ -43,7 +43,7 @@ def holding(recipe: Recipe, ranks: Ranks) -> Iterator[None]:
 
 def _lock(out: Path) -> AbstractContextManager[object]:
     try:
-        return storage.lock(out / "run").acquire(timeout=0)
+        return disks.lock(out / "run").acquire(timeout=0)
     except Timeout:
         raise UserError(f"another job is running in {out}; wait for it, or set `out` to another folder") from None
     except (NotADirectoryError, FileExistsError, PermissionError) as error:
@@ -132,7 +132,7 @@ def clear_the_way(recipe: Recipe, checkpoint: Checkpoint | None) -> None:
 def write_recipe(recipe: Recipe) -> None:
     path = Path(recipe.out, "recipe.yaml")
     with best_effort(f"writing {path}"), ownership.rewriting(path, if_theirs="leave") as draft:
-        draft.write_text(dump_recipe(recipe), "utf-8")
+        draft.write_bytes(dump_recipe(recipe).encode())
 
 
 def draw_curves(out: Path) -> None:
@@ -169,7 +169,7 @@ def _new_wandb_id(out: Path) -> str:
     wanted = os.environ.get("WANDB_RUN_ID")
     run_id = wanted if wanted and wanted not in taken else uuid.uuid4().hex[:8]
     with best_effort(f"writing {out / WANDB_ID}"), ownership.rewriting(out / WANDB_ID, if_theirs="leave") as draft:
-        draft.write_text(storage.json_text(run_id))
+        draft.write_bytes(storage.json_bytes(run_id))
     return run_id
 
 

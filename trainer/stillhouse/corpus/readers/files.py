@@ -17,6 +17,7 @@ import zstandard
 
 from stillhouse.corpus.readers.our_files import without_ours
 from stillhouse.errors import UserError, first_line
+from stillhouse.files import storage
 from stillhouse.recipe.source import Source
 
 FORMATS = (".txt", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
@@ -79,7 +80,7 @@ def find_files(source: Source, with_pictures: bool = False) -> list[Path]:
     found = []
     for match in matches:
         found += _walk(match) if match.is_dir() else [match]
-    readable = sorted({file for file in found if format_of(file) in FORMATS and file.is_file()})
+    readable = storage.in_order({file for file in found if format_of(file) in FORMATS and file.is_file()})
     readable += _without_captions(found, readable) if with_pictures else []
     top = path if path.is_dir() else Path(*takewhile(lambda part: glob.escape(part) == part, path.parts))
     files = without_ours(readable, top)
@@ -96,7 +97,7 @@ def _without_captions(found: list[Path], readable: list[Path]) -> list[Path]:
     """The pictures, but for a `fox.png` that has a `fox.txt` or a `fox.png.txt` among the files that are read."""
     captioned = {file.with_suffix("") for file in readable if file.suffix.lower() == ".txt"}
     pictures = {file for file in found if is_picture(file) and file.is_file()}
-    return sorted(file for file in pictures if captioned.isdisjoint((file, file.with_suffix(""))))
+    return storage.in_order(file for file in pictures if captioned.isdisjoint((file, file.with_suffix(""))))
 
 
 def _walk(folder: Path) -> list[Path]:

@@ -13,7 +13,7 @@ from stillhouse import console
 from stillhouse.corpus.readers.files import is_on_the_hub
 from stillhouse.corpus.readers.formats import from_arrow
 from stillhouse.errors import Failure, UserError, first_line
-from stillhouse.files import storage
+from stillhouse.files import disks, storage
 from stillhouse.recipe.data import Data
 from stillhouse.recipe.section import Commit
 from stillhouse.recipe.source import Source
@@ -46,7 +46,7 @@ def _commit(source: Source, cache_dir: Path) -> str | None:
     with suppress(Exception):  # the HTTP client underneath raises its own exception types
         commit = HfApi().dataset_info(source.path, revision=source.revision, timeout=WAIT_SECONDS).sha
     if commit and commit != known:
-        with suppress(OSError, Failure), storage.lock(note):
+        with suppress(OSError, Failure), disks.lock(note):
             storage.write_json(note, commit)
     return commit or known
 

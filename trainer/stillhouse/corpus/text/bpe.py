@@ -28,7 +28,13 @@ def train_bpe(cache_dir: Path, reader: Reader, size: int) -> Path:
     """
     weights = [source.weight or 1.0 for source in reader.sources]
     folder = cache_dir / f"bpe-{storage.fingerprint([reader.fingerprint(), weights, size])}"
-    storage.build_once(folder, lambda draft: _train(reader, weights, size).save_pretrained(draft))
+
+    def write(draft: Path) -> None:
+        _train(reader, weights, size).save_pretrained(draft)
+        for file in draft.iterdir():  # their bytes are its fingerprint, and transformers ends lines as the system does
+            file.write_bytes(file.read_bytes().replace(b"\r\n", b"\n"))
+
+    storage.build_once(folder, write)
     return folder
 
 

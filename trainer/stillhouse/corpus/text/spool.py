@@ -12,7 +12,7 @@ from stillhouse.corpus.readers.records import Reader, Record, only_text
 from stillhouse.corpus.store import map_file
 from stillhouse.corpus.text.documents import DocumentEncoder
 from stillhouse.errors import UserError
-from stillhouse.files import ownership, storage
+from stillhouse.files import disks, ownership, storage
 
 BATCH_CHARACTERS = 2**19
 BATCH_RECORDS = 4096
@@ -99,7 +99,7 @@ class Spool:
         for path, values in ((self.ids_path, ids.astype(self.dtype)), (self.ends_path, ends.astype("<i8"))):
             with path.open("ab") as file:
                 file.write(values.tobytes())
-            storage.sync(path)
+            disks.sync(path)
         self.records += len(batch)
         self.tokens += len(ids)
         self.documents += len(ends)

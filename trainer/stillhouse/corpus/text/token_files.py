@@ -20,7 +20,7 @@ from stillhouse.corpus.readers.records import Reader
 from stillhouse.corpus.text.documents import DocumentEncoder
 from stillhouse.corpus.text.mixing import Mixer, runs
 from stillhouse.corpus.text.spool import Spool, read_texts
-from stillhouse.files import storage
+from stillhouse.files import disks, storage
 from stillhouse.files.stored_json import Fingerprint, Size, Total
 from stillhouse.migrations import records
 from stillhouse.recipe import roles
@@ -110,7 +110,7 @@ def prepare_token_files(
 
     storage.build_once(folder, write)
     if spool_folder.exists():
-        with storage.lock(spool_folder):
+        with disks.lock(spool_folder):
             storage.remove_private(spool_folder)
     return folder
 

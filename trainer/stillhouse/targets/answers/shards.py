@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 
 from stillhouse import console
 from stillhouse.corpus.prompts import batched
-from stillhouse.files import storage
+from stillhouse.files import disks, storage
 from stillhouse.files.stored_json import Size
 from stillhouse.targets.answers.answerer import Answer, Answerer, Question
 from stillhouse.targets.meta import read_checked, write_checked
@@ -31,7 +31,7 @@ def take_over(folder: Path, keys: list[str], earlier: dict[Path, Callable[[Answe
 
     A shard is linked if all of it is wanted. Otherwise the wanted answers are copied, and no others.
     """
-    with storage.lock(folder / "earlier"):
+    with disks.lock(folder / "earlier"):
         missing = set(keys) - _read_all(folder).keys()
         wanted, parts = set(keys), []
         for file in (file for other in earlier for file in sorted(other.glob("*.json")) if missing):
@@ -41,7 +41,7 @@ def take_over(folder: Path, keys: list[str], earlier: dict[Path, Callable[[Answe
                 parts.append({key: answer for key, answer in useful.items() if key in missing})
             elif missing & useful.keys():
                 with storage.atomic(_free_place(folder, _name(list(useful)))) as draft:
-                    storage.share(file, draft)
+                    disks.share(file, draft)
                 missing -= useful.keys()
         for part in parts:
             if answers := {key: answer for key, answer in part.items() if key in missing}:

@@ -84,7 +84,7 @@ class Parts:
             copy = folder / file.relative_to(self.root)
             copy.parent.mkdir(parents=True, exist_ok=True)
             if file.name == INDEX or file.name.endswith("config.json"):
-                copy.write_text(storage.json_text(without_origin(storage.read_json(file, dict[str, Any]))))
+                copy.write_bytes(storage.json_bytes(without_origin(storage.read_json(file, dict[str, Any]))))
             else:
                 shutil.copyfile(file, copy)
 

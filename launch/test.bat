@@ -1,0 +1,5 @@
+@echo off
+rem What test.sh does, on Windows. It takes the same arguments.
+setlocal
+if not defined PYTHON (where /q python && set "PYTHON=python" || set "PYTHON=py")
+"%PYTHON%" "%~dp0launcher.py" test %*
