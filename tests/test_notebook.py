@@ -16,8 +16,9 @@ from stillhouse.files import bundled
 
 pytestmark = posix_only  # as Colab is
 COLAB = """
-import shutil, sys, types
-colab = sys.modules["google.colab"] = types.ModuleType("google.colab")
+import importlib.machinery, importlib.util, shutil, sys, types
+spec = importlib.machinery.ModuleSpec("google.colab", None)
+colab = sys.modules["google.colab"] = importlib.util.module_from_spec(spec)
 colab.drive = types.SimpleNamespace(mount=lambda folder: None)
 colab.files = types.SimpleNamespace(download=lambda file: shutil.copy(file, {downloads!r}))
 """

@@ -64,7 +64,7 @@ def test_fingerprints_are_the_same_on_every_system(world):
     for name in ("a.txt", "B.txt", "c.txt"):
         Path("texts", name).write_bytes(f"{name} tells of a heron in the reeds, and of the mill.\n".encode() * 60)
     recipe = [world.pretrain, "data.sources=texts", "model.tokenizer=null", "model.bpe_size=280", "cache_dir=cache"]
-    assert folder_from("prepare", *recipe).name == "TEXTNAME"
+    assert folder_from("prepare", *recipe).name == "text-b0bd7cf57d87884b"
 
 
 def test_what_a_run_writes_names_files_and_ends_lines_in_one_way(world):
@@ -141,6 +141,7 @@ def test_without_deepspeed_its_config_is_refused_with_the_way_out(world, monkeyp
     monkeypatch.setattr(launching, "find_spec", lambda name: None)
     assert "zero2_offload" not in refusal(world.sft, "train.max_memory=1KiB")
     monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
+    monkeypatch.delenv("ACCELERATE_USE_CPU")
     assert "under WSL; or leave the config out, and train a LoRA" in refusal(world.sft)
 
 

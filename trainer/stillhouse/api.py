@@ -29,8 +29,7 @@ def train(recipe: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequenc
     from stillhouse.commands.train import train
     from stillhouse.engine.meters import giving_memory_back
 
-    with giving_memory_back():
-        return dict(train(parsed))
+    return dict(giving_memory_back(lambda: train(parsed)))
 
 
 def _as_plain(value: object) -> object:

@@ -5,6 +5,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -55,8 +56,9 @@ def chat(
             console.say(f"Using the checkpoint of step {model.step:,}")
             export_checkpoint(model, Path(scratch, "model"), trusted)
             model = Path(scratch, "model")
-        with giving_memory_back():  # the weights are mapped from their files, which are about to be deleted
-            _talk(_open(model, recipe, system, trusted, device), whole, max_tokens, temperature)
+        opened = partial(_open, model, recipe, system, trusted, device)
+        # The weights are mapped from their files, which Windows would then not delete.
+        giving_memory_back(lambda: _talk(opened(), whole, max_tokens, temperature))
 
 
 def _talk(conversation: Conversation, whole: bool, max_tokens: int, temperature: float | None) -> None:

@@ -1,9 +1,9 @@
 """Time and memory on a rank's device."""
 
 import gc
+import os
 import sys
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -73,16 +73,13 @@ def release_memory() -> None:
     torch.cuda.empty_cache()
 
 
-@contextmanager
-def giving_memory_back() -> Iterator[None]:
-    """Also after an exception. Whoever keeps that, as a notebook does, would keep every tensor in its frames."""
+def giving_memory_back(work: Callable[[], T]) -> T:
+    """Also after an interrupt or a known failure. A notebook keeps their traceback, and with it every tensor."""
     try:
-        yield
-    except BaseException as error:
-        cause: BaseException | None = error
-        while cause:
-            traceback.clear_frames(cause.__traceback__)
-            cause = cause.__context__
+        return work()
+    except (KeyboardInterrupt, Failure) as error:
+        if not os.environ.get("STILLHOUSE_DEBUG"):
+            error.__traceback__ = error.__context__ = error.__cause__ = None
         raise
     finally:
         release_memory()
