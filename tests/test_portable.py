@@ -145,7 +145,8 @@ def test_without_deepspeed_its_config_is_refused_with_the_way_out(world, monkeyp
     assert "under WSL; or leave the config out, and train a LoRA" in refusal(world.sft)
 
 
-def test_the_launcher_passes_its_arguments_on_and_returns_the_status(world):
+def test_the_launcher_passes_its_arguments_on_and_returns_the_status(world, monkeypatch):
+    monkeypatch.setenv("PYTHON", sys.executable)
     launcher = installed_launcher()
     assert not subprocess.call(
         [launcher, world.pretrain, f"out={ODD}"], env=os.environ | {"CUDA_VISIBLE_DEVICES": "-1"}
