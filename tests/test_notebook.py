@@ -25,7 +25,6 @@ colab.files = types.SimpleNamespace(download=lambda file: shutil.copy(file, {dow
 # The stop button sends this signal.
 STOP_AT = """
 import os, signal, time
-from unittest.mock import patch
 from stillhouse.{module} import {kind}
 real, calls = {kind}.{method}, []
 def slowly(*arguments):
@@ -41,7 +40,7 @@ WORK = Path("drive/MyDrive/stillhouse-work")
 
 def notebook(more=""):
     """Its cells by their headings. `more` is what the user writes under the first one's settings."""
-    cells, heading = {"Colab": COLAB.format(downloads=str(Path.cwd()))}, None
+    cells, heading = {"Colab": f"exec({COLAB.format(downloads=str(Path.cwd()))!r}, {{}})"}, None
     for cell in nbformat.read(bundled.ROOT / "launch/colab.ipynb", 4).cells:
         if cell.cell_type == "markdown":
             heading = re.findall("^## (.*)", cell.source, re.MULTILINE)[-1]

@@ -133,6 +133,12 @@ def test_what_the_node_could_not_load_is_refused_before_the_teacher_runs(family,
     assert not list(Path().glob("cache/targets-*"))
 
 
+def test_another_pipeline_in_the_same_folder_is_told_to_take_a_new_one(tmp_path):
+    run(recipe_for(tmp_path, "Flux"))
+    chroma = tiny_pipelines.save_text_parts("chroma", "Chroma")
+    assert "set `out` to a new folder" in refusal("recipe.yaml", f"teacher.pipeline={chroma}")
+
+
 def test_prompts_that_comfyui_reads_otherwise_are_trained_both_ways(tmp_path):
     recipe = recipe_for(tmp_path, "Lumina2")
     run(recipe)

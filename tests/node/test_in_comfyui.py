@@ -1,6 +1,8 @@
 """From the encoder's file to conditioning in a real ComfyUI, against that ComfyUI's own encoder."""
 
 import shutil
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -113,6 +115,7 @@ def test_it_is_a_real_clip_without_the_teacher(flux, call):
 
 
 def test_the_loader_offers_students_apart_from_the_other_files(flux, call):
+    flux.file.with_name("unfinished.safetensors").write_bytes(b"\xff" * 9)
     choices = call(there.choices)
     assert "flux.safetensors" in choices["student"]
     assert choices["other"][0] == "none"
@@ -177,7 +180,7 @@ def test_another_layer_is_refused_with_both_names(flux, call):
 
 def test_what_a_student_has_not_learned_is_refused(flux, trained, call):
     chroma = trained("Chroma")
-    assert "padding that has no mask" in call(there.refusal, there.student, chroma.name, "flux")
+    assert "set `type` to chroma" in call(there.refusal, there.student, chroma.name, "flux")
     padded = ("set_tokenizer_option", "t5xxl_min_padding", 1)
     assert "min_padding" in call(there.refusal, there.with_setting, chroma.ours, TEXT, *padded)
     assert "pictures" in call(there.refusal, there.with_a_picture, trained("Qwen-Image").ours)
@@ -210,15 +213,24 @@ def test_a_comfyui_whose_inside_has_changed_is_refused_as_it_loads(change, flux,
     assert "ComfyUI" in call(there.refusal, there.after_a_change, change, flux.ours)
 
 
-@pytest.mark.skipif(not there.OLDEST_TRANSFORMERS.is_dir(), reason="launch/test.sh installs it")
-def test_the_oldest_transformers_that_comfyui_takes_gives_the_same(flux, trained, call):
-    runs = [flux, trained("Wan"), trained("Lumina 2")]
-    with there.running(flux.comfyui, there.OLDEST_TRANSFORMERS) as older:
-        for run in runs:
+@pytest.mark.parametrize("version", ["4.50", "4.57"])
+def test_the_transformers_of_an_older_comfyui_gives_the_same(version, flux, trained, call):
+    if not (libraries := Path(sys.prefix, f"transformers-{version}")).is_dir():
+        pytest.skip("launch/test.sh installs it")
+    runs, with_a_qwen3 = [flux, trained("Wan"), trained("Lumina 2")], trained("Z-Image")
+    with there.running(flux.comfyui, libraries) as older:
+        for run in runs if version == "4.50" else [*runs, with_a_qwen3]:
             ((found, _),), ((right, _),) = (c(there.encode_all, there.student, run.ours, [TEXT]) for c in (older, call))
             assert found == pytest.approx(right, abs=1e-3)
-        # Qwen3 came in the next release.
-        assert "upgrade transformers" in older(there.refusal, there.student, **trained("Z-Image").ours)
+        if version == "4.50":  # Qwen3 came in the next release
+            assert "upgrade transformers" in older(there.refusal, there.student, **with_a_qwen3.ours)
+
+
+def test_a_stored_student_still_loads(flux, call):
+    """The node refuses one that does not give the states that it was saved with."""
+    shutil.copy(Path(__file__).parents[1] / "format_v3/student.safetensors", flux.file.parent)
+    ((states, _),) = call(there.encode_all, there.student, {"name": "student", "type": "chroma"}, [TEXT])
+    assert states.shape == (len(tiny_comfyui.tokenizer("t5")(TEXT).input_ids), 2)
 
 
 def test_a_copy_of_the_file_alone_is_enough(flux, call):

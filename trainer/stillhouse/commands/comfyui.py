@@ -60,6 +60,6 @@ def say_what_to_click(path: Path, student: StudentFile) -> None:
         "  1. Restart it, and reload its page.\n"
         "  2. Double-click an empty spot of your workflow, and add Stillhouse Loader.\n"
         f"  3. Set {', '.join(fields)}.\n"
-        "  4. Connect its CLIP to all that the old loader's CLIP went to, and delete the old text encoder's loader.\n"
-        "Stillhouse Compare shows how close the two are on a prompt of yours.\n"
+        "  4. Connect its CLIP to all that the old loader's CLIP went to.\n"
+        "Stillhouse Compare shows how close the two are on a prompt. After that, delete it and the old loader.\n"
     )

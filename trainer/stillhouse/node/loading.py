@@ -12,14 +12,13 @@ from typing import Any
 import comfy.sd
 import torch
 from comfy.supported_models_base import ClipTarget
-from safetensors import safe_open
 from torch import Tensor, nn
 
 from ..models.modeling_stillhouse import output_name
 from . import families
 from .families import Family
 from .student import largest_difference
-from .student_file import Refusal, StudentFile
+from .student_file import Refusal, StudentFile, header_of
 from .transformer import Transformer
 
 TOLERANCE = 2e-2  # of each token's norm, between a CPU and whatever ComfyUI computes on
@@ -47,13 +46,18 @@ def _family(file: StudentFile, type_name: str) -> Family:
             f"this student replaces the {own.model_type} encoder of {own.title} ({file.teacher}), and the type "
             f"{type_name} needs {' or '.join(wanted) or 'one that we do not know'}; set `type` to {own.types[0]}"
         )
+    if family.padded_to and file.config["reading"]["padding"] != "unmasked":
+        raise Refusal(
+            f"this student is for {own.title}, and has not learned the padding of {family.title}; "
+            f"set `type` to {own.types[0]}"
+        )
     return family
 
 
 def _load_beside(paths: list[Path], family: Family, embeddings: list[str]) -> Any:
     """As SD3, ComfyUI loads whichever of clip_l and clip_g it is given."""
     for path in paths:
-        if path.suffix != ".safetensors" or not _is_a_clip(path):
+        if not _is_a_clip(path):
             raise Refusal(f"{path.name} is not {' or '.join(family.beside)}, which {family.title} has beside its T5")
     load_clip = _with_plain_offloading(comfy.sd.load_clip)
     beside = load_clip([str(path) for path in paths], embeddings, comfy.sd.CLIPType.SD3)
@@ -65,8 +69,7 @@ def _load_beside(paths: list[Path], family: Family, embeddings: list[str]) -> An
 
 
 def _is_a_clip(path: Path) -> bool:
-    with safe_open(path, "pt") as file:
-        return any("text_model.encoder." in name or ".resblocks." in name for name in file.keys())  # noqa: SIM118
+    return any("text_model.encoder." in name or ".resblocks." in name for name in header_of(path))
 
 
 def _with_plain_offloading(function: Callable[..., Any]) -> Callable[..., Any]:

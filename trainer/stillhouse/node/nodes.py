@@ -9,11 +9,11 @@ import folder_paths
 from . import comparing, families, loading
 from .student_file import is_a_student
 
-NONE = "none"
+FOLDER, NONE = "text_encoders", "none"
 
 
 def _path(name: str) -> Path:
-    return Path(folder_paths.get_full_path_or_raise("text_encoders", name))
+    return Path(folder_paths.get_full_path_or_raise(FOLDER, name))
 
 
 class StillhouseLoader:
@@ -22,14 +22,15 @@ class StillhouseLoader:
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
-        files = folder_paths.get_filename_list("text_encoders")
-        students = [name for name in files if is_a_student(_path(name))]
+        files = folder_paths.get_filename_list(FOLDER)
+        students = [name for name in files if is_a_student(Path(folder_paths.get_full_path(FOLDER, name) or ""))]
         others = [NONE, *(name for name in files if name not in students)]
+        clip_l = next((name for name in others if Path(name).name.startswith("clip_l")), NONE)  # for the first type
         return {
             "required": {
                 "student": (students, {"tooltip": "The file that `stillhouse export --comfyui` wrote."}),
                 "type": (families.TYPES, {"tooltip": "As in the loader that this one replaces."}),
-                "other": (others, {"tooltip": "The encoder beside it: clip_l for Flux.1 and SD3."}),
+                "other": (others, {"default": clip_l, "tooltip": "clip_l for Flux.1 and SD3, and else none."}),
             },
             "optional": {"another": (others, {"tooltip": "SD3's third encoder, clip_g."})},
         }

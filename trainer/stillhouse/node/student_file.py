@@ -1,6 +1,7 @@
 """A student as one safetensors file. It holds tensors and JSON, and no code."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 VERSION = 1
+LARGEST_HEADER = 100_000_000  # as in safetensors
 KEY = "stillhouse"  # in the file's metadata
 WEIGHTS, EXTRAS = "stillhouse.weights.", "stillhouse.extras."
 # ComfyUI's own loaders take a file that they do not know for a CLIP or a T5, and would encode with unset weights.
@@ -46,8 +48,12 @@ class StudentFile:
     @classmethod
     def read(cls, path: Path) -> "StudentFile":
         if not is_a_student(path):
-            raise Refusal(f"{path.name} is not a student that `stillhouse export --comfyui` wrote, or it is damaged")
-        with safe_open(path, "pt") as file:
+            raise Refusal(f"{path.name} is not a student that `stillhouse export --comfyui` wrote")
+        try:
+            file = safe_open(path, "pt")
+        except SafetensorError:
+            raise Refusal(f"{path.name} is damaged; export it again, or copy it again") from None
+        with file:
             header = json.loads(file.metadata()[KEY])
             if header["version"] > VERSION:
                 raise Refusal(f"{path.name} is from a newer Stillhouse; export it again, which also updates this node")
@@ -65,9 +71,14 @@ def as_tensor(content: bytes) -> Tensor:
     return torch.frombuffer(bytearray(content), dtype=torch.uint8)
 
 
+def header_of(path: Path) -> dict[str, Any]:
+    """Empty for any other kind of file. safetensors would map all of it, and an encoder may be larger than memory."""
+    with suppress(OSError, ValueError), path.open("rb") as file:
+        size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(size)) if size <= LARGEST_HEADER else None
+        return header if isinstance(header, dict) else {}
+    return {}
+
+
 def is_a_student(path: Path) -> bool:
-    try:
-        with safe_open(path, "pt") as file:
-            return KEY in (file.metadata() or {})
-    except (SafetensorError, OSError):
-        return False
+    return KEY in header_of(path).get("__metadata__", ())

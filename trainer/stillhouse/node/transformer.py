@@ -92,7 +92,7 @@ class Transformer(nn.Module):
         if mask is None and ids[-1] == self.pad_id and self.outputs.padding != "unmasked":
             raise Refusal(
                 f"this student is for {self.family}, and has not learned padding that has no mask. "
-                "Set min_padding and min_length to 0 in T5TokenizerOptions, or choose the student's own type"
+                "Set min_padding and min_length to 0 in T5TokenizerOptions, or use a student for Flux.1"
             )
         if length < len(ids) and self.outputs.padding == "masked":
             return torch.cat(list(self.student(ids[None], mask[None]).values()), -1)[0]  # type: ignore[index]

@@ -1,5 +1,7 @@
 """The tokens stage for an encoder: prompts as the teacher gets them, from a pipeline or as the recipe says."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -34,7 +36,7 @@ from stillhouse.targets.pipeline.recheck import reads_alike
 def tokenise_prompts(recipe: Recipe, begun: Begun) -> Tokens:
     recipe = recipe.updated({"data.bundled_prompts": recipe.has_bundled_prompts})
     if recipe.teacher.pipeline:
-        return _through_the_pipeline(recipe)
+        return _through_the_pipeline(recipe, begun)
     tokens = _as_the_recipe_says(fit_date(fit_max_len(recipe)), begun)
     if recipe.teacher.name and _is_a_pipeline(recipe.teacher):
         console.say(
@@ -62,12 +64,13 @@ def _as_the_recipe_says(recipe: Recipe, begun: Begun) -> Tokens:
     return _varied(replace(tokens, prompts={"pad_id": outputs.pad_id, "pad_is_end": outputs.pad_is_end}), outputs)
 
 
-def _through_the_pipeline(recipe: Recipe) -> Tokens:
+def _through_the_pipeline(recipe: Recipe, begun: Begun) -> Tokens:
     observer = Observer(recipe.teacher)
     found, outputs = observer.findings, observer.outputs
     report.describe(found)
-    recipe = _with_padding_decided(with_the_pipelines_length(fit_date(recipe), outputs.max_len), outputs.padding)
-    family = _comfyuis_family(recipe, observer)
+    with _naming_the_run(recipe, begun):
+        recipe = _with_padding_decided(with_the_pipelines_length(fit_date(recipe), outputs.max_len), outputs.padding)
+        family = _comfyuis_family(recipe, observer)
     recipe = recipe.updated({"data.comfyui": bool(family)})
     data, reader = recipe.data, Reader(recipe.data, documents=False)
     tokenizer, fingerprint = open_tokenizer(recipe, observer.model)
@@ -89,6 +92,20 @@ def _through_the_pipeline(recipe: Recipe) -> Tokens:
             tokens, corpus=prompts.add_to(tokens.corpus), prompts=tokens.prompts | {COMFYUI: prompts.facts()}
         )
     return tokens if isinstance(data, HeldOut) else replace(tokens, corpus=with_sampled_padding(tokens.corpus, outputs))
+
+
+@contextmanager
+def _naming_the_run(recipe: Recipe, begun: Begun) -> Iterator[None]:
+    """A run keeps what its first pipeline decided, so the user may never have written the key that is refused."""
+    try:
+        yield
+    except UserError as error:
+        if not begun.data:
+            raise
+        raise UserError(
+            f"{recipe.out} holds a run that began with another pipeline or other settings; set `out` to a new folder. "
+            f"With that run's settings, {error}"
+        ) from None
 
 
 def _comfyuis_family(recipe: Recipe, observer: Observer) -> Family | None:

@@ -89,7 +89,9 @@ def find_files(source: Source, with_pictures: bool = False) -> list[Path]:
             f"{path} has only files that Stillhouse wrote, such as {readable[0]}; to read one, name it in full"
         )
     if not files:
-        raise UserError(f"{path} holds no file that we read ({SUPPORTED})")
+        raise UserError(
+            f"{path} holds no {'picture, and no other ' if with_pictures else ''}file that we read ({SUPPORTED})"
+        )
     return files
 
 

@@ -333,10 +333,10 @@ class DistillHidden(Task):
     def report(self, val: Metrics, start: Metrics) -> None:
         bundled_test.report(val, start)
         agreement.report(val, start, "prompts like the training ones" if self._is_second(val) else "validation")
-        comfyui_test.report(val, start)
         if "downstream" in val:
             verdict.report(val["downstream"])
         verdict.report_decoded(val.get("decoded", {}))
+        comfyui_test.report(val, start)
         report_saving(self._targets, self.config, self._shapes(), self.recipe.model.trust_remote_code)
 
     def _is_second(self, val: Metrics) -> bool:
