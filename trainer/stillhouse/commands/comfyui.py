@@ -49,6 +49,7 @@ def install(comfyui: Path, path: Path, student: StudentFile) -> None:
             shutil.copyfile(file, copy)
     with ownership.rewriting(path, if_theirs="move") as draft:
         student.write(draft)
+        shutil.copymode(comfyui / NODE / "__init__.py", draft)  # safetensors would let only this user read it
 
 
 def say_what_to_click(path: Path, student: StudentFile) -> None:

@@ -18,7 +18,8 @@ TOLERANCE = 2e-3  # of each token's norm, between two CPUs in fp32
 
 class _Encoder(StillhouseEncoder):
     dtype, device = torch.float32, torch.device("meta")  # with no device of its own, it computes on that of the ids
-    _keep_in_fp32_modules_strict = ()  # the file has each weight's type, and transformers 4 takes no patterns here
+    # The file has each weight's type, and transformers 4 takes no patterns here.
+    _keep_in_fp32_modules_strict = ()  # type: ignore[assignment]
 
     def forward(self, ids: Tensor, mask: Tensor | None) -> dict[Layer, Tensor]:  # type: ignore[override]
         return self.states(ids, mask)

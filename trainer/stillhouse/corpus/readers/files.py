@@ -89,9 +89,8 @@ def find_files(source: Source, with_pictures: bool = False) -> list[Path]:
             f"{path} has only files that Stillhouse wrote, such as {readable[0]}; to read one, name it in full"
         )
     if not files:
-        raise UserError(
-            f"{path} holds no {'picture, and no other ' if with_pictures else ''}file that we read ({SUPPORTED})"
-        )
+        pictures = f", or pictures: {', '.join(PICTURES)}" if with_pictures else ""
+        raise UserError(f"{path} holds no file that we read ({SUPPORTED}{pictures})")
     return files
 
 
