@@ -1,5 +1,6 @@
 """Stored folders with one field of one JSON file edited, and with checksums that vouch for the edit."""
 
+import gc
 import io
 import json
 import shutil
@@ -112,6 +113,7 @@ def try_out(top, name, file, keys, value):
     Returns how many of them were not refused, and the names of any files that have appeared where none may.
     """
     work, marker, outside = top / "work", top / "marker", top / "outside"
+    gc.collect()  # Windows deletes no file that a refused command still has mapped
     for folder in (work, outside):
         shutil.rmtree(folder, ignore_errors=True)
     shutil.copytree(top / "made", work)

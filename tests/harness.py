@@ -1,6 +1,7 @@
 """Running the real command line: in this process, or many commands in one real `accelerate launch`."""
 
 import csv
+import gc
 import io
 import json
 import os
@@ -53,7 +54,9 @@ class World:
         self.student = tiny.save(folder / "student", tiny.model())
         self.with_dropout = tiny.save(folder / "with_dropout", tiny.model(attention_dropout=0.1))
         self.prompts = folder / "prompts.txt"
-        self.prompts.write_text("".join((tiny.DATA / "prompts.txt").read_text("utf-8").splitlines(True)[:342:6]))
+        self.prompts.write_text(
+            "".join((tiny.DATA / "prompts.txt").read_text("utf-8").splitlines(True)[:342:6]), "utf-8"
+        )
         self.chats, self.text = tiny.DATA / "chats.jsonl", tiny.DATA / "text.txt"
 
         student, teacher = {"name": str(self.student)}, {"name": str(self.teacher), "shard_size": 16}
@@ -97,6 +100,13 @@ class World:
         return path
 
 
+class Printed(str):
+    """What a command printed. A path that a test looks for may have this system's separator in it."""
+
+    def __contains__(self, text):
+        return any(str.__contains__(self, form) for form in (text, text.replace("/", os.sep)))
+
+
 def run(*arguments):
     """Runs a command in this process, and returns what it printed."""
     with redirect_stdout(io.StringIO()) as output:
@@ -106,7 +116,9 @@ def run(*arguments):
             assert not leaving.code, output.getvalue()
         finally:
             cli.console.terminal.stderr = False
-    return output.getvalue()
+            if os.name == "nt":  # what the command had mapped must be let go, as it is when its process ends
+                gc.collect()
+    return Printed(output.getvalue())
 
 
 def opened_task(recipe_file, *overrides):
@@ -119,7 +131,7 @@ def opened_task(recipe_file, *overrides):
 def refusal(*arguments, kind=UserError):
     with pytest.raises(kind) as caught:
         run(*arguments)
-    return str(caught.value)
+    return Printed(caught.value)
 
 
 def folder_from(*arguments):
@@ -178,7 +190,7 @@ def finish(process, succeeds=True):
     finally:
         process.terminate()
     assert succeeds is None or (process.returncode == 0) == succeeds, output[-6000:]
-    return output
+    return Printed(output)
 
 
 def launch(config, *arguments, succeeds=True, **settings):
@@ -194,7 +206,9 @@ def launch_many(config, commands, cwd=None, succeeds=True, options=()):
         jobs = Path(folder, "jobs.json")
         jobs.write_text(json.dumps(commands, default=str))
         output = finish(start(config, DRIVER, jobs, cwd=cwd, options=options), succeeds)
-        return json.loads(jobs.with_name("results.json").read_text("utf-8")) if succeeds else output
+        if not succeeds:
+            return output
+        return {name: Printed(text) for name, text in json.loads(jobs.with_name("results.json").read_bytes()).items()}
 
 
 def metrics(folder):
@@ -227,7 +241,11 @@ def planned_peak(output):
 def tensors_in(folder):
     files = sorted(Path(folder).rglob("*.safetensors"))
     assert files
-    return {f"{file.relative_to(folder)}:{name}": tensor for file in files for name, tensor in load_file(file).items()}
+    return {
+        f"{file.relative_to(folder)}:{name}": tensor
+        for file in files
+        for name, tensor in load_file(file, backend="pread").items()
+    }
 
 
 def flip_a_bit(path, at=-1):

@@ -17,7 +17,7 @@ from rich.console import Console
 
 import reference
 import tiny
-from harness import MAIN, finish, launch, refusal, resolved, run, start
+from harness import MAIN, finish, launch, posix_only, refusal, resolved, run, start
 from stillhouse import cli, console
 from stillhouse.files import bundled
 from stillhouse.tasks.lookup import load_recipe, recipe_schema
@@ -92,7 +92,7 @@ def test_a_recipe_may_be_typed_and_saved_as_people_do(encoding):
     assert recipe.optim.lr == 3e-4
     assert recipe.data.train_tokens == 20_000_000
     assert recipe.data.val_tokens == 1_000_000
-    assert recipe.out == str(Path.home() / "runs")
+    assert recipe.out == (Path.home() / "runs").as_posix()
     assert recipe.data.sources[0].filter == "score >= 3"
 
 
@@ -104,7 +104,9 @@ def test_remote_code_runs_only_if_the_recipe_allows_it(world):
         "class Model(transformers.LlamaForCausalLM):\n    config_class = Config\n"
     )
     classes = {"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config", "AutoModelForCausalLM": "mine.Model"}}
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text("utf-8")) | classes))
+    (folder / "config.json").write_text(
+        json.dumps(json.loads((folder / "config.json").read_text("utf-8")) | classes), "utf-8"
+    )
     assert "trust_remote_code" in refusal(world.sft, "model.name=custom")
     assert not Path("ran").exists()
     run(world.sft, "model.name=custom", "model.trust_remote_code=true")
@@ -128,6 +130,7 @@ def test_every_shipped_recipe_is_valid(file):
 
 
 @pytest.mark.parametrize("file", sorted(bundled.ROOT.glob("accelerate_configs/*.yaml")), ids=lambda file: file.stem)
+@posix_only
 def test_every_shipped_config_is_valid(file):
     from accelerate.commands.config.config_args import load_config_from_file
     from deepspeed.runtime.zero.config import get_zero_config

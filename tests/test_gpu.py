@@ -250,7 +250,7 @@ def test_the_rtx_2060_recipe_trains_under_a_cap_of_6_gb(world):
             initializer_range=0.02,
         ),
     )
-    Path("long.txt").write_text(world.text.read_text("utf-8") * 20)
+    Path("long.txt").write_text(world.text.read_text("utf-8") * 20, "utf-8")
     settings = ["model.name=qwen", "data.sources=long.txt", "train.max_memory=5.5GiB", "out=run"]
     settings += ["train.steps=2", "train.batch_tokens=4096"]  # two of the recipe's micro-batches reach its peak
     outputs = on_one_card("zero2_offload", {"full": [bundled.ROOT / "launch/recipes/rtx2060_full.yaml", *settings]})

@@ -21,7 +21,7 @@ FP16 = ["teacher.precision=fp16", "train.precision=fp16", "train.loss_scale=128"
 
 
 def test_a_cache_grows_on_the_card_and_a_file_is_scored_there(world):
-    Path("more.txt").write_text(world.prompts.read_text("utf-8") + "one more prompt\n")
+    Path("more.txt").write_text(world.prompts.read_text("utf-8") + "one more prompt\n", "utf-8")
     Path("held.txt").write_text("a held-out prompt\nand another\n")
     recipe = [world.distill_hidden, "cache_dir=cache", *FP16]
     commands = {
@@ -169,7 +169,7 @@ def test_a_denoiser_that_is_stored_in_bf16_is_run_and_named_so_after_training_in
 
 
 def test_a_cache_that_shrinks_and_is_carried_trains_on_the_card(world):
-    Path("fewer.txt").write_text("".join(world.prompts.read_text("utf-8").splitlines(True)[::2]))
+    Path("fewer.txt").write_text("".join(world.prompts.read_text("utf-8").splitlines(True)[::2]), "utf-8")
     recipe = [world.distill_hidden, "cache_dir=cache", *FP16]
     commands = {
         "whole": ["cache", *recipe],

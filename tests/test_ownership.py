@@ -76,7 +76,10 @@ def test_files_planted_around_every_commands_outputs_are_all_intact(world, seed)
 def test_only_two_modules_delete_or_overwrite():
     calls = re.compile(r"rmtree\(|\.unlink\(|os\.(remove|truncate|replace|rename)\(|\.rename\(|shutil\.move\(")
     files = (bundled.ROOT / "trainer").rglob("*.py")
-    assert {file.name for file in files if calls.search(file.read_text("utf-8"))} == {"storage.py", "ownership.py"}
+    assert {file.name for file in files if calls.search(file.read_text("utf-8"))} == {"disks.py", "ownership.py"}
+    callers = (bundled.ROOT / "trainer").rglob("*.py")
+    using = {file.name for file in callers if re.search(r"disks\.(move|delete)\(", file.read_text("utf-8"))}
+    assert using == {"storage.py", "ownership.py"}
 
 
 @pytest.fixture(scope="module")
@@ -169,7 +172,7 @@ def test_a_checkpoint_with_a_users_file_or_edit_is_not_pruned(world):
 
 def test_an_edited_recipe_in_the_runs_folder_is_used_and_left_as_typed(finished):
     path = Path("run/recipe.yaml")
-    path.write_text(text := "# longer\n" + path.read_text("utf-8").replace("steps: 5", "steps: 10"))
+    path.write_text(text := "# longer\n" + path.read_text("utf-8").replace("steps: 5", "steps: 10"), "utf-8")
     run(path, "out=run")
     assert len(column("run", "step")) == 10
     assert path.read_text("utf-8") == text
@@ -193,7 +196,7 @@ def test_older_weights_of_the_same_size_are_not_taken_for_ours(world, finished):
 
 def test_an_edit_that_keeps_the_cards_length_outlives_two_exports(finished):
     card = Path("run/model/README.md")
-    card.write_text(text := card.read_text("utf-8").replace("Steps", "STEPS"))
+    card.write_text(text := card.read_text("utf-8").replace("Steps", "STEPS"), "utf-8")
     for _ in range(2):
         run("export", "run")
     assert card.read_text("utf-8") == text

@@ -139,7 +139,7 @@ class Trained:
 
     def __post_init__(self):
         self.family = families.BY_TITLE[self.title]
-        self.name, self.pipeline = self.family.types[-1], self.folder / PIPELINES[self.title]
+        self.name, self.pipeline = self.family.types[-1], self.folder / f"{PIPELINES[self.title]}Pipeline"
         self.encoder = ENCODERS["klein" if "klein" in self.title else self.family.model_type]
         self.out, self.comfyui = self.folder / self.name, self.folder / "ComfyUI"
         self.file = self.comfyui / f"models/text_encoders/original_{self.name}.safetensors"

@@ -102,7 +102,7 @@ def prompts(gsm8k, seed):
         "one": questions[:1],
         "new": questions[-NEW_PROMPTS:],
     }.items():
-        Path(f"{name}.txt").write_text("".join(lines))
+        Path(f"{name}.txt").write_text("".join(lines), "utf-8")
     short = [f"answers.max_tokens={ANSWER_TOKENS}", f"seed={seed}", "train.eval_every=0"]
 
     def judge(name, student):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import tiny
-from harness import planned_peak, refusal, resolved, run
+from harness import planned_peak, posix_only, refusal, resolved, run
 from stillhouse.errors import Failure
 from stillhouse.files import bundled
 from stillhouse.training.loop import Loop
@@ -60,6 +60,7 @@ def test_the_planned_peak_is_within_15_percent_of_the_traced_one(bigger, more, m
     assert planned_peak(run("plan", *bigger, *more)) == pytest.approx(tracer.peak, rel=0.15)
 
 
+@posix_only
 def test_auto_shrinks_the_micro_batch_then_checkpoints_then_names_the_command(bigger):
     choices = []
     for memory in ("1GiB", "60MiB", "37MiB"):
@@ -82,6 +83,7 @@ def test_running_out_of_memory_ends_in_advice(world, monkeypatch):
     ("name", "offload", "fits"),
     [("rtx2060_full", False, False), ("rtx2060_full", True, True), ("rtx2060_qlora", False, True)],
 )
+@posix_only
 def test_the_rtx_2060_recipes_fit_by_a_plan_that_has_no_weights(world, monkeypatch, name, offload, fits):
     tiny.config(
         "qwen3",
@@ -92,7 +94,7 @@ def test_the_rtx_2060_recipes_fit_by_a_plan_that_has_no_weights(world, monkeypat
         max_position_embeddings=40_960,
         tie_word_embeddings=True,
     ).save_pretrained("qwen")
-    Path("long.txt").write_text(world.text.read_text("utf-8") * 3)
+    Path("long.txt").write_text(world.text.read_text("utf-8") * 3, "utf-8")
     if offload:
         monkeypatch.setattr(
             "stillhouse.commands.plan.Ranks",

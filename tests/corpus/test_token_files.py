@@ -69,13 +69,13 @@ def test_sources_that_run_out_warn_and_still_split(prepare):
 
 def test_unused_text_and_repeats_across_the_split_are_told(prepare):
     assert "tokens unused" in prepare(command=run)
-    Path("twice.jsonl").write_text(Path("short.jsonl").read_text("utf-8") * 2)
+    Path("twice.jsonl").write_text(Path("short.jsonl").read_text("utf-8") * 2, "utf-8")
     output = prepare("data.sources=twice.jsonl", command=run)
     assert f"{len(documents(Path(output.splitlines()[-1]), 'val'))} validation documents are repeats" in output
 
 
 def test_a_lone_document_is_split_and_wrapped_once(world):
-    Path("book.txt").write_text(text := world.text.read_text("utf-8") * 20)
+    Path("book.txt").write_text(text := world.text.read_text("utf-8") * 20, "utf-8")
     tiny.tokenizer(adds_bos=True).backend_tokenizer.save("tokenizer.json")
     named = "model.special_tokens={bos: <|endoftext|>, eos: <|im_end|>}"
     folder = folder_from("prepare", world.pretrain, "data.sources=book.txt", "model.tokenizer=tokenizer.json", named)

@@ -116,7 +116,7 @@ def test_a_copied_or_named_checkpoint_resumes_in_a_new_folder(recipe, begun):
 
 def test_changes_to_the_trajectory_are_refused_unless_allowed(recipe, begun, world):
     assert "optim.lr: 0.003 -> 0.001" in refusal(*recipe, "optim.lr=1e-3")
-    Path("other.jsonl").write_text("".join(world.chats.read_text("utf-8").splitlines(True)[1:]))
+    Path("other.jsonl").write_text("".join(world.chats.read_text("utf-8").splitlines(True)[1:]), "utf-8")
     assert "fingerprint of the data" in refusal(*recipe, "data.sources=other.jsonl")
     assert summary("run")["step"] == 6
     run(*recipe, "log.every=3", "checkpoint.keep=5", "train.stop_at=7")
@@ -187,7 +187,7 @@ def test_naming_a_checkpoint_destroys_nothing(recipe, begun):
 
 def test_an_older_checkpoint_never_replaces_the_final_model(begun):
     Path("unbroken/checkpoints/step-00000010/run.json").unlink()
-    assert run("export", "unbroken").splitlines()[-1] == "unbroken/model-step-00000008"
+    assert Path(run("export", "unbroken").splitlines()[-1]) == Path("unbroken/model-step-00000008")
 
 
 def test_a_changed_recipe_is_refused_before_the_teacher_runs(world):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from harness import column, launch, refusal, run
+from harness import column, launch, posix_only, refusal, run
 
 AUTO = {
     "zero_optimization": {
@@ -45,6 +45,7 @@ INLINE = {
     ],
     ids=["file", "inline"],
 )
+@posix_only
 def test_users_own_offload_configs_train_as_the_recipe_says_with_no_compiler(world, settings, note, monkeypatch):
     Path("bin").mkdir()
     for compiler in ("c++", "g++", "gcc", "cc", "ninja"):  # so DeepSpeed's CPUAdam cannot be built

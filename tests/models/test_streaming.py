@@ -118,7 +118,7 @@ def test_pickled_weights_and_an_adapter_stream_too():
 @pytest.mark.parametrize(("weight", "message"), [(None, "lacks 1 weights"), (torch.ones(2, 2), r"is \[2, 2\]")])
 def test_a_weight_that_is_missing_or_misshapen_is_refused_by_name(weight, message):
     tiny.model().save_pretrained("model")
-    weights = load_file("model/model.safetensors") | {"model.layers.1.mlp.up_proj.weight": weight}
+    weights = load_file("model/model.safetensors", backend="pread") | {"model.layers.1.mlp.up_proj.weight": weight}
     save_file({name: x.clone() for name, x in weights.items() if x is not None}, "model/model.safetensors")
     with pytest.raises(UserError, match=message) as refusal:
         targets_of(teacher_of([-1]))

@@ -56,7 +56,7 @@ def test_a_cache_fills_in_only_the_keys_that_describe_it(world, marker):
     run(world.distill_hidden, "teacher={cache: given}", "data={}")
     recipe = resolved("run")
     assert not marker.exists()
-    assert (recipe["model"]["name"], recipe["optim"]["lr"]) == (str(world.student), 3e-3)
+    assert (recipe["model"]["name"], recipe["optim"]["lr"]) == (world.student.as_posix(), 3e-3)
     assert recipe["data"]["negatives"] == ["blurry"]
 
 

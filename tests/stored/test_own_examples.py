@@ -153,7 +153,7 @@ def test_a_carried_pipeline_cache_follows_its_pipeline_and_the_export_needs_neit
     shutil.move(pipeline, "flux")
     Path("flux/text_encoder/model.safetensors").unlink()
     output = run(recipe, "teacher.cache=carried", f"teacher.pipeline={tmp_path / 'flux'}")
-    assert f"DiffusionPipeline.from_pretrained({json.dumps(str(tmp_path / 'flux'))}" in output
+    assert f"DiffusionPipeline.from_pretrained({json.dumps((tmp_path / 'flux').as_posix())}" in output
     assert summary("run")["finished"]
     assert paths_in("run/model", tmp_path) == []
 

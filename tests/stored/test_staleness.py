@@ -38,7 +38,7 @@ def lines(file, word, count=8):
 
 
 def edit(file, **changes):
-    Path(file).write_text(json.dumps(json.loads(Path(file).read_text("utf-8")) | changes))
+    Path(file).write_text(json.dumps(json.loads(Path(file).read_text("utf-8")) | changes), "utf-8")
 
 
 def put_adapter(folder, seed):

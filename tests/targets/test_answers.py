@@ -121,7 +121,7 @@ def test_a_stopped_job_and_a_damaged_shard_are_made_whole(recipe, monkeypatch):
     with pytest.raises(InterruptedError):
         run("generate", *recipe)
     shard, _ = Path("cache").glob("answers-*/*.json")
-    shard.write_text(shard.read_text("utf-8").replace("false", "true ", 1).replace('["', '["x', 1))
+    shard.write_text(shard.read_text("utf-8").replace("false", "true ", 1).replace('["', '["x', 1), "utf-8")
     assert "8 answers reused, 16 new" in run("generate", *recipe)
     assert chats(*recipe) == wanted
 

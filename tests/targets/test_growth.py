@@ -206,7 +206,7 @@ def test_chats_grow_with_their_head_and_take_new_weights_without_the_teacher(wor
 def test_a_released_cache_is_the_start_of_a_grown_one(computed, task, file, line):
     shutil.copytree(RELEASED, ".", dirs_exist_ok=True)
     before = {tuple(e.ids.tolist()): e.y for e in TargetCache(folder_from("cache", f"{task}.yaml"))}
-    Path(file).write_text(f"{Path(file).read_text('utf-8').rstrip()}\n{line}\n")
+    Path(file).write_text(f"{Path(file).read_text('utf-8').rstrip()}\n{line}\n", "utf-8")
     grown = {tuple(e.ids.tolist()): e.y for e in TargetCache(folder_from("cache", f"{task}.yaml"))}
     assert len(computed) == len(grown) - len(before) == 1
     assert all(torch.equal(grown[ids], y) for ids, y in before.items())

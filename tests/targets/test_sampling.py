@@ -119,7 +119,9 @@ def test_ranks_and_reruns_draw_alike_and_a_grown_cache_keeps_its_draws(world):
     shared = TargetCache(folder_from("cache", *recipe, "cache_dir=ranks"))
     assert all(torch.equal(one.y, other.y) for one, other in zip(alone, shared, strict=True))
 
-    Path("more.jsonl").write_text(world.chats.read_text("utf-8") + '{"prompt": "Who?", "completion": "A fox."}\n')
+    Path("more.jsonl").write_text(
+        world.chats.read_text("utf-8") + '{"prompt": "Who?", "completion": "A fox."}\n', "utf-8"
+    )
     output = run("cache", *recipe, "cache_dir=alone", "data.sources=more.jsonl")
     assert " 1 new" in output or " 2 new" in output  # the new chat may push another out of the validation set
     assert " 0 examples reused" in run("cache", *recipe, "cache_dir=alone", "distill.temperature=2")

@@ -169,7 +169,13 @@ def test_a_pipeline_gets_them_by_default_at_many_lengths(flux):
     pad = tiny_pipelines.tokenizer("t5").pad_token_id
     own = [example.ids for example in cache if example.kind == "pool" and "train.txt" in example.source]
     assert {(bool(ids[-1] == pad), len(ids) == 64) for ids in own} >= {(False, False), (True, False), (True, True)}
-    assert {len(example.ids) for example in cache if (example.ids == pad).all()} == {1, 8, 16, 32, 64}
+    assert {len(example.ids) for example in cache if example.kind == "empty" and (example.ids == pad).all()} == {
+        1,
+        8,
+        16,
+        32,
+        64,
+    }
 
 
 def test_each_training_prompt_is_also_read_without_padding(flux):

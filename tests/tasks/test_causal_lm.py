@@ -66,7 +66,7 @@ def test_a_model_that_leaks_gets_padded_batches_and_says_so(world):
 
 
 def test_eval_and_export_work_from_any_checkpoint_and_any_directory(world, monkeypatch):
-    Path("a.jsonl").write_text(world.chats.read_text("utf-8"))
+    Path("a.jsonl").write_text(world.chats.read_text("utf-8"), "utf-8")
     recipe = [world.sft, "data.sources=a.jsonl", "checkpoint.every=2", "optim.schedule=constant"]
     run(*recipe)
     run(*recipe, "out=short", "train.steps=2")

@@ -160,7 +160,7 @@ def test_a_t5_student_that_runs_in_each_step_does_not_overflow_fp16(world, how):
 
 
 def test_the_default_decay_takes_three_fifths_of_a_run_also_when_the_run_is_made_longer(world):
-    Path("recipe.yaml").write_text(world.distill_hidden.read_text("utf-8").replace("decay_steps: null", ""))
+    Path("recipe.yaml").write_text(world.distill_hidden.read_text("utf-8").replace("decay_steps: null", ""), "utf-8")
     run("recipe.yaml", "train.steps=10", "out=planned")
     for steps in (5, 10):
         run("recipe.yaml", f"train.steps={steps}", "out=extended")

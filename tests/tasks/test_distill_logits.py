@@ -95,7 +95,7 @@ def test_an_offloaded_teacher_gives_the_same_loss(world):
 
 
 def test_a_trimmed_student_learns_from_the_whole_teachers_cache(world):
-    Path("few.jsonl").write_text("".join(world.chats.read_text("utf-8").splitlines(True)[:4]))
+    Path("few.jsonl").write_text("".join(world.chats.read_text("utf-8").splitlines(True)[:4]), "utf-8")
     recipe = [world.distill_logits, f"teacher.name={world.student}", "teacher.precision=fp32", "data.val_size=1"]
     run("trim-vocab", *recipe, "data.sources=few.jsonl", "--to", "trimmed")
     run(*recipe, "data.sources=few.jsonl", "model.name=trimmed")

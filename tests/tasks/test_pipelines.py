@@ -346,7 +346,7 @@ def test_other_arguments_or_another_component_get_another_cache():
     recipe = recipe_for("Flux")
     settings = [[], ["teacher.component=text_encoder_2"], ["teacher.component=null", f"teacher.pipeline_args={SHORT}"]]
     caches = [TargetCache(folder_from("cache", recipe, *more)) for more in settings]
-    assert [cache.meta["longest"] for cache in caches] == [77, 512, 96]
+    assert [len(cache.corpus().splits["val"][0].ids) for cache in caches] == [77, 512, 96]
 
 
 def test_only_the_text_parts_are_downloaded(flux, monkeypatch):
@@ -364,7 +364,7 @@ def test_only_the_text_parts_are_downloaded(flux, monkeypatch):
     monkeypatch.setattr(locate, "on_disk", on_disk)
     monkeypatch.setattr(locate, "local_tokenizer", lambda spec: Path("snapshot/tokenizer_2"))
     run("cache", flux[0] / "recipe.yaml", "teacher.pipeline=maker/flux", "cache_dir=cache")
-    assert [str(file) for file in Path("snapshot").rglob("*.safetensors")] == [
+    assert [file.as_posix() for file in Path("snapshot").rglob("*.safetensors")] == [
         "snapshot/text_encoder_2/model.safetensors"
     ]
     assert not any(Path("snapshot", part).exists() for part in ("transformer", "vae"))

@@ -64,7 +64,7 @@ def test_metrics_that_a_spreadsheet_saved_are_kept_and_lose_no_row(world, begun,
 @pytest.mark.parametrize("size", [0, -1], ids=["emptied", "without its last line break"])
 def test_metrics_that_were_cut_short_catch_up_with_the_log(world, begun, size):
     path = Path("run/metrics.csv")
-    path.write_text(path.read_text("utf-8")[:size])
+    path.write_text(path.read_text("utf-8")[:size], "utf-8")
     run(world.sft)
     assert_identical("unbroken", "run")
 

@@ -36,7 +36,7 @@ def own_bpe(world):
     shutil.copy(world.text, "text.txt")
     recipe = [world.pretrain, "model.tokenizer=null", "model.bpe_size=400", "data.sources=text.txt", "cache_dir=cache"]
     run(*recipe)
-    Path("text.txt").write_text(world.text.read_text("utf-8") + world.prompts.read_text("utf-8") * 3)
+    Path("text.txt").write_text(world.text.read_text("utf-8") + world.prompts.read_text("utf-8") * 3, "utf-8")
     return recipe
 
 

@@ -53,7 +53,7 @@ def test_a_finished_run_made_longer_equals_one_planned_that_long(minimal, short,
 
 @pytest.fixture
 def fewer(world):
-    Path("fewer.jsonl").write_text("".join(world.chats.read_text("utf-8").splitlines(True)[:12]))
+    Path("fewer.jsonl").write_text("".join(world.chats.read_text("utf-8").splitlines(True)[:12]), "utf-8")
     return ["data.sources=fewer.jsonl", "checkpoint.allow_changes=true"]
 
 

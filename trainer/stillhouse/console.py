@@ -1,6 +1,7 @@
 """Terminal output. Rank 0 speaks for the job, on stdout: `accelerate launch` hides the terminal behind stderr."""
 
 import io
+import json
 import logging
 import os
 import re
@@ -48,6 +49,11 @@ def typed(*words: object) -> str:
     """As the user would type them, with the quotes that this system's shell needs."""
     join = subprocess.list2cmdline if os.name == "nt" else shlex.join
     return join(list(map(str, words)))
+
+
+def in_python(path: object) -> str:
+    """A path or a name as a string in the lines of Python that we print. Windows reads `/` too."""
+    return json.dumps(str(path).replace(os.sep, "/"), ensure_ascii=False)
 
 
 def arguments() -> str:

@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from stillhouse import console, node
+from stillhouse import console
 from stillhouse.errors import UserError
 from stillhouse.files import ownership
 from stillhouse.node import families
@@ -11,7 +11,7 @@ from stillhouse.node.student_file import StudentFile
 
 NODE, ENCODERS = "custom_nodes/stillhouse", "models/text_encoders"
 LANDMARKS = ("custom_nodes", ENCODERS, "comfy")  # the desktop application keeps the last apart from the others
-PACKAGE = Path(node.__file__).parents[1]
+PACKAGE = Path(families.__file__).parents[1]
 CODE = ("node/*.py", "models/__init__.py", "models/modeling_stillhouse.py")
 ENTRY = '''"""Written by `stillhouse export --comfyui`, which also updates it."""
 

@@ -24,7 +24,7 @@ def main() -> None:
         from stillhouse.engine.ranks import default_threads
 
         os.environ["OMP_NUM_THREADS"] = str(default_threads())
-    sys.argv[1:] = ["--quiet", "--config_file", str(file), str(bundled.ROOT / "trainer/main.py"), *arguments]
+    sys.argv[1:] = ["--quiet", "--config_file", str(file), "-m", "stillhouse", *arguments]
     with ending_by_signal():
         from accelerate.commands import launch
 

@@ -16,7 +16,12 @@ from stillhouse.errors import Failure
 
 T = TypeVar("T")
 # The host's allocator, cuBLAS and CUDA itself each say it in a plain RuntimeError.
-OUT_OF_MEMORY = ("can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED", "CUDA error: out of memory")
+OUT_OF_MEMORY = (
+    "can't allocate memory",
+    "not enough memory",
+    "CUBLAS_STATUS_ALLOC_FAILED",
+    "CUDA error: out of memory",
+)
 
 
 class Stopwatch:

@@ -184,19 +184,21 @@ class CausalLm(Task):
         add_older_keys(folder)
 
     def usage(self, folder: Path) -> str:
+        place, adapter, base = map(console.in_python, (folder, folder / "adapter", self.recipe.model.name))
         if loading.is_quantized(self.config):
             lines = [
                 "from peft import PeftModel",
                 "from transformers import AutoModelForCausalLM, GenerationConfig",
-                f'model = AutoModelForCausalLM.from_pretrained("{self.recipe.model.name}", device_map="cpu")',
-                f'model.generation_config = GenerationConfig.from_pretrained("{folder}")',
-                f'model = PeftModel.from_pretrained(model, "{folder / "adapter"}")',
+                f'model = AutoModelForCausalLM.from_pretrained({base}, device_map="cpu")',
+                f"model.generation_config = GenerationConfig.from_pretrained({place})",
+                f"model = PeftModel.from_pretrained(model, {adapter})",
             ]
         else:
             lines = [
                 "from transformers import AutoModelForCausalLM",
-                f'model = AutoModelForCausalLM.from_pretrained("{folder}")',
+                f"model = AutoModelForCausalLM.from_pretrained({place})",
             ]
         if self.tokenizer:
-            lines += [*generating_lines(self.generator, folder), f"# Or, in a terminal: stillhouse chat {folder}"]
+            lines += generating_lines(self.generator, folder)
+            lines.append(f"# Or, in a terminal: stillhouse chat {console.typed(folder)}")
         return "\n".join(sorted(lines, key=lambda line: not line.startswith(("from ", "import "))))

@@ -6,6 +6,7 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from stillhouse import console
 from stillhouse.corpus.chat.generation import TextGenerator, stop_ids_of
 from stillhouse.corpus.text import bpe
 from stillhouse.files import storage
@@ -44,7 +45,7 @@ def generating_lines(generator: TextGenerator, folder: Path) -> list[str]:
     lines = [
         "import torch",
         "from transformers import AutoTokenizer",
-        f'tokenizer = AutoTokenizer.from_pretrained("{folder}")',
+        f"tokenizer = AutoTokenizer.from_pretrained({console.in_python(folder)})",
     ]
     if generator.template:
         chat = json.dumps([generator.template.written({"role": "user", "content": "Hello"})])

@@ -361,7 +361,7 @@ class DistillHidden(Task):
     def other_uses(self, run: Path) -> str:
         if COMFYUI not in self._targets["prompts"]:
             return ""
-        return f"To put it into ComfyUI, run `stillhouse export {console.typed(run)} --comfyui COMFYUI_FOLDER`"
+        return f"# For ComfyUI, in a terminal: stillhouse export {console.typed(run)} --comfyui COMFYUI_FOLDER"
 
     def usage(self, folder: Path) -> str:
         return usage(folder, self._at_its_place())

@@ -1,6 +1,5 @@
 """What the user is told of an export: the lines that load it, and the memory that it saves."""
 
-import json
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +9,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from stillhouse import console
+from stillhouse.console import in_python
 from stillhouse.engine.precision import DTYPES
 from stillhouse.models import loading
 from stillhouse.models.modeling_stillhouse import Adapter, AdapterShape
@@ -22,18 +22,18 @@ PRECISION = "pipeline_precision"  # the key under which a run keeps what `pipeli
 def usage(folder: Path, targets: dict[str, Any]) -> str:
     if not (pipeline := targets.get("pipeline")):
         return (
-            f"from stillhouse import load_encoder\nencoder = load_encoder({_quoted(folder)})\n"
+            f"from stillhouse import load_encoder\nencoder = load_encoder({in_python(folder)})\n"
             'states = encoder.encode(["a red kite over the harbour"])'
             f"  # one [tokens, {targets['width']}] tensor per text"
         )
     dtype = DTYPES[targets.get(PRECISION) or _without_fp16(targets["teacher_mode"])]
-    revision = f", revision={_quoted(pipeline['revision'])}" if pipeline["revision"] else ""
+    revision = f", revision={in_python(pipeline['revision'])}" if pipeline["revision"] else ""
     lines = [
         "import torch",
         "from diffusers import DiffusionPipeline",
         "from transformers import AutoModel",
-        f"encoder = AutoModel.from_pretrained({_quoted(folder)}, trust_remote_code=True, dtype={dtype})",
-        f"pipe = DiffusionPipeline.from_pretrained({_quoted(pipeline['name'])}{revision}, "
+        f"encoder = AutoModel.from_pretrained({in_python(folder)}, trust_remote_code=True, dtype={dtype})",
+        f"pipe = DiffusionPipeline.from_pretrained({in_python(pipeline['name'])}{revision}, "
         f"{pipeline['component']}=encoder, dtype={dtype})",
     ]
     if pipeline["arguments"]:
@@ -52,10 +52,6 @@ def pipeline_precision(targets: dict[str, Any], student_fits_fp16: Callable[[], 
 
 def _without_fp16(precision: str) -> str:
     return "bf16" if precision == "fp16" else precision
-
-
-def _quoted(text: object) -> str:
-    return json.dumps(str(text), ensure_ascii=False)
 
 
 def report_saving(
