@@ -78,6 +78,16 @@ def test_the_reported_r2_is_that_of_what_encode_prompt_returns(family, component
 
 
 @pytest.mark.parametrize(
+    ("family", "component", "arguments"), [c[:3] for c in CASES], ids=[" ".join(c[:2]) for c in CASES]
+)
+def test_a_streamed_encoder_gives_the_targets_of_a_resident_one(family, component, arguments):
+    recipe = recipe_for(family, component, pipeline_args=arguments)
+    resident = TargetCache(folder_from("cache", recipe))
+    streamed = TargetCache(folder_from("cache", recipe, "teacher.max_memory=1", "cache_dir=streamed"))
+    torch.testing.assert_close([e.y for e in streamed], [e.y for e in resident], atol=0.02, rtol=0.02)
+
+
+@pytest.mark.parametrize(
     ("family", "component", "place"), [("Flux", "text_encoder", 1), ("StableDiffusionXL", "text_encoder_2", 2)]
 )
 def test_a_pooled_output_is_learned_and_has_its_own_metric(family, component, place):

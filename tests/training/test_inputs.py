@@ -110,7 +110,7 @@ def test_data_that_is_edited_between_hashing_and_reading_is_not_stored(world, ta
     source = Path(shutil.copy({"distill_hidden": world.prompts, "pretrain": world.text}.get(task, world.chats), "."))
     recipe, original = [getattr(world, task), f"data.sources={source}"], source.read_text("utf-8")
     with monkeypatch.context() as patches:
-        before_each(patches, Reader, "read", lambda: source.write_text(original.replace("the", "one")))
+        before_each(patches, Reader, "read", lambda: source.write_text(original.replace("the", "one"), "utf-8"))
         assert f"{source} changed while it was being read" in refusal("prepare", *recipe, "cache_dir=cache")
     source.write_text(original)
     found, expected = ([row["ids"] for row in inspected(*recipe, f"cache_dir={name}")] for name in ("cache", "clean"))

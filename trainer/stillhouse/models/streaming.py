@@ -51,6 +51,9 @@ class Stream:
                 set_module_tensor_to_device(model, name, device, clear_cache=False)
         for part in self._names:
             add_hook_to_module(model.get_submodule(part), _Hook(self, part))
+        # A pipeline sends its ids to `model.device`, which is that of the first parameter. This one comes first.
+        empty = torch.empty(0, dtype=torch.uint8, device=device)
+        model.register_parameter("computes_here", nn.Parameter(empty, requires_grad=False))
 
     def keep(self, size: float) -> None:
         """From now on, as many of the used weights as fit in so many bytes stay on the device."""
