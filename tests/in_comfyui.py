@@ -160,10 +160,12 @@ def with_a_picture(ours):
 def offloaded(ours, text):
     """Encodes when it is loaded whole, then with no room for its weights, and then after it was unloaded."""
     import comfy.model_management as memory
+    import torch
 
     clip = student(**ours)
     found, places = [encode(clip, text)], []
-    memory.unload_all_models()
+    with torch.inference_mode():  # as while a workflow runs; the later ones are as from its button
+        memory.unload_all_models()
     with patch.object(memory, "vram_state", memory.VRAMState.NO_VRAM):
         found.append(encode(clip, text))
         places.append({x.device.type for x in clip.cond_stage_model.parameters() if x.ndim == 2})

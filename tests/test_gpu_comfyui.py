@@ -25,7 +25,8 @@ def test_a_student_from_a_scaled_file_encodes_alike_however_comfyui_offloads_it(
     trained.save_student()
     one_files.scaled(trained.file, {name: x.clone() for name, x in load_file(trained.file).items()})
     in_fp16 = ["train.precision=fp16", "teacher.precision=fp16", "teacher.max_memory=1", "train.loss_scale=128"]
-    on_one_card("single_gpu", {"train": [*trained.arguments(), *in_fp16]})
+    output = on_one_card("single_gpu", {"train": [*trained.arguments(), *in_fp16]})["train"]
+    assert "error:" not in output, output[-600:]
     assert summary(trained.out)["val"]["comfyui"]["r2"] > 0.1
     run("export", trained.out, "--comfyui", trained.comfyui)
 

@@ -101,7 +101,7 @@ def snapshot(monkeypatch, request):
 
 def cut_short(snapshot, name):
     (snapshot / name).resolve().unlink()
-    (snapshot / name).unlink()
+    (snapshot / name).unlink(missing_ok=True)  # without symbolic links, that was the file itself
     locate.complete.cache_clear()
 
 
