@@ -10,6 +10,7 @@ import hashlib
 import os
 import re
 import runpy
+import shutil
 import signal
 import subprocess
 import sys
@@ -25,6 +26,7 @@ BESIDE_THE_TESTS = {
     "transformers-4.50": ["transformers==4.50.3", "tokenizers==0.21.4", "huggingface_hub==0.36.0"],
     "transformers-4.57": ["transformers==4.57.1", "tokenizers==0.22.1", "huggingface_hub==0.36.0"],
 }
+LLAMA_CPP = "llama.cpp=9222=cpu*"  # conda-forge's; the tests of GGUF files run them in it
 
 
 def python() -> Path:
@@ -80,11 +82,21 @@ def run(arguments: list[str]) -> None:
     call(*command)
 
 
+def install_llama_cpp() -> None:
+    """The tests that need it are skipped where it cannot be had."""
+    folder, micromamba = VENV / "llama.cpp", shutil.which("micromamba")
+    if micromamba and not any(folder.glob("conda-meta/llama.cpp-*")):
+        channel = ["--override-channels", "--channel", "conda-forge"]
+        if subprocess.call([micromamba, "create", "--yes", "--quiet", "--prefix", str(folder), *channel, LLAMA_CPP]):
+            print("llama.cpp could not be installed; going on without it.", file=sys.stderr)
+
+
 def test(arguments: list[str]) -> None:
     install("test")
     for name, packages in BESIDE_THE_TESTS.items():
         if not (VENV / name).is_dir():
             pip_install("--no-deps", "--target", VENV / name, *packages)
+    install_llama_cpp()
     # compileall runs once, instead of in each process that a test starts.
     for check in (
         ["ruff", "check", "."],

@@ -66,8 +66,7 @@ def contents(file: Path, tower: PreTrainedModel) -> Contents:
     if architecture not in ARCHITECTURES[config.model_type]:
         return Contents(description, {})
 
-    (number,) = (number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    ours = _our_names(gguf.get_tensor_name_map(number, config.num_hidden_layers), [*tower.state_dict(), HEAD])
+    ours = our_names(architecture, config.num_hidden_layers, [*tower.state_dict(), HEAD])
     weights = {ours.get(name, name): _weight(name, place, architecture, config) for name, place in places.items()}
     return Contents(description, {"": weights})
 
@@ -86,11 +85,22 @@ def _header(file: Path, _digest: str) -> tuple[str, str, dict[str, _Place]]:
     return architecture.contents() if architecture else "unknown", f" ({title.contents()})" if title else "", places
 
 
-def _our_names(theirs: gguf.TensorNameMap, names: list[str]) -> dict[str, str]:
+def our_names(architecture: str, layers: int, names: list[str]) -> dict[str, str]:
     """By llama.cpp's names. Its table knows a decoder's weights as they are named in a whole language model."""
-    members = (".weight", ".bias")
+    (number,) = (number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    theirs, members = gguf.get_tensor_name_map(number, layers), (".weight", ".bias")
     found = {theirs.get_name(f"model.{name}", members) or theirs.get_name(name, members): name for name in names}
     return {name: ours for name, ours in found.items() if name}
+
+
+def has_one_added(name: str, architecture: str) -> bool:
+    """In transformers, Gemma adds one to a norm's weight as it computes. llama.cpp wants the sum."""
+    return architecture.startswith("gemma") and name.endswith("norm.weight")
+
+
+def is_in_pairs(name: str, architecture: str) -> bool:
+    """RoPE turns pairs of channels. llama.cpp has these side by side, and transformers half a head apart."""
+    return architecture == "llama" and (".attn_q." in name or ".attn_k." in name)
 
 
 def _weight(name: str, place: _Place, architecture: str, config: PreTrainedConfig) -> Weight:
@@ -99,10 +109,10 @@ def _weight(name: str, place: _Place, architecture: str, config: PreTrainedConfi
         shape = (config.vocab_size, shape[1])
 
     def read(dtype: torch.dtype) -> Tensor:
-        if architecture.startswith("gemma") and name.endswith("norm.weight"):  # the model adds this one itself
+        if has_one_added(name, architecture):
             return place.read_into(torch.zeros(shape)) - 1
         weight = place.read_into(torch.zeros(shape, dtype=dtype))
-        if architecture == "llama" and (".attn_q." in name or ".attn_k." in name):
+        if is_in_pairs(name, architecture):
             return _in_halves(weight, config.head_dim)
         return weight
 
@@ -110,7 +120,6 @@ def _weight(name: str, place: _Place, architecture: str, config: PreTrainedConfi
 
 
 def _in_halves(weight: Tensor, head_width: int) -> Tensor:
-    """RoPE turns pairs of channels. llama.cpp has each pair side by side, and transformers half a head apart."""
     return weight.unflatten(0, (-1, head_width // 2, 2)).transpose(1, 2).flatten(0, 2)
 
 

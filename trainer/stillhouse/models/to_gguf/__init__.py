@@ -1,0 +1,1 @@
+"""Writing a language model as a GGUF file, for llama.cpp and Ollama."""
