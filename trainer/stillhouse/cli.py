@@ -50,6 +50,21 @@ class Dtype(StrEnum):
     fp16 = "fp16"
 
 
+class GgufType(StrEnum):
+    f16 = "f16"
+    q8_0 = "q8_0"
+    q4_0 = "q4_0"
+    q6_k = "q6_k"
+    q5_k_m = "q5_k_m"
+    q5_k_s = "q5_k_s"
+    q4_k_m = "q4_k_m"
+    q4_k_s = "q4_k_s"
+    q3_k_l = "q3_k_l"
+    q3_k_m = "q3_k_m"
+    q3_k_s = "q3_k_s"
+    q2_k = "q2_k"
+
+
 def _ready(file: Path, overrides: list[str] | None) -> Recipe:
     """For the commands that only read the sources."""
     recipe = load_recipe(file, overrides or ())
@@ -164,6 +179,14 @@ def export(
     comfyui: Annotated[
         Path | None, typer.Option(help="ComfyUI's folder. It gets the student as one file, and a node.", callback=_home)
     ] = None,
+    gguf: Annotated[
+        GgufType | None,
+        typer.Option(
+            metavar="TYPE",
+            case_sensitive=False,
+            help="One file for llama.cpp and Ollama: f16, q8_0, q4_0, or with llama-quantize a K-quant such as q4_k_m.",
+        ),
+    ] = None,
     dtype: Annotated[
         Dtype | None, typer.Option(help="The type of the stored weights. Default: fp32, or fp16 for ComfyUI.")
     ] = None,
@@ -172,9 +195,17 @@ def export(
     """Export a run's model, or a named checkpoint. The last line is the folder, or the file."""
     if to and comfyui:
         raise UserError("--comfyui says where the student goes; remove --to")
-    from stillhouse.commands.export import export, export_to_comfyui
+    if gguf and comfyui:
+        raise UserError("--gguf is for a language model, and --comfyui for a text encoder; remove one")
+    if gguf and to:
+        raise UserError("--gguf writes its file into the run's folder; remove --to")
+    if gguf and dtype:
+        raise UserError("--gguf names the type of the weights; remove --dtype")
+    from stillhouse.commands.export import export, export_to_comfyui, export_to_gguf
 
-    if console.is_main() and comfyui:
+    if console.is_main() and gguf:
+        export_to_gguf(run, checkpoint, gguf, overrides or (), trusted)
+    elif console.is_main() and comfyui:
         export_to_comfyui(run, checkpoint, comfyui, overrides or (), dtype or Dtype.fp16, trusted)
     elif console.is_main():
         export(run, checkpoint, to, overrides or (), dtype or Dtype.fp32, trusted)

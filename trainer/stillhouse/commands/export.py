@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+import torch
+
 from stillhouse import console
-from stillhouse.commands import comfyui
+from stillhouse.commands import comfyui, gguf
 from stillhouse.engine.checkpoints import Checkpoint, Checkpoints
 from stillhouse.engine.precision import DTYPES
 from stillhouse.errors import UserError
@@ -55,6 +57,20 @@ def export_to_comfyui(
     validations = results.validations_of(checkpoint)
     comfyui_test.report(validations.at(checkpoint.step), validations.start)
     comfyui.say_what_to_click(path, student)
+    console.say(str(path))
+
+
+def export_to_gguf(run: Path, name: str | None, kind: str, overrides: Sequence[str], trusted: bool) -> None:
+    checkpoint = results.named_checkpoint(run, name)
+    path = checkpoint.home / f"model{_suffix(checkpoint, run, name)}-{kind}.gguf"
+    task_class, recipe, inputs = _as_trained(checkpoint, trusted, overrides)
+    unbuilt = gguf.require_possible(task_class(recipe, inputs, torch.device("cpu")), path, kind)
+    with storage.drafting(path.with_suffix(".export"), folder=True) as folder:
+        with results.exporting(task_class, recipe, inputs, checkpoint) as task:
+            task.export(folder)
+        del task  # its weights are read again from the folder, one at a time
+        written = gguf.convert(folder, path, kind, chats=bool(unbuilt.generator.template))
+    gguf.say_how_to_run(path, written.vocabulary, gguf.write_modelfile(path, written))
     console.say(str(path))
 
 

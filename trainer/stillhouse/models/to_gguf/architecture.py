@@ -36,6 +36,8 @@ class Architecture:
         text = config.get_text_config() if config.model_type == "gemma3" else config
         if text.model_type not in WRITTEN:
             raise cannot_write(f"its model_type is {config.model_type}, and we write {', '.join(WRITTEN)}")
+        if text is not config and text.final_logit_softcapping:
+            raise cannot_write("it has a final_logit_softcapping, which transformers may not apply beside pictures")
         found = cls(ARCHITECTURES[text.model_type][0], text)
         found._require_fixed_settings()
         found._require_known_rope()

@@ -65,7 +65,7 @@ def _last_two_pieces(token: str, ranks: dict[tuple[str, str], int]) -> tuple[str
 
 
 def agrees(tokenizer: PreTrainedTokenizerFast, text: str, adds_space: bool) -> bool:
-    """Whether llama.cpp gives the tokenizer's ids. It adds a space to every stretch between added tokens, or to none."""
+    """Whether llama.cpp gives the same ids. It adds a space to every stretch between added tokens, or to none."""
     added = {token.content: i for i, token in tokenizer.added_tokens_decoder.items()}
     any_added = any_of(list(added))
     ids = []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import gguf
@@ -44,6 +45,7 @@ class Vocabulary:
         self.bos_id = self.tokenizer.bos_token_id if self.tokenizer.bos_token else self.stop_ids[0]
 
         prompt = self.template.render(CHAT, prompt=True) if self.template else "Once upon a time"
+        self._require_same_variables()
         self.adds_bos = self._should_add_bos(prompt)
         if self.has_byte_fallback:
             byte_fallback.require_plain(self.spec)
@@ -71,6 +73,18 @@ class Vocabulary:
             return TokenType.NORMAL if is_spaces else TokenType.USER_DEFINED
 
         return [by_id.get(i, f"<|unused row {i}|>") for i in range(rows)], [type_of(i) for i in range(rows)]
+
+    def _require_same_variables(self) -> None:
+        """llama.cpp always tells a template a BOS and an EOS, and never another of the tokenizer's tokens."""
+        if not self.template:
+            return
+        theirs = dict.fromkeys(self.tokenizer.special_tokens_map, "")
+        theirs |= {"bos_token": self.tokens[self.bos_id], "eos_token": self.tokens[self.stop_ids[0]]}
+        chat = [self.template.written(message) for message in CHAT]
+        render = partial(self.tokenizer.apply_chat_template, chat, tokenize=False, add_generation_prompt=True)
+        for name, token in theirs.items():
+            if render(**{name: token}) != render():
+                raise cannot_write(f"its chat template writes {name}, which has another value in llama.cpp")
 
     def _should_add_bos(self, prompt: str) -> bool:
         """Each document had a BOS in training, and a chat only its template's. llama.cpp drops that if it adds one."""

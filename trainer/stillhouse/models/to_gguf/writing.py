@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,7 @@ from stillhouse.models import loading
 from stillhouse.models.one_file.from_gguf import EMBEDDING
 from stillhouse.models.stored_weights import Stored
 from stillhouse.models.to_gguf.architecture import Architecture
+from stillhouse.models.to_gguf.sampling import Sampling
 from stillhouse.models.to_gguf.vocabulary import Vocabulary
 from stillhouse.models.to_gguf.weights import HEAD, read_weights, stored_type
 from stillhouse.models.tokenizer import load_tokenizer
@@ -29,15 +31,24 @@ if TYPE_CHECKING:
 KINDS = {"f16": (Type.F16, Type.F16), "q8_0": (Type.Q8_0, Type.Q8_0), "q4_0": (Type.Q4_0, Type.Q8_0)}
 
 
-def write_gguf(folder: Path, path: Path, kind: str, chats: bool = True) -> Vocabulary:
+@dataclass(frozen=True)
+class Written:
+    """What whoever runs the file needs to know of it."""
+
+    vocabulary: Vocabulary
+    sampling: Sampling
+
+
+def write_gguf(folder: Path, path: Path, kind: str, chats: bool = True) -> Written:
     """`kind` is a key of KINDS. Without `chats` the model continues text, even if its tokenizer has a template."""
     config = loading.load_config(folder, Pretrained(name=str(folder)))
     architecture = Architecture.of(config)
     tokenizer = load_tokenizer(folder)
     generator = TextGenerator(tokenizer, None, chats and bool(tokenizer.chat_template))
-    stop_ids = generation_settings(folder, config).eos_token_id
-    stop_ids = stop_ids if isinstance(stop_ids, list) else [stop_ids]
+    settings = _generation_settings(folder, config)
+    stop_ids = settings.eos_token_id if isinstance(settings.eos_token_id, list) else [settings.eos_token_id]
     vocabulary = Vocabulary(generator, architecture.config.vocab_size, stop_ids)
+    sampling = Sampling.of(settings)
     weights = read_weights(folder, config, architecture)
 
     with closing(gguf.GGUFWriter(path, architecture.name)) as writer:
@@ -45,11 +56,12 @@ def write_gguf(folder: Path, path: Path, kind: str, chats: bool = True) -> Vocab
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         architecture.add_to(writer)
         vocabulary.add_to(writer)
+        sampling.add_to(writer)
         _write(writer, weights, _announce(writer, weights, kind))
-    return vocabulary
+    return Written(vocabulary, sampling)
 
 
-def generation_settings(folder: Path, config: PreTrainedConfig) -> GenerationConfig:
+def _generation_settings(folder: Path, config: PreTrainedConfig) -> GenerationConfig:
     from transformers import GenerationConfig
 
     file = folder / "generation_config.json"
