@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 import tiny
 from harness import assert_identical, folder_from, inspected, launch, refusal, run, summary
 from stillhouse import console
-from stillhouse.recipe.schema import Answers
+from stillhouse.recipe.answers import Answers
 from stillhouse.targets.answers.answerer import Answerer, GumbelNoise
 
 PROMPTS = (tiny.DATA / "prompts.txt").read_text("utf-8").splitlines()[:24]

@@ -221,7 +221,8 @@ def test_a_stored_answer_that_lost_its_spaces_is_written_again(recipe):
     (shard,) = Path("cache").glob("answers-*/*.json")
     stored = json.loads(shard.read_text("utf-8"))["answers"]
     flattened = {key: [text.strip(), cut, n] for key, (text, cut, n, _) in stored.items()}
-    first_format = Path("cache", f"answers-{AnswerJob(load_recipe(Path(recipe[0]), recipe[1:]))._weights_fingerprint}")
+    job = AnswerJob(load_recipe(Path(recipe[0]), recipe[1:]))
+    first_format = Path("cache", f"answers-{job.answerer.older.fingerprint}")
     write_checked(first_format / "old.json", {"version": 1, "answers": flattened})
     shard.unlink()
     assert last_message(*recipe, "data.seed=1")["content"] == "    pass"

@@ -115,7 +115,8 @@ def _read_recipe(folder: Path) -> dict[str, Any]:
 
 def _metrics(row: dict[str, Any]) -> Metrics:
     """A row of the log as a validation. Of its groups, only the bundled test set is kept."""
-    found = {key.removeprefix("val/"): value for key, value in row.items() if key.startswith("val/")}
+    numbers = {key: value for key, value in row.items() if not isinstance(value, list)}
+    found = {key.removeprefix("val/"): value for key, value in numbers.items() if key.startswith("val/")}
     return {key: value for key, value in found.items() if "/" not in key or key.startswith(f"{BUNDLED}/")}
 
 
@@ -186,7 +187,7 @@ def _figures_of(run: Run, everything: bool) -> dict[str, Any]:
     figures: dict[str, Any] = {"step": run.curves.step}
     validations, maximised = list(run.validations.values()), _maximised(run)
     for name, value in validations[-1].items() if validations else ():
-        if name.startswith(f"{BUNDLED}/") and name != run.metric.key:
+        if name in run.metric.beside or (name.startswith(f"{BUNDLED}/") and name != run.metric.key):
             figures[f"final val/{name}"] = value
         elif everything or name == run.metric.key:
             best = max if name in maximised else min

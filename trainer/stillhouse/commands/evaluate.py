@@ -61,6 +61,8 @@ def evaluate(run: Path, name: str | None, overrides: Sequence[str], trusted: boo
         result["sources"] = [source.path for source in recipe.data.validation or recipe.data.sources]
         path = storage.unused(path.with_stem(f"{path.stem}-{validation_fingerprint(task)[:8]}"))
     if ranks.main:
+        if task.exam:
+            console.say(f"The {task.main_metric(val).change(start, val)}.\n", "bold")
         task.report(val, start)
         ownership.rewrite_json(path, result)  # first, as drawing may run out of memory
         if measured := _draw(task, path.with_suffix(".png")):
@@ -86,7 +88,7 @@ def _on_the_recipes_set(
     prepared = prepare(recipe, ranks.device, _begun(recipe, inputs, checkpoint))
     first_runs.require_same_bpe(checkpoint, prepared)
     task = open_task(lookup.task_class(recipe.task), prepared, ranks.device, inputs)
-    if not (any(task.scored()) or recipe.data.probes):
+    if not (any(task.scored()) or task.exam or recipe.data.probes):
         raise UserError("this run has no validation set; name one with data.validation=FILE")
     same_data = task.corpus.fingerprint == checkpoint.info["fingerprints"]["data"]
     if not same_data:
@@ -178,7 +180,7 @@ def _score(task: Task, checkpoint: Checkpoint, ranks: Ranks, thorough: bool) -> 
     task.set_up()
     train = task.recipe.train
     budget = train.batch_tokens if train.micro_batch_tokens == "auto" else train.micro_batch_tokens
-    return validate(task, ranks, _move_to_device(task, checkpoint), budget, thorough)
+    return validate(task, ranks, _move_to_device(task, checkpoint), budget, examines=True, thorough=thorough)
 
 
 def _move_to_device(task: Task, checkpoint: Checkpoint) -> AbstractContextManager[object]:

@@ -110,7 +110,7 @@ def _stages(task: Task, facts: Facts, estimate: memory.Estimate, peak: float, fr
     """Their host memory leaves out one process's Python and libraries."""
     recipe, model, ranks = facts.recipe, estimate.model, estimate.launch.ranks
     stages = [StageCost("tokens", 0, 0, facts.tokens * (2 if recipe.data_kind == TEXT else 8))]
-    if recipe.answers and not facts.prepared:
+    if recipe.answers and not (facts.prepared or recipe.teacher.is_served):
         stages.insert(0, _answers_stage(recipe, facts, free))
     if recipe.distils and not (facts.prepared and facts.prepared.cache):
         stages.append(_teacher_stage(recipe, facts, free))
@@ -164,9 +164,8 @@ def _of_prepared(found: Prepared) -> Facts:
 def _before_answers(answering: answers.AnswerJob) -> Facts:
     """As if every answer reached the limit."""
     recipe, prompts, reader = answering.recipe, answering.prompts, first_reader(answering.recipe)
-    rows = [*prompts.rows["train"], *prompts.rows["val"]]
-    sizes = [int(prompts.index["size"][row]) + answering.room(row) for row in rows]
-    console.say(f"{len(rows):,} prompts have yet to be answered, so this plan takes each answer at its longest")
+    sizes = [prompts.size(row) + prompts.room(row) for row in prompts.rows] * answering.settings.n
+    console.say(f"{len(prompts.rows):,} prompts have yet to be answered, so this plan takes each answer at its longest")
     width = Description.of_model(recipe).width if recipe.distils else 0
     return Facts(recipe, sum(sizes), max(sizes), len(open_tokenizer(recipe, reader)[0]), None, width)
 

@@ -43,6 +43,13 @@ def callers_run_id() -> str | None:
     return run.id if run else None
 
 
+def _as_logged(value: object) -> object:
+    """A list is a table, whose first row has the names of its columns."""
+    import wandb
+
+    return wandb.Table(columns=value[0], data=value[1:]) if isinstance(value, list) else value
+
+
 class Tracking:
     def __init__(self, recipe: Recipe, run_id: str, group: str) -> None:
         self._tracker: WandBTracker | None = None
@@ -101,13 +108,14 @@ class Tracking:
     def log(self, row: Mapping[str, object]) -> None:
         if self._tracker:
             with self._harmless("logging"):
-                self._tracker.log(row)
+                self._tracker.log({name: _as_logged(value) for name, value in row.items()})
 
     def finish(self, summary: dict[str, object], outcome: str, failed: bool) -> bool:
         """`outcome` becomes the run's notes, which head its page. Returns whether wandb has every row."""
         if self._tracker:
             with self._harmless("finishing"):
                 self._tracker.run.notes = outcome
-                self._tracker.run.summary.update(flatten(summary, separator="/"))
+                flat = flatten(summary, separator="/")
+                self._tracker.run.summary.update({name: x for name, x in flat.items() if not isinstance(x, list)})
                 self._tracker.run.finish(exit_code=int(failed))
         return bool(self._tracker)

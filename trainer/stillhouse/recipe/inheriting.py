@@ -26,7 +26,8 @@ def _fill(tree: dict[str, Any], begun: dict[str, Any], recipe: Recipe, prefix: s
     for name, value in begun.items():
         key = prefix + name
         has_members = any(other.startswith(f"{key}.") for other in declared)
-        if key not in declared or (key == "answers" and not recipe.answers):
+        names_code = key == "answers.check" and ":" in str(value)
+        if key not in declared or names_code or (key == "answers" and not recipe.answers):
             continue
         if has_members and isinstance(value, dict):
             if isinstance(section := tree.setdefault(name, {}), dict):

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import (
     ByteSize,
@@ -14,6 +15,7 @@ from pydantic import (
 )
 
 from stillhouse.files.stored_json import Inside
+from stillhouse.recipe.answers import Answers
 from stillhouse.recipe.data import Data
 from stillhouse.recipe.roles import ALL_KINDS, CHATS, PROMPTS, REQUIRED, TEXT, Affects, key
 from stillhouse.recipe.section import (
@@ -99,6 +101,13 @@ class Teacher(Pretrained):
         Affects.INPUT,
         is_path=True,
     )
+    url: str | None = key(
+        None,
+        "An [OpenAI-style server](answers.md#a-teacher-behind-a-server) that writes the answers, such as "
+        "`http://127.0.0.1:8080/v1`. `name` is its model's name there.",
+        Affects.NOTHING,
+    )
+    key_env: str | None = key(None, "The environment variable that holds that server's key.", Affects.NOTHING)
     component: str | None = key(None, "Which of the pipeline's text encoders to replace. Default: the largest.")
     pipeline_args: dict[str, Any] = key(
         {}, "Arguments that you will call the pipeline with.", shapes=(PROMPTS,), unstated={}
@@ -136,9 +145,41 @@ class Teacher(Pretrained):
     def weights_file(self) -> Path | None:
         return Path(self.weights) if self.weights else None
 
+    @property
+    def is_served(self) -> bool:
+        """An empty `url` is a server that may not be asked, so only its stored answers are used."""
+        return self.url is not None
+
+    @field_validator("url")
+    @classmethod
+    def _is_an_address(cls, url: str | None) -> str | None:
+        parts = urlsplit(url or "")
+        if url and not (parts.scheme in ("http", "https") and parts.hostname and parts.port != 0):
+            raise ValueError("it should be like http://127.0.0.1:8080/v1")
+        if "@" in parts.netloc or parts.query:
+            raise ValueError("it is stored with the run, so it takes no password or query; use teacher.key_env")
+        return url and url.strip().rstrip("/").removesuffix("/chat/completions")
+
+    @field_validator("key_env")
+    @classmethod
+    def _is_a_variable(cls, name: str | None) -> str | None:
+        if name is not None and not (name.isidentifier() and name.isascii()):
+            raise ValueError("it should be the name of an environment variable, such as OPENAI_API_KEY, and not a key")
+        return name
+
+    @model_validator(mode="after")
+    def _one_server(self) -> Self:
+        if self.key_env and not self.is_served:
+            raise ValueError("key_env goes with teacher.url")
+        if self.is_served and not self.name:
+            raise ValueError("url needs teacher.name, which is the model's name on that server")
+        if self.is_served and (self.weights or self.quantize or self.tokenizer):
+            raise ValueError("the server loads its own model; remove teacher.weights, quantize and tokenizer")
+        return self
+
     @model_validator(mode="after")
     def _one_file(self) -> Self:
-        if self.origin and self.origin.lower().endswith(WEIGHT_FILES):
+        if not self.is_served and self.origin and self.origin.lower().endswith(WEIGHT_FILES):
             raise ValueError(f"{self.origin} has only weights; make it teacher.weights, and {NAME_ITS_MODEL}")
         if self.weights and not self.weights.lower().endswith(WEIGHT_FILES):
             raise ValueError("weights is one .safetensors or .gguf file; a model's folder goes into teacher.name")
@@ -157,23 +198,6 @@ class Teacher(Pretrained):
         if self.pipeline and written:
             raise ValueError(f"the pipeline decides {written[0]}; remove teacher.{written[0]}")
         return self
-
-
-class Answers(Section):
-    by: Literal["teacher", "student"] = key(
-        "teacher", "Who [answers the prompts](logits.md#training-from-bare-prompts)."
-    )
-    max_tokens: Count = key(256, "Most tokens in an answer. It also has to fit in `data.max_len`, with its prompt.")
-    temperature: Weight = key(1.0, "0 always takes the likeliest token.")
-    top_p: Annotated[float, Field(gt=0, le=1)] = key(1.0, "Sample among the likeliest tokens with this much mass.")
-    top_k: Count | None = key(None, "Sample among this many of the likeliest tokens.")
-    seed: Amount = key(0, "With the prompt, it seeds each answer.")
-    precision: Auto | Precision = key("auto", "What the model computes in. `auto` is as for `train.precision`.")
-    batch_size: Count = key(64, "Most prompts that are answered at once.", Affects.NOTHING)
-
-    def identity(self) -> dict[str, Any]:
-        """The settings that decide what is written."""
-        return self.model_dump(exclude={"batch_size"})
 
 
 class Train(Section):
@@ -330,7 +354,7 @@ class Recipe(Section):
         return {}
 
     def defaults(self) -> dict[str, Any]:
-        return dict(self.DEFAULTS)
+        return self.DEFAULTS | ({"answers.batch_size": 8} if self.teacher.is_served else {})
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -339,6 +363,13 @@ class Recipe(Section):
         makes_token_files = self.data_kind == TEXT and not self.distils
         if self.distils and not has_teacher:
             raise ValueError(f"{self.task} needs teacher.name, or teacher.cache for a finished cache")
+        if self.teacher.is_served and self.distils:
+            raise ValueError(
+                f"{self.task} needs the teacher's hidden states, and a server gives only text. "
+                "Use task: sft, or remove teacher.url and name the model's own files"
+            )
+        if self.teacher.is_served and not (self.answers and self.answers.by == "teacher"):
+            raise ValueError("teacher.url is a server that answers the prompts; add answers.by=teacher")
         if has_teacher and not self.distils and not self.answers:
             raise ValueError(f"{self.task} has no teacher; remove `teacher`, or use task: distill_logits")
         if self.teacher.storage == "sampled" and "distill.temperature" not in self.own_cache_keys():

@@ -3,40 +3,44 @@
 from __future__ import annotations
 
 import json
-from collections import Counter
-from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from stillhouse import console
 from stillhouse.corpus.chat.chat_tokens import GENERATED
-from stillhouse.corpus.chat.questions import READERS_ROOM, Written, has_answer, question_entries, room_after
-from stillhouse.corpus.held_out import refuse_ignored_splits
-from stillhouse.corpus.readers.records import Reader
-from stillhouse.corpus.store import open_store
-from stillhouse.engine.meters import release_memory
-from stillhouse.engine.precision import native_precision
+from stillhouse.corpus.chat.checks import Check, load_check
+from stillhouse.corpus.chat.questions import Written
+from stillhouse.corpus.readers.files import is_available
 from stillhouse.errors import UserError
 from stillhouse.files import storage
-from stillhouse.migrations.first_answers import OlderAnswers
-from stillhouse.models import loading, locate
-from stillhouse.recipe import schema
-from stillhouse.recipe.roles import CHATS, cache_settings
+from stillhouse.models import locate
 from stillhouse.recipe.schema import Recipe
 from stillhouse.recipe.source import Source
 from stillhouse.stages.begun import AFRESH, Begun
-from stillhouse.stages.dates import fit_date
-from stillhouse.stages.first_model import check_ids, config_of, first_reader, fit_max_len, open_tokenizer
-from stillhouse.targets.answers import shards
-from stillhouse.targets.answers.answerer import Answer, Answerer, Question
-from stillhouse.targets.answers.chats import ChatMaker
-from stillhouse.targets.teacher import Teacher
+from stillhouse.stages.local_answers import LocalAnswers
+from stillhouse.stages.questions import Prompt, Prompts
+from stillhouse.stages.served_answers import ServedAnswers
+from stillhouse.stages.sifting import Score, Sieve
+from stillhouse.targets.answers.chats import Reply
 
-ALL, VALIDATION, LEFT_OUT = "answers.jsonl", "validation.jsonl", "left_out.json"
+ALL, VALIDATION, LEFT_OUT, SCORES = "answers.jsonl", "validation.jsonl", "left_out.json", "scores.json"
+
+
+@dataclass(frozen=True)
+class Exam:
+    """The validation prompts, on which the student's own answers are checked."""
+
+    prompts: list[Prompt]
+    check: Check
+    teachers_accuracy: float | None
+
+    @property
+    def fingerprint(self) -> str:
+        return storage.fingerprint([self.check.fingerprint, [prompt.record for prompt in self.prompts]])
 
 
 def write_answers(recipe: Recipe, device: torch.device, begun: Begun = AFRESH) -> None:
@@ -61,86 +65,58 @@ def answered(recipe: Recipe, begun: Begun = AFRESH) -> Recipe:
     return recipe.updated({"answers": None} | {f"data.{name}": value for name, value in values.items()})
 
 
+def find_exam(recipe: Recipe, begun: Begun = AFRESH) -> Exam | None:
+    if not (recipe.answers and recipe.answers.check):
+        return None
+    has_sources = recipe.data.sources and all(map(is_available, (*recipe.data.sources, *recipe.data.validation)))
+    if not (has_sources and (recipe.teacher.is_served or locate.local_model(recipe.answerer))):
+        console.warn("the teacher's cache has no prompts to ask, so val.accuracy needs the sources and the teacher")
+        return None
+    return AnswerJob(recipe, begun).exam()
+
+
 class AnswerJob:
     def __init__(self, recipe: Recipe, begun: Begun = AFRESH) -> None:
         assert recipe.answers
-        self._begun = begun
-        refuse_ignored_splits(recipe.data)
-        self.recipe, self.settings, self.spec = fit_date(fit_max_len(recipe)), recipe.answers, recipe.answerer
-        self.config = config_of(self.spec)
-        self.max_len = min(self.recipe.data.max_len, loading.context_length(self.config) or recipe.data.max_len)
-        self.tokenizer, self._tokenizer_fingerprint = open_tokenizer(recipe, self.spec)
-        trained_on = first_reader(recipe)
-        self._readers_tokenizer, readers_fingerprint = self.tokenizer, self._tokenizer_fingerprint
-        if trained_on.name and trained_on != self.spec:
-            self._readers_tokenizer, readers_fingerprint = open_tokenizer(recipe, trained_on)
-        other = (
-            (self._readers_tokenizer, self.recipe.data.max_len)
-            if readers_fingerprint != self._tokenizer_fingerprint
-            else None
-        )
-
-        # The prompts are split before they are answered, so that the same ones are held out whatever the answers are.
-        data = self.recipe.data.model_copy(update={"max_len": self.max_len})
-        reader = Reader(data, documents=False)
-        entries = partial(question_entries, tokenizer=self.tokenizer, other=other)
-        identity = {"reading": "questions", "sources": reader.fingerprint(), "tokenizer": self._tokenizer_fingerprint}
-        identity |= cache_settings(data, CHATS) | ({"reader": f"{readers_fingerprint}-{other[1]}"} if other else {})
-        self.prompts = open_store(Path(recipe.cache_dir), identity, reader, data, entries)
-
-    @cached_property
-    def _weights(self) -> tuple[Path, str | None]:
-        folder = locate.fetch_model(self.spec)
-        return folder, locate.weights_fingerprint(folder, self.spec.weights_file)
-
-    @cached_property
-    def _chats(self) -> ChatMaker:
-        return ChatMaker(self.tokenizer, self._readers_tokenizer)
-
-    @property
-    def _weights_fingerprint(self) -> str:
-        """Of the model's weights and tokenizer, and of how it is sampled."""
-        settings = {name: value for name, value in self.settings.identity().items() if name not in ("by", "max_tokens")}
-        return storage.fingerprint([self._weights[1], self.spec.quantize, self._tokenizer_fingerprint, settings])
-
-    @cached_property
-    def _fingerprint(self) -> str:
-        """Of all that decides an answer, beside its question."""
-        return storage.fingerprint(
-            [self._weights_fingerprint, locate.generation_fingerprint(self._weights[0], self.spec)]
-        )
+        self.check = load_check(recipe.answers)
+        self.prompts = Prompts(recipe, begun)
+        self.recipe, self.settings = self.prompts.recipe, recipe.answers
+        self.answerer = ServedAnswers(self.prompts) if recipe.teacher.is_served else LocalAnswers(self.prompts, begun)
 
     @cached_property
     def folder(self) -> Path:
         def chats_of(model: str) -> Path:
-            fingerprint = storage.fingerprint([model, self.settings.max_tokens, self.prompts.meta["fingerprint"]])
-            return Path(self.recipe.cache_dir) / f"chats-{fingerprint}"
+            inputs = [model, self.settings.max_tokens, self.prompts.store.meta["fingerprint"]]
+            inputs += [self.settings.n, self.check and self.check.fingerprint] if self._chooses else []
+            return Path(self.recipe.cache_dir) / f"chats-{storage.fingerprint(inputs)}"
 
-        return self._older.own_chats(chats_of) or chats_of(self._fingerprint)
+        older = self.answerer.older.own_chats(chats_of) if isinstance(self.answerer, LocalAnswers) else None
+        return older or chats_of(self.answerer.fingerprint)
 
     @property
-    def _older(self) -> OlderAnswers:
-        return OlderAnswers(self._weights_fingerprint, self._begun.is_from_before_additions)
+    def _chooses(self) -> bool:
+        return bool(self.check) or self.settings.n > 1
 
     def is_finished(self) -> bool:
-        return bool(locate.local_model(self.spec)) and not storage.damage(self.folder)
-
-    def room(self, row: int) -> int:
-        """The most tokens of this prompt's answer."""
-        return min(self.settings.max_tokens, room_after(int(self.prompts.index["size"][row]), self.max_len))
+        return self.answerer.is_at_hand() and not storage.damage(self.folder)
 
     def write(self, device: torch.device) -> Path:
         """Returns the file that has every answered prompt of the sources."""
         if not self.is_finished():
-            check_ids(self.prompts.corpus(), self.config, f"the {self.settings.by}")
-            for reason, count in self.prompts.meta["counts"].items():
-                console.say(f"  {count:,} {reason}")
-            answers = self._answers(device)
-            release_memory()
-            storage.build_once(self.folder, partial(self._write_chats, answers=answers))
-            self._describe(list(answers.values()))
+            self._require_references()
+            for reason, count in self.prompts.store.meta["counts"].items():
+                console.say(f"  {count:,} {reason.replace('is not read', 'is kept beside the answers, and not asked')}")
+            replies = self.answerer.replies(device)
+            self._describe([reply for tries in replies.values() for reply in tries])
+            storage.build_once(self.folder, partial(self._write_chats, replies=replies))
         for line in self.left_out():
             console.warn(line)
+        if self.check and (score := self._score("all"))["tries"]:
+            console.say(
+                f"The {self.settings.by}'s accuracy is {score['right'] / score['tries']:.1%}: {score['right']:,} of "
+                f"{score['tries']:,} answers pass {self.check.name}, "
+                f"and {score['prompts_with_none']:,} of {score['prompts']:,} prompts got none that does"
+            )
         return self.folder / ALL
 
     def left_out(self) -> list[str]:
@@ -148,84 +124,67 @@ class AnswerJob:
         counts = storage.read_json(self.folder / LEFT_OUT, dict[str, int]) if (self.folder / LEFT_OUT).exists() else {}
         return [f"{count:,} {reason}" for reason, count in counts.items()]
 
-    def _seeds(self) -> dict[int, tuple[int, int]]:
-        """For each row that needs an answer: its prompt's hash, and how many copies of the prompt come before it."""
-        seeds = {}
-        for split in ("train", "val"):
-            copies: Counter[int] = Counter()
-            for row in self.prompts.rows[split].tolist():
-                if not has_answer(json.loads(self.prompts.example(row).text)):
-                    prompt = int(self.prompts.index["key"][row])
-                    seeds[row] = prompt, copies[prompt]
-                    copies[prompt] += 1
-        return seeds
+    def exam(self) -> Exam | None:
+        prompts = [self.prompts[row] for row in self.prompts.scored_rows]
+        if not (self.check and prompts):
+            return None
+        score = self._score("validation") if self.settings.by == "teacher" and self.is_finished() else None
+        has_all = score and score["prompts"] == len(prompts)
+        return Exam(prompts, self.check, score["right"] / score["tries"] if score and has_all else None)
 
-    def _answers(self, device: torch.device) -> dict[int, Answer]:
-        """By the prompts' rows."""
-        seeds = self._seeds()
-        keys = {row: f"{prompt:016x}-{copy}-{self.room(row)}" for row, (prompt, copy) in seeds.items()}
-        rows = {key: row for row, key in keys.items()}
+    def _score(self, part: str) -> Score:
+        return storage.read_json(self.folder / SCORES, dict[str, Score])[part]
 
-        def question(key: str) -> Question:
-            row = rows[key]
-            return Question(self.prompts.example(row).ids, self.room(row), [self.settings.seed, *seeds[row]])
+    def _require_references(self) -> None:
+        """A built-in check refuses a record that it cannot judge, so that is found out before the model is asked."""
+        if self.check and not self.settings.runs_code:
+            for prompt in map(self.prompts.__getitem__, self.prompts.rows):
+                self.check.passes("", prompt.record, prompt.place)
 
-        longest_first = sorted(rows, key=lambda key: (-int(self.prompts.index["size"][rows[key]]), key))
-        folder = Path(self.recipe.cache_dir) / f"answers-{self._fingerprint}-{storage.fingerprint(longest_first)}"
-        shards.take_over(folder, longest_first, self._earlier_folders(folder))
-        found = shards.answer_all(
-            folder, longest_first, question, partial(self._load, device), self.settings.batch_size
-        )
-        return {row: found[key] for row, key in keys.items()}
-
-    def _earlier_folders(self, folder: Path) -> dict[Path, Callable[[Answer], bool]]:
-        """Those with this model's answers, each with the test of whether one of them can be used."""
-        others = [other for other in sorted(folder.parent.glob(f"answers-{self._fingerprint}-*")) if other != folder]
-        earlier: dict[Path, Callable[[Answer], bool]] = dict.fromkeys(others, lambda answer: True)
-        return earlier | self._older.usable(folder.parent, self._weights[0], self.spec, self._chats)
-
-    def _load(self, device: torch.device) -> Answerer:
-        """A student is loaded as a teacher is."""
-        spec = self.spec
-        if not isinstance(spec, schema.Teacher):
-            spec = schema.Teacher(**spec.model_dump(include=set(schema.Pretrained.model_fields)))
-        precision = native_precision(device) if self.settings.precision == "auto" else self.settings.precision
-        folder, fingerprint = self._weights
-        loaded = Teacher(folder, spec, precision, device, fingerprint, [schema.HEAD_INPUT])
-        return Answerer(loaded, self.tokenizer, self.settings)
-
-    def _write_chats(self, folder: Path, answers: dict[int, Answer]) -> None:
-        index, held = self.prompts.index, set(self.prompts.rows["val"].tolist())
+    def _write_chats(self, folder: Path, replies: dict[int, list[Reply]]) -> None:
+        store, sieve, scored = self.prompts.store, Sieve(self.check), set(self.prompts.scored_rows)
+        held = set(store.rows["val"].tolist())
         names = [ALL, VALIDATION, *(f"train-{n}.jsonl" for n in range(len(self.recipe.data.sources)))]
         with ExitStack() as stack:
             whole, validation, *train = (
                 stack.enter_context((folder / n).open("w", encoding="utf-8", newline="")) for n in names
             )
-            for row in np.union1d(self.prompts.rows["train"], self.prompts.rows["val"]).tolist():
-                if not (chat := self._chat(row, answers.get(row))):
-                    continue
-                (validation if row in held else train[index["source"][row]]).write(_line(chat))
-                if row not in held or not self.recipe.data.validation:
-                    whole.write(_line({name: part for name, part in chat.items() if name != GENERATED}))
-        storage.write_json(folder / LEFT_OUT, self._chats.left_out)
+            for row in self.prompts.rows:
+                prompt = self.prompts[row]
+                for chat in self._chats(prompt, replies.get(row), sieve, row in scored):
+                    (validation if row in held else train[store.index["source"][row]]).write(_line(chat))
+                    if row not in held or not self.recipe.data.validation:
+                        whole.write(_line(_for_the_user(chat, prompt)))
+            if self.check and not any(file.tell() for file in train):
+                raise sieve.nothing_passed()
+        if sieve.repeats:
+            console.say(f"  {sieve.repeats:,} answers were dropped, as they equal another to the same prompt")
+        storage.write_json(folder / LEFT_OUT, sieve.left_out)
+        storage.write_json(folder / SCORES, sieve.scores)
 
-    def _chat(self, row: int, answer: Answer | None) -> Written | None:
-        prompt = self.prompts.example(row)
-        chat = json.loads(prompt.text)
-        room = chat.pop(READERS_ROOM, None)
-        return self._chats.answered(chat, prompt.ids.tolist(), answer, room) if answer else chat
+    def _chats(self, prompt: Prompt, replies: list[Reply] | None, sieve: Sieve, is_scored: bool) -> list[Written]:
+        """A prompt that has no replies came with its own answer."""
+        if not replies:
+            return [prompt.chat]
+        fitting = [reply.within(prompt.readers_room, self.prompts.readers_tokenizer) for reply in replies]
+        return [reply.after(prompt.chat) for reply in sieve.kept(prompt, fitting, is_scored)]
 
-    def _describe(self, answers: list[Answer]) -> None:
-        if not answers:
+    def _describe(self, replies: list[Reply]) -> None:
+        if not replies:
             return
-        tokens, cut = sum(answer.tokens for answer in answers), sum(answer.is_cut for answer in answers)
+        tokens, cut = sum(reply.tokens for reply in replies), sum(reply.is_cut for reply in replies)
         console.say(
-            f"The {self.settings.by}'s {len(answers):,} answers have {tokens:,} tokens; {cut:,} were cut at the limit"
+            f"The {self.settings.by}'s {len(replies):,} answers have {tokens:,} tokens; {cut:,} were cut at the limit"
         )
-        if cut > len(answers) / 2:
+        if cut > len(replies) / 2:
             console.warn(
                 "most answers were cut, so the student seldom learns to stop; raise answers.max_tokens or data.max_len"
             )
+
+
+def _for_the_user(chat: Written, prompt: Prompt) -> Written:
+    shown = {name: part for name, part in chat.items() if name != GENERATED}
+    return shown | {name: value for name, value in prompt.other_columns.items() if name not in chat}
 
 
 def _line(chat: Written) -> str:

@@ -41,7 +41,7 @@ def students_date(data: Data, student: PreTrainedTokenizerFast) -> str | None:
 def _prints_the_date(recipe: Recipe) -> bool:
     if recipe.data_kind != CHATS and recipe.data.template != "chat":
         return False
-    readers = [first_reader(recipe), *([recipe.answerer] if recipe.answers else [])]
+    readers = [first_reader(recipe), *([recipe.answerer] if recipe.answers and not recipe.teacher.is_served else [])]
     return any(reads_the_clock(open_tokenizer(recipe, spec)[0]) for spec in readers)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from stillhouse.corpus.chat.presets import add_presets
 from stillhouse.corpus.chat.template import choose_template
 from stillhouse.corpus.examples import Corpus
 from stillhouse.errors import UserError
@@ -37,6 +38,8 @@ def open_tokenizer(recipe: Recipe, spec: Pretrained, place: Path | None = None) 
     tokenizer = load_tokenizer(place, special, spec.trust_remote_code)
     if recipe.data_kind == CHATS:
         choose_template(tokenizer, recipe.data.chat_template)
+    if recipe.answers:
+        add_presets(tokenizer, recipe.answers)
     inputs = [locate.tokenizer_fingerprint(place), special, tokenizer.chat_template]
     code = locate.tokenizer_code_fingerprint(place, spec)
     return tokenizer, storage.fingerprint([*inputs, code] if code else inputs)

@@ -1,6 +1,7 @@
 """The stages in their order: answers, tokens, and the teacher's targets."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -8,7 +9,7 @@ import torch
 from stillhouse.corpus.readers.hub import with_commits
 from stillhouse.engine.ranks import Ranks
 from stillhouse.recipe.schema import Recipe
-from stillhouse.stages.answers import write_answers
+from stillhouse.stages.answers import find_exam, write_answers
 from stillhouse.stages.begun import AFRESH, Begun
 from stillhouse.stages.default_student import with_a_student
 from stillhouse.stages.prepared import Prepared
@@ -32,8 +33,13 @@ def prepare(
     before_teacher: Callable[[Prepared], None] = lambda tokenised: None,
 ) -> Prepared:
     """Runs the stages that are missing. `before_teacher` may refuse the job, before hours are spent on its targets."""
-    if found := find_cached(recipe, begun):
-        return found
+    prepared = find_cached(recipe, begun) or _run_stages(recipe, device, begun, before_teacher)
+    return replace(prepared, exam=find_exam(recipe, begun))
+
+
+def _run_stages(
+    recipe: Recipe, device: torch.device, begun: Begun, before_teacher: Callable[[Prepared], None]
+) -> Prepared:
     write_answers(recipe, device, begun)
     tokens = prepare_tokens(recipe, begun)
     tokenised = Prepared.from_tokens(tokens, begun)

@@ -11,6 +11,7 @@ from stillhouse.corpus.examples import Corpus, Sample, first_use, iterate
 from stillhouse.files.stored_json import LARGEST_SIZE
 from stillhouse.models.tokenizer import load_tokenizer
 from stillhouse.recipe.schema import Recipe
+from stillhouse.stages.answers import Exam
 from stillhouse.stages.begun import AFRESH, Begun
 from stillhouse.stages.targets import as_cached
 from stillhouse.stages.tokenised import Tokens
@@ -34,6 +35,7 @@ class Prepared:
     cache: TargetCache | None = None
     pipeline: Findings | None = None
     begun: Begun = AFRESH
+    exam: Exam | None = None
 
     @classmethod
     def from_tokens(cls, tokens: Tokens, begun: Begun = AFRESH) -> Prepared:

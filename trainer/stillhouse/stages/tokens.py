@@ -88,7 +88,8 @@ def tokenise(recipe: Recipe, begun: Begun = AFRESH) -> Tokens:
     """Chats or plain text."""
     recipe = fit_date(recipe)
     if recipe.answers:
-        return replace(tokenise(answered(recipe, begun), begun), recipe=recipe)
+        with_presets = replace(begun, tokenizer=begun.tokenizer or open_tokenizer(recipe, first_reader(recipe)))
+        return replace(tokenise(answered(recipe, begun), with_presets), recipe=recipe)
     data = recipe.data
     if not windows.holds_token_files(data):
         reader = Reader(data, documents=True)

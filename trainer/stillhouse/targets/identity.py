@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from stillhouse.corpus.chat.checks import load_check
 from stillhouse.corpus.chat.template import names_a_file, read_template
 from stillhouse.corpus.held_out import HeldOut, held_out
 from stillhouse.corpus.readers.files import is_available, is_on_the_hub
@@ -149,6 +150,8 @@ def _settings(recipe: Recipe) -> dict[str, Any]:
     }
     settings |= {} if recipe.data_kind == roles.TEXT else {"data.whole": isinstance(recipe.data, HeldOut)}
     settings |= recipe.own_cache_keys() | {"answers": recipe.answers and recipe.answers.identity()}
+    if recipe.answers and recipe.answers.runs_code and (check := load_check(recipe.answers)):
+        settings["answers"] |= {"check": f"{check.name}, as of {check.fingerprint}"}
     if recipe.teacher.batch_size == 1:
         settings["teacher.batch_size"] = 1
     if recipe.teacher.pipeline and (component := _as_a_model(recipe.teacher).subfolder or recipe.teacher.component):

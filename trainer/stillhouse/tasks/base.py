@@ -21,6 +21,7 @@ from stillhouse.models.kernels.collated import Sizes
 from stillhouse.models.public_names import public_name, with_public_names
 from stillhouse.node.student_file import StudentFile
 from stillhouse.recipe import schema
+from stillhouse.stages.answers import Exam
 from stillhouse.stages.first_model import check_ids
 from stillhouse.stages.prepared import Prepared
 from stillhouse.tasks import student
@@ -74,6 +75,7 @@ class Task(ABC):
     corpus: Corpus
     validation_set: Examples  # a run may replace it with a sample of itself
     trained_on: Examples | None = None  # the training examples without their targets, if they are at hand
+    exam: Exam | None = None
     module: nn.Module
     phase = 0  # `before_step` raises it when the loss gains a term; stability and time left are then judged afresh
     padded = False  # whether a micro-batch costs its longest example times their number
@@ -169,6 +171,10 @@ class Task(ABC):
         means = measure(self.validation_set).sum(0) / self.validation_weight()
         return dict(zip(self.metric_names, means.tolist(), strict=True))
 
+    def examine(self, ranks: Ranks) -> Metrics:
+        """Metrics that take too long for every validation. They join those of the start, the end and `eval`."""
+        return {}
+
     def scored(self) -> list[Examples]:
         """What each validation reads, beside any probes. The main metric is of the first."""
         return [self.validation_set]
@@ -190,7 +196,8 @@ class Task(ABC):
 
     def report(self, val: Metrics, start: Metrics) -> None:
         """Prints a validation beside the one before the first step."""
-        names = [name for name, value in val.items() if not isinstance(value, dict)]
+        beside = self.main_metric(val).beside
+        names = [name for name, value in val.items() if not isinstance(value, dict | list) and name not in beside]
         rows = [[label, *map(found.get, names)] for label, found in (("start", start), ("trained", val)) if found]
         if names:
             console.table(["validation", *names], rows)
@@ -241,6 +248,6 @@ def open_task(kind: type[Task], prepared: Prepared, device: torch.device, inputs
     """A task with its examples. `inputs` are those that a checkpoint has kept, if they are to be used."""
     task = kind(prepared.recipe, inputs or kind.gather_inputs(prepared), device)
     task.corpus = task.read(prepared)
-    task.validation_set = task.corpus.splits["val"]
+    task.validation_set, task.exam = task.corpus.splits["val"], prepared.exam
     task.trained_on = prepared.without_targets().splits.get("train")
     return task

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -30,6 +31,7 @@ from stillhouse.recipe.roles import CHATS
 from stillhouse.recipe.schema import Recipe
 from stillhouse.stages.prepared import Prepared
 from stillhouse.tasks import student
+from stillhouse.tasks.accuracy import Accuracy, examine
 from stillhouse.tasks.base import Measure, Metrics, Task
 from stillhouse.tasks.inputs import GENERATION_CONFIG, VOCAB_MAP, Inputs
 from stillhouse.tasks.language_export import generating_lines, save_tokenizer_and_stops
@@ -43,6 +45,8 @@ EXAMPLES_SEARCHED = 1000  # for tokens that the model has never seen
 
 class CausalLm(Task):
     module: NextToken
+    main_metrics = (Accuracy(),)
+    higher_is_better: ClassVar[tuple[str, ...]] = ("accuracy", *Accuracy.beside)
     padded = True  # until `set_up` has shown that it can be packed
 
     @classmethod
@@ -137,12 +141,22 @@ class CausalLm(Task):
             if self.tokenizer and self._val_bytes:
                 val["bits_per_byte"] = entropy * self.validation_weight() / math.log(2) / self._val_bytes
         if self.recipe.data.probes and self.tokenizer and ranks.main:
-            model, most = self.module.model, self.recipe.log.probe_tokens
-            self.module.update_model()
-            with attention.using_attention(model, self._plain_attention):
-                probes = self.recipe.data.probes.items()
+            probes, most = self.recipe.data.probes.items(), self.recipe.log.probe_tokens
+            with self._generating() as model:
                 val["probes"] = {name: self.generator.answer(model, text, most) for name, text in probes}
         return val
+
+    def examine(self, ranks: Ranks) -> Metrics:
+        if not self.exam:
+            return {}
+        with self._generating() as model:
+            return examine(model, self.generator, self.recipe, self.exam, ranks)
+
+    @contextmanager
+    def _generating(self) -> Iterator[PreTrainedModel]:
+        self.module.update_model()
+        with attention.using_attention(self.module.model, self._plain_attention):
+            yield self.module.model
 
     @cached_property
     def _val_bytes(self) -> float:

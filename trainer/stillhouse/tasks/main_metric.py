@@ -16,6 +16,7 @@ class MainMetric:
     key: str = "loss"  # in a validation; a slash leads into one of its groups
     name: str = "validation loss"
     higher_is_better: bool = False
+    beside: tuple[str, ...] = ()  # the keys of the figures that are shown with it
 
     def value(self, val: Mapping[str, Any]) -> float | None:
         return flatten(dict(val), separator="/").get(self.key)

@@ -130,8 +130,9 @@ class Loop:
             )
 
     def validate(self) -> Metrics:
+        task, is_an_end = self.task, self.step in (0, self.schedule.steps)
         return self.shrinker.retrying(
-            lambda: validate(self.task, self.ranks, self.backend.computing(), self.shrinker.micro_batch.tokens)
+            lambda: validate(task, self.ranks, self.backend.computing(), self.shrinker.micro_batch.tokens, is_an_end)
         )
 
     @property
@@ -189,8 +190,8 @@ class Loop:
         self.validations.add(self.step, val)
         if self.logbook and val:
             self.logbook.write(self.step, flatten(val, "val/", "/") | {"val_set": self.info["val_set"]})
-        figures = {name: value for name, value in val.items() if isinstance(value, float)}
         metric = self.task.main_metric(val)
+        figures = {name: value for name, value in val.items() if isinstance(value, float) and name not in metric.beside}
         if (main := metric.value(val)) is not None:
             figures = {metric.key: main} | figures
         if shown := [f"{name} {value:.4g}" for name, value in figures.items()]:

@@ -1,10 +1,11 @@
 """A stored run's recipe, for `eval`, `export` and `chat`.
 
-The run may be anyone's. So its recipe says what to read, and never what code may run or where to write.
+The run may be anyone's. So its recipe says what to read, and never what code may run, where to write or whom to ask.
 """
 
 import copy
 import glob
+import sys
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from stillhouse.engine.checkpoints import SMALL_INPUTS, Checkpoint
 from stillhouse.errors import UserError
 from stillhouse.files import storage
 from stillhouse.models import locate, own_code
+from stillhouse.recipe.answers import Answers
 from stillhouse.recipe.roles import role_of
 from stillhouse.recipe.schema import Pretrained, Recipe
 from stillhouse.targets import pt
@@ -40,6 +42,8 @@ def recipe_of(
         tree["model"]["vocab_map"] = str(checkpoint.folder / SMALL_INPUTS / VOCAB_MAP)
     _keep_writes_at_home(tree, recipe, checkpoint.home)
     recipe = parse_stored(tree, overrides, origin, trusted, directory)
+    if "teacher" in loads and not _is_overridden("answers.check", overrides):
+        _allow_check(recipe.answers, origin, directory, trusted)
     for name in MODELS if loads else ():
         spec = getattr(recipe, name)
         if stored[name].get("trust_remote_code") and not spec.trust_remote_code:
@@ -53,17 +57,33 @@ def parse_stored(
     tree: dict[str, Any], overrides: Sequence[str], origin: Path, trusted: bool, directory: Path | None = None
 ) -> Recipe:
     """The user's overrides count as their own recipe would."""
+    if isinstance(teacher := tree.get("teacher"), dict):  # no prompt or key goes to an address that a folder names
+        tree = tree | {"teacher": teacher | {"url": None if teacher.get("url") is None else "", "key_env": None}}
     if trusted:
         return parse_recipe(tree, overrides, str(origin), directory)
     task = str(tree.get("task"))
-    is_the_users = any(override.removeprefix("--").startswith("task=") for override in overrides)
-    if ":" in task and not is_the_users:
+    if ":" in task and not _is_overridden("task", overrides):
         raise UserError(
             f"{origin} has a task of its own, {task:.200}, which is Python code from {directory or Path.cwd()}. "
             f"If you trust that, add {own_code.FLAG}"
         )
     untrusted = {name: tree[name] | {"trust_remote_code": False} for name in MODELS if isinstance(tree.get(name), dict)}
     return parse_recipe(tree | untrusted, overrides, str(origin))
+
+
+def _is_overridden(key: str, overrides: Sequence[str]) -> bool:
+    return any(override.removeprefix("--").startswith(f"{key}=") for override in overrides)
+
+
+def _allow_check(answers: Answers | None, origin: Path, directory: Path, trusted: bool) -> None:
+    if not (answers and answers.runs_code):
+        return
+    if not trusted:
+        raise UserError(
+            f"{origin} has a check of its own, {answers.check!s:.200}, which is Python code from {directory}. "
+            f"If you trust that, add {own_code.FLAG}"
+        )
+    sys.path.append(str(directory))
 
 
 def _places(spec: Pretrained) -> list[Path | None]:
@@ -83,7 +103,8 @@ def _anchor_paths(section: Any, recipe: Recipe, directory: Path, prefix: str = "
             _anchor_paths(value, recipe, directory, f"{prefix}{name}.")
         elif isinstance(value, str) and role_of(recipe, f"{prefix}{name}").is_path:
             is_template = "{" in value  # a chat template may be given as itself
-            if not is_template and glob.glob(value, root_dir=directory, recursive=True):
+            is_on_a_server = prefix == "teacher." and recipe.teacher.is_served
+            if not (is_template or is_on_a_server) and glob.glob(value, root_dir=directory, recursive=True):
                 section[name] = str(directory / value)
 
 

@@ -49,6 +49,8 @@ class Validations:
 
 def validation_fingerprint(task: Task) -> str:
     """It is the same for two runs if their main metrics can be compared."""
+    if task.exam:
+        return task.exam.fingerprint
     examples, content = task.scored()[0], hashlib.sha256()
     for example in (examples[i] for i in range(len(examples))):
         for part in (example.ids, example.weights):
@@ -73,12 +75,18 @@ def default_interval(usual: int, steps: int, batch_tokens: int, scored: list[Exa
 
 
 def validate(
-    task: Task, ranks: Ranks, computing: AbstractContextManager[object], budget: int, thorough: bool = False
+    task: Task,
+    ranks: Ranks,
+    computing: AbstractContextManager[object],
+    budget: int,
+    examines: bool,
+    thorough: bool = False,
 ) -> Metrics:
     """In micro-batches of `budget` tokens, inside the back end's context for `computing`."""
     task.module.eval()
     with torch.no_grad(), torch.random.fork_rng([ranks.device] if ranks.device.type == "cuda" else []), computing:
         val = task.validate(partial(_measure, task, ranks, budget), ranks, thorough)
+        val = task.examine(ranks) | val if examines else val
     task.module.train()
     return val
 

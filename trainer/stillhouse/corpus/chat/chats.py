@@ -96,8 +96,8 @@ class _Parser:
             present = [name for name, value in self.fields.items() if value is not None]
             raise BadRecord(
                 f"a record with {', '.join(present) or 'nothing'} is no shape that we know (messages, conversations, "
-                "instruction and output, prompt and completion or chosen, text). Name its columns in the source, as in "
-                "`columns: {prompt: NAME, completion: NAME}`"
+                "instruction and output, prompt and completion or chosen, question and answer, text). "
+                "Name its columns in the source, as in `columns: {prompt: NAME, completion: NAME}`"
             )
         meaning.refuse_lone_turn(self.fields)
         refuse_other_meanings(self.record.fields, "text", is_prompt=False)
@@ -131,6 +131,8 @@ class _Parser:
             return self._history() + self._exchange(question, answer)
         if self._first("prompt") and ("completion" in self.fields or not self.needs_answer):
             return self._exchange(self._read("prompt"), "completion")
+        if self.needs_answer and self._first("question") and "answer" in self.fields and not self._first("text"):
+            return self._exchange(self._read("question"), "answer")
         if self._has_chosen():
             asked = self._first("prompt", "question", "input")
             if asked or isinstance(self.fields["chosen"], list):

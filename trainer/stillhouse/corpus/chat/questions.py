@@ -22,16 +22,13 @@ if TYPE_CHECKING:
 # An answer's text may split into a few more tokens than were drawn, and the template adds its ending.
 MARGIN = 8
 READERS_ROOM = "readers_room"  # in a stored chat: the most tokens of another tokenizer that its answer can have
+RECORD, UNREAD = "record", "unread"  # in a stored chat: all of its record, and the keys that the chat is not made of
 Written = dict[str, Any]  # a chat in OpenAI's form
 
 
 def room_after(prompt_tokens: int, max_len: int) -> int:
     """The most tokens that an answer can have."""
     return max_len - prompt_tokens - MARGIN
-
-
-def has_answer(chat: Written) -> bool:
-    return chat["messages"][-1]["role"] == "assistant"
 
 
 def cut_to(text: str, tokens: int, tokenizer: PreTrainedTokenizerFast) -> str:
@@ -41,7 +38,11 @@ def cut_to(text: str, tokens: int, tokenizer: PreTrainedTokenizerFast) -> str:
 
 
 def question_entries(
-    reader: Reader, data: Data, tokenizer: PreTrainedTokenizerFast, other: tuple[PreTrainedTokenizerFast, int] | None
+    reader: Reader,
+    data: Data,
+    tokenizer: PreTrainedTokenizerFast,
+    other: tuple[PreTrainedTokenizerFast, int] | None,
+    system: str | None,
 ) -> Iterator[Entry]:
     """An entry's ids are what the model reads before it answers, and its text is the chat as JSON.
 
@@ -55,11 +56,14 @@ def question_entries(
 
     def parse(record: Record, source: Source) -> Entry | None:
         chat = parse_prompt(record, source, ignored)
-        last = chat.messages[-1]
-        asked = chat.messages[:-1] if last["role"] == "assistant" else chat.messages
-        if not any(message["content"].strip() for message in asked):
+        prompts, last = chat.prompts, chat.messages[-1]  # the split does not depend on `system`
+        if not any(message["content"].strip() for message in _asked(chat)):
             counts["empty prompts skipped"] += 1
             return None
+        if system and chat.messages[0]["role"] != "system":
+            first = {"role": "system", "content": system}
+            chat = replace(chat, messages=[first, *chat.messages], weights=[0.0, *chat.weights])
+        asked = _asked(chat)
         ids = encoder.question(asked, chat.tools)
         key_ids = other_encoder.question(asked, chat.tools) if other_encoder else ids
         readers_room = room_after(len(key_ids or ()), other[1] if other else data.max_len)
@@ -71,13 +75,18 @@ def question_entries(
             counts["records whose own last answer is replaced"] += 1
         keeps_answer = is_answered and isinstance(data, HeldOut)
         written = _written(chat if keeps_answer else Chat(asked, [0.0] * len(asked), chat.tools))
-        text = json.dumps(written | ({READERS_ROOM: readers_room} if other else {}), ensure_ascii=False, default=str)
-        return Entry(ids, text=text, key_ids=key_ids, prompts=chat.prompts)
+        written |= {READERS_ROOM: readers_room} if other else {}
+        written |= {UNREAD: record.fields.unread(), RECORD: dict(dict.items(record.fields))}  # a look is no reading
+        return Entry(ids, text=json.dumps(written, ensure_ascii=False, default=str), key_ids=key_ids, prompts=prompts)
 
     for index in range(len(reader.sources)):
         for record, entry in reader.read(index, parse):
             if entry:
                 yield replace(entry, source=index, file=record.file, line=record.line)
+
+
+def _asked(chat: Chat) -> list[Message]:
+    return chat.messages[:-1] if chat.messages[-1]["role"] == "assistant" else chat.messages
 
 
 def _written(chat: Chat) -> Written:

@@ -27,6 +27,7 @@ from stillhouse.recipe.data import Data
 from stillhouse.recipe.source import Source
 
 T = TypeVar("T")
+BAD_RECORDS = "(data.bad_records=skip passes over such records)"
 SHOWN_BAD_RECORDS = 5
 NAMED_UNREAD_KEYS = 20
 SAMPLED_RECORDS = 1000
@@ -133,7 +134,7 @@ class Reader:
         """Raises for a bad record, or, with data.bad_records=skip, counts it and warns about the first few."""
         message = f"{self.where(record)}: {error}"
         if not self.skip_bad:
-            raise UserError(f"{message}\n(data.bad_records=skip passes over such records)") from None
+            raise UserError(f"{message}\n{BAD_RECORDS}") from None
         self.counts["bad records skipped"] += 1
         if self.counts["bad records skipped"] <= SHOWN_BAD_RECORDS:
             console.warn(f"skipping {message}")

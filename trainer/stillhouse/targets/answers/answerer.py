@@ -20,11 +20,10 @@ from stillhouse.engine.meters import in_halves
 from stillhouse.errors import Failure
 from stillhouse.models.loading import length_boundary
 from stillhouse.models.widening import fp32_activations
-from stillhouse.recipe.schema import Answers
-from stillhouse.targets.teacher import Teacher
+from stillhouse.recipe.answers import Answers
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerFast
+    from transformers import PreTrainedModel
 
 SEGMENT = 16  # tokens that are drawn before finished answers leave the batch
 NOISE_OFFSETS = 2**22
@@ -52,18 +51,23 @@ Note = Callable[[int, int], None]  # is told how many answers of a batch are unf
 
 
 class Answerer:
-    def __init__(self, loaded: Teacher, tokenizer: PreTrainedTokenizerFast, settings: Answers) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        device: torch.device,
+        words: TextGenerator,
+        settings: Answers,
+        can_widen: bool = False,
+    ) -> None:
+        """A model that `can_widen` has fp16 weights, and gets fp32 activations for a batch that overflows."""
         from transformers import GenerationConfig
 
-        model, device = loaded.model, loaded.device
-        self.model, self.settings, self.device = model, settings, device
-        self._can_widen = loaded.precision == "fp16"
-        loaded.leave_room_to_answer()
-        self.words = TextGenerator(tokenizer, None, chats=True)
-        self.stop_ids = sorted({*self.words.stop_ids, *stop_ids_of(model)})
+        self.model, self.device, self.words, self.settings = model, device, words, settings
+        self._can_widen = can_widen
+        self.stop_ids = sorted({*words.stop_ids, *([] if words.vocab_map else stop_ids_of(model))})
         # The model's own settings, such as a repetition penalty, would change what the recipe asks for.
         model.generation_config = GenerationConfig(eos_token_id=self.stop_ids or None, pad_token_id=0, use_cache=True)
-        self.vocabulary = min(max(tokenizer.get_vocab().values()) + 1, len(model.get_output_embeddings().weight))
+        self.vocabulary = min(max(words.tokenizer.get_vocab().values()) + 1, len(model.get_output_embeddings().weight))
         # The largest of logits plus Gumbel noise is a sample. Each token takes its noise from a stretch of this table.
         noise = np.random.default_rng(0).gumbel(size=NOISE_OFFSETS + self.vocabulary).astype(np.float32)
         self._noise = torch.from_numpy(noise).to(device).unfold(0, self.vocabulary, 1)
@@ -73,7 +77,7 @@ class Answerer:
         has_attention = hasattr(config, "num_attention_heads")
         self._is_recurrent = not has_attention or "recurrent" in getattr(config, "block_types", ())
 
-    def answer(self, questions: list[Question], note: Note) -> list[Answer]:
+    def answer(self, questions: list[Question], note: Note = lambda *_: None) -> list[Answer]:
         """A batch that runs out of memory is halved. So is one in which a row would change the others."""
         if len(questions) == 1 or self._go_together(questions):
             advice = "answering one prompt ran out of memory; lower answers.max_tokens or teacher.max_memory"

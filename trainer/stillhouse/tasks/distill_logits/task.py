@@ -46,7 +46,7 @@ SAMPLED_BUFFERS, POOLING_BUFFERS = 3, 3
 class DistillLogits(CausalLm):
     Recipe = DistillLogitsRecipe
     metric_names: tuple[str, ...] = ("loss", "kl", "top1", "cross_entropy")
-    higher_is_better = ("top1", "matched")
+    higher_is_better = (*CausalLm.higher_is_better, "top1", "matched")
 
     recipe: DistillLogitsRecipe
     _classes: tuple[Classes, Classes] | None = None  # the teacher's and the student's, if their families differ
