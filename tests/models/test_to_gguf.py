@@ -185,6 +185,16 @@ def test_llama_cpp_gives_the_same_ids_and_the_same_answer(case):
     assert scores == pytest.approx(ours.values.tolist(), abs=0.02)
 
 
+def test_gemmas_added_runs_of_spaces_are_read_and_printed_as_spaces():
+    words = llama_2_words(TURNS)
+    words.add_tokens([AddedToken("▁▁▁▁", normalized=False)])
+    text = "</s>if x:\n    y"
+    ids = words(text, add_special_tokens=False).input_ids
+    with serving(written(model(vocab_size=len(words)), words), *SMALL) as url:
+        assert ask(f"{url}/tokenize", content=text)["tokens"] == ids
+        assert ask(f"{url}/detokenize", tokens=[words.convert_tokens_to_ids("▁▁▁▁")])["content"] == "    "
+
+
 def test_llama_cpp_stops_at_each_of_several_stop_tokens():
     words, network = tiny.tokenizer(), model()
     x, y, z = words.convert_tokens_to_ids(["x", "y", "z"])
@@ -284,9 +294,10 @@ def test_a_tokenizer_that_llama_cpp_would_not_follow_is_refused(make_words, name
 
 
 def test_what_no_file_can_say_is_told():
-    network, words = model(), edited(tiny.tokenizer(), normalizer=normalizers.NFC())
+    network, words = model("qwen3"), edited(tiny.tokenizer(), normalizer=normalizers.NFC())
     network.generation_config.eos_token_id = [2, 50, 51, 1]
     folder = tiny.save(Path("model"), network, words)
-    accents, stops = write_gguf(folder, Path("model.gguf"), "f16").vocabulary.differences()
+    accents, stops, in_ollama = write_gguf(folder, Path("model.gguf"), "f16").differences()
     assert "NFC" in accents
     assert "may go on after <|im_start|>" in stops
+    assert "Ollama splits text for every qwen3 by one rule" in in_ollama

@@ -70,7 +70,7 @@ def export_to_gguf(run: Path, name: str | None, kind: str, overrides: Sequence[s
             task.export(folder)
         del task  # its weights are read again from the folder, one at a time
         written = gguf.convert(folder, path, kind, chats=bool(unbuilt.generator.template))
-    gguf.say_how_to_run(path, written.vocabulary, gguf.write_modelfile(path, written))
+    gguf.say_how_to_run(path, written, gguf.write_modelfile(path, written))
     console.say(str(path))
 
 

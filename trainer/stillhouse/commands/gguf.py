@@ -61,9 +61,10 @@ def write_modelfile(path: Path, written: Written) -> Path | None:
     return file
 
 
-def say_how_to_run(path: Path, words: Vocabulary, for_ollama: Path | None) -> None:
-    for difference in words.differences():
+def say_how_to_run(path: Path, written: Written, for_ollama: Path | None) -> None:
+    for difference in written.differences():
         console.warn(difference)
+    words = written.vocabulary
     stops = [word for stop in words.stop_strings for word in ("-r", stop)]
     command = ["llama-cli", "-m", path, *stops] if words.template else ["llama-completion", "-m", path, "-p", "Once"]
     console.say(f"\nWrote {console.size(path.stat().st_size)}. In llama.cpp:\n  {console.typed(*command)}")

@@ -120,5 +120,6 @@ class Architecture:
         if self.name == "gemma3":
             writer.add_sliding_window(config.sliding_window)
             writer.add_rope_freq_base_swa(self._rope(SLIDING)["rope_theta"])
+            writer.add_float32("gemma3.rope.local.freq_base", self._rope(SLIDING)["rope_theta"])  # Ollama's key
             if config.final_logit_softcapping:
                 writer.add_final_logit_softcapping(config.final_logit_softcapping)

@@ -27,7 +27,8 @@ def steps_of(part: dict[str, Any] | None) -> list[dict[str, Any]]:
         return []
     if part["type"] != "Sequence":
         return [part]
-    return [step for inner in part.get("normalizers", part.get("pretokenizers")) for step in steps_of(inner)]
+    parts = part["normalizers"] if "normalizers" in part else part["pretokenizers"]
+    return [step for inner in parts for step in steps_of(inner)]
 
 
 def rule_name(spec: dict[str, Any]) -> str:

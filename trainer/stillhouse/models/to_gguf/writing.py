@@ -35,8 +35,19 @@ KINDS = {"f16": (Type.F16, Type.F16), "q8_0": (Type.Q8_0, Type.Q8_0), "q4_0": (T
 class Written:
     """What whoever runs the file needs to know of it."""
 
+    architecture: str
     vocabulary: Vocabulary
     sampling: Sampling
+
+    def differences(self) -> list[str]:
+        """Ollama runs two architectures with code of its own, which takes the tokenizer to be the family's."""
+        words = self.vocabulary
+        is_foreign = {
+            "qwen3": words.has_byte_fallback or words.rule != "qwen2",
+            "gemma3": not words.has_byte_fallback or words.adds_space,
+        }
+        in_ollama = f"Ollama splits text for every {self.architecture} by one rule, and this tokenizer has another"
+        return words.differences() + ([in_ollama] if is_foreign.get(self.architecture) else [])
 
 
 def write_gguf(folder: Path, path: Path, kind: str, chats: bool = True) -> Written:
@@ -58,7 +69,7 @@ def write_gguf(folder: Path, path: Path, kind: str, chats: bool = True) -> Writt
         vocabulary.add_to(writer)
         sampling.add_to(writer)
         _write(writer, weights, _announce(writer, weights, kind))
-    return Written(vocabulary, sampling)
+    return Written(architecture.name, vocabulary, sampling)
 
 
 def _generation_settings(folder: Path, config: PreTrainedConfig) -> GenerationConfig:
