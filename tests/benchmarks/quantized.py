@@ -1,4 +1,4 @@
-"""Measures what quantizing a GGUF costs: llama.cpp's KL divergence from the f16 file, on the beginning of a text."""
+"""Measures what quantizing a GGUF costs: llama.cpp's KL divergence from the f16 file, on the middle of a text."""
 
 import argparse
 import re
@@ -21,18 +21,9 @@ FIGURES = {
 }
 
 
-def perplexity(model, text, *more):
-    command = [
-        program("llama-perplexity"),
-        "-m",
-        model,
-        "-f",
-        text,
-        "-c",
-        CONTEXT,
-        "--kl-divergence-base",
-        "f16.logits",
-    ]
+def perplexity(model, *more):
+    command = [program("llama-perplexity"), "-m", model, "-f", "text.txt", "-c", CONTEXT]
+    command += ["--kl-divergence-base", "f16.logits"]
     return subprocess.run(list(map(str, [*command, *more])), capture_output=True, encoding="utf-8", check=True).stdout
 
 
@@ -48,12 +39,14 @@ def main():
     rows = []
     with scratch():
         write_gguf(folder, Path("f16.gguf"), "f16")
-        perplexity("f16.gguf", arguments.text, "--chunks", arguments.chunks)
+        text = arguments.text.read_text("utf-8")
+        Path("text.txt").write_text(text[len(text) // 2 :][: 10 * CONTEXT * arguments.chunks], "utf-8")
+        perplexity("f16.gguf", "--chunks", arguments.chunks)
         console.say(f"f16 takes {console.size(Path('f16.gguf').stat().st_size)}")
         for kind in ("q8_0", "q4_0"):
             path = Path(f"{kind}.gguf")
             write_gguf(folder, path, kind)
-            report = perplexity(path, arguments.text, "--kl-divergence")
+            report = perplexity(path, "--kl-divergence")
             figures = [" ".join(re.search(pattern, report)[1].split()) for pattern in FIGURES.values()]
             rows.append([kind, console.size(path.stat().st_size), *figures])
     console.table(["type", "size", *FIGURES], rows)

@@ -300,4 +300,4 @@ def test_what_no_file_can_say_is_told():
     accents, stops, in_ollama = write_gguf(folder, Path("model.gguf"), "f16").differences()
     assert "NFC" in accents
     assert "may go on after <|im_start|>" in stops
-    assert "Ollama splits text for every qwen3 by one rule" in in_ollama
+    assert "Ollama may split text differently" in in_ollama

@@ -38,10 +38,11 @@ class Architecture:
             raise cannot_write(f"its model_type is {config.model_type}, and we write {', '.join(WRITTEN)}")
         if text is not config and text.final_logit_softcapping:
             raise cannot_write("it has a final_logit_softcapping, which transformers may not apply beside pictures")
-        found = cls(ARCHITECTURES[text.model_type][0], text)
-        found._require_fixed_settings()
-        found._require_known_rope()
-        return found
+        return cls(ARCHITECTURES[text.model_type][0], text)
+
+    def __post_init__(self) -> None:
+        self._require_fixed_settings()
+        self._require_known_rope()
 
     @property
     def head_width(self) -> int:

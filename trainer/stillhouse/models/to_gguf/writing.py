@@ -40,13 +40,13 @@ class Written:
     sampling: Sampling
 
     def differences(self) -> list[str]:
-        """Ollama runs two architectures with code of its own, which takes the tokenizer to be the family's."""
+        """Ollama runs two architectures with code of its own, which has its own rules for splitting text."""
         words = self.vocabulary
         is_foreign = {
             "qwen3": words.has_byte_fallback or words.rule != "qwen2",
             "gemma3": not words.has_byte_fallback or words.adds_space,
         }
-        in_ollama = f"Ollama splits text for every {self.architecture} by one rule, and this tokenizer has another"
+        in_ollama = f"Ollama may split text differently, since this {self.architecture} has another family's tokenizer"
         return words.differences() + ([in_ollama] if is_foreign.get(self.architecture) else [])
 
 
