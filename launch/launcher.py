@@ -19,6 +19,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 VENV, CONSTRAINTS = ROOT / ".venv", ROOT / "constraints.txt"
 OLDEST_PYTHON = (3, 11)
+EXTRAS = "diffusers,openai"
 IS_WINDOWS = os.name == "nt"
 # The node is tested in a real ComfyUI, whose makers publish no package. This copy is inside a third party's wheel.
 BESIDE_THE_TESTS = {
@@ -74,7 +75,7 @@ def install(extra: str) -> None:
 
 
 def run(arguments: list[str]) -> None:
-    install("diffusers")
+    install(EXTRAS)
     command = [str(python()), "-P", "-m", "stillhouse.commands.launch", *arguments]
     if not IS_WINDOWS:
         os.execv(command[0], command)  # so that a signal for this process reaches the run
@@ -111,7 +112,7 @@ def test(arguments: list[str]) -> None:
 
 def main() -> None:
     os.environ["PATH"] = f"{python().parent}{os.pathsep}{os.environ['PATH']}"
-    commands = {"run": run, "test": test, "install": lambda _: install("diffusers")}
+    commands = {"run": run, "test": test, "install": lambda _: install(EXTRAS)}
     commands[sys.argv[1]](sys.argv[2:])
 
 

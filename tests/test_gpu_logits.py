@@ -10,6 +10,7 @@ import torch
 
 import tiny
 from harness import MAIN, assert_identical, folder_from, inspected, run, summary
+from mock_server import completion, serving
 from stillhouse.corpus.chat.template import CHATML
 from test_gpu import on_one_card
 from test_gpu_targets import FP16
@@ -46,6 +47,20 @@ def test_the_card_answers_as_the_cpu_does_and_trains_on_its_answers(world):
         assert sum(one != other for one, other in pairs) <= 1  # rounding may flip a near tie
     assert "The student's 10 answers" in outputs["on_policy"]
     assert summary("run")["finished"]
+
+
+@pytest.mark.parametrize("config", ["single_gpu", "zero2_offload"])
+def test_the_student_is_examined_on_the_card_and_still_resumes_exactly(world, config):
+    Path("words.csv").write_text("question,answer\n" + "".join(f"Day {day}?,red\n" for day in range(20)))
+    commands = {"unbroken": ["out=unbroken"], "begun": ["out=resumed", "train.stop_at=20"], "resumed": ["out=resumed"]}
+    with serving(lambda request: completion("red")) as server:
+        answers = ["teacher.name=t", f"teacher.url={server.url}", "answers.check=exact", "answers.max_tokens=6"]
+        recipe = [world.sft, "data.sources=words.csv", *answers, *FP16, "train.steps=40", "optim.lr=0.01"]
+        commands = {name: [*recipe, *own] for name, own in commands.items()} | {"eval": ["eval", "resumed"]}
+        outputs = on_one_card(config, commands)
+    assert_identical("unbroken", "resumed")
+    assert (summary("resumed")["val_at_start"]["accuracy"], summary("resumed")["val"]["accuracy"]) == (0, 1)
+    assert "accuracy rose from 0 to 1" in outputs["eval"]
 
 
 def test_chat_answers_on_the_card_from_an_export_in_fp16(world):

@@ -1,4 +1,4 @@
-"""Whether distillation helps: three comparisons, each at equal data and steps. Each run prints one line."""
+"""Whether distillation helps: two comparisons, each at equal data and steps. Each run prints one line."""
 
 import argparse
 import json
@@ -6,11 +6,9 @@ import time
 from contextlib import chdir
 from pathlib import Path
 
-from benchmarks.common import LARGE, SMALL, absolute, write_recipe
+from benchmarks.common import LARGE, absolute, write_recipe
 from harness import folder_from, run, summary
-from stillhouse.files import bundled
 
-RECIPES = bundled.ROOT / "launch/recipes"
 TINY_LLAMA = {
     "model_type": "llama",
     "hidden_size": 96,
@@ -22,7 +20,6 @@ TINY_LLAMA = {
 MARGIN = 400_000  # characters left out at each end of the book, with its contents and licence
 TRAIN_CHARACTERS, HELD_CHARACTERS = 400_000, 20_000
 TRAIN_CHATS, HELD_CHATS = 192, 32
-PROMPTS, NEW_PROMPTS, ANSWER_TOKENS = 84, 24, 96
 
 
 def train(out, recipe, *overrides):
@@ -94,37 +91,8 @@ def chats(gsm8k, seed):
     show(f"distilled, seed {seed}", train(f"chats-distilled-{seed}", recipe)["val"], "bits_per_byte", "kl", "matched")
 
 
-def prompts(gsm8k, seed):
-    """SmolLM2-135M on bare questions: a round on the teacher's answers, and then one of either kind."""
-    questions = [json.loads(line)["question"] + "\n" for line in gsm8k.read_text("utf-8").splitlines()]
-    for name, lines in {
-        "questions": questions[:PROMPTS],
-        "one": questions[:1],
-        "new": questions[-NEW_PROMPTS:],
-    }.items():
-        Path(f"{name}.txt").write_text("".join(lines), "utf-8")
-    short = [f"answers.max_tokens={ANSWER_TOKENS}", f"seed={seed}", "train.eval_every=0"]
-
-    def judge(name, student):
-        """A run's first validation is of its starting weights, here on that model's own answers to new questions."""
-        settings = [f"model.name={student}", "data.sources=one.txt", "data.validation=new.txt", f"answers.seed={seed}"]
-        val = train(f"judge-{name}-{seed}", RECIPES / "on_policy.yaml", *short, *settings)["val_at_start"]
-        show(f"{name}, seed {seed} (loss is the reverse KL)", val, "loss", "kl", "top1")
-
-    judge("before", SMALL)
-    first = f"prompts-first-{seed}/model"
-    for name, recipe, student in [
-        ("first", "teacher_answers", SMALL),
-        ("on-policy", "on_policy", first),
-        ("again", "teacher_answers", first),
-    ]:
-        settings = [f"model.name={student}", "data.sources=questions.txt", "data.val_size=4", "train.epochs=1"]
-        train(f"prompts-{name}-{seed}", RECIPES / f"{recipe}.yaml", *short, *settings)
-        judge(name, f"prompts-{name}-{seed}/model")
-
-
 def main():
-    comparisons = {comparison.__name__: comparison for comparison in (text, chats, prompts)}
+    comparisons = {comparison.__name__: comparison for comparison in (text, chats)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("comparison", choices=comparisons)
     parser.add_argument("data", type=absolute, help="War and Peace for text, and else GSM8K")

@@ -1,5 +1,6 @@
 """`stillhouse chat`, and `export --dtype`."""
 
+import copy
 import io
 import json
 import os
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from tokenizers import pre_tokenizers
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import tiny
@@ -92,6 +94,13 @@ def test_a_pretrained_model_continues_the_text(world, say):
     assert say("The mill", "run", "--temperature", 5) != wanted + "\n"
     with pytest.raises(UserError, match="takes no --system"):
         say("The mill", "run", "--system", "Be brief.")
+
+
+def test_a_text_is_continued_from_the_ids_that_training_would_give_it():
+    words = copy.deepcopy(tiny.byte_fallback_tokenizer())
+    words.backend_tokenizer.normalizer = None
+    words.backend_tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")  # as Llama 2's does
+    assert TextGenerator(words, None, chats=False).prompt("a cat") == words("a cat").input_ids
 
 
 def test_a_full_context_forgets_the_oldest_turns_and_one_message_too_long_is_refused(trained, say, capsys):

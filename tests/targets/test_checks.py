@@ -249,6 +249,15 @@ def test_each_kind_of_student_is_scored_as_its_export_answers(local, more):
     assert ("teacher_accuracy" in val) == (more != ["answers.by=student"])
 
 
+def test_the_export_answers_as_it_was_scored_although_its_model_came_with_a_penalty(local):
+    model = tiny.model()
+    model.generation_config.update(do_sample=True, temperature=0.7, repetition_penalty=5.0)
+    run(*local, f"model.name={tiny.save('penalised', model)}", "answers.check=grader:even", "answers.n=3")
+    assert not json.loads(Path("run/model/generation_config.json").read_bytes()).get("do_sample")
+    table = summary("run")["val"]["answers"][1:]
+    assert [row[2] for row in table] == [greedy("run/model", row[1]) for row in table]
+
+
 def test_under_zero_2_each_rank_answers_its_share(served):
     recipe = [*served, "answers.check=exact", "data.val_size=40"]
     launch("zero2", *recipe, "out=ranks")

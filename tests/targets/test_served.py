@@ -58,6 +58,8 @@ def test_the_server_is_asked_as_the_recipe_says(recipe, server):
     assert 0 <= request.pop("seed") < 2**31
     settings = {"max_tokens": 9, "temperature": 1, "top_p": 1, "chat_template_kwargs": {"enable_thinking": False}}
     assert request == {"model": "tutor.gguf", "messages": asked} | settings
+    run("generate", *recipe, "answers.template_args.reasoning_effort=none")
+    assert server.requests[-1]["reasoning_effort"] == "none"
 
 
 def test_answers_count_by_the_name_and_the_request_and_not_by_the_address_or_the_student(recipe, server):

@@ -112,7 +112,7 @@ def test_data_that_is_edited_between_hashing_and_reading_is_not_stored(world, ta
     with monkeypatch.context() as patches:
         before_each(patches, Reader, "read", lambda: source.write_text(original.replace("the", "one"), "utf-8"))
         assert f"{source} changed while it was being read" in refusal("prepare", *recipe, "cache_dir=cache")
-    source.write_text(original)
+    source.write_text(original, "utf-8")
     found, expected = ([row["ids"] for row in inspected(*recipe, f"cache_dir={name}")] for name in ("cache", "clean"))
     assert found == expected
 

@@ -70,6 +70,7 @@ class ServedAnswers:
         messages = [{name: part for name, part in turn.items() if name != "weight"} for turn in chat["messages"]]
         sampling = {"temperature": settings.temperature, "top_p": settings.top_p, "seed": seed}
         optional = {"top_k": settings.top_k, "chat_template_kwargs": settings.template_args, "tools": chat.get("tools")}
+        optional["reasoning_effort"] = settings.template_args.get("reasoning_effort")  # Ollama reads it only here
         request = {"model": self.teacher.name, "messages": messages, "max_tokens": settings.max_tokens} | sampling
         return request | {name: value for name, value in optional.items() if value}
 

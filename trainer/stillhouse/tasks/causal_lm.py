@@ -34,7 +34,7 @@ from stillhouse.tasks import student
 from stillhouse.tasks.accuracy import Accuracy, examine
 from stillhouse.tasks.base import Measure, Metrics, Task
 from stillhouse.tasks.inputs import GENERATION_CONFIG, VOCAB_MAP, Inputs
-from stillhouse.tasks.language_export import generating_lines, save_tokenizer_and_stops
+from stillhouse.tasks.language_export import decode_greedily, generating_lines, save_tokenizer_and_stops
 from stillhouse.tasks.next_token import NextToken, TokenBatch
 
 if TYPE_CHECKING:
@@ -183,6 +183,8 @@ class CausalLm(Task):
             self._peft.save_pretrained(folder / "adapter", save_embedding_layers=False)
             if self.module.token_rows:
                 self.module.token_rows.add_to_adapter(model, folder / "adapter")
+        if self.recipe.answers and self.recipe.answers.check:  # that is how its accuracy was measured
+            decode_greedily(model)
         if self.tokenizer:
             save_tokenizer_and_stops(self.generator, model, folder)
             side_files.copy_vocabularies(self.recipe.model, self.tokenizer, folder)

@@ -10,6 +10,7 @@ from stillhouse import console
 from stillhouse.corpus.chat.generation import TextGenerator, stop_ids_of
 from stillhouse.corpus.text import bpe
 from stillhouse.files import storage
+from stillhouse.models.loading import SPECIAL_IDS
 from stillhouse.models.vocab.vocab_map import FILE_NAME
 
 if TYPE_CHECKING:
@@ -40,6 +41,12 @@ def save_tokenizer_and_stops(generator: TextGenerator, model: PreTrainedModel, f
         settings.temperature = settings.top_p = settings.top_k = None
 
 
+def decode_greedily(model: PreTrainedModel) -> None:
+    """Of its generation settings, only the special tokens stay."""
+    settings = model.generation_config
+    model.generation_config = type(settings)(**{name: getattr(settings, name) for name in SPECIAL_IDS})
+
+
 def generating_lines(generator: TextGenerator, folder: Path) -> list[str]:
     """Lines of Python that generate with `model`."""
     lines = [
@@ -51,8 +58,8 @@ def generating_lines(generator: TextGenerator, folder: Path) -> list[str]:
         chat = json.dumps([generator.template.written({"role": "user", "content": "Hello"})])
         lines.append(f'ids = tokenizer.apply_chat_template({chat}, add_generation_prompt=True)["input_ids"]')
     else:
-        text = json.dumps(generator.as_a_document("Once"), ensure_ascii=False)
-        lines.append(f"ids = tokenizer({text}, add_special_tokens=False).input_ids")
+        bos = "[tokenizer.bos_token_id] + " if generator.first_ids else ""
+        lines.append(f'ids = {bos}tokenizer("Once", add_special_tokens=False).input_ids')
     if generator.vocab_map:
         lines += [
             "from stillhouse import VocabMap",

@@ -83,13 +83,12 @@ class TextGenerator:
     def prompt(self, text: str) -> list[int]:
         if self.template:
             text = self.template.render([{"role": "user", "content": text}], prompt=True)
-        else:
-            text = self.as_a_document(text)
-        return self.as_the_models(self.tokenizer(text, add_special_tokens=False).input_ids)
+        return self.as_the_models(self.first_ids + self.tokenizer(text, add_special_tokens=False).input_ids)
 
-    def as_a_document(self, text: str) -> str:
-        """In training, each document began with the BOS."""
-        return (self.tokenizer.bos_token or "") + text
+    @property
+    def first_ids(self) -> list[int]:
+        """In training, each document began with the BOS. As text it would change how the first word is split."""
+        return [] if self.template or self.tokenizer.bos_token_id is None else [self.tokenizer.bos_token_id]
 
     def answer(self, model: PreTrainedModel, text: str, most: int) -> str:
         """The greedy continuation of `text`, of at most `most` tokens."""
