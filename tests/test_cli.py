@@ -31,7 +31,7 @@ from stillhouse.tasks.lookup import load_recipe, recipe_schema
         ("sft", "train.steps=many", "train.steps is 'many'"),
         ("sft", "data.sources=chat.jsonl", "chat.jsonl does not exist"),
         ("sft", "data.sources=empty.jsonl", "nothing to train on in empty.jsonl"),
-        ("sft", "data.sources=qa.jsonl", "qa.jsonl:1: a record with question, answer"),
+        ("sft", "data.sources=pairs.jsonl", "pairs.jsonl:1: a record with ask, tell"),
         ("sft", "data.sources=[{path: qa.jsonl, columns: {prompt: q, completion: answer}}]", "no column 'q'"),
         ("sft", "data.val_size=1000", "data.val_size is 1000"),
         ("sft", "data.max_len=4096", "reads at most 512 tokens"),
@@ -59,6 +59,7 @@ from stillhouse.tasks.lookup import load_recipe, recipe_schema
 def test_a_mistake_is_named(world, task, overrides, message):
     Path("empty.jsonl").touch()
     Path("qa.jsonl").write_text('{"question": "Why?", "answer": "So."}\n')
+    Path("pairs.jsonl").write_text('{"ask": "Why?", "tell": "So."}\n')
     assert message in refusal(getattr(world, task), overrides)
 
 

@@ -17,6 +17,8 @@ from stillhouse.errors import Failure, first_line
 
 # Most failures strike every rank. The others wait this long for rank 0 to tell it, and for the launcher to end them.
 SECONDS_FOR_RANK_0 = 5
+# torchrun prints a traceback if a signal comes while it logs another, so its ranks take turns.
+SECONDS_BETWEEN_SIGNALS = 1
 LAUNCHERS = ("accelerate", "stillhouse.commands.launch")
 LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
 
@@ -61,6 +63,8 @@ def ending_by_signal() -> Iterator[None]:
         return
     sys.stdout.flush()
     if launcher := _launcher():  # it would print a traceback for a worker's signal, and ends quietly on its own
+        if "LOCAL_RANK" in os.environ:
+            time.sleep(SECONDS_BETWEEN_SIGNALS * (1 + int(os.environ["LOCAL_RANK"])))
         os.kill(launcher, received[0])
     elif received[0] == signal.SIGINT:
         sys.excepthook = lambda *_: None
