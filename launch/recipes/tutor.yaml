@@ -9,7 +9,6 @@ teacher:
 answers:
   system: Answer in one line, which ends with the result.
   check: last_number
-  n: 2
   temperature: 0.7
   max_tokens: 96
 data:
@@ -17,5 +16,5 @@ data:
     - path: data/word_problems.jsonl
   val_size: 200
   max_len: 512
-train: {epochs: 2, batch_tokens: 1024}
+train: {epochs: 3, batch_tokens: 1024}
 optim: {lr: 2.0e-4}

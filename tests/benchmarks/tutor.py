@@ -1,6 +1,7 @@
 """tutor.yaml from end to end, beside the same without its check and beside `distill_logits` on the same answers.
 
-Each model is then scored as a q8_0 file in llama.cpp, by a grader of this script's own.
+Each student is then scored as a q8_0 file in llama.cpp, by a grader of this script's own.
+Start the teacher's server first.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import re
 import time
 from contextlib import chdir
 from multiprocessing.pool import ThreadPool
+from operator import attrgetter
 from pathlib import Path
 
 import yaml
@@ -56,14 +58,14 @@ def timed(label, work, *arguments):
     return result
 
 
-def accuracy(url, records, system=None):
-    """A student is sent no system message, since its template has that."""
+def accuracy(url, records, system):
+    """A student that `sft` trained is sent no system message, since its template has that."""
 
     def is_right(record):
         messages = [{"role": "system", "content": system}] if system else []
         messages.append({"role": "user", "content": record["question"]})
-        most = SETTINGS["answers"]["max_tokens"]
-        reply = llama_cpp.ask(f"{url}/v1/chat/completions", messages=messages, temperature=0, max_tokens=most)
+        request = {"model": SETTINGS["teacher"]["name"], "max_tokens": SETTINGS["answers"]["max_tokens"]}
+        reply = llama_cpp.ask(f"{url}/chat/completions", messages=messages, temperature=0, **request)
         numbers = re.findall(r"-?\d+(?:\.\d+)?", reply["choices"][0]["message"]["content"].replace(",", ""))
         return bool(numbers) and float(numbers[-1]) == record["answer"]
 
@@ -71,21 +73,25 @@ def accuracy(url, records, system=None):
         return sum(pool.map(is_right, records)) / len(records)
 
 
-def score(name, file, tests, system=None):
-    with llama_cpp.serving(file, *SLOTS) as url:
-        found = [f"{accuracy(url, records, system):.1%} {kind}" for kind, records in tests.items()]
-    print(f"{name} in llama.cpp: {', '.join(found)}", flush=True)
+def score(name, url, tests, system=None):
+    found = [f"{accuracy(url, records, system):.1%} {kind}" for kind, records in tests.items()]
+    print(f"{name}: {', '.join(found)}", flush=True)
+
+
+def score_file(name, file, tests, system=None):
+    with llama_cpp.serving(file, *SLOTS) as address:
+        score(f"{name}, in llama.cpp", f"{address}/v1", tests, system)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="where the runs are kept, so that a stopped comparison goes on")
-    folder = parser.parse_args().folder
+    parser.add_argument("--url", default=SETTINGS["teacher"]["url"], help="where the teacher is served")
+    folder, url = attrgetter("folder", "url")(parser.parse_args())
     folder.mkdir(parents=True, exist_ok=True)
     with chdir(folder):
         sources, system = f"data.sources={QUESTIONS}", SETTINGS["answers"]["system"]
-        with llama_cpp.serving(gguf_of(TEACHER), *SLOTS) as url:
-            chats = timed("answering", folder_from, "generate", RECIPE, sources, f"teacher.url={url}/v1").parent
+        chats = timed("answering", folder_from, "generate", RECIPE, sources, f"teacher.url={url}").parent
         val = timed("sft", train, "checked", RECIPE, sources)["val"]
         print({name: value for name, value in val.items() if "accuracy" in name}, flush=True)
 
@@ -95,17 +101,17 @@ def main():
             "held out": [record for record in records if record["question"] in asked],
             "in other sentences": word_problems.problems(100, sums=OTHER_SUMS, products=OTHER_PRODUCTS),
         }
-        score("checked", folder_from("export", "checked", "--gguf", "q8_0"), tests)
-        score("the student before", gguf_of(SMALL), tests, system)
-        score("the teacher", gguf_of(TEACHER), tests, system)
+        score_file("checked", folder_from("export", "checked", "--gguf", "q8_0"), tests)
+        score_file("the student before", gguf_of(SMALL), tests, system)
+        score("the teacher", url, tests, system)
 
         timed("sft without the check", train, "unchecked", RECIPE, sources, "answers.check=null")
-        score("unchecked", folder_from("export", "unchecked", "--gguf", "q8_0"), tests)
+        score_file("unchecked", folder_from("export", "unchecked", "--gguf", "q8_0"), tests)
 
         same = {name: SETTINGS[name] for name in ("model", "train", "optim")}
         data = {"sources": str(chats / "train-0.jsonl"), "validation": str(chats / "validation.jsonl"), "max_len": 512}
         timed("logits", train, "logits", same | {"task": "distill_logits", "teacher": {"name": TEACHER}, "data": data})
-        score("logits", folder_from("export", "logits", "--gguf", "q8_0"), tests, system)
+        score_file("logits", folder_from("export", "logits", "--gguf", "q8_0"), tests, system)
 
 
 if __name__ == "__main__":

@@ -43,10 +43,10 @@ PRODUCTS = {
 
 def problem(draw, sums=SUMS, products=PRODUCTS):
     if draw.random() < 0.55:
-        sentences, a, b = sums, draw.randint(3, 49), draw.randint(3, 49)
+        sentences, a, b = sums, draw.randint(2, 10), draw.randint(2, 10)
         numbers = {"a": a, "b": b, "whole": a + b}
     else:
-        sentences, a, b = products, draw.randint(2, 9), draw.randint(2, 12)
+        sentences, a, b = products, draw.randint(2, 6), draw.randint(2, 6)
         numbers = {"a": a, "b": b, "whole": a * b}
     asked, (one, other) = draw.choice(list(sentences)), draw.sample(NAMES, 2)
     question = draw.choice(sentences[asked]).format(one=one, other=other, things=draw.choice(THINGS), **numbers)
