@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from decimal import Decimal
 from pathlib import Path
 
@@ -77,6 +78,16 @@ def greedy(folder, question, most=6):
         ("1,2,3", "3"),
         ("1e-05", "0.00001"),
         ("**18.00** dollars", "18"),
+        ("\\boxed{\\frac{3}{4}}", "0.75"),
+        ("-\\dfrac{1}{2}", "-0.5"),
+        ("3\\frac{1}{2}", "3.5"),
+        ("3 1/2 cups", "3.5"),
+        ("$1{,}000$", "1000"),
+        ("12\\,500", "12500"),
+        ("it is \u20134", "-4"),
+        ("pages 3\u20134", "4"),
+        ("12 m^2", "12"),
+        ("12 \\text{ cm}^{3}", "12"),
         ("none", None),
     ],
 )
@@ -163,6 +174,12 @@ def test_a_decimal_comma_in_a_reference_is_refused(local):
     assert "halves.csv:2: 'answer' is '3,5'" in refusal("generate", *local, *more)
 
 
+def test_an_empty_reference_is_named(local):
+    Path("halves.csv").write_text("question,answer\nHalf of 6?,3\nHalf of 8?,\n")
+    more = ["data.sources=halves.csv", "data.val_size=0", "answers.check=last_number"]
+    assert "halves.csv:3: 'answer' is empty" in refusal("generate", *local, *more)
+
+
 def test_if_nothing_passes_three_failures_are_shown(local):
     message = refusal(*local, "answers.check=exact")
     assert re.findall(r"words.jsonl:(\d+): 'Day", message) == ["1", "2", "3"]
@@ -231,6 +248,37 @@ def test_a_run_without_a_check_can_be_scored_afterwards_and_on_another_file(serv
     write_records(RECORDS[:5], "five.jsonl")
     result = json.loads(folder_from("eval", "run", "answers.check=exact", "data.validation=five.jsonl").read_bytes())
     assert (result["val"]["teacher_accuracy"], result["val_at_start"]["accuracy"]) == (0.8, 0)
+
+
+def test_eval_needs_no_answer_from_the_teacher(served):
+    run(*served, "answers.check=exact", "train.steps=60", "optim.lr=1e-2")
+    new = [{"question": f"Day {n}: say {WORDS[n % 3]}", "answer": WORDS[n % 3]} for n in range(60, 90, 5)]
+    write_records(new, "new.jsonl")
+    right = sum(greedy("run/model", record["question"]) == record["answer"] for record in new)
+    assert right
+    for teacher in ([], [key for key in served[1:] if key.startswith("teacher.url")]):  # absent, and always wrong
+        result = json.loads(folder_from("eval", "run", "data.validation=new.jsonl", *teacher).read_bytes())
+        assert (result["val_at_start"]["accuracy"], result["val"]["accuracy"]) == (0, right / 6)
+    shutil.rmtree("cache")
+    assert json.loads(folder_from("eval", "run").read_bytes())["val"]["answers"] == summary("run")["val"]["answers"]
+
+
+def test_eval_with_another_check_is_not_set_against_the_runs_own_start(served):
+    run(*served, "answers.check=exact")
+    Path("kind.py").write_text("def lenient(answer, record):\n    return answer != 'grey'\n")
+    own, other = folder_from("eval", "run"), folder_from("eval", "run", "answers.check=kind:lenient")
+    assert json.loads(own.read_bytes())["val"]["accuracy"] == 0
+    result = json.loads(other.read_bytes())
+    assert (result["val_at_start"], result["val"]["accuracy"]) == ({}, 1)
+
+
+def test_a_students_answer_that_makes_the_check_raise_is_wrong(served):
+    Path("strict.py").write_text(f"def known(answer, record):\n    return {[*WORDS, 'grey']}.index(answer) < 3\n")
+    assert re.search(
+        r"count as wrong: words.jsonl:\d+: strict:known raised", said(*served, "answers.check=strict:known")
+    )
+    assert summary("run")["finished"]
+    assert summary("run")["val_at_start"]["accuracy"] == 0
 
 
 def test_prompts_count_although_the_teacher_got_none_of_them_right(served):

@@ -159,6 +159,11 @@ def test_a_prompt_that_the_server_refuses_is_named_or_skipped(recipe, server):
     assert "most prompts" in refusal("generate", *recipe, "data.bad_records=skip", "answers.top_k=5", kind=Failure)
 
 
+def test_a_cut_answer_has_no_last_number(recipe, server):
+    server.reply = lambda got: completion("First, 3", "length") if question_of(got) == QUESTIONS[2] else rightly(got)
+    assert [chat["answer"] for chat in generated(*recipe, "answers.check=last_number")] == [1, 2, *range(4, 13)]
+
+
 def test_the_limit_is_renamed_for_a_server_that_asks_for_that(recipe, server):
     error = {"error": {"message": "Use max_completion_tokens", "param": "max_tokens", "code": "unsupported_parameter"}}
     server.reply = lambda request: (400, error) if "max_tokens" in request else rightly(request)
@@ -226,7 +231,7 @@ def test_the_key_goes_to_the_url_and_into_no_file_or_message(recipe, server, mon
         assert "307" in refusal(*anew, "teacher.key_env=MY_KEY")
     assert not elsewhere.requests
     for pasted in (f"teacher.key_env={KEY}", "teacher.key_env=hf_only", "teacher.url=http://me:only@127.0.0.1/v1"):
-        assert "only" not in refusal(*anew, pasted)
+        assert "only" not in refusal(*recipe, "out=other", pasted)  # although nothing is left to ask
 
 
 @pytest.mark.parametrize("flags", [[], ["--trust-remote-code"]])
@@ -239,7 +244,7 @@ def test_a_stored_run_never_says_whom_to_ask_or_which_key_to_send(recipe, server
     monkeypatch.chdir("elsewhere")
     assert "the teacher's is 1" in " ".join(run("eval", "../run", *flags).split())
     Path("new.csv").write_text("Question,Answer\nWhat is 50 plus 1?,51\n")
-    assert "add teacher.url" in refusal("eval", "../run", "data.validation=new.csv", *flags)
+    assert "add teacher.url" in " ".join(run("eval", "../run", "data.validation=new.csv", *flags).split())
     assert not server.requests
     run("eval", "../run", "data.validation=new.csv", f"teacher.url={server.url}", *flags)
     assert [headers.get("authorization") for headers in server.headers] == [None]
@@ -261,6 +266,14 @@ def test_two_ranks_ask_once_and_a_resume_needs_no_server(recipe, server):
     run(*checked)
     assert_identical("whole", "run")
     assert summary("ranks")["val_at_start"]["answers"] == summary("run")["val_at_start"]["answers"]
+
+
+def test_llama_cpp_reads_a_system_message_with_any_characters(recipe):
+    system = "R\u00e9ponds\u00a0: \"oui\"\u200d\u3000\\ 'x'\n\t\U0001f98a"
+    run(*recipe, f"answers.system={json.dumps(system, ensure_ascii=False)}")
+    with llama_cpp.serving(folder_from("export", "run", "--gguf", "f16")) as address:
+        rendered = llama_cpp.ask(f"{address}/apply-template", messages=[{"role": "user", "content": "Hi"}])
+    assert f"system\n{system}<|im_end|>" in rendered["prompt"]
 
 
 def test_a_real_llama_server_gives_the_answers_of_the_same_model_in_transformers(recipe):

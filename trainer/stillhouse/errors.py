@@ -18,6 +18,10 @@ class UserError(Failure):
     status = 2
 
 
+class NoAnswers(UserError):
+    """The prompts are sound, but there are no answers to them that could be trained."""
+
+
 class BadRecord(UserError):
     """One record is unusable; `data.bad_records: skip` passes over it."""
 

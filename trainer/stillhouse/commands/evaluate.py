@@ -11,7 +11,7 @@ import torch
 from accelerate.utils import set_seed
 
 from stillhouse import console
-from stillhouse.corpus.examples import Examples, Sample, iterate
+from stillhouse.corpus.examples import Examples, Picked, Sample, iterate
 from stillhouse.corpus.held_out import held_out
 from stillhouse.corpus.keys import text_key
 from stillhouse.corpus.readers.files import is_available
@@ -19,7 +19,7 @@ from stillhouse.engine import process
 from stillhouse.engine.checkpoints import Checkpoint
 from stillhouse.engine.precision import DTYPES, autocast
 from stillhouse.engine.ranks import Ranks
-from stillhouse.errors import UserError
+from stillhouse.errors import NoAnswers, UserError
 from stillhouse.files import ownership, storage
 from stillhouse.migrations import first_runs
 from stillhouse.recipe.roles import TEXT
@@ -37,6 +37,8 @@ from stillhouse.training.resolving import for_this_machine
 from stillhouse.training.stored_recipe import recipe_of
 from stillhouse.training.validation import validate, validation_fingerprint
 
+NO_VALIDATION_SET = "this run has no validation set; name one with data.validation=FILE"
+
 
 def evaluate(run: Path, name: str | None, overrides: Sequence[str], trusted: bool = False) -> None:
     ranks, checkpoint = Ranks(), results.named_checkpoint(run, name)
@@ -45,14 +47,21 @@ def evaluate(run: Path, name: str | None, overrides: Sequence[str], trusted: boo
     inputs = saved_inputs.read(checkpoint, recipe, overrides)
     names_a_file = any(override.removeprefix("--").startswith("data.validation") for override in overrides)
     with process.settings(recipe.train, ranks.device), shrinking.advice(recipe):
-        if names_a_file and recipe.data.validation:
-            task, start = _on_the_users_set(
-                recipe, inputs, checkpoint, ranks, _own_data(recipe, inputs, checkpoint, trusted)
-            )
-            is_own_set = False
-        else:
-            task, is_own_set = _on_the_recipes_set(recipe, inputs, checkpoint, ranks)
-            start = results.validations_of(checkpoint).start if is_own_set else {}
+        is_the_users, is_own_set = names_a_file and bool(recipe.data.validation), False
+        try:
+            if is_the_users:
+                own = _own_data(recipe, inputs, checkpoint, trusted)
+                task, start = _on_the_users_set(recipe, inputs, checkpoint, ranks, own)
+            else:
+                task, is_own_set = _on_the_recipes_set(recipe, inputs, checkpoint, ranks)
+                start = results.validations_of(checkpoint).start if is_own_set else {}
+        except NoAnswers as error:
+            if not (inputs and recipe.answers and recipe.answers.check) or recipe.distils:
+                raise
+            console.warn(f"only the accuracy is scored, since {error}")
+            asked = recipe.updated({"data": held_out(recipe.data)}) if is_the_users else recipe
+            task = _on_the_prompts_alone(asked, inputs, checkpoint, ranks)
+            start = _score_the_start(task, checkpoint, ranks)
         results.load_module(task, checkpoint)
         val = _score(task, checkpoint, ranks, thorough=True)
     path = checkpoint.home / f"eval-step-{checkpoint.step:08d}.json"
@@ -89,13 +98,14 @@ def _on_the_recipes_set(
     first_runs.require_same_bpe(checkpoint, prepared)
     task = open_task(lookup.task_class(recipe.task), prepared, ranks.device, inputs)
     if not (any(task.scored()) or task.exam or recipe.data.probes):
-        raise UserError("this run has no validation set; name one with data.validation=FILE")
+        raise UserError(NO_VALIDATION_SET)
     same_data = task.corpus.fingerprint == checkpoint.info["fingerprints"]["data"]
+    same_data &= not task.exam or task.exam.fingerprint == checkpoint.info["val_set"]
     if not same_data:
         task.trained_on = None
         console.warn(
-            "the data or the teacher is not what this run had, so these metrics do not compare with its own; "
-            "data.validation=FILE scores a whole file"
+            "the check, the data or the teacher is not what this run had, so these metrics do not compare with its "
+            "own; data.validation=FILE scores a whole file"
         )
     elif windows := checkpoint.info["val_windows"]:
         task.validation_set = Sample(task.validation_set, windows)
@@ -128,15 +138,28 @@ def _on_the_users_set(
     if kind.fits_its_start and not own:
         console.say("The run's own cache is not here, so its start is not scored")
         return task, {}
+    return task, _score_the_start(task, checkpoint, ranks, own)
 
-    set_seed(recipe.seed)
+
+def _on_the_prompts_alone(recipe: Recipe, inputs: Inputs, checkpoint: Checkpoint, ranks: Ranks) -> Task:
+    """A loss needs the teacher's answers, but an accuracy does not."""
+    job = AnswerJob(recipe, _begun(recipe, inputs, checkpoint))
+    task = lookup.task_class(recipe.task)(job.recipe, inputs, ranks.device)
+    task.validation_set, task.exam = Picked(job.prompts.store.corpus().splits["train"], []), job.exam()
+    if not task.exam:
+        raise UserError(NO_VALIDATION_SET)
+    return task
+
+
+def _score_the_start(task: Task, checkpoint: Checkpoint, ranks: Ranks, own: Prepared | None = None) -> Metrics:
+    set_seed(task.recipe.seed)
     task.build()
-    if kind.fits_its_start:
+    if task.fits_its_start:
         assert own
-        task.module.load_state_dict(_fitted_start(kind, own, inputs, ranks))
+        task.module.load_state_dict(_fitted_start(type(task), own, task.inputs, ranks))
     start = _score(task, checkpoint, ranks, thorough=False)
     del task.module  # the trained one takes its place on the device
-    return task, start
+    return start
 
 
 def _own_data(recipe: Recipe, inputs: Inputs | None, checkpoint: Checkpoint, trusted: bool) -> Prepared | None:

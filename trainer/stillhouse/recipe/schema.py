@@ -163,8 +163,10 @@ class Teacher(Pretrained):
     @field_validator("key_env")
     @classmethod
     def _is_a_variable(cls, name: str | None) -> str | None:
-        if name is not None and not (name.isidentifier() and name.isascii()):
-            raise ValueError("it should be the name of an environment variable, such as OPENAI_API_KEY, and not a key")
+        if name is not None and not (name.isidentifier() and name.isascii() and name.isupper()):  # as keys seldom are
+            raise ValueError(
+                "it should name an environment variable in capitals, such as OPENAI_API_KEY, and not a key"
+            )
         return name
 
     @model_validator(mode="after")

@@ -12,7 +12,7 @@ import torch
 
 from stillhouse import console
 from stillhouse.corpus.readers.records import BAD_RECORDS, SHOWN_BAD_RECORDS
-from stillhouse.errors import BadRecord, Failure, UserError
+from stillhouse.errors import BadRecord, Failure, NoAnswers, UserError
 from stillhouse.files import disks, storage
 from stillhouse.stages.questions import Prompts
 from stillhouse.targets.answers import journal
@@ -77,7 +77,7 @@ class ServedAnswers:
     def _ask_all(self, tries: Tries, add: Callable[[str, Completion], None]) -> journal.Completions:
         """After a failure nothing more is asked, and the answers that are on their way are still stored."""
         if not self.teacher.url:
-            raise UserError(
+            raise NoAnswers(
                 f"{len(tries):,} answers are not in cache_dir, and a stored run's own address is never used; "
                 "add teacher.url=URL, and teacher.key_env=NAME if it needs a key"
             )

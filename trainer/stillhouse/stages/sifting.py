@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing_extensions import TypedDict
 
 from stillhouse.corpus.chat.checks import Check
-from stillhouse.errors import UserError
+from stillhouse.errors import NoAnswers
 from stillhouse.files.stored_json import Total
 from stillhouse.stages.questions import Prompt
 from stillhouse.targets.answers.chats import Reply
@@ -55,13 +55,14 @@ class Sieve:
         return list(distinct.values())
 
     def _passes(self, prompt: Prompt, reply: Reply) -> bool:
-        return not self.check or self.check.passes(reply.text, prompt.record, prompt.place)
+        return not self.check or self.check.passes(reply.text, prompt.record, prompt.place, reply.is_cut)
 
-    def nothing_passed(self) -> UserError:
+    def nothing_passed(self) -> NoAnswers:
         assert self.check
-        return UserError(
+        return NoAnswers(
             f"no answer to a training prompt passes {self.check.name}. Some that fail:{''.join(self._failures)}\n"
-            "Change answers.check, which asks for no new answers; or change answers.system or answers.max_tokens"
+            "Change answers.check, which asks for no new answers; or change answers.system or answers.max_tokens. "
+            "A teacher that reasons for too long may take answers.template_args.enable_thinking=false"
         )
 
 

@@ -17,11 +17,12 @@ from stillhouse.corpus.chat.messages import read_turn
 from stillhouse.corpus.chat.questions import room_after
 from stillhouse.corpus.prompts import batched
 from stillhouse.engine.ranks import Ranks
+from stillhouse.errors import UserError
 from stillhouse.recipe.schema import Recipe
 from stillhouse.stages.answers import Exam
 from stillhouse.stages.questions import Prompt
 from stillhouse.targets.answers.answerer import Answerer, NotFinite, Question
-from stillhouse.targets.answers.chats import ChatMaker
+from stillhouse.targets.answers.chats import ChatMaker, Reply
 from stillhouse.tasks.main_metric import MainMetric
 
 if TYPE_CHECKING:
@@ -58,11 +59,7 @@ def examine(model: PreTrainedModel, words: TextGenerator, recipe: Recipe, exam: 
         own = _answer(model, words, recipe, exam.prompts, ranks)
     finally:
         model.generation_config = settings
-    answers = {number: text for part in ranks.gather(own) for number, text in part.items()}
-    rows = []
-    for number, prompt in enumerate(exam.prompts):
-        answer = answers.get(number, "")
-        rows.append([prompt.place, prompt.question, answer, exam.check.passes(answer, prompt.record, prompt.place)])
+    rows = _judged(exam, {number: reply for part in ranks.gather(own) for number, reply in part.items()})
     right = sum(bool(row[-1]) for row in rows)
     low, high = interval(right, len(rows))
     teachers = {} if exam.teachers_accuracy is None else {"teacher_accuracy": exam.teachers_accuracy}
@@ -70,9 +67,25 @@ def examine(model: PreTrainedModel, words: TextGenerator, recipe: Recipe, exam: 
     return ranks.gather(found | {"answers": [COLUMNS, *rows]})[0]  # a user's check may not give each rank the same
 
 
+def _judged(exam: Exam, replies: dict[int, Reply]) -> list[list[Any]]:
+    """A student may write anything. So an answer that makes the check raise is wrong, and does not end the run."""
+    rows, errors = [], []
+    for number, prompt in enumerate(exam.prompts):
+        text, is_cut = (reply.text, reply.is_cut) if (reply := replies.get(number)) else ("", False)
+        try:
+            is_right = exam.check.passes(text, prompt.record, prompt.place, is_cut)
+        except UserError as error:
+            is_right = False
+            errors.append(error)
+        rows.append([prompt.place, prompt.question, text, is_right])
+    if errors:
+        console.warn(f"the check failed on {len(errors):,} of the student's answers, which count as wrong: {errors[0]}")
+    return rows
+
+
 def _answer(
     model: PreTrainedModel, words: TextGenerator, recipe: Recipe, prompts: list[Prompt], ranks: Ranks
-) -> dict[int, str]:
+) -> dict[int, Reply]:
     """This rank's share, by the prompts' numbers. The batches are the same on any number of ranks."""
     assert recipe.answers
     greedy = recipe.answers.model_copy(update={"temperature": 0})
@@ -88,11 +101,11 @@ def _answer(
 
     longest_first = sorted(questions, key=lambda number: -len(questions[number].ids))
     batches = list(batched(longest_first, AT_ONCE))[ranks.rank :: ranks.size]
-    texts: dict[int, str] = {}
+    replies: dict[int, Reply] = {}
     with console.progress("the student's answers", sum(map(len, batches))) as show:
         for batch in batches:
             with suppress(NotFinite):  # a model that has diverged answers nothing
                 for number, answer in zip(batch, answerer.answer([questions[n] for n in batch]), strict=True):
-                    texts[number] = chats.reply(prompts[number].chat, ids[number], answer._replace(ids=None)).text
-            show(len(texts))
-    return texts
+                    replies[number] = chats.reply(prompts[number].chat, ids[number], answer._replace(ids=None))
+            show(len(replies))
+    return replies

@@ -41,7 +41,7 @@ def fit(task: Task, start: Start, ranks: Ranks) -> Plan:
     if windows := _validation_windows(recipe, start):
         task.validation_set = Sample(task.validation_set, windows)
     val_set = validation.validation_fingerprint(task)
-    _require_same_split(recipe, val_set, start)
+    _require_same_split(task, val_set, start)
     eval_every = recipe.train.eval_every
     if not recipe.given("train.eval_every"):
         eval_every = validation.default_interval(eval_every, steps, recipe.train.batch_tokens, task.scored())
@@ -68,11 +68,12 @@ def _validation_windows(recipe: Recipe, start: Start) -> int | None:
     return None
 
 
-def _require_same_split(recipe: Recipe, val_set: str, start: Start) -> None:
+def _require_same_split(task: Task, val_set: str, start: Start) -> None:
     """A template that prints the date, or another diffusers, can give other tokens under the same fingerprint."""
     checkpoint = start.checkpoint
-    if checkpoint and checkpoint.info["val_set"] not in (None, val_set) and not recipe.checkpoint.allow_changes:
-        raise changes.refuse(["its validation set; put the run's own tokens-… folder back into cache_dir"], checkpoint)
+    if checkpoint and checkpoint.info["val_set"] not in (None, val_set) and not task.recipe.checkpoint.allow_changes:
+        what = "its validation set; put the run's own tokens-… folder back into cache_dir"
+        raise changes.refuse(["the file of answers.check, or a reference" if task.exam else what], checkpoint)
 
 
 def _micro_batch(task: Task, ranks: Ranks) -> MicroBatch:

@@ -22,12 +22,20 @@ Columns = dict[str, Any]  # a record, with its keys in lower case
 Judge = Callable[[str, Columns], object]
 NUMBER = re.compile(
     r"""
-    (?P<minus>(?<![\w)])[-\u2212][$€£]?)?   # after a digit, a dash is a range or a subtraction
+    (?P<minus>(?<![\w)])[-\u2212\u2013][$€£]?)?   # after a digit, a dash is a range or a subtraction
+    ((?P<whole>\d+)[ ](?=\d+/[1-9]))?
     (?P<value>(\d{1,3}(,\d{3})+(?!\d)|\d+)(\.\d+)?([eE][-+]?\d{1,3}(?!\d))? | (?<![\w.])\.\d+)
     (/(?P<divisor>[1-9]\d*))?
     """,
     re.VERBOSE,
 )
+# Each of LaTeX's spellings, and its plain one.
+LATEX = {
+    r"(?<=\d)(\{,\}|\\,)(?=\d{3})": ",",
+    r"(?<=\d)(?=\\[dt]?frac)": " ",
+    r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}": r"\1/\2",
+    r"(?<=[a-z])\}?\^\{?[23]\b": "",  # the power of a unit, as in m^2
+}
 DECIMAL_COMMA = re.compile(r"\s*-?\d+,(\d{1,2}|\d{4,})\s*")
 
 
@@ -37,8 +45,10 @@ class Check:
     judge: Judge
     fingerprint: str  # of all that decides its verdicts
 
-    def passes(self, answer: str, record: Columns, place: str) -> bool:
+    def passes(self, answer: str, record: Columns, place: str, is_cut: bool = False) -> bool:
         """`place` is the record's file and line."""
+        if is_cut and self.name == "last_number":  # its last number was yet to come
+            return False
         try:
             verdict = self.judge(answer, dict(record))
             if verdict in (True, False):
@@ -52,10 +62,13 @@ class Check:
 
 
 def last_number(text: str) -> Decimal | None:
+    for spelling, plain in LATEX.items():
+        text = re.sub(spelling, plain, text)
     found = [*NUMBER.finditer(text)]
     if not found:
         return None
     value = Decimal(found[-1]["value"].replace(",", "")) / Decimal(found[-1]["divisor"] or 1)
+    value += Decimal(found[-1]["whole"] or 0)
     return -value if found[-1]["minus"] else value
 
 
@@ -63,10 +76,14 @@ def _reference(column: str, record: Columns) -> str:
     value = record.get(column.strip().lower())
     if reference := text_of(str(value) if isinstance(value, bool) else value, repr(column)).strip():
         return reference
+    if column.strip().lower() in record:
+        raise BadRecord(
+            f"{column!r} is empty, and answers.check needs the right answer; fill it in or remove the record"
+        )
     raise BadRecord(
         f"answers.check needs the right answer under {column!r}, and the record has only "
         f"{', '.join(name for name, value in record.items() if value not in (None, '')):.300}. "
-        "Name its column in answers.reference"
+        "Name its column in answers.reference, or train on all answers with answers.check=null"
     )
 
 

@@ -114,7 +114,7 @@ class Server:
         if status in (401, 403):
             return UserError(f"{said}. teacher.key_env names the environment variable that holds its key")
         if status in (408, 409, 429) or status >= 500:
-            return Failure(f"{said}, also after {RETRIES} retries. A lower answers.batch_size asks less of it at once")
+            return Failure(f"{said}, also after {RETRIES} retries. Wait until it is ready, or lower answers.batch_size")
         return UserError(f"{said}. Check teacher.name, and teacher.url, which mostly ends in /v1")
 
     def _quoted(self, text: str) -> str:
