@@ -168,10 +168,11 @@ def test_what_cannot_work_is_refused_before_the_teacher_is_asked(local, more, me
     assert not list(Path("cache").glob("answers-*"))
 
 
-def test_a_decimal_comma_in_a_reference_is_refused(local):
-    Path("halves.csv").write_text("question;answer\nHalf of 7?;3,5\nHalf of 8?;4\n")
+@pytest.mark.parametrize("reference", ["3,5", "1.250,5", "12 000", "(4)", "4-"])
+def test_an_ambiguous_reference_is_refused(local, reference):
+    Path("halves.csv").write_text(f"question;answer\nHalf of 7?;{reference}\nHalf of 8?;4\n")
     more = ["data.sources=halves.csv", "data.val_size=0", "answers.check=last_number"]
-    assert "halves.csv:2: 'answer' is '3,5'" in refusal("generate", *local, *more)
+    assert f"halves.csv:2: 'answer' is '{reference}'" in refusal("generate", *local, *more)
 
 
 def test_an_empty_reference_is_named(local):

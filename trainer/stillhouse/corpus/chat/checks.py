@@ -36,7 +36,7 @@ LATEX = {
     r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}": r"\1/\2",
     r"(?<=[a-z])\}?\^\{?[23]\b": "",  # the power of a unit, as in m^2
 }
-DECIMAL_COMMA = re.compile(r"\s*-?\d+,(\d{1,2}|\d{4,})\s*")
+ONLY_FIGURES = re.compile(r"[-\d\s.,'()]+")
 
 
 @dataclass(frozen=True)
@@ -89,8 +89,8 @@ def _reference(column: str, record: Columns) -> str:
 
 def _has_the_last_number(column: str, answer: str, record: Columns) -> bool:
     reference = _reference(column, record)
-    if DECIMAL_COMMA.fullmatch(reference):
-        raise BadRecord(f"{column!r} is {reference!r:.60}, which may be one number or two; write decimals with a point")
+    if ONLY_FIGURES.fullmatch(reference) and not NUMBER.fullmatch(reference.removesuffix(".")):
+        raise BadRecord(f"{column!r} is {reference!r:.60}, which can be read in two ways; write a number as -1250.5")
     if last_number(reference) is None:
         raise BadRecord(f"{column!r} has no number: {reference!r:.60}; to compare texts, set answers.check=exact")
     return last_number(answer) == last_number(reference)
