@@ -1,10 +1,11 @@
 """Each walk-through works as it is printed, with tiny models in folders that have the real ones' names."""
 
 import io
+import json
 import os
 import re
 import shlex
-import shutil
+import subprocess
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -12,8 +13,10 @@ from pathlib import Path
 import pytest
 import yaml
 
+import llama_cpp
 import tiny
 from harness import run, summary
+from mock_server import completion, question_of, serving
 from stillhouse.files import bundled
 
 SHORTER = {
@@ -24,6 +27,7 @@ SHORTER = {
         "optim": {"warmup_steps": 1, "decay_steps": 2},
         "downstream": {"steps": 2},
     },
+    "tutor": {"data": {"limit": 40, "val_size": 8}, "train": {"epochs": 20}, "optim": {"lr": 0.01}},
 }
 
 
@@ -31,9 +35,7 @@ def bring_files():
     """What the reader does in the new folder, and what makes the runs quick."""
     tiny.save("google/flan-t5-base", tiny.sequence_to_sequence())
     tiny.save("google/flan-t5-small", tiny.model("t5"))
-    tiny.save("HuggingFaceTB/SmolLM2-360M-Instruct", tiny.model(seed=1))
     tiny.save("HuggingFaceTB/SmolLM2-135M-Instruct", tiny.model())
-    shutil.copy("data/questions.txt", "questions.txt")
     for name, changes in SHORTER.items():
         file = Path(f"launch/recipes/{name}.yaml")
         recipe = yaml.safe_load(file.read_text("utf-8"))
@@ -53,6 +55,9 @@ def run_line(line, monkeypatch):
         case ["echo", text, "|", "stillhouse", *arguments]:
             monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(f"{text}\n".encode())))
             return run(*arguments)
+        case ["llama-cli", *arguments]:
+            command = [llama_cpp.program("llama-cli"), *arguments, "--threads", "1", "--predict", "60"]
+            return subprocess.check_output(command, stdin=subprocess.DEVNULL, encoding="utf-8")
     pytest.fail(f"this test cannot run {line!r}")
 
 
@@ -89,8 +94,13 @@ def test_the_encoders_walkthrough(monkeypatch):
 
 
 def test_the_language_models_walkthrough(monkeypatch):
-    printed = follow("walkthrough-language-model.md", monkeypatch)
-    assert summary("runs/on_policy")["finished"]
-    from_chat, from_transformers = printed[-2:]
-    assert from_chat.strip()
+    records = map(json.loads, (bundled.ROOT / "data/word_problems.jsonl").read_text("utf-8").splitlines())
+    results = {record["question"]: record["answer"] for record in records}
+    with serving(lambda request: completion(f"It is {results[question_of(request)]}.")) as teacher:
+        monkeypatch.setitem(SHORTER["tutor"], "teacher", {"url": teacher.url})
+        *_, from_llama_cpp, from_chat, from_transformers = follow("walkthrough-language-model.md", monkeypatch)
+    assert len(teacher.requests) == 40 + 8
+    assert summary("runs/tutor")["val"]["teacher_accuracy"] == 1
+    assert re.fullmatch(r"It is \d+\.", from_chat.strip())
     assert from_chat.strip() == from_transformers.strip()
+    assert from_chat.strip() in from_llama_cpp

@@ -1,17 +1,19 @@
 import json
 import re
 import shlex
+import subprocess
 from pathlib import Path
 
 import gguf
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, GenerationConfig
 
 import tiny
 from harness import folder_from, posix_only, refusal, run
 from llama_cpp import ask, program, serving
 from stillhouse.corpus.chat.template import CHATML
+from stillhouse.models.to_gguf.sampling import Sampling
 from stillhouse.models.tokenizer import load_tokenizer
 from stillhouse.training import results
 
@@ -103,10 +105,31 @@ def test_the_lines_that_run_it_can_be_pasted(world):
     run(world.sft, "out=My run")
     lines = run("export", "My run", "--gguf", "q4_0").splitlines()
     assert [shlex.split(line) for line in lines if line.startswith("  ")] == [
-        ["llama-cli", "-m", "My run/model-q4_0.gguf"],
+        ["llama-cli", "-m", "My run/model-q4_0.gguf", "--temp", "0"],
         ["ollama", "create", "my-run", "-f", "My run/Modelfile"],
         ["ollama", "run", "my-run"],
     ]
+
+
+@posix_only
+def test_the_printed_line_makes_llama_cli_decode_as_the_export_does(world):
+    run(world.sft, "train.steps=8", "optim.lr=0.01")
+    (line,) = (line for line in run("export", "run", "--gguf", "f16").splitlines() if "llama-cli" in line)
+    name, *options = shlex.split(line)
+    command = [program(name), *options, "--single-turn", "--threads", "1", "--predict", "12", "--prompt", "A fox?"]
+    printed = subprocess.check_output(command, stdin=subprocess.DEVNULL, encoding="utf-8")
+    words = load_tokenizer(Path("run/model"))
+    ids = words.apply_chat_template(CHAT[:1], add_generation_prompt=True)["input_ids"]
+    ours = AutoModelForCausalLM.from_pretrained("run/model").generate(torch.tensor([ids]), max_new_tokens=12)
+    answer = words.decode(ours[0, len(ids) :], skip_special_tokens=True).strip()
+    assert len(answer) > 10
+    assert answer in printed
+
+
+def test_a_model_that_samples_gives_llama_cli_its_settings():
+    settings = GenerationConfig(do_sample=True, temperature=0.6, top_k=20, top_p=0.9, repetition_penalty=1.1)
+    wanted = "--temp 0.6 --top-k 20 --top-p 0.9 --min-p 0 --repeat-penalty 1.1"
+    assert Sampling.of(settings).as_options() == wanted.split()
 
 
 def test_only_our_own_files_are_replaced(world):

@@ -67,6 +67,7 @@ def say_how_to_run(path: Path, written: Written, for_ollama: Path | None) -> Non
     words = written.vocabulary
     stops = [word for stop in words.stop_strings for word in ("-r", stop)]
     command = ["llama-cli", "-m", path, *stops] if words.template else ["llama-completion", "-m", path, "-p", "Once"]
+    command += written.sampling.as_options()
     console.say(f"\nWrote {console.size(path.stat().st_size)}. In llama.cpp:\n  {console.typed(*command)}")
     if for_ollama:
         name = "-".join(re.findall(r"[a-z0-9]+", path.resolve().parent.name.lower()))[:80] or "stillhouse"

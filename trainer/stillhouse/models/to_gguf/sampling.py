@@ -32,6 +32,15 @@ class Sampling:
             repeat_penalty=settings.repetition_penalty or 1.0,
         )
 
+    def as_options(self) -> list[str]:
+        """llama-server reads these from the file, but llama-cli samples its own way unless it is given them."""
+        options = {"--temp": self.temperature}
+        if self.temperature:
+            options |= {"--top-k": self.top_k, "--top-p": self.top_p, "--min-p": self.min_p}
+        if self.repeat_penalty != 1:
+            options["--repeat-penalty"] = self.repeat_penalty
+        return [word for name, value in options.items() for word in (name, f"{value:g}")]
+
     def add_to(self, writer: gguf.GGUFWriter) -> None:
         writer.add_sampling_temp(self.temperature)
         writer.add_sampling_top_k(self.top_k)
