@@ -1,6 +1,7 @@
 """Flushing, moving, deleting, linking and locking, on Windows and on mounted drives too."""
 
 import errno
+import gc
 import hashlib
 import os
 import shutil
@@ -28,6 +29,7 @@ def _patiently(operation: Callable[..., object], *paths: Path) -> None:
         except OSError as error:
             if pause is None or getattr(error, "winerror", None) not in HELD:
                 raise
+            gc.collect()  # this process may be the holder, through an object in a reference cycle
             time.sleep(pause)
 
 
