@@ -77,6 +77,7 @@ class Tracking:
     def _start(self, project: str, mode: str, options: Mapping[str, object]) -> Run:
         if mode == "offline":
             os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        os.environ.setdefault("WANDB_DISABLE_WEAVE", "true")  # or it advertises that, once a server has been asked
         import wandb
         from accelerate.tracking import WandBTracker
 
