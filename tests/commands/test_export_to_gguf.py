@@ -132,6 +132,11 @@ def test_a_model_that_samples_gives_llama_cli_its_settings():
     assert Sampling.of(settings).as_options() == wanted.split()
 
 
+def test_an_export_is_not_taken_for_its_run(world):
+    run(world.sft)
+    assert "is an exported model; name its run's folder" in refusal("export", "run/model", "--gguf", "q8_0")
+
+
 def test_only_our_own_files_are_replaced(world):
     run(world.sft, "checkpoint.every=2")
     before = set(Path("run").iterdir())

@@ -149,9 +149,9 @@ def open_checkpoint(folder: Path) -> Checkpoint:
         if not (newest := Checkpoints(folder).newest_sound(set_aside=False)):
             raise UserError(f"{folder} has no checkpoint yet")
         return newest
-    if (folder / "config.json").is_file():
-        raise UserError(f"{folder} is an exported model; name its run's folder, or a checkpoint")
     if problem := storage.damage(folder, thorough=True):
+        if (folder / "config.json").is_file():
+            raise UserError(f"{folder} is an exported model; name its run's folder, or a checkpoint")
         raise UserError(f"{folder} is not a sound checkpoint: {problem}")
     return Checkpoint(folder)
 
