@@ -16,6 +16,9 @@ from stillhouse.errors import Failure
 def main(jobs):
     console.quiet_libraries()
     import faults
+    from stillhouse.training import run_folder
+
+    run_folder.plot = lambda runs, path: path.write_text(repr(runs))  # as in conftest.py
 
     results = {}
     for name, arguments in json.loads(jobs.read_text("utf-8")).items():

@@ -20,6 +20,7 @@ import yaml
 from safetensors.torch import load_file
 
 import tiny
+from forking import WITHOUT_A_GPU, Forked
 from stillhouse import cli
 from stillhouse.engine.checkpoints import Checkpoints
 from stillhouse.errors import UserError
@@ -40,6 +41,7 @@ LAUNCHES = {
     "zero2": ("cpu_zero2_offload", 2),
     "zero1_resident": ("zero2", 1),
     "zero2_resident": ("zero2", 2),
+    "two_machines": ("multi_node", 2),
 }
 posix_only = pytest.mark.skipif(os.name == "nt", reason="it needs what only POSIX has")
 TIMINGS = ("step_ms", "tokens_per_s")
@@ -154,25 +156,34 @@ def skip_where_it_cannot_launch(config):
 
 
 def start(config, *arguments, options=(), cwd=None, python=sys.executable):
-    """Starts `accelerate launch`. `config` is a key of LAUNCHES, or names an accelerate config.
-
-    The keys of LAUNCHES hide any GPU.
-    """
-    name, ranks = LAUNCHES.get(config, (config, None))
-    file = name if isinstance(name, Path) else bundled.ROOT / f"accelerate_configs/{name}.yaml"
-    skip_where_it_cannot_launch(config)
-    command = [python, "-m", "accelerate.commands.launch", "--config_file", file, "--main_process_port", free_port()]
-    command += [*(["--num_processes", ranks] if ranks else []), *options, *arguments]
-    environment = {name: value for name, value in os.environ.items() if name != "ACCELERATE_USE_CPU"}
-    environment |= {"GLOO_SOCKET_IFNAME": "lo"} | ({"CUDA_VISIBLE_DEVICES": ""} if ranks else {})
+    """Starts `accelerate launch`. `config` is a key of LAUNCHES, or names an accelerate config."""
+    words, environment = _launch_line(config, *options, *arguments)
     return subprocess.Popen(
-        list(map(str, command)),
+        [python, "-m", "accelerate.commands.launch", *words],
         cwd=cwd,
         env=environment,
         encoding="utf-8",
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
     )
+
+
+def fork(config, *arguments, options=(), cwd=None):
+    """As `start`, and quicker for the keys of LAUNCHES that go through torchrun."""
+    if config == "one" or config not in LAUNCHES:
+        return start(config, *arguments, options=options, cwd=cwd)
+    return Forked(*_launch_line(config, *options, *arguments), cwd)
+
+
+def _launch_line(config, *arguments):
+    """The launcher's arguments and its environment. The keys of LAUNCHES hide any GPU."""
+    skip_where_it_cannot_launch(config)
+    name, ranks = LAUNCHES.get(config, (config, None))
+    file = name if isinstance(name, Path) else bundled.ROOT / f"accelerate_configs/{name}.yaml"
+    words = ["--config_file", file, "--main_process_port", free_port(), *(["--num_processes", ranks] if ranks else [])]
+    environment = {name: value for name, value in os.environ.items() if name != "ACCELERATE_USE_CPU"}
+    environment |= {"GLOO_SOCKET_IFNAME": "lo"} | (WITHOUT_A_GPU if ranks else {})
+    return list(map(str, [*words, *arguments])), environment
 
 
 def installed_launcher():
@@ -193,11 +204,11 @@ def finish(process, succeeds=True):
     return Printed(output)
 
 
-def launch(config, *arguments, succeeds=True, **settings):
-    return finish(start(config, MAIN, *arguments, **settings), succeeds)
+def launch(config, *arguments, succeeds=True, by=fork, **settings):
+    return finish(by(config, MAIN, *arguments, **settings), succeeds)
 
 
-def launch_many(config, commands, cwd=None, succeeds=True, options=()):
+def launch_many(config, commands, cwd=None, succeeds=True, options=(), by=fork):
     """Runs {name: arguments} in one launch.
 
     A dict among the arguments names faults. Returns rank 0's output by name.
@@ -205,7 +216,7 @@ def launch_many(config, commands, cwd=None, succeeds=True, options=()):
     with tempfile.TemporaryDirectory() as folder:
         jobs = Path(folder, "jobs.json")
         jobs.write_text(json.dumps(commands, default=str))
-        output = finish(start(config, DRIVER, jobs, cwd=cwd, options=options), succeeds)
+        output = finish(by(config, DRIVER, jobs, cwd=cwd, options=options), succeeds)
         if not succeeds:
             return output
         return {name: Printed(text) for name, text in json.loads(jobs.with_name("results.json").read_bytes()).items()}

@@ -79,7 +79,8 @@ def test_a_recipe_error_exits_with_2_before_torch_is_imported(world):
 
 @pytest.mark.parametrize("config", ["one", "ddp2"])
 def test_under_a_launcher_an_error_is_printed_once(world, config):
-    assert launch(config, world.sft, "data.val_size=1000", succeeds=False).count("distinct examples; lower it") == 1
+    output = launch(config, world.sft, "data.val_size=1000", succeeds=False, by=start)
+    assert output.count("distinct examples; lower it") == 1
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from harness import launch, refusal
+from harness import launch, refusal, start
 from stillhouse.commands.doctor import checks, timing
 from stillhouse.engine.checkpoints import Checkpoint
 from stillhouse.errors import Failure
@@ -8,7 +8,7 @@ from stillhouse.models.kernels import losses
 
 
 def test_it_passes_under_a_launcher_and_leaves_nothing_behind():
-    output = launch("zero2", "doctor")
+    output = launch("zero2", "doctor", by=start)
     assert "2 x cpu, ZeRO-2 with offload" in output
     assert output.count("bit for bit") == 4
     assert "A plain transformers loop" in output

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModel, T5EncoderModel
 
 import tiny
-from harness import MAIN, column, finish, folder_from, refusal, run, start
+from harness import MAIN, column, finish, folder_from, fork, refusal, run
 from stillhouse import TargetCache
 from stillhouse.errors import Failure
 from stillhouse.files import storage
@@ -76,7 +76,7 @@ def test_meta_describes_the_training_targets(cache):
 
 def test_two_ranks_and_a_second_job_at_once_write_the_bytes_of_one(cache, world):
     arguments = ["cache", world.distill_hidden, "teacher.shard_size=2", "teacher.cache=shared", "cache_dir=empty"]
-    jobs = [start(config, MAIN, *arguments) for config in ("ddp2", "one")]
+    jobs = [fork(config, MAIN, *arguments) for config in ("ddp2", "one")]
     assert all(finish(job).splitlines()[-1] == "shared" for job in jobs)
     assert shards("shared") == shards(cache("teacher.shard_size=2"))
 

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import tiny
-from harness import MAIN, assert_identical, finish, flip_a_bit, folder_from, refusal, run, start
+from harness import MAIN, assert_identical, finish, flip_a_bit, folder_from, fork, refusal, run
 from stillhouse import TargetCache
 from stillhouse.corpus.examples import Example
 from stillhouse.targets.shard import Shard, write_shard
@@ -163,7 +163,7 @@ def test_two_ranks_and_a_job_with_other_data_grow_one_cache_at_once(cache, world
     for config, count in (("ddp2", 100), ("one", 70)):
         Path(f"{count}.txt").write_text("\n".join(PROMPTS[:count]))
         settings = ["cache_dir=cache", f"data.sources={count}.txt", "teacher.shard_size=2"]
-        jobs.append(start(config, MAIN, "cache", world.distill_hidden, *settings))
+        jobs.append(fork(config, MAIN, "cache", world.distill_hidden, *settings))
     for job, count in zip(jobs, (100, 70), strict=True):
         grown = by_text(finish(job).splitlines()[-1])
         assert len(grown) == count + 3

@@ -14,6 +14,7 @@ from harness import (
     assert_identical,
     column,
     finish,
+    fork,
     free_port,
     launch_many,
     posix_only,
@@ -47,7 +48,7 @@ def test_kills_signals_and_a_full_disk_lose_nothing(recipe, config, rank):
     if os.name == "nt":  # there, a signal from another process is a kill
         launch_many(config, {"stopped": [*recipe, "train.stop_at=4"]})
     else:
-        launch_many(config, {"terminated": [*recipe, {"launcher_terminated": {"step": 4}}]}, succeeds=False)
+        launch_many(config, {"terminated": [*recipe, {"launcher_terminated": {"step": 4}}]}, succeeds=False, by=start)
     assert steps_saved("run") == ["3", "4"]
 
     outputs = launch_many(
@@ -68,7 +69,8 @@ def test_kills_signals_and_a_full_disk_lose_nothing(recipe, config, rank):
 
 
 def test_an_exception_on_one_rank_ends_the_job_with_its_message(recipe):
-    output = launch_many("ddp2", {"fails": [*recipe, {"exception": {"step": 2, "rank": 1}}]}, succeeds=False)
+    fails = [*recipe, {"exception": {"step": 2, "rank": 1}}]
+    output = launch_many("ddp2", {"fails": fails}, succeeds=False, by=start)
     assert output.count("error: rank 1: ValueError: a planted exception") == 1
 
 
@@ -103,15 +105,12 @@ def test_a_run_moves_between_folders_ranks_back_ends_and_precisions(world):
     torch.testing.assert_close(tensors_in("run/model"), tensors_in("unbroken/model"), atol=2e-6, rtol=1e-5)
 
 
-def test_two_launchers_train_and_resume_on_the_curve_of_one_process(world, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # both launchers would take the same card
+def test_two_launchers_train_and_resume_on_the_curve_of_one_process(world):
     recipe = [world.sft, "train.steps=12", "optim.eps=1e-5"]
 
     def on_two_machines(*more):
         options = [
             "--num_machines",
-            2,
-            "--num_processes",
             2,
             "--main_process_ip",
             "127.0.0.1",
@@ -119,7 +118,7 @@ def test_two_launchers_train_and_resume_on_the_curve_of_one_process(world, monke
             free_port(),
         ]
         launchers = [
-            start("multi_node", MAIN, *recipe, *more, options=[*options, "--machine_rank", rank]) for rank in (0, 1)
+            fork("two_machines", MAIN, *recipe, *more, options=[*options, "--machine_rank", rank]) for rank in (0, 1)
         ]
         return [finish(launcher) for launcher in launchers]
 
