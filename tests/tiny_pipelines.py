@@ -25,6 +25,7 @@ T5 = tiny.FAMILIES["t5"] | {
 LLM = tiny.COMMON | tiny.DECODER | {"num_hidden_layers": 3, "max_position_embeddings": 4096}
 CLIP = tiny.COMMON | tiny.FAMILIES["bert"] | {"num_hidden_layers": 3, "projection_dim": 24, "eos_token_id": 1}
 CLIP["max_position_embeddings"] = 77  # as the real one has, which is the length that pipelines pad to
+ONE_HEAD = {"num_attention_heads": 1, "num_key_value_heads": 1}  # Sana's instruction is over 1,000 of our tokens
 VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
 ROTARY = {"rope_parameters": {"rope_type": "default", "mrope_section": [1, 1, 2], "rope_theta": 1e6}}
 PIXTRAL = {"model_type": "pixtral", "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
@@ -49,7 +50,7 @@ ENCODERS = {
     "clip+long": ("CLIPTextModelWithProjection", deep(CLIP, 4) | {"max_position_embeddings": 248}, "clip"),
     "bert": ("BertModel", tiny.COMMON | tiny.FAMILIES["bert"], "t5"),
     "gemma": ("GemmaModel", LLM, "gemma"),
-    "gemma2": ("Gemma2Model", LLM, "gemma"),
+    "gemma2": ("Gemma2Model", LLM | ONE_HEAD, "gemma"),
     "glm": ("GlmModel", LLM, "bos"),
     "llama": ("LlamaModel", LLM, "chat"),
     "llama+": ("LlamaForCausalLM", LLM, "bos"),

@@ -81,9 +81,9 @@ def test_the_reported_r2_is_that_of_what_encode_prompt_returns(family, component
     ("family", "component", "arguments"), [c[:3] for c in CASES], ids=[" ".join(c[:2]) for c in CASES]
 )
 def test_a_streamed_encoder_gives_the_targets_of_a_resident_one(family, component, arguments):
-    recipe = recipe_for(family, component, pipeline_args=arguments)
-    resident = TargetCache(folder_from("cache", recipe))
-    streamed = TargetCache(folder_from("cache", recipe, "teacher.max_memory=1", "cache_dir=streamed"))
+    recipe = [recipe_for(family, component, pipeline_args=arguments), "data.validation=[]", "data.val_size=0"]
+    resident = TargetCache(folder_from("cache", *recipe, "data.limit=6"))
+    streamed = TargetCache(folder_from("cache", *recipe, "data.limit=6", "teacher.max_memory=1", "cache_dir=streamed"))
     torch.testing.assert_close([e.y for e in streamed], [e.y for e in resident], atol=0.02, rtol=0.02)
 
 

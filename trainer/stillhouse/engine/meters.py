@@ -78,6 +78,17 @@ def release_memory() -> None:
     torch.cuda.empty_cache()
 
 
+@contextmanager
+def collecting_quickly() -> Iterator[None]:
+    """For many short runs. Each ends by collecting garbage, which mostly goes through the libraries' own objects."""
+    gc.collect()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
 def giving_memory_back(work: Callable[[], T]) -> T:
     """Also after an interrupt or a known failure. A notebook keeps their traceback, and with it every tensor."""
     try:

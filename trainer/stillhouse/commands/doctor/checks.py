@@ -17,6 +17,7 @@ from stillhouse.commands.train import train
 from stillhouse.engine import machine
 from stillhouse.engine.checkpoints import Checkpoints
 from stillhouse.engine.launch_config import Launch
+from stillhouse.engine.meters import collecting_quickly
 from stillhouse.engine.ranks import Ranks
 from stillhouse.errors import Failure
 from stillhouse.files import storage
@@ -29,7 +30,7 @@ def doctor(speed: bool = False) -> None:
     machine.describe()
     with _checking("starting"):
         ranks = Ranks()
-    with _workshop(ranks) as folder, _training_on_the_cpu(folder, ranks) as reference:
+    with _workshop(ranks) as folder, _training_on_the_cpu(folder, ranks) as reference, collecting_quickly():
         for task in TASKS:
             _train_three_ways(folder, task)
         precision = Checkpoints(folder / "here" / TASKS[0]).all()[-1].info["recipe"]["train"]["precision"]

@@ -11,6 +11,7 @@ from stillhouse import console
 from stillhouse.commands.train import train
 from stillhouse.corpus.readers.records import Reader
 from stillhouse.corpus.text.bpe import train_bpe
+from stillhouse.engine.meters import collecting_quickly
 from stillhouse.files import bundled
 from stillhouse.health.logbook import LOG
 from stillhouse.health.step_files import read_rows
@@ -96,4 +97,5 @@ def train_references(folder: Path) -> None:
 
 if __name__ == "__main__":
     console.quiet_libraries()
-    train_references(Path(sys.argv[1]))
+    with collecting_quickly():
+        train_references(Path(sys.argv[1]))
