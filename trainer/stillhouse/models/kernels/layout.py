@@ -1,13 +1,13 @@
 """Arranging a micro-batch's documents into the batches that attention reads, one SDPA call each.
 
-On a CPU padding is the main cost, so only documents of equal length share a batch. On a GPU the number of calls is the
-main cost, so short documents share the rows of a single batch, and a mask keeps them apart.
+On a CPU padding is the main cost, so only documents of similar length share a batch. On a GPU the number of calls is
+the main cost, so short documents share the rows of a single batch, and a mask keeps them apart.
 """
 
 import heapq
 import math
 from dataclasses import dataclass, field
-from itertools import accumulate, groupby
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -51,12 +51,21 @@ def lay_out(lengths: list[int], few_calls: bool, sizes: Sizes = EXACT) -> list[A
     documents = [range(end - length, end) for length, end in zip(lengths, accumulate(lengths), strict=True)]
     short = [tokens for tokens in documents if few_calls and len(tokens) <= LONG_DOCUMENT]
     others = [tokens for tokens in documents if not few_calls or len(tokens) > LONG_DOCUMENT]
-    batches = []
-    for _, same_length in groupby(others, len):
-        batches.append(_batch([[tokens] for tokens in same_length], sizes))
+    batches = [_batch([[tokens] for tokens in similar], sizes) for similar in _by_length(others)]
     if short:
         batches.append(_batch(_rows(short), sizes))
     return batches
+
+
+def _by_length(documents: list[range]) -> list[list[range]]:
+    """Longest first, in groups that need little padding."""
+    groups: list[list[range]] = []
+    for document in sorted(documents, key=len, reverse=True):
+        if groups and len(groups[-1][0]) <= (1 + LITTLE_PADDING) * len(document):
+            groups[-1].append(document)
+        else:
+            groups.append([document])
+    return groups
 
 
 def _rows(documents: list[range]) -> list[list[range]]:
