@@ -107,7 +107,7 @@ def test(arguments: list[str]) -> None:
     ):
         call(python(), "-m", *check, cwd=ROOT)
     # Tests often wait for a disk or a rank, so three workers keep two cores busy.
-    call(python(), "-m", "pytest", "-n", 3, "--dist", "loadfile", *arguments, cwd=ROOT)
+    call(python(), "-m", "pytest", "-n", 3, "--dist", "loadfile", "--no-loadscope-reorder", *arguments, cwd=ROOT)
 
 
 def main() -> None:
