@@ -99,6 +99,15 @@ def test_a_t5_student_trains_in_fp16_as_it_does_in_fp32(world, config):
     assert column("run", "loss") == pytest.approx(column("cpu", "loss"), rel=0.1)  # the adapter's dropout differs
 
 
+@pytest.mark.parametrize(("family", "padding"), [("bert", "none"), ("llama", "masked")])
+def test_a_student_whose_texts_share_rows_follows_the_cpu(world, family, padding):
+    tiny.save(Path("student"), tiny.model(family))
+    recipe = [world.distill_hidden, "model.name=student", "model.lora.rank=2", f"teacher.padding={padding}"]
+    on_one_card("single_gpu", {"train": [*recipe, "adapter.dropout=0", *FP16]})
+    run(*recipe, "adapter.dropout=0", "train.packing=false", "out=cpu")
+    assert column("run", "loss") == pytest.approx(column("cpu", "loss"), rel=0.02)
+
+
 def test_the_printed_lines_work_on_the_card_for_a_student_that_overflows_fp16():
     recipe = write_recipe(Path(), tiny_pipelines.save_text_parts("pipe", "ZImage"), "qwen3")
     tiny.loud(AutoModelForCausalLM.from_pretrained("student")).save_pretrained("student")

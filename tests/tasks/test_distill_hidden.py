@@ -239,21 +239,45 @@ def test_a_gpus_padding_changes_neither_the_loss_nor_the_gradient(world, monkeyp
     torch.testing.assert_close(padded, exact, atol=2e-3, rtol=2e-3)
 
 
-@pytest.mark.parametrize(("family", "shares"), [("t5", True), ("bert", False)])
-def test_texts_share_rows_only_where_each_keeps_the_states_that_it_has_alone(world, family, shares):
+@pytest.mark.parametrize(
+    ("family", "padding", "shares"),
+    [
+        ("t5", "none", True),
+        ("t5", "masked", True),
+        ("bert", "none", True),
+        ("bert", "masked", True),
+        ("llama", "masked", True),
+        ("gpt2", "masked", True),
+        ("mistral", "masked", False),
+        ("qwen3_5_text", "none", False),
+    ],
+)
+def test_texts_share_rows_only_where_each_keeps_the_states_that_it_has_alone(world, family, padding, shares):
     tiny.save(Path("student"), tiny.model(family))
-    task = opened_task(world.distill_hidden, "model.name=student", "adapter.train_student=layers")
+    settings = ["model.name=student", "adapter.train_student=layers", f"teacher.padding={padding}"]
+    task = opened_task(world.distill_hidden, *settings, "data.vary_padding=false")
     task.build()
     task.set_up()
-    module, examples = task.module.eval(), read_all(task.corpus.splits["train"])[:11]
-    examples = [replace(e, ids=e.ids[: 3 * n], y=e.y[: 3 * n]) for n, e in enumerate(examples, 1)]
-    assert module.collate.shares_rows == shares
+    module, examples = task.module.eval(), read_all(task.corpus.splits["train"])[:10]
+    examples = [
+        replace(e, ids=e.ids[: 3 * n], y=e.y[: 3 * n], weights=None, masked=n * (padding == "masked"))
+        for n, e in enumerate(examples, 1)
+    ]
     torch.nn.init.normal_(module.adapter.down.weight)
-    alone = torch.cat([module.predict(module.collate([example])).y for example in examples])
+    unshared = replace(module.collate, sharing=None)
+    alone = torch.cat([module.predict(unshared([example])).y for example in examples])
     for sizes in (collated.EXACT, replace(task.sizes, on_gpu=True)):
         batch = module.collate(examples, sizes)
         assert (sum(len(call["input_ids"]) for call in batch.student_calls) < len(examples)) == shares
+        assert (len(batch.student_calls) == 1) == shares
         torch.testing.assert_close(module.predict(batch).y[: len(alone)], alone, atol=1e-4, rtol=1e-4)
+
+
+def test_a_model_that_limits_a_whole_row_or_numbers_its_positions_otherwise_shares_none():
+    sizes = tiny.COMMON | tiny.FAMILIES["bert"] | {"max_position_embeddings": 77, "pad_token_id": 1}
+    clip = transformers.CLIPTextModel(transformers.CLIPTextConfig(**sizes)).eval()
+    assert not shared_rows.way_to_share(clip, longest=40)
+    assert not shared_rows.way_to_share(transformers.RobertaModel(transformers.RobertaConfig(**sizes)).eval(), 16)
 
 
 def test_a_model_whose_sliding_window_a_mask_would_replace_shares_no_rows():
@@ -263,8 +287,8 @@ def test_a_model_whose_sliding_window_a_mask_would_replace_shares_no_rows():
     model = transformers.ModernBertModel(config).eval()
     for weight in model.parameters():
         weight.data *= 10 if weight.ndim == 2 else 1
-    assert shared_rows.can_share(model, longest=16)
-    assert not shared_rows.can_share(model, longest=128)
+    assert shared_rows.way_to_share(model, longest=16)
+    assert not shared_rows.way_to_share(model, longest=128)
 
 
 def test_a_students_layers_each_move_by_a_like_share_and_the_rest_stays(world):

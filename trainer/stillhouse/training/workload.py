@@ -42,14 +42,17 @@ def sample_workloads(
         if model.packs:
             found.append(_packed([draw.read() for draw in batch], accumulates, sizes, has_head=bool(model.head_rows)))
         else:
-            found.append(_padded([draw.size for draw in batch], accumulates, sizes))
+            found.append(_padded([draw.size for draw in batch], accumulates, sizes, recipe.train.packing))
     return [*found, Workload.full(corpus.longest, any(load.accumulates for load in found))]
 
 
-def _padded(lengths: list[int], accumulates: bool, sizes: Sizes) -> Workload:
-    """An encoder's student that cannot pack reads prompts in padded groups of similar length."""
-    groups = group_by_length(lengths, sum(lengths))
-    positions = sum(sizes.of(len(group)) * sizes.of(lengths[group[0]]) for group in groups)
+def _padded(lengths: list[int], accumulates: bool, sizes: Sizes, shares_rows: bool) -> Workload:
+    """An encoder's student that cannot pack reads prompts in shared rows, or in padded groups of similar length."""
+    if shares_rows:
+        positions = sum(batch.tokens.numel() for batch in lay_out(lengths, True, sizes))
+    else:
+        groups = group_by_length(lengths, sum(lengths))
+        positions = sum(sizes.of(len(group)) * sizes.of(lengths[group[0]]) for group in groups)
     return Workload(positions, positions, positions, sizes.of(sum(lengths)), accumulates)
 
 

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from stillhouse.corpus.batching import group_by_length
 from stillhouse.corpus.examples import Example, in_one_row
-from stillhouse.models import shared_rows
 from stillhouse.models.kernels import packing
 from stillhouse.models.kernels.collated import EXACT, Collated, Sizes, unless_identity, with_last_repeated, with_zeros
 from stillhouse.models.modeling_stillhouse import Bridge, Outputs, Rows, student_inputs
+from stillhouse.models.shared_rows import Sharing
 from stillhouse.tasks.distill_hidden.positions import Positions
 
 
@@ -40,7 +40,7 @@ class Collator:
     with_context: bool
     bridge: Bridge | None
     packed: bool = False  # whether the student reads a batch as one row
-    shares_rows: bool = False  # or else, whether several texts go into each row of a padded one
+    sharing: Sharing | None = None  # or else, how several texts go into each row of a padded one
 
     def __call__(self, examples: list[Example], sizes: Sizes = EXACT) -> EncoderBatch:
         positions = Positions.of(examples, self.outputs, self.with_context)
@@ -72,11 +72,12 @@ class Collator:
 
     def _student_calls(self, examples: list[Example], sizes: Sizes) -> tuple[list[dict[str, Any]], Tensor]:
         """Also where each of the examples' tokens is, among the rows of the calls' outputs."""
-        if not (self.packed or self.shares_rows):
+        if not (self.packed or self.sharing):
             return self._by_length(examples, sizes)
         texts, tokens = self._student_texts(examples)
-        if self.shares_rows:
-            calls, places = shared_rows.calls_for(texts, sizes)
+        if self.sharing:
+            masked = [0] * len(texts) if self.bridge else [example.masked for example in examples]
+            calls, places = self.sharing.calls_for(texts, masked, sizes)
             return calls, places[tokens]
         arguments, places = packing.packed(texts, sizes.on_gpu, sizes)
         return [arguments], places[tokens]
@@ -87,7 +88,7 @@ class Collator:
     def _student_texts(self, examples: list[Example]) -> tuple[list[Tensor], Tensor]:
         """What the student reads, and which of those tokens each of the examples' tokens gets its features from."""
         ids, mask, cells = self._student_inputs(examples)
-        lengths = mask.sum(1).tolist()
+        lengths = mask.sum(1).tolist() if self.bridge else [len(example.ids) for example in examples]
         texts = [row[:length] for row, length in zip(ids, lengths, strict=True)]
         return texts, packing.first_positions(lengths)[cells[:, 0]] + cells[:, 1]
 

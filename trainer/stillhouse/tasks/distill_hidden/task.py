@@ -237,10 +237,10 @@ class DistillHidden(Task):
         if not self.recipe.trains_student:
             return
         trainable.switch_off_dropout(self.module.tower)  # the ridge start is fitted to its states without any
-        if self._may_pack:
-            collate, model = self.module.collate, self.module.tower
-            collate.packed = tower.enable_packing(model, self.recipe.train.batch_tokens)
-            collate.shares_rows = not collate.packed and shared_rows.can_share(model, self.corpus.longest)
+        collate, model = self.module.collate, self.module.tower
+        collate.packed = self._may_pack and tower.enable_packing(model, self.recipe.train.batch_tokens)
+        if self.recipe.train.packing and not collate.packed:
+            collate.sharing = shared_rows.way_to_share(model, self.corpus.longest)
         use_lean_norms(self.module.tower)
 
     def recompute_activations(self) -> None:
