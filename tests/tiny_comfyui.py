@@ -21,7 +21,7 @@ from stillhouse.node import families
 
 RECIPE = bundled.ROOT / "launch/recipes/comfyui.yaml"
 PROMPTS = [line for line in (tiny.DATA / "prompts.txt").read_text("utf-8").splitlines()[:336] if "(" not in line]
-TRAINED, HELD = PROMPTS[1::2], PROMPTS[::16]
+TRAINED, HELD = PROMPTS[1::4], PROMPTS[::32]
 T5 = {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4}
 # ComfyUI has the width of a head and RoPE's settings in its code.
 DECODER = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "num_attention_heads": 1}

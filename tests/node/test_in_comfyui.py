@@ -90,7 +90,7 @@ def test_prompt_weights_move_the_states_from_the_same_empty_row(title, trained, 
 
 @pytest.mark.parametrize("title", ["Flux.1", "LTX", "Lumina 2", "Z-Image"])
 def test_prompts_of_any_length_have_the_originals_shape(title, trained, call):
-    for (found, more), (right, rights_more) in zip(*both(call, trained(title), ["", " ".join(HELD * 3)]), strict=True):
+    for (found, more), (right, rights_more) in zip(*both(call, trained(title), ["", " ".join(HELD * 6)]), strict=True):
         assert found.shape == right.shape
         assert np.isfinite(found).all()
         assert np.array_equal(more.get("attention_mask"), rights_more.get("attention_mask"))
