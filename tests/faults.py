@@ -139,6 +139,7 @@ def spoiled_example(step, rank, factor):
     def spoil(stepper, draws):
         victim, read = deal(draws, stepper.ranks.size, 10**6, False)[rank][0][-1], Draw.read
         print(f"planted in {victim.read().source}")
+        stepper.feeder._ready = None  # on a GPU, the first micro-batch was read during the step before
 
         def spoiled(draw):
             example = read(draw)

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import faults
 import tiny
 from harness import (
     MAIN,
@@ -94,6 +95,19 @@ def test_every_task_follows_the_cpu_and_resumes_exactly(world, config):
         assert not any(column(f"{task}/resumed", "skipped"))
         run(getattr(world, task), "train.steps=12", f"out={task}/cpu")
         assert column(f"{task}/unbroken", "loss") == pytest.approx(column(f"{task}/cpu", "loss"), rel=0.02)
+
+
+@pytest.mark.parametrize("config", ["single_gpu", "zero2_offload"])
+def test_the_card_skips_and_clips_the_steps_that_the_cpu_does(world, config):
+    recipe = [world.sft, "train.steps=9", "train.batch_tokens=400", "guard.spike_factor=10", "optim.clip=0.5"]
+    spoiled = {"nan": {"step": 3, "rank": 0, "factor": "nan"}, "spike": {"step": 7, "rank": 0, "factor": 1000}}
+    on_one_card(config, {name: [*recipe, f"out={name}", {"spoiled_example": how}] for name, how in spoiled.items()})
+    for name, how in spoiled.items():
+        with faults.spoiled_example(**how):
+            run(*recipe, f"out=cpu/{name}")
+        assert column(name, "skipped") == [step == how["step"] for step in range(1, 10)]
+        assert column(name, "clipped") == column(f"cpu/{name}", "clipped")
+        assert column(name, "loss")[-1] == pytest.approx(column(f"cpu/{name}", "loss")[-1], rel=1e-3)
 
 
 def test_an_exported_encoder_runs_on_the_card_without_fetching_kernels(world, monkeypatch):

@@ -34,7 +34,7 @@ PRIVATE = {
     "_dynamo": ("torch", "training/kernels.py"),
     "_is_avx512_bf16_supported": ("torch.cpu", "engine/precision.py"),
     "_scaled_dot_product_flash_attention_for_cpu": ("torch", "models/kernels/cpu_attention.py"),
-    "_foreach_mul_": ("torch", "engine/backends/plain.py"),
+    "_foreach_div_": ("torch", "engine/backends/plain.py"),
     "_foreach_norm": ("torch", "engine/backends/plain.py", "health/updates.py"),
 }
 # These have no underscore, and are no more stable. Python would let us set one that is gone, without a word.

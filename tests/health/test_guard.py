@@ -4,9 +4,11 @@ from pathlib import Path
 import pytest
 import torch
 
+import faults
 import tiny
 from harness import assert_identical, column, launch_many, refusal, run, tensors_in
 from stillhouse.engine.precision import LossScale
+from stillhouse.engine.verdict import Verdict
 from stillhouse.errors import Failure
 from stillhouse.health.guard import Guard
 from stillhouse.recipe import schema
@@ -32,6 +34,24 @@ def test_a_nan_and_an_outlier_on_rank_1_are_skipped_and_named(world, config):
         assert column(name, "skipped") == [0] * 6 + [1, 0, 0]
     # Whatever spoiled the step, it left nothing behind.
     torch.testing.assert_close(tensors_in("nan/model"), tensors_in("outlier/model"), atol=0, rtol=0)
+
+
+def test_adamw_starts_its_update_before_the_host_reads_the_verdict(world, monkeypatch):
+    order, read, step = [], Verdict.on_host.func, torch.optim.AdamW.step
+    monkeypatch.setattr(Verdict.on_host, "func", lambda verdict: order.append("read") or read(verdict))
+    monkeypatch.setattr(torch.optim.AdamW, "step", lambda optimizer: order.append("update") or step(optimizer))
+    run(world.sft)
+    assert order == ["update", "read"] * 4
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon", "adamw_8bit"])
+def test_a_skipped_step_leaves_the_weights_and_the_optimizer_as_they_were(world, optimizer):
+    recipe = [world.sft, f"optim.name={optimizer}", "checkpoint.every=1", "checkpoint.keep=4", "train.stop_at=3"]
+    with faults.spoiled_example(step=3, rank=0, factor="nan"):
+        run(*recipe)
+    before, after = (tensors_in(f"run/checkpoints/step-0000000{step}") for step in (2, 3))
+    torch.testing.assert_close(after, before, atol=0, rtol=0)
+    assert column("run", "skipped") == [0, 0, 1]
 
 
 def test_a_run_of_skips_stops_names_the_layer_and_saves_nothing(world):

@@ -72,12 +72,12 @@ class Ranks:
         return values
 
     def stack(self, tensor: Tensor) -> Tensor:
-        """Every rank's tensor, [ranks, ...], on the CPU."""
+        """Every rank's tensor, [ranks, ...], on the device that it came from."""
         if self.size == 1:
-            return tensor[None].cpu()
+            return tensor[None]
         parts = [torch.empty_like(tensor, device=self.device) for _ in range(self.size)]
         dist.all_gather(parts, tensor.to(self.device))  # NCCL refuses CPU tensors
-        return torch.stack(parts).cpu()
+        return torch.stack(parts).to(tensor.device)
 
     def copy_from_main(self, tensor: Tensor) -> None:
         if self.size > 1:

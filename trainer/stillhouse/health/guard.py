@@ -1,4 +1,4 @@
-"""Decides whether to skip a step, and warns about lasting problems. Every rank reaches the same decisions."""
+"""Sets the gradient norm above which a step is skipped, and warns about lasting problems. All ranks agree."""
 
 import copy
 import math
@@ -30,15 +30,18 @@ class Guard:
     def __init__(self, settings: schema.Guard) -> None:
         self.settings, self.memory = settings, Memory()
 
-    def judge(self, loss: float, norm: float) -> str | None:
-        """Returns the reason to skip a step with this loss and gradient norm, or None if it can be taken."""
-        memory, factor = self.memory, self.settings.spike_factor
-        if not (math.isfinite(loss) and math.isfinite(norm)):
+    @property
+    def limit(self) -> float:
+        """The largest gradient norm that the next step may have."""
+        norms, factor = self.memory.norms, self.settings.spike_factor
+        return factor * median(norms) if factor and len(norms) >= SPIKE_HISTORY_NEEDED else math.inf
+
+    def note(self, is_skipped: bool, loss: float, norm: float) -> str | None:
+        """Takes a step's verdict, and returns why it was skipped, if it was."""
+        memory = self.memory
+        if is_skipped:
             memory.skips_in_a_row += 1
-            return NON_FINITE
-        if factor and len(memory.norms) >= SPIKE_HISTORY_NEEDED and norm > factor * median(memory.norms):
-            memory.skips_in_a_row += 1
-            return SPIKE
+            return SPIKE if math.isfinite(loss + norm) else NON_FINITE
         memory.norms = [*memory.norms, norm][-SPIKE_HISTORY:]
         memory.skips_in_a_row = 0
         return None

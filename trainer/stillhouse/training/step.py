@@ -18,17 +18,17 @@ from stillhouse.engine.meters import Stopwatch, peak_memory
 from stillhouse.errors import Failure
 from stillhouse.health import gradients
 from stillhouse.health.diagnosis import Evidence, diagnose, non_finite_outputs
-from stillhouse.health.gradients import COUNT, DEAD, METRICS, SQUARES, GradientSums, Layers, OwnGradient
+from stillhouse.health.gradients import COUNT, DEAD, SQUARES, GradientSums, Layers, OwnGradient
 from stillhouse.health.guard import Guard
 from stillhouse.health.updates import UpdateSample
 from stillhouse.tasks.base import Output, Task
+from stillhouse.training import exchange
+from stillhouse.training.exchange import Reduced
 from stillhouse.training.feeding import Feeder
 from stillhouse.training.kernels import Kernels
 from stillhouse.training.shrinking import Shrinker
 
 T = TypeVar("T")
-# What each rank tells the others in every step, in one collective with the gradient's sums.
-SHARED = ("loss_sum", "weight", "tokens", "forward_ms", "compute_ms", "peak_memory_mib", *METRICS, "stop", "save")
 
 
 @dataclass
@@ -67,23 +67,6 @@ class Work:
         ]
 
 
-@dataclass
-class Reduced:
-    """What every rank knows once a step's gradient has been reduced."""
-
-    by_layer: Tensor  # [layers, 5]: the sums of the unscaled gradient
-    ranks: list[dict[str, float]]  # each rank's SHARED numbers
-    scale: float  # the loss scale that the gradient carries
-
-    @property
-    def loss(self) -> float:
-        return sum(rank["loss_sum"] for rank in self.ranks) / sum(rank["weight"] for rank in self.ranks)
-
-    @property
-    def is_finite(self) -> bool:
-        return bool(self.by_layer.isfinite().all())
-
-
 class Stepper:
     def __init__(self, task: Task, backend: Backend, guard: Guard, shrinker: Shrinker) -> None:
         self.task, self.backend, self.guard, self.ranks = task, backend, guard, backend.ranks
@@ -103,45 +86,39 @@ class Stepper:
         detailed = step % recipe.log.every == 0
         random_state = generators.capture(self.ranks.device)
 
-        def attempt(scale: float) -> Reduced:
+        def attempt(scale: float) -> tuple[Work, Tensor]:
             generators.restore_torch(random_state, self.ranks.device)  # every attempt has the same dropout
             own = OwnGradient(backend.parameters, self.layers) if detailed else None
             work = self._accumulate(draws, own, scale)
             self.feeder.look_ahead(upcoming)
-            return self._exchange(work, scale, requests)
+            return work, self._sum_gradient(scale)
 
-        with self.kernels.in_use():
-            reduced = self._without_overflow(attempt)
+        # A step that overflows fp16 changes nothing, and is run again at a lower scale. So no example is lost to that.
+        for scale in backend.loss_scale.attempts():
+            with self.kernels.in_use():
+                work, table = self.shrinker.retrying(partial(attempt, scale), backend.abandon_step)
+            verdict = exchange.judge(self._exchange(work, table, requests), scale, recipe.optim.clip, self.guard.limit)
+            update = UpdateSample(self._counted(backend.pieces), backend.parameters, self.layers) if detailed else None
+            backend.step(lr, verdict)
+            reduced = Reduced.read(verdict, scale)
+            if not reduced.has_overflowed:
+                break
+        self._ms_per_token = work.forward.milliseconds() / max(work.amounts()["tokens"], 1)
+
         whole = gradients.metrics(reduced.by_layer)
-        problem = self.guard.judge(reduced.loss, whole["grad_norm"])
-
-        shrink = min(recipe.optim.clip / (whole["grad_norm"] + 1e-6), 1.0) if recipe.optim.clip and not problem else 1.0
-        update = UpdateSample(self._counted(backend.pieces), backend.parameters, self.layers) if detailed else None
-        if problem:
-            backend.discard_gradients()
+        if problem := self.guard.note(reduced.is_skipped, reduced.loss, whole["grad_norm"]):
             generators.restore_torch(random_state, self.ranks.device)
             self._report(f"step {step} was skipped for {problem}", draws, reduced)
         else:
-            backend.step(lr, reduced.scale / shrink)
             backend.loss_scale.update(reduced.scale)
             self._watch(reduced)
 
         tokens = sum(draw.size for draw in draws)
         row = {"loss": reduced.loss, **whole, "lr": lr, "tokens": tokens, "examples": len(draws)}
-        row |= {"loss_scale": reduced.scale, "clipped": int(shrink < 1), "skipped": int(bool(problem))}
+        row |= {"loss_scale": reduced.scale, "clipped": int(reduced.is_clipped), "skipped": int(reduced.is_skipped)}
         if update:
-            row |= _rank_metrics(reduced.ranks) | self._layer_metrics(reduced.by_layer, update)
-        return Outcome(row, any(rank["stop"] for rank in reduced.ranks), any(rank["save"] for rank in reduced.ranks))
-
-    def _without_overflow(self, attempt: Callable[[float], Reduced]) -> Reduced:
-        """Lowers fp16's loss scale until the gradient is finite, so that an overflow costs no step and no data."""
-        for number, scale in enumerate(self.backend.loss_scale.attempts()):
-            if number:
-                self.backend.discard_gradients()
-            reduced = self.shrinker.retrying(partial(attempt, scale), self.backend.abandon_step)
-            if reduced.is_finite or not math.isfinite(reduced.loss):  # no scale mends a loss
-                break
-        return reduced
+            row |= reduced.rank_metrics() | self._layer_metrics(reduced.by_layer, update)
+        return Outcome(row, reduced.anyone_wants("stop"), reduced.anyone_wants("save"))
 
     def _run_and_drop(self, draws: list[Draw]) -> None:
         self.shrinker.retrying(partial(self._accumulate, draws, None, 1.0), self.backend.abandon_step)
@@ -180,22 +157,18 @@ class Stepper:
         start, stop = (len(items) * rank // self.ranks.size for rank in (self.ranks.rank, self.ranks.rank + 1))
         return items[start:stop]
 
-    def _exchange(self, work: Work, scale: float, requests: dict[str, Callable[[], bool]]) -> Reduced:
-        """Sums this rank's part of the gradient, and gathers that from all ranks. Only this waits for the GPU."""
-        backend, device, sums = self.backend, self.ranks.device, GradientSums(len(self.layers), scale)
+    def _sum_gradient(self, scale: float) -> Tensor:
+        """This rank's part of the reduced gradient, by layer."""
+        backend, sums = self.backend, GradientSums(len(self.layers), scale)
         for piece, gradient in self._counted(list(zip(backend.pieces, backend.gradients(), strict=True))):
             sums.add(self.layers.of_parameter[piece.index], gradient)
-        table = sums.table().to(device, non_blocking=True)
+        return sums.table()
 
+    def _exchange(self, work: Work, table: Tensor, requests: dict[str, Callable[[], bool]]) -> Tensor:
+        device = self.ranks.device
         told = work.amounts() | work.details() | {name: test() for name, test in requests.items()}
         told |= {"forward_ms": self._ms_per_token * told["tokens"], "peak_memory_mib": peak_memory(device) / 2**20}
-        numbers = torch.tensor([float(told.get(name, math.nan)) for name in SHARED[1:]], dtype=torch.float64)
-        parts = [table.flatten(), work.loss_sum(device)[None], numbers.to(device, non_blocking=True)]
-        stacked = self.ranks.stack(torch.cat(parts))
-        self._ms_per_token = work.forward.milliseconds() / max(told["tokens"], 1)
-        tables, everyone = stacked.split([table.numel(), len(SHARED)], 1)
-        ranks = [dict(zip(SHARED, row, strict=True)) for row in everyone.tolist()]
-        return Reduced(tables.sum(0).view_as(table), ranks, scale)
+        return exchange.exchange(self.ranks, table, work.loss_sum(device), told)
 
     def _watch(self, reduced: Reduced) -> None:
         layers = zip(self.layers.names, reduced.by_layer.tolist(), strict=True)
@@ -231,13 +204,3 @@ class Stepper:
                 "If the same examples recur, mend them. Otherwise lower optim.lr, or set a wider train.precision."
             )
         console.warn(diagnosis)
-
-
-def _rank_metrics(ranks: list[dict[str, float]]) -> dict[str, float]:
-    row: dict[str, float] = {}
-    for number, rank in enumerate(ranks):
-        metrics = {name: rank[name] for name in ("tokens", "compute_ms", "peak_memory_mib")}
-        if rank["weight"]:
-            metrics |= {"loss": rank["loss_sum"] / rank["weight"]} | {name: rank[name] for name in METRICS}
-        row |= {f"rank{number}/{name}": value for name, value in metrics.items()}
-    return row

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from stillhouse.engine.precision import DTYPES, LossScale, autocast
 from stillhouse.engine.ranks import Ranks
+from stillhouse.engine.verdict import Verdict
 from stillhouse.recipe.schema import Recipe
 
 
@@ -64,27 +65,27 @@ class Backend:
 
     def gradients(self) -> list[Tensor]:
         """For each piece, the step's reduced gradient, flat and still times the loss scale."""
-        return [gradient.view(-1) for gradient in self._gradients()]
-
-    def _gradients(self) -> list[Tensor]:
         for parameter in self.parameters:
             if parameter.grad is None:  # as under ZeRO, an unused parameter gets a zero gradient
                 parameter.grad = torch.zeros_like(parameter)
-        return [parameter.grad for parameter in self.parameters if parameter.grad is not None]
+        return [parameter.grad.view(-1) for parameter in self.parameters if parameter.grad is not None]
 
-    def step(self, lr: float, divisor: float) -> None:
-        """Updates the weights, with the gradient divided by `divisor`."""
+    def step(self, lr: float, verdict: Verdict) -> None:
+        """Updates the weights as the verdict says, and drops the gradient."""
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = lr * group["lr_scale"]
-        self._update(divisor)
+        self._update(verdict)
 
-    def _update(self, divisor: float) -> None:
-        gradients = self._gradients()
-        if divisor != 1:
-            torch._foreach_mul_(gradients, 1 / divisor)
+    def _update(self, verdict: Verdict) -> None:
         for optimizer in self.optimizers:
-            optimizer.step()
+            if optimizer.defaults.get("fused"):  # it takes these from the device, as it would from a GradScaler
+                vars(optimizer).update(grad_scale=verdict.divisor, found_inf=verdict.skip)
+                optimizer.step()
+            elif not verdict.on_host.skip:
+                gradients = [parameter.grad for group in optimizer.param_groups for parameter in group["params"]]
+                torch._foreach_div_(gradients, verdict.on_host.divisor)
+                optimizer.step()
         self.discard_gradients()
 
     def count_non_finite(self) -> int:

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from stillhouse.engine.backends.plain import Backend, Piece
 from stillhouse.engine.launch_config import BUCKET, deepspeed_config
+from stillhouse.engine.verdict import Verdict
 from stillhouse.recipe.schema import Recipe
 
 
@@ -66,9 +67,10 @@ class ZeroBackend(Backend):
         parameters: list[Any] = [self.parameters[piece.index] for piece in self.pieces]
         return [p._hp_mapping.get_lp_grad_fragment(p._index_in_param_group).view(-1) for p in parameters]
 
-    def _update(self, divisor: float) -> None:
-        self.zero.override_loss_scale(divisor)  # it divides the gradient by this, which clips it as well
-        self._skip = False
+    def _update(self, verdict: Verdict) -> None:
+        self._skip = verdict.on_host.skip
+        if not self._skip:
+            self.zero.override_loss_scale(verdict.on_host.divisor)  # it divides the gradient by this
         self.wrapped.step()
 
     def discard_gradients(self) -> None:
