@@ -6,10 +6,12 @@ It needs a GPU. The weights are zeros in sparse files, and so are the matrix pro
 import argparse
 import json
 import re
-import resource
+import threading
+import time
 from pathlib import Path
 from unittest.mock import patch
 
+import psutil
 import torch
 import transformers
 
@@ -87,6 +89,20 @@ def recipe_for(teacher):
     )
 
 
+class HostPeak(threading.Thread):
+    """Of the process's memory. A simulated card's is in there too, and is taken off."""
+
+    def __init__(self, is_simulated):
+        super().__init__(daemon=True)
+        self.is_simulated, self.bytes = is_simulated, 0
+
+    def run(self):
+        while True:
+            card = torch.cuda.memory_allocated() if self.is_simulated else 0
+            self.bytes = max(self.bytes, psutil.Process().memory_info().rss - card)
+            time.sleep(0.02)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("teacher", choices=TEACHERS)
@@ -100,6 +116,7 @@ def main():
         passes.append((sum(len(example.ids) for example in batch), products.devices[CPU] - before))
         return found
 
+    (host := HostPeak(is_simulated=not torch.version.cuda)).start()
     with scratch():
         save_sparse(Path("teacher"), getattr(transformers, kind), settings)
         recipe = [recipe_for(teacher), "train.max_memory=5GiB", "train.precision=fp16", "teacher.precision=fp16"]
@@ -114,7 +131,7 @@ def main():
     found = {
         "plan, GiB": planned,
         "peak, GiB": round(torch.cuda.max_memory_allocated() / GIB, 2),
-        "the process's peak on the host, GiB": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, 2),
+        "the process's peak on the host, GiB": round(host.bytes / GIB, 2),
         "products on the CPU": sum(on_the_cpu for _, on_the_cpu in passes),
         "passes": len(passes),
         "largest batch": max(passes)[0],

@@ -12,6 +12,7 @@ from accelerate.hooks import ModelHook, add_hook_to_module
 from accelerate.utils import set_module_tensor_to_device
 from torch import Tensor, nn
 
+from stillhouse.engine.meters import trim_host_memory
 from stillhouse.engine.ranks import host_memory_share
 from stillhouse.errors import UserError
 from stillhouse.models.frozen import Parts, largest, weights_in
@@ -85,7 +86,9 @@ class Stream:
             self._ahead[follower] = self._reader.submit(self._read_passing, follower)
 
     def release(self, part: str) -> None:
-        self._take_off(self._passing(part))
+        self._take_off(passing := self._passing(part))
+        if passing and self._device.type != "cpu":  # a CPU would have to fetch its activations' memory again
+            trim_host_memory()
 
     def clear_up(self) -> None:
         """Takes off all that does not stay, as after a pass that raised half-way."""
