@@ -32,6 +32,7 @@ NOT_SPACE = re.compile(r"[^\s\ufeff]")
 # The start of an indented object, or of an array of records, in a file that is named .jsonl.
 ORDINARY_JSON = re.compile(r"\{[ \t]*\n|\[\s*(\"|\n|\{(?!\s*\"(role|from|content|value)\"))")
 MAP_OF_RECORDS = "this is an object whose values are the records; save those values as an array"
+PUNCTUATION = frozenset('[]{},:"')
 CHUNK = 2**16  # characters
 LONGEST_TOKEN = 16  # characters of a number, a word or an escape that the buffer's end may cut
 
@@ -129,6 +130,8 @@ class _Stream:
 
     def peek(self) -> str:
         """The next character that is not white space, or "" at the end."""
+        if (ahead := self.buffer[self.at : self.at + 1]) in PUNCTUATION:
+            return ahead
         while not (found := NOT_SPACE.search(self.buffer, self.at)):
             self._advance(len(self.buffer) - self.at)
             if not self._fill():

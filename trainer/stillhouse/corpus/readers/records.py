@@ -166,7 +166,7 @@ class Reader:
                     yield from self._wrap(_rows(path, source), number, is_only_column)
                 elif whole_txt and self.documents:
                     for piece in text_files.pieces(path):
-                        yield Record(Fields([("text", piece.text)]), number, piece.line, piece.before, piece.more)
+                        yield Record(Fields(["text"], [piece.text]), number, piece.line, piece.before, piece.more)
                 else:
                     is_guess = source.txt == "auto" and len(files) > 1
                     rows = text_files.prompts(path, whole_txt, is_guess, as_written=source.txt != "auto")
@@ -176,7 +176,7 @@ class Reader:
         for line, value in rows:
             if isinstance(value, Remark):
                 self.counts[value.text] += 1
-            elif isinstance(value, dict | str | list):
+            elif isinstance(value, (dict, str, list)):
                 yield Record(_fields(value), file, line, is_only_column=is_only_column)
             elif isinstance(value, BadRecord):
                 self.reject(Record(Fields(), file, line), value)
@@ -201,9 +201,11 @@ def _rows(path: Path, source: Source) -> Rows:
 def _fields(value: dict[str, Any] | str | list[Any]) -> Fields:
     if isinstance(value, Fields):
         return value
+    if isinstance(value, ObjectWithRepeats):
+        return Fields([key for key, _ in value.pairs], [item for _, item in value.pairs])
     if isinstance(value, dict):
-        return Fields(value.pairs if isinstance(value, ObjectWithRepeats) else value.items())
-    return Fields([("text" if isinstance(value, str) else "messages", value)])
+        return Fields(value, value.values())
+    return Fields(["text" if isinstance(value, str) else "messages"], [value])
 
 
 def _is_only_column(path: Path, source: Source, name: str) -> bool:
@@ -233,10 +235,10 @@ def lower_keys(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def text_of(value: object, what: str) -> str:
-    if value is None:
-        return ""
+    if isinstance(value, str) or value is None:
+        return value or ""
     is_infinite = isinstance(value, float) and not math.isfinite(value)
-    if is_infinite or isinstance(value, bool) or not isinstance(value, str | int | float):
+    if is_infinite or isinstance(value, bool) or not isinstance(value, int | float):
         raise BadRecord(f"{what} should be text, but is {str(value)[:60]}")
     return str(value)
 

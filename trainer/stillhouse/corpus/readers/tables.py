@@ -16,7 +16,8 @@ from stillhouse.recipe.source import Source
 
 MAX_COLUMNS = 2**16
 PADDED_COLUMNS = 256  # a short row gets this many columns at most, or a wide header would make every row slow
-MISSING = ("NaN", "nan", "#N/A")
+MISSING = frozenset({"NaN", "nan", "#N/A"})
+AS_MISSING = "which is read as missing; quote it if it is text"
 NO_QUOTES = "set `quotes: false` in the source if quotes are part of the text"
 
 
@@ -70,16 +71,17 @@ def read_table(path: Path, source: Source) -> Rows:
 def _record(row: _Row, names: list[str], cells: list[str], start: TableStart) -> Rows:
     """One record, after any remarks on it. Empty and missing cells are None."""
     names = names or [str(number) for number in range(1, min(len(cells), MAX_COLUMNS) + 1)]
-    if any(map(str.strip, cells[len(names) :])):
+    if len(cells) > len(names) and any(map(str.strip, cells[len(names) :])):
         problem = f"{len(cells)} cells under a header of {len(names)}; quote text with {start.delimiter!r}"
         yield row.line, BadRecord(problem)
         return
-    missing = [word for word in MISSING if word in cells and f'"{word}"' not in row.text]
-    for word in missing:
-        yield row.line, Remark(f"rows have a cell that says {word}, which is read as missing; quote it if it is text")
-    values = [None if not cell or cell in missing else cell for cell in cells[: len(names)]]
+    values = [cell or None for cell in cells[: len(names)]]
+    for word in sorted(MISSING.intersection(cells)):
+        if f'"{word}"' not in row.text:
+            yield row.line, Remark(f"rows have a cell that says {word}, {AS_MISSING}")
+            values = [None if value == word else value for value in values]
     values += [None] * (min(len(names), PADDED_COLUMNS) - len(values))
-    yield row.line, Fields(zip(names, values, strict=False), decimal_comma=start.delimiter == ";")
+    yield row.line, Fields(names, values, decimal_comma=start.delimiter == ";")
 
 
 def _column_names(path: Path, header: _Row, source: Source) -> list[str]:
@@ -178,15 +180,17 @@ class _Lines:
 
     def __init__(self, file: TextIO) -> None:
         self.file = file
-        self.row = io.StringIO()
+        self.row: list[str] = []
+        self.size = 0  # of the row, in characters
 
     def __iter__(self) -> Iterator[str]:
         while line := self.file.readline(MAX_RECORD + 1):
-            self.row.write(line)
-            if self.row.tell() > MAX_RECORD:
+            self.row.append(line)
+            self.size += len(line)
+            if self.size > MAX_RECORD:
                 raise BadRecord(TOO_LARGE)
             yield line
 
     def take(self) -> str:
-        text, self.row = self.row.getvalue(), io.StringIO()
+        text, self.row, self.size = "".join(self.row), [], 0
         return text.removesuffix("\n")
