@@ -20,7 +20,7 @@ import tiny
 import tiny_pipelines
 from harness import assert_identical, folder_from, inspected, refusal, run
 from stillhouse import TargetCache
-from stillhouse.models import locate
+from stillhouse.models import hub
 from stillhouse.targets.pipeline import denoiser_type
 
 COMMIT = "a" * 40
@@ -96,13 +96,13 @@ def snapshot(monkeypatch, request):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(Path("hub").resolve()))
         yield Path("hub/models--some--model/snapshots", COMMIT)
         server.shutdown()
-    locate.complete.cache_clear()
+    hub.complete.cache_clear()
 
 
 def cut_short(snapshot, name):
     (snapshot / name).resolve().unlink()
     (snapshot / name).unlink(missing_ok=True)  # without symbolic links, that was the file itself
-    locate.complete.cache_clear()
+    hub.complete.cache_clear()
 
 
 @pytest.mark.parametrize("listed", [True, False], ids=["with the hub's listing", "without"])
@@ -120,7 +120,7 @@ def test_a_half_downloaded_tokenizer_is_completed(world, snapshot, missing, list
 def test_offline_a_whole_tokenizer_works_and_a_half_one_is_refused(world, snapshot, monkeypatch):
     whole = inspected(world.sft, "model.name=some/model")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    locate.complete.cache_clear()
+    hub.complete.cache_clear()
     assert inspected(world.sft, "model.name=some/model") == whole
     cut_short(snapshot, "chat_template.jinja")
     assert "some/model is only partly in" in refusal("prepare", world.sft, "model.name=some/model")
@@ -131,7 +131,7 @@ def test_a_file_that_tokenizer_json_repeats_is_neither_needed_nor_fetched(world,
     cut_short(snapshot, "merges.txt")
     for offline in (False, True):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
-        locate.complete.cache_clear()
+        hub.complete.cache_clear()
         assert inspected(world.sft, "model.name=some/model")
     assert not (snapshot / "merges.txt").exists()
 
@@ -161,7 +161,7 @@ SHARDED = {
 )
 def test_a_denoisers_type_is_read_on_the_hub_without_keeping_its_weights(snapshot, stored):
     denoiser_type._count_on_the_hub.cache_clear()
-    locate.download("some/model", None, ["model_index.json"])
+    hub.download("some/model", None, ["model_index.json"])
     assert denoiser_type.stored_precision("some/model", None) == stored
     assert not list(snapshot.rglob("*.safetensors"))
 

@@ -22,7 +22,7 @@ from harness import assert_identical, folder_from, inspected, refusal, run, summ
 from stillhouse import TargetCache, load_encoder
 from stillhouse.corpus.examples import Example
 from stillhouse.files import bundled
-from stillhouse.models import locate
+from stillhouse.models import hub, locate
 from stillhouse.models.modeling_stillhouse import Outputs
 from stillhouse.targets.pipeline.prompts import sample_padding
 from stillhouse.targets.teacher import Teacher
@@ -367,11 +367,11 @@ def test_only_the_text_parts_are_downloaded(flux, monkeypatch):
             shutil.copy(file, copy)
         return Path("snapshot")
 
-    def on_disk(name, revision, own=locate.on_disk):
+    def on_disk(name, revision, own=hub.on_disk):
         return own("snapshot" if name == "maker/flux" else name, revision) if Path("snapshot").exists() else None
 
-    monkeypatch.setattr(locate, "download", download)
-    monkeypatch.setattr(locate, "on_disk", on_disk)
+    monkeypatch.setattr(hub, "download", download)
+    monkeypatch.setattr(hub, "on_disk", on_disk)
     monkeypatch.setattr(locate, "local_tokenizer", lambda spec: Path("snapshot/tokenizer_2"))
     run("cache", flux[0] / "recipe.yaml", "teacher.pipeline=maker/flux", "cache_dir=cache")
     assert [file.as_posix() for file in Path("snapshot").rglob("*.safetensors")] == [

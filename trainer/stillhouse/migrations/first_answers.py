@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from stillhouse.files import storage
-from stillhouse.models import locate
+from stillhouse.models import fingerprints
 from stillhouse.recipe.schema import Pretrained
 from stillhouse.targets.answers.answerer import Answer
 from stillhouse.targets.answers.chats import ChatMaker
@@ -26,9 +26,9 @@ class OlderAnswers:
         self, cache_dir: Path, model: Path, spec: Pretrained, chats: ChatMaker
     ) -> dict[Path, Callable[[Answer], bool]]:
         """Their folder, unless the model may have changed since, with the test of whether an answer can be used."""
-        if locate.additions_fingerprint(model, spec) and not self.are_the_runs:
+        if fingerprints.of_additions(model, spec) and not self.are_the_runs:
             return {}
-        return {cache_dir / f"answers-{self.fingerprint}": partial(_is_whole, chats, set(locate.stop_ids(model)))}
+        return {cache_dir / f"answers-{self.fingerprint}": partial(_is_whole, chats, set(fingerprints.stop_ids(model)))}
 
 
 def _is_whole(chats: ChatMaker, stop_ids: set[int], answer: Answer) -> bool:

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING
 
 from stillhouse.errors import UserError
 from stillhouse.files import storage
-from stillhouse.models import locate
+from stillhouse.models import hub, locate
 from stillhouse.models.tokenizer import load_tokenizer
 from stillhouse.recipe.schema import Model
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
-VOCABULARIES = (*locate.SLOW_VOCABULARIES, "added_tokens.json")  # llama.cpp reads these, and not tokenizer.json
+VOCABULARIES = (*hub.SLOW_VOCABULARIES, "added_tokens.json")  # llama.cpp reads these, and not tokenizer.json
 PROCESSORS = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 DRAFT_LAYER_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers")
 
@@ -39,9 +39,7 @@ def copy_processors(spec: Model, folder: Path) -> None:
         return
     if "text_config" in ours:
         with suppress(UserError):  # without a network, those on this disk will do
-            locate.complete(
-                spec.name, spec.revision, tuple(Path(spec.subfolder or "", n).as_posix() for n in PROCESSORS)
-            )
+            hub.complete(spec.name, spec.revision, tuple(Path(spec.subfolder or "", n).as_posix() for n in PROCESSORS))
     _copy(PROCESSORS, base, folder)
 
 

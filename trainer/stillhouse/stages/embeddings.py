@@ -11,7 +11,7 @@ from torch import Tensor
 from stillhouse import console
 from stillhouse.errors import UserError
 from stillhouse.files import storage
-from stillhouse.models import loading, locate
+from stillhouse.models import fingerprints, loading, locate
 from stillhouse.models.modeling_stillhouse import LAST
 from stillhouse.recipe.schema import Recipe
 from stillhouse.targets.pipeline.parts import teacher_model
@@ -44,7 +44,7 @@ def _teachers_embeddings(recipe: Recipe, weights: str | None) -> Tensor:
     console.say("Reading the teacher's token embeddings")
     spec = teacher_model(recipe.teacher).model_copy(update={"quantize": None})
     folder = locate.fetch_model(spec)
-    locate.require_weights(folder, weights, spec.weights_file)
+    fingerprints.require_weights(folder, weights, spec.weights_file)
     wanted = wanted_of(folder, spec, "bf16", [LAST])  # a weight that is not quantized comes as it is stored
     model, parts = wanted.skeleton()
     name, stored = f"{parts.embeddings[0]}.weight", wanted.stored(model, parts)

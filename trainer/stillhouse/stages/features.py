@@ -13,7 +13,7 @@ from stillhouse.corpus.examples import Corpus, Example
 from stillhouse.engine.meters import release_memory
 from stillhouse.engine.ranks import Ranks
 from stillhouse.files import storage
-from stillhouse.models import locate
+from stillhouse.models import fingerprints, locate
 from stillhouse.models.modeling_stillhouse import Bridge, Outputs, student_features
 from stillhouse.recipe import schema
 from stillhouse.targets.cache import TargetCache
@@ -76,7 +76,7 @@ def cache_features(
     Unless told to `insist`, it gives None where the disk has little room.
     """
     model, precision = locate.fetch_model(recipe.model), recipe.train.precision
-    weights = locate.weights_fingerprint(model)
+    weights = fingerprints.of_weights(model)
     identity: dict[str, object] = {
         "task": FEATURES_KIND,
         "cache": corpus.fingerprint,
@@ -84,7 +84,7 @@ def cache_features(
         "teacher.layers": layers,
         "teacher.precision": precision,
     }
-    if additions := locate.additions_fingerprint(model, recipe.model):
+    if additions := fingerprints.of_additions(model, recipe.model):
         identity["additions"] = additions
     if bridged:
         identity["outputs"] = storage.fingerprint(

@@ -10,7 +10,7 @@ from stillhouse.corpus.chat.template import choose_template
 from stillhouse.corpus.examples import Corpus
 from stillhouse.errors import UserError
 from stillhouse.files import storage
-from stillhouse.models import loading, locate
+from stillhouse.models import fingerprints, loading, locate
 from stillhouse.models.tokenizer import load_tokenizer
 from stillhouse.recipe.roles import CHATS
 from stillhouse.recipe.schema import Model, Pretrained, Recipe
@@ -40,8 +40,8 @@ def open_tokenizer(recipe: Recipe, spec: Pretrained, place: Path | None = None) 
         choose_template(tokenizer, recipe.data.chat_template)
     if recipe.answers:
         add_presets(tokenizer, recipe.answers)
-    inputs = [locate.tokenizer_fingerprint(place), special, tokenizer.chat_template]
-    code = locate.tokenizer_code_fingerprint(place, spec)
+    inputs = [fingerprints.of_tokenizer(place), special, tokenizer.chat_template]
+    code = fingerprints.of_tokenizer_code(place, spec)
     return tokenizer, storage.fingerprint([*inputs, code] if code else inputs)
 
 

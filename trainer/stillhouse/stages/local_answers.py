@@ -14,7 +14,7 @@ from stillhouse.engine.meters import release_memory
 from stillhouse.engine.precision import native_precision
 from stillhouse.files import storage
 from stillhouse.migrations.first_answers import OlderAnswers
-from stillhouse.models import locate
+from stillhouse.models import fingerprints, locate
 from stillhouse.recipe import schema
 from stillhouse.stages.begun import Begun
 from stillhouse.stages.first_model import check_ids, config_of
@@ -37,7 +37,7 @@ class LocalAnswers:
     @cached_property
     def _weights(self) -> tuple[Path, str | None]:
         folder = locate.fetch_model(self.spec)
-        return folder, locate.weights_fingerprint(folder, self.spec.weights_file)
+        return folder, fingerprints.of_weights(folder, self.spec.weights_file)
 
     @property
     def older(self) -> OlderAnswers:
@@ -47,7 +47,7 @@ class LocalAnswers:
     @cached_property
     def fingerprint(self) -> str:
         """Of all that decides an answer, beside its question."""
-        return storage.fingerprint([self.older.fingerprint, locate.generation_fingerprint(self._weights[0], self.spec)])
+        return storage.fingerprint([self.older.fingerprint, fingerprints.of_generation(self._weights[0], self.spec)])
 
     def replies(self, device: torch.device) -> dict[int, list[Reply]]:
         """Each try at each prompt that needs an answer, by its row."""

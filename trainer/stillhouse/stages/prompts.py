@@ -12,7 +12,7 @@ from stillhouse.corpus.prompts import prompt_entries
 from stillhouse.corpus.readers.records import Reader
 from stillhouse.corpus.store import TokenStore, open_store
 from stillhouse.errors import UserError
-from stillhouse.models import loading, locate
+from stillhouse.models import hub, loading
 from stillhouse.models.modeling_stillhouse import Outputs
 from stillhouse.models.tokenizer import PromptFormat
 from stillhouse.node import families
@@ -152,5 +152,5 @@ def with_the_pipelines_length(recipe: Recipe, max_len: int) -> Recipe:
 
 
 def _is_a_pipeline(spec: Pretrained) -> bool:
-    root = locate.on_disk(str(spec.name), spec.revision)
+    root = hub.on_disk(str(spec.name), spec.revision)
     return bool(root and (root / INDEX).is_file())

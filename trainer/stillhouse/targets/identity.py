@@ -13,7 +13,7 @@ from stillhouse.corpus.readers.records import Reader
 from stillhouse.corpus.text.windows import holds_token_files
 from stillhouse.files.storage import digest, fingerprint
 from stillhouse.migrations.records import NOTHING
-from stillhouse.models import locate, weight_sets
+from stillhouse.models import fingerprints, locate, weight_sets
 from stillhouse.recipe import roles
 from stillhouse.recipe.data import Data
 from stillhouse.recipe.schema import Pretrained, Recipe, Teacher
@@ -180,7 +180,7 @@ def _teacher_inputs(teacher: Teacher) -> dict[str, Input]:
 
     spec = _as_a_model(teacher)
     place, origin = locate.local_tokenizer(spec), spec.tokenizer or spec.name
-    content = place and locate.tokenizer_fingerprint(place, with_named_templates=True)
+    content = place and fingerprints.of_tokenizer(place, with_named_templates=True)
     inputs["tokenizer"] = Input(content or (NOTHING if _is_a_folder(origin) else None), spec.tokenizer)
     return inputs | _weights_inputs(spec, teacher.weights or name, place)
 
@@ -189,8 +189,8 @@ def _weights_inputs(spec: Teacher, name: str, tokenizer: Path | None) -> dict[st
     folder, is_local = locate.local_model(spec), _is_a_folder(spec.name)
     if not folder:
         return {"weights": Input(NOTHING if is_local else None, name)}
-    weights = locate.weights_fingerprint(folder, spec.weights_file)
-    inputs = {"weights": Input(weights, name), "weights.config": Input(locate.config_fingerprint(folder))}
+    weights = fingerprints.of_weights(folder, spec.weights_file)
+    inputs = {"weights": Input(weights, name), "weights.config": Input(fingerprints.of_config(folder))}
     if not is_local:
         inputs["weights.commit"] = Input(locate.commit_of(spec))
     if weights:
@@ -210,8 +210,8 @@ def _weights_inputs(spec: Teacher, name: str, tokenizer: Path | None) -> dict[st
 
 def _additions(folder: Path, tokenizer: Path | None, spec: Pretrained) -> str | None:
     found = [
-        locate.additions_fingerprint(folder, spec),
-        tokenizer and locate.tokenizer_code_fingerprint(tokenizer, spec),
+        fingerprints.of_additions(folder, spec),
+        tokenizer and fingerprints.of_tokenizer_code(tokenizer, spec),
     ]
     return fingerprint(found) if any(found) else None
 
@@ -221,13 +221,13 @@ def _answerers_inputs(recipe: Recipe) -> dict[str, Input]:
         return {}
     spec, inputs = recipe.answerer, {}
     folder, tokenizer = locate.local_model(spec), locate.local_tokenizer(spec)
-    weights = folder and locate.weights_fingerprint(folder, spec.weights_file)
+    weights = folder and fingerprints.of_weights(folder, spec.weights_file)
     if folder and weights:
-        inputs["generation"] = Input(locate.generation_fingerprint(folder, spec))
+        inputs["generation"] = Input(fingerprints.of_generation(folder, spec))
     if spec is recipe.model:
         inputs["answerer"] = Input(None, spec.name)
     if spec is recipe.model and weights and tokenizer:
-        content = fingerprint([weights, locate.tokenizer_fingerprint(tokenizer), spec.quantize])
+        content = fingerprint([weights, fingerprints.of_tokenizer(tokenizer), spec.quantize])
         inputs["answerer"] = Input(content, spec.name)
     return inputs
 

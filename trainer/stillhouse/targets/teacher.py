@@ -20,7 +20,7 @@ from stillhouse.engine.meters import unless_out_of_memory
 from stillhouse.engine.precision import DTYPES
 from stillhouse.engine.process import USABLE, free_memory
 from stillhouse.errors import Failure
-from stillhouse.models import causal, frozen, isolation, loading, locate, tower, tracing
+from stillhouse.models import causal, fingerprints, frozen, isolation, loading, tower, tracing
 from stillhouse.models.frozen_loading import Wanted
 from stillhouse.models.kernels import attention
 from stillhouse.models.kernels.head import Head
@@ -92,7 +92,7 @@ class Teacher:
 
     def _require_same_weights(self) -> None:
         if self.weights:
-            locate.require_weights(self.folder, self.weights, self.spec.weights_file)
+            fingerprints.require_weights(self.folder, self.weights, self.spec.weights_file)
 
     def _running(self, model: PreTrainedModel) -> PreTrainedModel:
         return model if self.logits else loading.tower_of(model)

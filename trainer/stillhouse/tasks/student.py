@@ -9,7 +9,7 @@ import torch
 from stillhouse.corpus.examples import Corpus
 from stillhouse.engine.precision import DTYPES
 from stillhouse.errors import UserError
-from stillhouse.models import loading, locate
+from stillhouse.models import fingerprints, loading, locate
 from stillhouse.recipe.schema import Model, Recipe
 from stillhouse.stages.first_model import config_of, open_tokenizer
 
@@ -32,12 +32,12 @@ def own_tokenizer(recipe: Recipe) -> PreTrainedTokenizerFast | None:
     return open_tokenizer(recipe, spec)[0] if spec.tokenizer or locate.find_tokenizer(spec) else None
 
 
-def fingerprints(spec: Model) -> dict[str, str | None]:
+def file_fingerprints(spec: Model) -> dict[str, str | None]:
     """It downloads the weights if need be. A model that starts from random ones has none."""
     if not spec.name:
         return {"model": None, "code": None}
     folder = locate.fetch_model(spec)
-    return {"model": locate.weights_fingerprint(folder), "code": locate.additions_fingerprint(folder, spec)}
+    return {"model": fingerprints.of_weights(folder), "code": fingerprints.of_additions(folder, spec)}
 
 
 def refuse_adapter(spec: Model) -> None:
@@ -51,7 +51,7 @@ def refuse_adapter(spec: Model) -> None:
 
 def require_weights(spec: Model, fingerprint: str | None) -> None:
     if spec.name:
-        locate.require_weights(locate.fetch_model(spec), fingerprint)
+        fingerprints.require_weights(locate.fetch_model(spec), fingerprint)
 
 
 def student_config(recipe: Recipe, tokenizer: PreTrainedTokenizerFast, vocabulary: int) -> PreTrainedConfig:

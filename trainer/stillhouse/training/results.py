@@ -45,7 +45,7 @@ def load_module(task: Task, checkpoint: Checkpoint) -> None:
     """Builds the task's module, with the checkpoint's weights."""
     spec = task.recipe.model
     begun: Mapping[str, object] = checkpoint.info["fingerprints"]
-    if any(begun.get(name, value) != value for name, value in student.fingerprints(spec).items()):
+    if any(begun.get(name, value) != value for name, value in student.file_fingerprints(spec).items()):
         raise UserError(f"{spec.name} is not the model that this run started from; point model.name at the one that is")
     set_seed(task.recipe.seed)
     task.build()

@@ -38,7 +38,7 @@ class Start:
 
 def find_start(task: Task, written: Recipe, earlier: Earlier, ranks: Ranks) -> Start:
     recipe, sampler = task.recipe, task.sampler()
-    fingerprints = cast(Fingerprints, {"data": task.corpus.fingerprint} | student.fingerprints(recipe.model))
+    fingerprints = cast(Fingerprints, {"data": task.corpus.fingerprint} | student.file_fingerprints(recipe.model))
     fingerprints = first_runs.as_it_began(fingerprints, earlier.first)
     inputs = RunInputs(fingerprints, task.inputs, recipe.trusts_code)
     info: RunInfo = {

@@ -9,7 +9,7 @@ from pathlib import Path
 from safetensors import safe_open
 
 from stillhouse.files import storage
-from stillhouse.models import locate
+from stillhouse.models import hub
 from stillhouse.targets.pipeline.parts import INDEX
 
 DENOISERS = ("transformer", "unet", "prior")
@@ -19,7 +19,7 @@ PRECISIONS = {"F32": "fp32", "BF16": "bf16", "F16": "fp16"}
 
 def stored_precision(name: str, revision: str | None) -> str | None:
     """That of most of its weights, or None if they cannot be seen. Only a header is read, also from the hub."""
-    if not (root := locate.on_disk(name, revision)):
+    if not (root := hub.on_disk(name, revision)):
         return None
     for part in DENOISERS:
         # Where there is a variant such as .fp16 too, `from_pretrained` takes the file without one.

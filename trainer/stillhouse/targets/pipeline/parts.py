@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from stillhouse.errors import UserError, first_line
 from stillhouse.files import storage
-from stillhouse.models import loading, locate
+from stillhouse.models import fingerprints, hub, loading
 from stillhouse.models.public_names import without_origin
 from stillhouse.recipe.schema import Teacher
 
@@ -78,7 +78,7 @@ class Parts:
     def copy_text_parts(self, folder: Path) -> None:
         """All that it takes to ask the pipeline how it encodes a prompt. There are no weights among them."""
         configs = [self.root / INDEX, *(self.root / part / "config.json" for part in self.classes)]
-        patterns = [pattern for pattern in locate.SMALL_FILES if pattern != "*.py"]
+        patterns = [pattern for pattern in hub.SMALL_FILES if pattern != "*.py"]
         of_tokenizers = [file for part in self.tokenizers for p in patterns for file in (self.root / part).rglob(p)]
         for file in filter(Path.is_file, dict.fromkeys([*configs, *of_tokenizers])):
             copy = folder / file.relative_to(self.root)
@@ -107,7 +107,7 @@ class Parts:
         """Of all that turns a prompt into ids, apart from the code of diffusers."""
         settings = {name: value for name, value in self.index.items() if not isinstance(value, list)}
         settings = {name: value for name, value in settings.items() if name == "_class_name" or name[0] != "_"}
-        tokenizers = [locate.tokenizer_fingerprint(self.root / name, True) for name in self.tokenizers]
+        tokenizers = [fingerprints.of_tokenizer(self.root / name, True) for name in self.tokenizers]
         return storage.fingerprint([settings, tokenizers])
 
 
@@ -124,7 +124,7 @@ def _count_parameters(kind: type[PreTrainedModel], folder: Path, _config_digest:
 
 def local_parts(teacher: Teacher) -> Parts | None:
     """None unless all of the small files are on this disk."""
-    root = locate.on_disk(teacher.pipeline, teacher.revision) if teacher.pipeline else None
+    root = hub.on_disk(teacher.pipeline, teacher.revision) if teacher.pipeline else None
     if not (root and teacher.pipeline and (root / INDEX).is_file()):
         return None
     parts = Parts(teacher.pipeline, root)
@@ -135,15 +135,15 @@ def fetch_parts(teacher: Teacher) -> Parts:
     """Downloads the tokenizers and the encoders' configs, and no weights."""
     name = teacher.pipeline
     assert name
-    root = locate.on_disk(name, teacher.revision)
+    root = hub.on_disk(name, teacher.revision)
     if not (root and (root / INDEX).is_file()):
-        root = locate.download_quietly(name, teacher.revision, [INDEX])
+        root = hub.download_quietly(name, teacher.revision, [INDEX])
     if not (root / INDEX).is_file():
         raise UserError(f"teacher.pipeline: {name} has no {INDEX}; for a plain model, use teacher.name")
     parts = Parts(name, root)
-    wanted = [f"{part}/{pattern}" for part in parts.tokenizers for pattern in locate.SMALL_FILES if pattern != "*.py"]
+    wanted = [f"{part}/{pattern}" for part in parts.tokenizers for pattern in hub.SMALL_FILES if pattern != "*.py"]
     wanted += [f"{part}/config.json" for part in parts.listed_encoders]
-    locate.complete(name, teacher.revision, tuple(wanted))
+    hub.complete(name, teacher.revision, tuple(wanted))
     return parts
 
 

@@ -13,7 +13,7 @@ from typing_extensions import TypedDict
 
 from stillhouse import console
 from stillhouse.files.stored_json import Size
-from stillhouse.models import loading, locate, tower
+from stillhouse.models import hub, loading, tower
 from stillhouse.models.modeling_stillhouse import (
     Adapter,
     AdapterShape,
@@ -93,7 +93,7 @@ def _copy_text_parts(name: str, folder: Path) -> None:
     """A pipeline from the hub can be fetched again, so only a local one is copied."""
     if (Path(name) / INDEX).is_file():
         Parts(name, Path(name)).copy_text_parts(folder)
-    elif "/" not in name or locate.is_a_path(name):
+    elif "/" not in name or hub.is_a_path(name):
         console.warn(
             f"the pipeline is not at {name}. The export works in a pipeline, but its `encode` needs that one's "
             "small files: export it again with teacher.pipeline=FOLDER"

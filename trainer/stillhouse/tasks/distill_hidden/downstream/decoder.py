@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from stillhouse.corpus.batching import group_by_length
 from stillhouse.corpus.examples import Example
 from stillhouse.errors import UserError
-from stillhouse.models import loading, locate
+from stillhouse.models import fingerprints, loading, locate
 from stillhouse.models.footprint import USUAL_ACTIVATIONS
 from stillhouse.models.modeling_stillhouse import pad
 from stillhouse.recipe.schema import Teacher
@@ -70,7 +70,7 @@ class Decoder:
         folder = locate.fetch_model(spec)
         model = loading.load_as(AutoModelForSeq2SeqLM, folder, spec.model_copy(update={"quantize": None}), dtype)
         if weights:
-            locate.require_weights(folder, weights)
+            fingerprints.require_weights(folder, weights)
         if device.type == "cpu":  # on short prompts in bf16, SDPA's backward pass takes ten times as long
             model.set_attn_implementation("eager")
         self.model = _without_encoder(model).to(device).eval().requires_grad_(False)

@@ -23,7 +23,7 @@ from stillhouse.engine.meters import release_memory
 from stillhouse.engine.precision import DTYPES
 from stillhouse.errors import UserError
 from stillhouse.files import storage
-from stillhouse.models import locate
+from stillhouse.models import hub
 from stillhouse.models.modeling_stillhouse import Layer, Outputs, StillhouseConfig, TextEncoder
 from stillhouse.recipe.schema import Teacher
 from stillhouse.targets.comfyui import COMFYUI
@@ -49,7 +49,7 @@ def denoiser_bytes(spec: Teacher, found: Findings) -> float:
 
     parts, parameters = fetch_parts(spec), sum(found.encoders.values()) - found.encoders[found.component]
     parts.require_known_libraries()
-    locate.complete(parts.name, spec.revision, ("*/config.json",))
+    hub.complete(parts.name, spec.revision, ("*/config.json",))
     if not any((parts.root / name / "config.json").is_file() for name in DENOISERS):
         raise UserError(f"downstream runs the whole pipeline, and {parts.name} has no denoiser")
     for name, (library, kind) in parts.classes.items():
