@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from accelerate.utils import set_seed
@@ -40,6 +41,14 @@ from stillhouse.training.validation import validate, validation_fingerprint
 NO_VALIDATION_SET = "this run has no validation set; name one with data.validation=FILE"
 
 
+class Subject(NamedTuple):
+    """A task with the examples that it is to be scored on."""
+
+    task: Task
+    start: Metrics  # how the run's first weights score on them, if that is known
+    is_own_set: bool = False  # whether the run was validated on them
+
+
 def evaluate(run: Path, name: str | None, overrides: Sequence[str], trusted: bool = False) -> None:
     ranks, checkpoint = Ranks(), results.named_checkpoint(run, name)
     recipe = pinned(recipe_of(checkpoint, ["train.precision=auto", "train.threads=auto", *overrides], trusted))
@@ -47,21 +56,8 @@ def evaluate(run: Path, name: str | None, overrides: Sequence[str], trusted: boo
     inputs = saved_inputs.read(checkpoint, recipe, overrides)
     names_a_file = any(override.removeprefix("--").startswith("data.validation") for override in overrides)
     with process.settings(recipe.train, ranks.device), shrinking.advice(recipe):
-        is_the_users, is_own_set = names_a_file and bool(recipe.data.validation), False
-        try:
-            if is_the_users:
-                own = _own_data(recipe, inputs, checkpoint, trusted)
-                task, start = _on_the_users_set(recipe, inputs, checkpoint, ranks, own)
-            else:
-                task, is_own_set = _on_the_recipes_set(recipe, inputs, checkpoint, ranks)
-                start = results.validations_of(checkpoint).start if is_own_set else {}
-        except NoAnswers as error:
-            if not (inputs and recipe.answers and recipe.answers.check) or recipe.distils:
-                raise
-            console.warn(f"only the accuracy is scored, since {error}")
-            asked = recipe.updated({"data": held_out(recipe.data)}) if is_the_users else recipe
-            task = _on_the_prompts_alone(asked, inputs, checkpoint, ranks)
-            start = _score_the_start(task, checkpoint, ranks)
+        is_the_users = names_a_file and bool(recipe.data.validation)
+        task, start, is_own_set = _open(recipe, inputs, checkpoint, ranks, is_the_users, trusted)
         results.load_module(task, checkpoint)
         val = _score(task, checkpoint, ranks, thorough=True)
     path = checkpoint.home / f"eval-step-{checkpoint.step:08d}.json"
@@ -90,10 +86,22 @@ def _draw(task: Task, path: Path) -> Metrics:
     return measured
 
 
-def _on_the_recipes_set(
-    recipe: Recipe, inputs: Inputs | None, checkpoint: Checkpoint, ranks: Ranks
-) -> tuple[Task, bool]:
-    """Also returns whether that is the set on which the run was validated."""
+def _open(
+    recipe: Recipe, inputs: Inputs | None, checkpoint: Checkpoint, ranks: Ranks, is_the_users: bool, trusted: bool
+) -> Subject:
+    try:
+        if is_the_users:
+            return _on_the_users_set(recipe, inputs, checkpoint, ranks, _own_data(recipe, inputs, checkpoint, trusted))
+        return _on_the_recipes_set(recipe, inputs, checkpoint, ranks)
+    except NoAnswers as error:
+        if not (inputs and recipe.answers and recipe.answers.check) or recipe.distils:
+            raise
+        console.warn(f"only the accuracy is scored, since {error}")
+    asked = recipe.updated({"data": held_out(recipe.data)}) if is_the_users else recipe
+    return _on_the_prompts_alone(asked, inputs, checkpoint, ranks)
+
+
+def _on_the_recipes_set(recipe: Recipe, inputs: Inputs | None, checkpoint: Checkpoint, ranks: Ranks) -> Subject:
     prepared = prepare(recipe, ranks.device, _begun(recipe, inputs, checkpoint))
     first_runs.require_same_bpe(checkpoint, prepared)
     task = open_task(lookup.task_class(recipe.task), prepared, ranks.device, inputs)
@@ -109,13 +117,13 @@ def _on_the_recipes_set(
         )
     elif windows := checkpoint.info["val_windows"]:
         task.validation_set = Sample(task.validation_set, windows)
-    return task, same_data
+    return Subject(task, results.validations_of(checkpoint).start if same_data else {}, same_data)
 
 
 def _on_the_users_set(
     recipe: Recipe, inputs: Inputs | None, checkpoint: Checkpoint, ranks: Ranks, own: Prepared | None
-) -> tuple[Task, Metrics]:
-    """Also returns how the run's first weights score on that set. The run's own sources need not be here."""
+) -> Subject:
+    """The run's own sources need not be here."""
     kind = lookup.task_class(recipe.task)
     if not inputs and own:
         inputs = kind.gather_inputs(own)
@@ -137,18 +145,18 @@ def _on_the_users_set(
         _warn_of_overlap(prepared.without_targets().splits["train"], task.trained_on)
     if kind.fits_its_start and not own:
         console.say("The run's own cache is not here, so its start is not scored")
-        return task, {}
-    return task, _score_the_start(task, checkpoint, ranks, own)
+        return Subject(task, {})
+    return Subject(task, _score_the_start(task, checkpoint, ranks, own))
 
 
-def _on_the_prompts_alone(recipe: Recipe, inputs: Inputs, checkpoint: Checkpoint, ranks: Ranks) -> Task:
+def _on_the_prompts_alone(recipe: Recipe, inputs: Inputs, checkpoint: Checkpoint, ranks: Ranks) -> Subject:
     """A loss needs the teacher's answers, but an accuracy does not."""
     job = AnswerJob(recipe, _begun(recipe, inputs, checkpoint))
     task = lookup.task_class(recipe.task)(job.recipe, inputs, ranks.device)
     task.validation_set, task.exam = Picked(job.prompts.store.corpus().splits["train"], []), job.exam()
     if not task.exam:
         raise UserError(NO_VALIDATION_SET)
-    return task
+    return Subject(task, _score_the_start(task, checkpoint, ranks))
 
 
 def _score_the_start(task: Task, checkpoint: Checkpoint, ranks: Ranks, own: Prepared | None = None) -> Metrics:
