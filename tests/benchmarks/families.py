@@ -10,7 +10,7 @@ import tiny_pipelines
 from benchmarks.common import absolute, scratch, write_recipe
 from harness import run, summary
 from stillhouse.errors import UserError
-from stillhouse.recipe.schema import Teacher
+from stillhouse.recipe.teacher import Teacher
 from stillhouse.targets.pipeline.observer import Observer
 
 TRAINED, HELD_OUT = 128, 128

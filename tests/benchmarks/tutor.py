@@ -23,7 +23,7 @@ from harness import folder_from
 from stillhouse.files import bundled
 from stillhouse.models import locate
 from stillhouse.models.to_gguf.writing import write_gguf
-from stillhouse.recipe.schema import Pretrained
+from stillhouse.recipe.model import Pretrained
 
 TEACHER = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 RECIPE, QUESTIONS = bundled.ROOT / "launch/recipes/tutor.yaml", bundled.ROOT / "data/word_problems.jsonl"

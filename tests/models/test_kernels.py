@@ -11,7 +11,7 @@ from transformers import Llama4ForCausalLM, Llama4TextConfig
 import tiny
 from stillhouse.models import trainable
 from stillhouse.models.kernels import cpu_attention, head, losses, norm
-from stillhouse.recipe.schema import Lora
+from stillhouse.recipe.model import Lora
 
 
 def error(found, exact):

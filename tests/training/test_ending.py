@@ -34,7 +34,7 @@ from stillhouse import Failure, Sft
 from stillhouse.engine.checkpoints import Checkpoints
 from stillhouse.files import bundled
 from stillhouse.models.trainable import add_lora, switch_off_dropout
-from stillhouse.recipe.schema import Lora
+from stillhouse.recipe.model import Lora
 from stillhouse.tasks.base import Task
 from stillhouse.tasks.lookup import task_class
 

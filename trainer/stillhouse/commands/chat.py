@@ -27,8 +27,9 @@ from stillhouse.models.tokenizer import load_tokenizer
 from stillhouse.models.vocab.vocab_map import FILE_NAME, VocabMap
 from stillhouse.recipe.data import Data
 from stillhouse.recipe.loading import read_recipe_file
+from stillhouse.recipe.model import Pretrained
 from stillhouse.recipe.roles import CHATS, PROMPTS
-from stillhouse.recipe.schema import Pretrained, Recipe, Train
+from stillhouse.recipe.schema import Recipe, Train
 from stillhouse.tasks.inputs import GENERATION_CONFIG
 from stillhouse.training import results
 from stillhouse.training.stored_recipe import parse_stored, recipe_of

@@ -21,8 +21,9 @@ from stillhouse.engine.ranks import Ranks
 from stillhouse.files import storage
 from stillhouse.models import footprint, frozen, locate, tower
 from stillhouse.models.streaming import COPIES_ON_THE_HOST
+from stillhouse.recipe.model import Pretrained
 from stillhouse.recipe.roles import TEXT
-from stillhouse.recipe.schema import HEAD_INPUT, Pretrained, Recipe
+from stillhouse.recipe.schema import HEAD_INPUT, Recipe
 from stillhouse.stages import answers
 from stillhouse.stages.first_model import first_reader, fit_max_len, open_tokenizer
 from stillhouse.stages.order import find_cached

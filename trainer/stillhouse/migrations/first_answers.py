@@ -7,7 +7,7 @@ from pathlib import Path
 
 from stillhouse.files import storage
 from stillhouse.models import fingerprints
-from stillhouse.recipe.schema import Pretrained
+from stillhouse.recipe.model import Pretrained
 from stillhouse.targets.answers.answerer import Answer
 from stillhouse.targets.answers.chats import ChatMaker
 

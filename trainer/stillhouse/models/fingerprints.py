@@ -12,7 +12,7 @@ from stillhouse.models import own_code
 from stillhouse.models.hub import NAMED_TEMPLATES
 from stillhouse.models.locate import ADAPTER_CONFIG, ADAPTER_FILES, tokenizer_files
 from stillhouse.models.weight_sets import weight_files
-from stillhouse.recipe.schema import Pretrained
+from stillhouse.recipe.model import Pretrained
 
 
 class Stops(TypedDict, total=False):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from stillhouse.errors import UserError, first_line
 from stillhouse.models import loading, tower, trainable
 from stillhouse.models.kernels.norm import use_lean_norms
-from stillhouse.recipe.schema import Model
+from stillhouse.recipe.model import Model
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel

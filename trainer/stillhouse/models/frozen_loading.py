@@ -21,7 +21,7 @@ from stillhouse.models.one_file import matching
 from stillhouse.models.refusing import refusing
 from stillhouse.models.stored_weights import Stored
 from stillhouse.models.streaming import Stream
-from stillhouse.recipe.schema import Pretrained
+from stillhouse.recipe.model import Pretrained
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

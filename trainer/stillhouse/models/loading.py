@@ -13,7 +13,7 @@ from stillhouse.files import storage
 from stillhouse.models import locate, own_code, weight_sets
 from stillhouse.models.refusing import refusing
 from stillhouse.recipe.hints import did_you_mean, nearest
-from stillhouse.recipe.schema import Pretrained
+from stillhouse.recipe.model import Pretrained
 
 if TYPE_CHECKING:
     from transformers import (

@@ -6,7 +6,7 @@ from stillhouse.errors import UserError
 from stillhouse.models import hub, weight_sets
 from stillhouse.models.hub import NAMED_TEMPLATES, SLOW_VOCABULARIES, SMALL_FILES, TOKENIZER_FILES
 from stillhouse.models.weight_sets import weight_files
-from stillhouse.recipe.schema import Pretrained
+from stillhouse.recipe.model import Pretrained
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_FILES = (ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin")

@@ -11,7 +11,7 @@ from stillhouse.errors import UserError
 from stillhouse.files import storage
 from stillhouse.models import hub, locate
 from stillhouse.models.tokenizer import load_tokenizer
-from stillhouse.recipe.schema import Model
+from stillhouse.recipe.model import Model
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast

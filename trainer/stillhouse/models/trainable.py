@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stillhouse.errors import UserError, first_line
-from stillhouse.recipe.schema import Lora
+from stillhouse.recipe.model import Lora
 
 if TYPE_CHECKING:
     from peft import PeftModel

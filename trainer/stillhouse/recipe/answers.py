@@ -11,8 +11,15 @@ BUILT_IN_CHECKS = ("last_number", "exact")
 GIVEN_TO_EVERY_TEMPLATE = ("messages", "tools", "add_generation_prompt")
 
 
+def names_code(check: object) -> bool:
+    """Whether `answers.check` is a user's function."""
+    return check not in (None, *BUILT_IN_CHECKS)
+
+
 class Answers(Section):
-    by: Literal["teacher", "student"] = key("teacher", "Who [answers the prompts](answers.md).")
+    by: Literal["teacher", "student"] = key(
+        "teacher", "Who [answers the prompts](logits.md#training-from-bare-prompts)."
+    )
     system: str | None = key(
         None, "The system message of each chat that has none. The export makes it the default.", unstated=None
     )
@@ -22,7 +29,7 @@ class Answers(Section):
     n: Count = key(1, "Tries for each prompt. Equal answers are dropped.", unstated=1)
     check: str | None = key(
         None,
-        "`last_number`, `exact` or your `module:function`. Only [right answers](answers.md#keeping-the-right-answers) "
+        "`last_number`, `exact` or your `module:function`. Only [right answers](logits.md#keeping-the-right-answers) "
         "are trained, and the student's are scored.",
         unstated=None,
     )
@@ -59,7 +66,7 @@ class Answers(Section):
 
     @property
     def runs_code(self) -> bool:
-        return self.check not in (None, *BUILT_IN_CHECKS)
+        return names_code(self.check)
 
     def sampling(self) -> dict[str, Any]:
         """The settings that decide an answer, beside its model and its question."""

@@ -3,6 +3,7 @@
 from typing import Any
 
 from stillhouse.recipe import loading, roles
+from stillhouse.recipe.answers import names_code
 from stillhouse.recipe.roles import Affects
 from stillhouse.recipe.schema import Recipe
 
@@ -26,8 +27,8 @@ def _fill(tree: dict[str, Any], begun: dict[str, Any], recipe: Recipe, prefix: s
     for name, value in begun.items():
         key = prefix + name
         has_members = any(other.startswith(f"{key}.") for other in declared)
-        names_code = key == "answers.check" and ":" in str(value)
-        if key not in declared or names_code or (key == "answers" and not recipe.answers):
+        is_code = key == "answers.check" and names_code(value)
+        if key not in declared or is_code or (key == "answers" and not recipe.answers):
             continue
         if has_members and isinstance(value, dict):
             if isinstance(section := tree.setdefault(name, {}), dict):

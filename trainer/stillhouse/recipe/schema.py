@@ -2,22 +2,19 @@
 
 import copy
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
-from urllib.parse import urlsplit
 
 from pydantic import (
     ByteSize,
     Field,
     PrivateAttr,
-    field_validator,
     model_validator,
 )
 
-from stillhouse.files.stored_json import Inside
 from stillhouse.recipe.answers import Answers
 from stillhouse.recipe.data import Data
-from stillhouse.recipe.roles import ALL_KINDS, CHATS, PROMPTS, REQUIRED, TEXT, Affects, key
+from stillhouse.recipe.model import Model, Pretrained
+from stillhouse.recipe.roles import CHATS, PROMPTS, REQUIRED, TEXT, Affects, key
 from stillhouse.recipe.section import (
     Amount,
     Auto,
@@ -26,180 +23,14 @@ from stillhouse.recipe.section import (
     OneOrMany,
     Positive,
     Precision,
-    Quantize,
     Section,
     Share,
     Weight,
 )
+from stillhouse.recipe.teacher import Teacher
 
 HEAD_INPUT = "head_input"  # what the output head reads to predict each trained token; the head is stored with it
 LENGTHS = ("train.steps", "train.epochs")
-WEIGHT_FILES = (".safetensors", ".sft", ".gguf")
-NAME_ITS_MODEL = "say what they are for in teacher.pipeline or teacher.name"
-
-
-class Pretrained(Section):
-    name: Location | None = key(
-        None, "Hub id or folder. A pipeline folder with `text_encoder/` works too.", Affects.INPUT, is_path=True
-    )
-    subfolder: Inside | None = key(None, "Subfolder that holds the model.", Affects.INPUT)
-    revision: str | None = key(None, "Hub branch, tag or commit.", Affects.INPUT)
-    tokenizer: Location | None = key(
-        None, "Hub id, folder or `tokenizer.json`. Default: the model's own.", Affects.INPUT, is_path=True
-    )
-    quantize: Quantize | None = key(None, "Load the frozen weights through bitsandbytes.", shapes=ALL_KINDS)
-    trust_remote_code: bool = key(False, "Allow Python code that ships with the model to run.", Affects.NOTHING)
-
-    @property
-    def weights_file(self) -> Path | None:
-        """One file that has the weights, in place of those in the model's folder."""
-        return None
-
-
-class Lora(Section):
-    rank: Count = key(16, "Rank of the update.")
-    alpha: Positive | None = key(None, "The update is scaled by alpha / rank. Default: twice the rank.")
-    dropout: Share = key(0.0, "Dropout on the update's input.")
-    targets: Annotated[list[str], OneOrMany] = key([], "Module names. Default: every linear layer but the head.")
-
-
-class Model(Pretrained):
-    config: dict[str, Any] | None = key(None, "A transformers config with `model_type`, to start from random weights.")
-    special_tokens: dict[Literal["bos", "eos", "pad"], str] = key({}, "Names the tokenizer's special tokens.")
-    bpe_size: Annotated[int, Field(ge=258)] | None = key(None, "Train a byte-level BPE of this size on the sources.")
-    lora: Lora | None = key(None, "Train a LoRA instead of all weights.")
-    vocab_map: Location | None = key(
-        None, "JSON map of old to new ids, for a model that was trimmed elsewhere.", Affects.INPUT, is_path=True
-    )
-
-    @field_validator("lora", mode="before")
-    @classmethod
-    def _on_or_off(cls, value: Any) -> Any:
-        return {} if value is True else None if value is False else value
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if self.name and self.config:
-            raise ValueError("set name (pretrained weights) or config (random weights), not both")
-        if self.config is not None and "model_type" not in self.config:
-            raise ValueError("config needs a model_type, such as llama")
-        if self.bpe_size and (self.name or self.tokenizer):
-            raise ValueError("bpe_size trains a new tokenizer, so it goes with config and without name or tokenizer")
-        if self.lora and self.config:
-            raise ValueError("lora adapts pretrained weights; set name instead of config")
-        return self
-
-
-class Teacher(Pretrained):
-    pipeline: Location | None = key(
-        None, "Hub id or folder of a [diffusers pipeline](pipelines.md), instead of `name`.", is_path=True
-    )
-    weights: Location | None = key(
-        None,
-        "[One `.safetensors` or `.gguf` file](comfyui.md#the-encoders-file) with the weights. "
-        "`name` or `pipeline` then gives only the config and the tokenizer.",
-        Affects.INPUT,
-        is_path=True,
-    )
-    url: str | None = key(
-        None,
-        "An [OpenAI-style server](answers.md#a-teacher-behind-a-server) that writes the answers, such as "
-        "`http://127.0.0.1:8080/v1`. `name` is its model's name there.",
-        Affects.NOTHING,
-    )
-    key_env: str | None = key(None, "The environment variable that holds that server's key.", Affects.NOTHING)
-    component: str | None = key(None, "Which of the pipeline's text encoders to replace. Default: the largest.")
-    pipeline_args: dict[str, Any] = key(
-        {}, "Arguments that you will call the pipeline with.", shapes=(PROMPTS,), unstated={}
-    )
-    layers: Annotated[list[int], OneOrMany, Field(min_length=1)] = key(
-        [-1], "Indices into `hidden_states`, concatenated; -1 is `last_hidden_state`.", shapes=ALL_KINDS
-    )
-    precision: Auto | Precision = key(
-        "auto", "What the teacher computes in. `auto` accepts an existing cache's.", shapes=ALL_KINDS
-    )
-    storage: Literal["bf16", "int8", "sampled"] = key(
-        "bf16",
-        "How targets are stored. [Samples](logits.md#a-smaller-cache) are for `distill_logits`.",
-        shapes=ALL_KINDS,
-    )
-    padding: Literal["none", "masked", "unmasked"] = key(
-        "none",
-        "Pad prompts to `data.max_len` and learn those positions too, with or without an attention mask.",
-        shapes=ALL_KINDS,
-    )
-    cache: Location | None = key(None, "The cache's folder, instead of one under `cache_dir`.", is_path=True)
-    batch_size: Count | None = key(None, "Most examples per forward pass; 1 equals a plain forward bit for bit.")
-    batch_tokens: Count | None = key(None, "Most tokens per forward pass. Default: 2,048, or 16,384 when streamed.")
-    shard_size: Count | None = key(None, "Examples per shard. Default: up to 512, and about 32,768 tokens.")
-    max_memory: ByteSize | None = key(
-        None, "Most bytes of weights on the device, such as `4GiB`; the rest is streamed."
-    )
-
-    @property
-    def origin(self) -> str | None:
-        """The hub id or folder that it is loaded from, whether that holds a model or a pipeline."""
-        return self.name or self.pipeline
-
-    @property
-    def weights_file(self) -> Path | None:
-        return Path(self.weights) if self.weights else None
-
-    @property
-    def is_served(self) -> bool:
-        """An empty `url` is a server that may not be asked, so only its stored answers are used."""
-        return self.url is not None
-
-    @field_validator("url")
-    @classmethod
-    def _is_an_address(cls, url: str | None) -> str | None:
-        parts = urlsplit(url or "")
-        if url and not (parts.scheme in ("http", "https") and parts.hostname and parts.port != 0):
-            raise ValueError("it should be like http://127.0.0.1:8080/v1")
-        if "@" in parts.netloc or parts.query:
-            raise ValueError("it is stored with the run, so it takes no password or query; use teacher.key_env")
-        return url and url.strip().rstrip("/").removesuffix("/chat/completions")
-
-    @field_validator("key_env")
-    @classmethod
-    def _is_a_variable(cls, name: str | None) -> str | None:
-        if name is not None and not (name.isidentifier() and name.isascii() and name.isupper()):  # as keys seldom are
-            raise ValueError(
-                "it should name an environment variable in capitals, such as OPENAI_API_KEY, and not a key"
-            )
-        return name
-
-    @model_validator(mode="after")
-    def _one_server(self) -> Self:
-        if self.key_env and not self.is_served:
-            raise ValueError("key_env goes with teacher.url")
-        if self.is_served and not self.name:
-            raise ValueError("url needs teacher.name, which is the model's name on that server")
-        if self.is_served and (self.weights or self.quantize or self.tokenizer):
-            raise ValueError("the server loads its own model; remove teacher.weights, quantize and tokenizer")
-        return self
-
-    @model_validator(mode="after")
-    def _one_file(self) -> Self:
-        if not self.is_served and self.origin and self.origin.lower().endswith(WEIGHT_FILES):
-            raise ValueError(f"{self.origin} has only weights; make it teacher.weights, and {NAME_ITS_MODEL}")
-        if self.weights and not self.weights.lower().endswith(WEIGHT_FILES):
-            raise ValueError("weights is one .safetensors or .gguf file; a model's folder goes into teacher.name")
-        if self.weights and not (self.origin or self.cache):
-            raise ValueError(f"weights has no config or tokenizer; {NAME_ITS_MODEL}")
-        if self.weights and self.quantize:
-            raise ValueError("weights are streamed from their file; remove teacher.quantize")
-        return self
-
-    @model_validator(mode="after")
-    def _one_origin(self) -> Self:
-        if not self.pipeline and not self.cache and (self.component or self.pipeline_args):
-            raise ValueError("component and pipeline_args go with teacher.pipeline")
-        decided = ("name", "subfolder", "tokenizer", "layers", "padding")
-        written = [name for name in decided if getattr(self, name) != Teacher.model_fields[name].default]
-        if self.pipeline and written:
-            raise ValueError(f"the pipeline decides {written[0]}; remove teacher.{written[0]}")
-        return self
 
 
 class Train(Section):

@@ -1,7 +1,8 @@
 """The student for a pipeline's encoder, where the recipe names none. One of the encoder's own family does best."""
 
 from stillhouse import console
-from stillhouse.recipe.schema import Lora, Recipe
+from stillhouse.recipe.model import Lora
+from stillhouse.recipe.schema import Recipe
 from stillhouse.stages.first_model import config_of
 from stillhouse.targets.pipeline.parts import teacher_model
 

@@ -12,8 +12,9 @@ from stillhouse.errors import UserError
 from stillhouse.files import storage
 from stillhouse.models import fingerprints, loading, locate
 from stillhouse.models.tokenizer import load_tokenizer
+from stillhouse.recipe.model import Model, Pretrained
 from stillhouse.recipe.roles import CHATS
-from stillhouse.recipe.schema import Model, Pretrained, Recipe
+from stillhouse.recipe.schema import Recipe
 from stillhouse.targets.pipeline.parts import teacher_model
 
 if TYPE_CHECKING:

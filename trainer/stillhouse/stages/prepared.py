@@ -16,6 +16,7 @@ from stillhouse.stages.begun import AFRESH, Begun
 from stillhouse.stages.targets import as_cached
 from stillhouse.stages.tokenised import Tokens
 from stillhouse.targets.cache import TargetCache
+from stillhouse.targets.outputs import findings_of
 from stillhouse.targets.pipeline.observer import Findings
 
 if TYPE_CHECKING:
@@ -55,8 +56,7 @@ class Prepared:
         vocabulary = meta.get("vocabulary") or (meta["teacher"]["config"] or {}).get("vocab_size")
         if not (isinstance(vocabulary, int) and 0 < vocabulary <= LARGEST_SIZE):
             vocabulary = len(cache.head().weight) if "head" in meta else meta["largest_id"] + 1
-        found = Findings(**meta["pipeline"]) if "pipeline" in meta else None
-        corpus, width = cache.corpus(), meta["width"]
+        corpus, width, found = cache.corpus(), meta["width"], findings_of(meta)
         return cls(as_cached(recipe, cache), corpus, tokenizer, vocabulary, None, width, cache, found, begun)
 
     def known_of_targets(self) -> dict[str, Any]:

@@ -17,8 +17,9 @@ from stillhouse.models.modeling_stillhouse import Outputs
 from stillhouse.models.tokenizer import PromptFormat
 from stillhouse.node import families
 from stillhouse.node.families import Family
+from stillhouse.recipe.model import Pretrained
 from stillhouse.recipe.roles import PROMPTS, cache_settings
-from stillhouse.recipe.schema import Pretrained, Recipe
+from stillhouse.recipe.schema import Recipe
 from stillhouse.stages.begun import Begun
 from stillhouse.stages.dates import fit_date
 from stillhouse.stages.first_model import config_of, first_reader, fit_max_len, open_tokenizer

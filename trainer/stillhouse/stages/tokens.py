@@ -22,8 +22,9 @@ from stillhouse.files import storage
 from stillhouse.models import locate
 from stillhouse.models.tokenizer import load_tokenizer
 from stillhouse.models.vocab.vocab_map import VocabMap
+from stillhouse.recipe.model import Pretrained
 from stillhouse.recipe.roles import CHATS, PROMPTS, TEXT, cache_settings, shaping
-from stillhouse.recipe.schema import Pretrained, Recipe
+from stillhouse.recipe.schema import Recipe
 from stillhouse.recipe.source import Source
 from stillhouse.stages.answers import answered
 from stillhouse.stages.begun import AFRESH, Begun

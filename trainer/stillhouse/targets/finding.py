@@ -13,6 +13,7 @@ from stillhouse.recipe.source import Source
 from stillhouse.targets.cache import TargetCache
 from stillhouse.targets.identity import Identity, is_complete
 from stillhouse.targets.meta import is_finished, read_meta, read_metas
+from stillhouse.targets.outputs import outputs_of
 from stillhouse.targets.padding import is_worth_varying
 from stillhouse.targets.pipeline.recheck import Recheck
 
@@ -133,8 +134,8 @@ class Search:
     def _has_other_prompts(self, meta: dict[str, Any]) -> bool:
         """Than the recipe would get today: other bundled ones, or at other lengths than `auto` gives."""
         bundled = bundled_prompts.fingerprint() if self.recipe.has_bundled_prompts else None
-        prompts = meta["pipeline"]["reading"] if "pipeline" in meta else meta["prompts"]
-        wants_varied = is_worth_varying(prompts["padding"], prompts["max_len"], meta.get("context"))
+        outputs = outputs_of(meta)
+        wants_varied = is_worth_varying(outputs.padding, outputs.max_len, meta.get("context"))
         has_other_lengths = self.recipe.data.vary_padding == "auto" and wants_varied != ("varied" in meta["prompts"])
         return has_other_lengths or meta["identity"].get("bundled") != bundled
 

@@ -16,8 +16,10 @@ from stillhouse.migrations.records import NOTHING
 from stillhouse.models import fingerprints, locate, weight_sets
 from stillhouse.recipe import roles
 from stillhouse.recipe.data import Data
-from stillhouse.recipe.schema import Pretrained, Recipe, Teacher
+from stillhouse.recipe.model import Pretrained
+from stillhouse.recipe.schema import Recipe
 from stillhouse.recipe.source import Source
+from stillhouse.recipe.teacher import Teacher
 from stillhouse.targets.meta import META, read_metas
 from stillhouse.targets.pipeline.parts import fetch_parts, local_parts
 from stillhouse.targets.schema import HIDDEN_KIND, LOGITS_KIND

@@ -10,7 +10,8 @@ from stillhouse.corpus.examples import Corpus
 from stillhouse.engine.precision import DTYPES
 from stillhouse.errors import UserError
 from stillhouse.models import fingerprints, loading, locate
-from stillhouse.recipe.schema import Model, Recipe
+from stillhouse.recipe.model import Model
+from stillhouse.recipe.schema import Recipe
 from stillhouse.stages.first_model import config_of, open_tokenizer
 
 if TYPE_CHECKING:

@@ -15,8 +15,9 @@ from stillhouse.errors import UserError
 from stillhouse.files import storage
 from stillhouse.models import locate, own_code
 from stillhouse.recipe.answers import Answers
+from stillhouse.recipe.model import Pretrained
 from stillhouse.recipe.roles import role_of
-from stillhouse.recipe.schema import Pretrained, Recipe
+from stillhouse.recipe.schema import Recipe
 from stillhouse.targets import pt
 from stillhouse.targets.identity import is_complete
 from stillhouse.targets.meta import read_meta

@@ -18,7 +18,8 @@ from stillhouse.health.step_files import read_rows
 from stillhouse.models import loading
 from stillhouse.models.tokenizer import load_tokenizer
 from stillhouse.recipe.data import Data
-from stillhouse.recipe.schema import Recipe, Teacher
+from stillhouse.recipe.schema import Recipe
+from stillhouse.recipe.teacher import Teacher
 from stillhouse.tasks.lookup import built_in, parse_recipe
 
 SOURCES = {

@@ -22,7 +22,7 @@ from stillhouse.models.to_gguf.sampling import Sampling
 from stillhouse.models.to_gguf.vocabulary import Vocabulary
 from stillhouse.models.to_gguf.weights import HEAD, read_weights, stored_type
 from stillhouse.models.tokenizer import load_tokenizer
-from stillhouse.recipe.schema import Pretrained
+from stillhouse.recipe.model import Pretrained
 
 if TYPE_CHECKING:
     from transformers import GenerationConfig, PreTrainedConfig

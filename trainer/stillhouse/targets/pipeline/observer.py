@@ -12,7 +12,7 @@ from torch import Tensor
 from stillhouse.corpus.examples import Example
 from stillhouse.models import loading, tower
 from stillhouse.models.modeling_stillhouse import NotLearned, Outputs
-from stillhouse.recipe.schema import Teacher
+from stillhouse.recipe.teacher import Teacher
 from stillhouse.targets.pipeline import calling
 from stillhouse.targets.pipeline.parts import fetch_parts
 from stillhouse.targets.pipeline.recorder import POOLED, AlwaysGrad, Recorder, Request, noise, numbers_of

@@ -13,7 +13,7 @@ from stillhouse.errors import UserError, first_line
 from stillhouse.files import storage
 from stillhouse.models import fingerprints, hub, loading
 from stillhouse.models.public_names import without_origin
-from stillhouse.recipe.schema import Teacher
+from stillhouse.recipe.teacher import Teacher
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

@@ -9,7 +9,7 @@ from stillhouse.corpus.examples import Example, Examples, Sample, iterate
 from stillhouse.corpus.keys import key_of
 from stillhouse.errors import UserError
 from stillhouse.models.tokenizer import enough_of
-from stillhouse.recipe.schema import Teacher
+from stillhouse.recipe.teacher import Teacher
 from stillhouse.targets.comfyui import COMFYUI
 from stillhouse.targets.padding import shortened
 from stillhouse.targets.pipeline import calling

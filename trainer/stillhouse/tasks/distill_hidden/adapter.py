@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from stillhouse.models import tower
 from stillhouse.models.modeling_stillhouse import BLOCK_WIDTH, AdapterShape
-from stillhouse.tasks.distill_hidden.encoder import outputs_of
+from stillhouse.targets.outputs import outputs_of
 from stillhouse.tasks.distill_hidden.recipe import AdapterOptions
 
 if TYPE_CHECKING:

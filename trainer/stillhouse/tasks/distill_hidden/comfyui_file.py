@@ -15,7 +15,7 @@ from stillhouse.models.older_keys import older_rope
 from stillhouse.models.public_names import public_name
 from stillhouse.node import families
 from stillhouse.node.student_file import StudentFile, as_tensor
-from stillhouse.recipe.schema import Teacher
+from stillhouse.recipe.teacher import Teacher
 from stillhouse.targets.comfyui import COMFYUI, EMPTY_ROWS
 from stillhouse.targets.pipeline.parts import teacher_model
 

@@ -18,11 +18,11 @@ from stillhouse.models.modeling_stillhouse import (
     Adapter,
     AdapterShape,
     Bridge,
-    Outputs,
     StillhouseConfig,
     StillhouseEncoder,
 )
 from stillhouse.models.public_names import public_name, without_origin
+from stillhouse.targets.outputs import outputs_of
 from stillhouse.targets.pipeline.parts import INDEX, Parts
 from stillhouse.targets.pipeline.recorder import numbers_of
 from stillhouse.targets.schema import MOST_LAYERS, Layer
@@ -47,15 +47,6 @@ class Shape(TypedDict):
     neighbours: NotRequired[Annotated[int, Field(ge=0, le=MOST_NEIGHBOURS)]]
     padding_width: NotRequired[Annotated[int, Field(ge=0, le=64)]]
     padding_map: NotRequired[bool]
-
-
-def outputs_of(targets: dict[str, Any]) -> Outputs:
-    """`targets` is the part of a cache's meta.json that a run keeps."""
-    if "pipeline" in targets:
-        return Outputs(**targets["pipeline"]["reading"])
-    teacher, prompts = targets["teacher"], targets["prompts"]
-    padding = {key: prompts[key] for key in ("pad_id", "pad_is_end") if key in prompts}
-    return Outputs(teacher["layers"], teacher["depth"], prompts["padding"], prompts["max_len"], **padding)
 
 
 def assemble(

@@ -27,7 +27,8 @@ from stillhouse.models.modeling_stillhouse import (
 )
 from stillhouse.models.refusing import refusing
 from stillhouse.models.tokenizer import PromptFormat, enough_of, load_tokenizer
-from stillhouse.recipe.schema import Pretrained, Teacher
+from stillhouse.recipe.model import Pretrained
+from stillhouse.recipe.teacher import Teacher
 from stillhouse.targets.pipeline.observer import Observer
 from stillhouse.targets.schema import OutputFields, PipelinePlace
 from stillhouse.tasks.distill_hidden.encoder import PIPELINE, VERSION, Shape

@@ -31,23 +31,22 @@ from stillhouse.stages.prepared import Prepared
 from stillhouse.targets.cache import TargetCache
 from stillhouse.targets.comfyui import COMFYUI
 from stillhouse.targets.consistency import require_encoder_targets
+from stillhouse.targets.outputs import findings_of, outputs_of
 from stillhouse.tasks import student
 from stillhouse.tasks.base import Measure, Metrics, StageCost, Task
-from stillhouse.tasks.distill_hidden import agreement, bundled_test, comfyui_file, comfyui_test, coverage
+from stillhouse.tasks.distill_hidden import agreement, comfyui_file, coverage, judging
 from stillhouse.tasks.distill_hidden.adapter import adapter_shapes, default_layers, values_per_token
 from stillhouse.tasks.distill_hidden.batch import EncoderBatch
-from stillhouse.tasks.distill_hidden.downstream import choice, verdict
+from stillhouse.tasks.distill_hidden.downstream import choice
 from stillhouse.tasks.distill_hidden.downstream.use import Downstream
-from stillhouse.tasks.distill_hidden.encoder import assemble, outputs_of, save_encoder
+from stillhouse.tasks.distill_hidden.encoder import assemble, save_encoder
 from stillhouse.tasks.distill_hidden.learning_rates import lr_scales
 from stillhouse.tasks.distill_hidden.module import EncoderLoss
-from stillhouse.tasks.distill_hidden.positions import Template
 from stillhouse.tasks.distill_hidden.recipe import DistillHiddenRecipe, default_length
 from stillhouse.tasks.distill_hidden.start import corpus_for_features, fit_on_all_ranks
 from stillhouse.tasks.distill_hidden.tokenizers import bridge_for, guess_tokenizer, other_tokenizer, refuse_foreign_ids
 from stillhouse.tasks.distill_hidden.usage import PRECISION, pipeline_precision, report_saving, usage
 from stillhouse.tasks.inputs import OTHER_TOKENIZER, Inputs
-from stillhouse.tasks.main_metric import BUNDLED, MainMetric
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -68,24 +67,7 @@ MOST_TOKENS_PER_TARGET = 16
 
 class DistillHidden(Task):
     Recipe = DistillHiddenRecipe
-    higher_is_better = (
-        f"{BUNDLED}/r2",
-        f"{COMFYUI}/r2",
-        "r2",
-        "cosine",
-        "centred_cosine",
-        "first_cosine",
-        "prompt_r2",
-        "padding_r2",
-        "pooled_r2",
-        "pooled_cosine",
-    )
-    main_metrics = (
-        MainMetric(f"{BUNDLED}/r2", "R² on the bundled test prompts", True),
-        # Where most of what a pipeline reads is padding or a fixed instruction, `r2` says little of the prompt.
-        MainMetric("prompt_r2", "R² of the prompts' tokens", True),
-        MainMetric("r2", "R²", True),
-    )
+    higher_is_better, main_metrics = judging.HIGHER_IS_BETTER, judging.MAIN_METRICS
     fits_its_start = True
 
     recipe: DistillHiddenRecipe
@@ -177,7 +159,7 @@ class DistillHidden(Task):
             model.frozen_bytes = 0
         model.frozen_bytes += sum(4 * shape.vocabulary * shape.token_width for shape in shapes.values())
         if overrides := self._overrides_without_downstream:
-            downstream = choice.model_bytes(self.recipe, self._targets.get("pipeline"), dtype)
+            downstream = choice.model_bytes(self.recipe, findings_of(self._targets), dtype)
             model.frozen_bytes += downstream
             model.remedies = (
                 f"leave out the downstream model, which takes {console.size(downstream)}: {' '.join(overrides)}",
@@ -293,31 +275,19 @@ class DistillHidden(Task):
         self.phase = int(self._downstream.begin_step(self.module, step, steps))
 
     @cached_property
-    def _test(self) -> bundled_test.BundledTest:
-        return bundled_test.BundledTest(self.corpus.splits["test"], outputs_of(self._targets))
-
-    @cached_property
-    def _in_comfyui(self) -> comfyui_test.ComfyuiTest:
-        template = Template(*self._targets["prompts"].get(COMFYUI, {}).get("template", ()))
-        return comfyui_test.ComfyuiTest(self.corpus.splits[COMFYUI], outputs_of(self._targets), template)
+    def _tests(self) -> judging.Tests:
+        return judging.Tests(self.corpus, self._targets)
 
     def scored(self) -> list[Examples]:
-        first = [self._test.prompts] if self.corpus.has_bundled_prompts else []
-        return [*first, self.validation_set, self._in_comfyui.prompts]
+        return self._tests.around(self.validation_set)
 
     def validate(self, measure: Measure, ranks: Ranks, thorough: bool = False) -> Metrics:
-        self.module.targets.template = self._in_comfyui.template
-        in_comfyui = self._in_comfyui.validate(measure)
-        self.module.targets.template = self._test.template
-        if thorough and self.trained_on:
-            self.module.targets.times_seen = coverage.times_seen(self.trained_on)
-        val = self._test.validate(measure, thorough) | in_comfyui
+        val = self._tests.validate(self.module.targets, measure, thorough, self.trained_on)
         val |= agreement.validate(self.corpus.splits, measure, thorough)
         if thorough:
             val |= self._downstream.judge(self.module, measure)
-        if self.corpus.splits["probe"] and (
-            (thorough and self.recipe.downstream) or self._overrides_without_downstream
-        ):
+        has_downstream = (thorough and self.recipe.downstream) or self._overrides_without_downstream
+        if has_downstream and self.corpus.splits["probe"]:
             val |= self._downstream.decode_probes(self.module, self.tokenizer)
         return val
 
@@ -331,22 +301,11 @@ class DistillHidden(Task):
         return self._downstream.draw(self.module, path)
 
     def report(self, val: Metrics, start: Metrics) -> None:
-        bundled_test.report(val, start)
-        agreement.report(val, start, "prompts like the training ones" if self._is_second(val) else "validation")
-        if "downstream" in val:
-            verdict.report(val["downstream"])
-        verdict.report_decoded(val.get("decoded", {}))
-        comfyui_test.report(val, start)
+        judging.report(self.recipe, val, start)
         report_saving(self._targets, self.config, self._shapes(), self.recipe.model.trust_remote_code)
 
-    def _is_second(self, val: Metrics) -> bool:
-        """Whether the validation set was split off the training prompts, and so flatters beside the test set."""
-        return BUNDLED in val and not self.recipe.data.validation
-
     def figures(self, val: Metrics) -> dict[str, float]:
-        suffix = ", on prompts like the training ones" if self._is_second(val) else ""
-        others = {name + suffix: value for name, value in super().figures(val).items()}
-        return bundled_test.figures(val) | comfyui_test.figures(val) | others
+        return judging.figures(self.recipe, val, super().figures(val))
 
     def export(self, folder: Path) -> None:
         save_encoder(folder, self._encoder(), self.tokenizer, self._at_its_place())

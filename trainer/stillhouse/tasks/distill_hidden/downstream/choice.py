@@ -6,6 +6,7 @@ import torch
 
 from stillhouse.corpus.examples import Example
 from stillhouse.errors import UserError
+from stillhouse.targets.outputs import findings_of
 from stillhouse.targets.pipeline.observer import Findings
 from stillhouse.tasks.distill_hidden.downstream.decoder import Decoder, decoder_bytes, has_decoder
 from stillhouse.tasks.distill_hidden.downstream.denoiser import Denoiser, denoiser_bytes
@@ -23,12 +24,12 @@ def overrides_to_leave_out(recipe: DistillHiddenRecipe) -> list[str]:
     return overrides
 
 
-def model_bytes(recipe: DistillHiddenRecipe, pipeline: dict[str, Any] | None, dtype: torch.dtype) -> float:
+def model_bytes(recipe: DistillHiddenRecipe, pipeline: Findings | None, dtype: torch.dtype) -> float:
     """Also refuses a teacher that has no downstream model."""
     if not (recipe.teacher.pipeline if pipeline else recipe.teacher.name):
         raise UserError(f"downstream runs a part of the teacher; set teacher.{'pipeline' if pipeline else 'name'}")
     if pipeline:
-        return denoiser_bytes(recipe.teacher, Findings(**pipeline))
+        return denoiser_bytes(recipe.teacher, pipeline)
     return decoder_bytes(recipe.teacher, dtype)
 
 
@@ -42,8 +43,7 @@ def load_model(
 ) -> DownstreamModel:
     """`meta` is that of the teacher's cache."""
     with torch.random.fork_rng([device] if device.type == "cuda" else []):  # so that a resume draws the same dropout
-        if "pipeline" in meta:
+        if found := findings_of(meta):
             assert recipe.downstream
-            found, sampling = Findings(**meta["pipeline"]), recipe.downstream.sampling
-            return Denoiser(recipe.teacher, found, special, sampling, device, may_offload=not trains)
+            return Denoiser(recipe.teacher, found, special, recipe.downstream.sampling, device, may_offload=not trains)
         return Decoder(recipe.teacher, meta["identity"].get("weights"), dtype, device)

@@ -16,7 +16,7 @@ from stillhouse.errors import UserError
 from stillhouse.models import fingerprints, loading, locate
 from stillhouse.models.footprint import USUAL_ACTIVATIONS
 from stillhouse.models.modeling_stillhouse import pad
-from stillhouse.recipe.schema import Teacher
+from stillhouse.recipe.teacher import Teacher
 from stillhouse.stages.first_model import config_of
 from stillhouse.targets.shard import Targets
 

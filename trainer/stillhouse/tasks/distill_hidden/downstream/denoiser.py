@@ -25,7 +25,7 @@ from stillhouse.errors import UserError
 from stillhouse.files import storage
 from stillhouse.models import hub
 from stillhouse.models.modeling_stillhouse import Layer, Outputs, StillhouseConfig, TextEncoder
-from stillhouse.recipe.schema import Teacher
+from stillhouse.recipe.teacher import Teacher
 from stillhouse.targets.comfyui import COMFYUI
 from stillhouse.targets.pipeline import calling
 from stillhouse.targets.pipeline.denoiser_type import DENOISERS, stored_precision

@@ -12,6 +12,7 @@ import torch
 from stillhouse import console
 from stillhouse.corpus.examples import Examples, Sample, read_all
 from stillhouse.engine.precision import DTYPES
+from stillhouse.targets.outputs import findings_of
 from stillhouse.tasks.base import Measure, Metrics
 from stillhouse.tasks.distill_hidden.downstream import choice, pictures, verdict
 from stillhouse.tasks.distill_hidden.downstream.decoder import Decoder
@@ -38,7 +39,7 @@ class Downstream:
     def model(self) -> DownstreamModel:
         """It is loaded when first needed, which may be never."""
         dtype = DTYPES[self.recipe.train.precision]
-        choice.model_bytes(self.recipe, self.meta.get("pipeline"), dtype)
+        choice.model_bytes(self.recipe, findings_of(self.meta), dtype)
         special = read_all(self.splits["special"])
         return choice.load_model(self.recipe, self.meta, special, dtype, self.device, self.trains)
 
