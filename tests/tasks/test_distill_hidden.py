@@ -273,6 +273,18 @@ def test_texts_share_rows_only_where_each_keeps_the_states_that_it_has_alone(wor
         torch.testing.assert_close(module.predict(batch).y[: len(alone)], alone, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize(("length", "masked"), [(3, 3), (40, 0)], ids=["all masked", "longer than was proved"])
+def test_a_text_that_the_check_does_not_cover_is_read_without_sharing(world, length, masked):
+    tiny.save(Path("student"), tiny.model("t5"))
+    task = opened_task(world.distill_hidden, "model.name=student", "adapter.train_student=layers")
+    task.build()
+    task.set_up()
+    first, *others = read_all(task.corpus.splits["train"])[:4]
+    odd = replace(first, ids=torch.arange(length) + 5, y=first.y[:1].expand(length, -1), masked=masked)
+    masks = [task.collate(examples).student_calls[0]["attention_mask"] for examples in (others, [odd, *others])]
+    assert [mask.ndim for mask in masks] == [4, 2]
+
+
 def test_a_model_that_limits_a_whole_row_or_numbers_its_positions_otherwise_shares_none():
     sizes = tiny.COMMON | tiny.FAMILIES["bert"] | {"max_position_embeddings": 77, "pad_token_id": 1}
     clip = transformers.CLIPTextModel(transformers.CLIPTextConfig(**sizes)).eval()

@@ -116,9 +116,10 @@ def _download_by_name(name: str, revision: str | None, patterns: Sequence[str]) 
     from huggingface_hub import hf_hub_download
     from huggingface_hub.utils import filter_repo_objects
 
-    usual = (str(PurePosixPath(pattern).with_name(file)) for pattern in patterns for file in USUAL_FILES)
-    matching = filter_repo_objects([*patterns, *usual], allow_patterns=list(patterns))
-    for file in dict.fromkeys(file for file in matching if "*" not in file):
+    files = [pattern for pattern in patterns if "*" not in pattern]
+    globs = [pattern for pattern in patterns if "*" in pattern and "*" not in str(PurePosixPath(pattern).parent)]
+    usual = (str(PurePosixPath(glob).with_name(file)) for glob in globs for file in USUAL_FILES)
+    for file in dict.fromkeys([*files, *filter_repo_objects(usual, allow_patterns=globs)]):
         try:
             hf_hub_download(name, file, revision=revision)
         except Exception as error:

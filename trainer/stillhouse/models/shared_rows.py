@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -28,6 +28,11 @@ class Sharing:
 
     needs_positions: bool  # or else it knows only the distances between tokens
     is_causal: bool
+    longest: int = 0  # the longest text for which it has been proved
+
+    def takes(self, texts: Sequence[Tensor], masked: Sequence[int]) -> bool:
+        """A text that is all masked has nothing of its own to read, and some models then read the whole row."""
+        return all(count < len(text) <= self.longest for text, count in zip(texts, masked, strict=True))
 
     def calls_for(
         self, texts: Sequence[Tensor], masked: Sequence[int], sizes: Sizes = EXACT
@@ -62,9 +67,10 @@ WAYS = (Sharing(False, False), Sharing(True, False), Sharing(True, True))  # as 
 
 def way_to_share(model: PreTrainedModel, longest: int) -> Sharing | None:
     """The way in which texts get the states that they have alone, if there is one."""
+    longest = min(longest, loading.context_length(model.config) or longest)
     way = next((way for way in WAYS if _gives_the_same(model, way)), None)
     if way and _gives_the_same(model, way, longest) and _takes_a_long_row(model, way, longest):
-        return way
+        return replace(way, longest=longest)
     return None
 
 

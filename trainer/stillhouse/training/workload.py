@@ -46,13 +46,12 @@ def sample_workloads(
     return [*found, Workload.full(corpus.longest, any(load.accumulates for load in found))]
 
 
-def _padded(lengths: list[int], accumulates: bool, sizes: Sizes, shares_rows: bool) -> Workload:
-    """An encoder's student that cannot pack reads prompts in shared rows, or in padded groups of similar length."""
-    if shares_rows:
-        positions = sum(batch.tokens.numel() for batch in lay_out(lengths, True, sizes))
-    else:
-        groups = group_by_length(lengths, sum(lengths))
-        positions = sum(sizes.of(len(group)) * sizes.of(lengths[group[0]]) for group in groups)
+def _padded(lengths: list[int], accumulates: bool, sizes: Sizes, may_share_rows: bool) -> Workload:
+    """An encoder's student that cannot pack reads groups of similar length, or shared rows. Only loading it tells."""
+    groups = group_by_length(lengths, sum(lengths))
+    positions = sum(sizes.of(len(group)) * sizes.of(lengths[group[0]]) for group in groups)
+    if may_share_rows:
+        positions = max(positions, sum(batch.tokens.numel() for batch in lay_out(lengths, True, sizes)))
     return Workload(positions, positions, positions, sizes.of(sum(lengths)), accumulates)
 
 

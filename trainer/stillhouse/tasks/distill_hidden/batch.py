@@ -75,12 +75,14 @@ class Collator:
         if not (self.packed or self.sharing):
             return self._by_length(examples, sizes)
         texts, tokens = self._student_texts(examples)
-        if self.sharing:
-            masked = [0] * len(texts) if self.bridge else [example.masked for example in examples]
+        masked = [0] * len(texts) if self.bridge else [example.masked for example in examples]
+        if self.packed:
+            arguments, places = packing.packed(texts, sizes.on_gpu, sizes)
+            return [arguments], places[tokens]
+        if self.sharing and self.sharing.takes(texts, masked):
             calls, places = self.sharing.calls_for(texts, masked, sizes)
             return calls, places[tokens]
-        arguments, places = packing.packed(texts, sizes.on_gpu, sizes)
-        return [arguments], places[tokens]
+        return self._by_length(examples, sizes)
 
     def _student_inputs(self, examples: list[Example]) -> tuple[Tensor, Tensor, Tensor]:
         return student_inputs([e.ids for e in examples], [e.masked for e in examples], self.bridge, self.outputs)

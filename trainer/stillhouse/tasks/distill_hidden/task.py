@@ -222,7 +222,10 @@ class DistillHidden(Task):
         collate, model = self.module.collate, self.module.tower
         collate.packed = self._may_pack and tower.enable_packing(model, self.recipe.train.batch_tokens)
         if self.recipe.train.packing and not collate.packed:
-            collate.sharing = shared_rows.way_to_share(model, self.corpus.longest)
+            longest = self.corpus.longest * (2 if self._bridge else 1)  # another tokenizer may need more tokens
+            collate.sharing = shared_rows.way_to_share(model, longest)
+            if not collate.sharing:
+                console.say("This student cannot keep prompts apart in a row, so each group of lengths takes a pass")
         use_lean_norms(self.module.tower)
 
     def recompute_activations(self) -> None:
