@@ -302,7 +302,7 @@ def test_the_export_answers_as_it_was_scored_although_its_model_came_with_a_pena
     model = tiny.model()
     model.generation_config.update(do_sample=True, temperature=0.7, repetition_penalty=5.0)
     run(*local, f"model.name={tiny.save('penalised', model)}", "answers.check=grader:even", "answers.n=3")
-    assert not json.loads(Path("run/model/generation_config.json").read_bytes()).get("do_sample")
+    assert json.loads(Path("run/model/generation_config.json").read_bytes())["do_sample"] is False
     table = summary("run")["val"]["answers"][1:]
     assert [row[2] for row in table] == [greedy("run/model", row[1]) for row in table]
 

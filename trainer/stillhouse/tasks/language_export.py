@@ -42,9 +42,10 @@ def save_tokenizer_and_stops(generator: TextGenerator, model: PreTrainedModel, f
 
 
 def decode_greedily(model: PreTrainedModel) -> None:
-    """Of its generation settings, only the special tokens stay."""
+    """Of its generation settings, only the special tokens stay. transformers' `pipeline` samples unless told not to."""
     settings = model.generation_config
-    model.generation_config = type(settings)(**{name: getattr(settings, name) for name in SPECIAL_IDS})
+    special_ids = {name: getattr(settings, name) for name in SPECIAL_IDS}
+    model.generation_config = type(settings)(do_sample=False, **special_ids)
 
 
 def generating_lines(generator: TextGenerator, folder: Path) -> list[str]:
