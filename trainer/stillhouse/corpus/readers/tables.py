@@ -81,7 +81,7 @@ def _record(row: _Row, names: list[str], cells: list[str], start: TableStart) ->
             yield row.line, Remark(f"rows have a cell that says {word}, {AS_MISSING}")
             values = [None if value == word else value for value in values]
     values += [None] * (min(len(names), PADDED_COLUMNS) - len(values))
-    yield row.line, Fields(names, values, decimal_comma=start.delimiter == ";")
+    yield row.line, Fields(names[: len(values)], values, decimal_comma=start.delimiter == ";")
 
 
 def _column_names(path: Path, header: _Row, source: Source) -> list[str]:
@@ -180,17 +180,15 @@ class _Lines:
 
     def __init__(self, file: TextIO) -> None:
         self.file = file
-        self.row: list[str] = []
-        self.size = 0  # of the row, in characters
+        self.row = io.StringIO()
 
     def __iter__(self) -> Iterator[str]:
         while line := self.file.readline(MAX_RECORD + 1):
-            self.row.append(line)
-            self.size += len(line)
-            if self.size > MAX_RECORD:
+            self.row.write(line)
+            if self.row.tell() > MAX_RECORD:
                 raise BadRecord(TOO_LARGE)
             yield line
 
     def take(self) -> str:
-        text, self.row, self.size = "".join(self.row), [], 0
+        text, self.row = self.row.getvalue(), io.StringIO()
         return text.removesuffix("\n")
