@@ -43,6 +43,6 @@ def without_old_objects_to_collect():
 
 @pytest.fixture(autouse=True)
 def without_drawing(request, monkeypatch):
-    """Drawing the curves takes another third. Real launches draw them, and so do tests that are marked `draws`."""
+    """Drawing the curves takes another third. Launches of main.py draw them, as do tests marked `draws`."""
     if not request.node.get_closest_marker("draws"):
         monkeypatch.setattr(run_folder, "plot", lambda runs, path: path.write_text(repr(runs)))

@@ -7,6 +7,7 @@ Tests of what the launcher does with a signal or an error use `harness.start`, a
 import gc
 import multiprocessing
 import os
+import subprocess
 import tempfile
 from pathlib import Path
 from unittest.mock import patch
@@ -41,6 +42,8 @@ class Forked:
 
     def communicate(self, timeout):
         self.process.join(timeout)
+        if self.process.is_alive():  # or a launch that hangs would pass for one that failed
+            raise subprocess.TimeoutExpired("accelerate launch", timeout)
         with self.folder:
             return self.output.read_text("utf-8"), None
 
