@@ -1,9 +1,7 @@
 """Time and memory on a rank's device."""
 
-import ctypes
 import gc
 import os
-import platform
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -78,12 +76,6 @@ def is_out_of_memory(error: BaseException) -> bool:
 def release_memory() -> None:
     gc.collect()
     torch.cuda.empty_cache()
-
-
-def trim_host_memory() -> None:
-    """glibc holds on to freed blocks of under 32 MiB, and seldom finds one again for a tensor. This gives them back."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 @contextmanager

@@ -12,7 +12,8 @@ from accelerate.hooks import ModelHook, add_hook_to_module
 from accelerate.utils import set_module_tensor_to_device
 from torch import Tensor, nn
 
-from stillhouse.engine.meters import trim_host_memory
+from stillhouse.engine.host_memory import Trimmer
+from stillhouse.engine.process import USABLE
 from stillhouse.engine.ranks import host_memory_share
 from stillhouse.errors import UserError
 from stillhouse.models.frozen import Parts, largest, weights_in
@@ -40,6 +41,8 @@ class Stream:
         self._on_host: dict[str, Tensor] = {}
         being_read = COPIES_ON_THE_HOST * largest(model, parts.used)
         self._host_room = HOST_SHARE * host_memory_share() - being_read if device.type != "cpu" else 0
+        # A CPU's activations use freed blocks again. Beside a GPU, the host has better uses for them.
+        self._trimmer = Trimmer((1 - USABLE) * host_memory_share() if device.type == "cpu" else 0)
         self._reader = ThreadPoolExecutor(1)
         self._ahead: dict[str, Future[dict[str, Tensor]]] = {}
         self._followers: dict[str, str] = {}
@@ -87,8 +90,8 @@ class Stream:
 
     def release(self, part: str) -> None:
         self._take_off(passing := self._passing(part))
-        if passing and self._device.type != "cpu":  # a CPU would have to fetch its activations' memory again
-            trim_host_memory()
+        if passing:
+            self._trimmer.check()
 
     def clear_up(self) -> None:
         """Takes off all that does not stay, as after a pass that raised half-way."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from stillhouse.corpus.examples import Example
+from stillhouse.engine.host_memory import reusing_blocks
 from stillhouse.engine.meters import unless_out_of_memory
 from stillhouse.engine.precision import DTYPES
 from stillhouse.engine.process import USABLE, free_memory
@@ -144,6 +145,7 @@ class Teacher:
         activations = USUAL_ACTIVATIONS * values
         with suppress(Exception):  # model code that needs its tensors' values can raise anything
             activations = tracing.peak_bytes(partial(self._on_device, self._hollow, batch, packed, META))
+        activations *= room.CPU_ACTIVATION_FACTOR if self.device.type == "cpu" else 1
         layer, embedding = (frozen.largest(self.model, names) for names in (self._parts.layers, self._parts.embeddings))
         return max(layer + activations, embedding + values * torch.float32.itemsize)
 
@@ -188,8 +190,11 @@ class Teacher:
         middle = len(batch) // 2
         return self._within_memory(batch[:middle], packed) + self._within_memory(batch[middle:], packed)
 
-    def computing(self) -> AbstractContextManager[object]:
-        return fp32_activations(self.model) if self.is_widened else nullcontext()
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        memory = reusing_blocks() if self.is_streamed and self.device.type == "cpu" else nullcontext()
+        with memory, fp32_activations(self.model) if self.is_widened else nullcontext():
+            yield
 
     @torch.no_grad()
     def forward(self, batch: list[Example], packed: bool) -> list[Targets]:
