@@ -17,7 +17,6 @@ from stillhouse.errors import UserError
 from stillhouse.models import loading, stored_weights
 from stillhouse.recipe import schema
 from stillhouse.targets import room
-from stillhouse.targets import teacher as teachers
 from stillhouse.targets.teacher import Teacher
 from tracing import TensorPeak
 
@@ -184,10 +183,10 @@ def test_a_streamed_teachers_batches_and_weights_fill_the_memory_and_stay_within
         sizes |= {"intermediate_size": 512, "num_hidden_layers": 24, "layer_types": kinds}
     tiny.model(family, **sizes).save_pretrained("model")
     free = 10 * 2**20
-    monkeypatch.setattr(teachers, "free_memory", lambda device: free)
+    monkeypatch.setattr(room, "free_memory", lambda device: free)
     monkeypatch.setattr(room, "CPU_ACTIVATION_FACTOR", 1)  # as on a card
     teacher, peaks, forward = teacher_of([-2], max_memory=None), [], Teacher.forward
-    monkeypatch.setattr(teacher._stream._reader, "submit", lambda *_: None)  # what it reads ahead is on the host
+    monkeypatch.setattr(teacher.room.stream._reader, "submit", lambda *_: None)  # what it reads ahead is on the host
 
     def watched(self, batch, packed):
         with TensorPeak(*self.model.parameters()) as counter:

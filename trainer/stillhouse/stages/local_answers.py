@@ -102,6 +102,6 @@ class LocalAnswers:
         precision = native_precision(device) if self.settings.precision == "auto" else self.settings.precision
         folder, fingerprint = self._weights
         loaded = Teacher(folder, spec, precision, device, fingerprint, [schema.HEAD_INPUT])
-        loaded.leave_room_to_answer()
+        loaded.room.leave_for_answering()
         words = TextGenerator(self.prompts.tokenizer, None, chats=True)
         return Answerer(loaded.model, device, words, self.settings, can_widen=precision == "fp16")

@@ -16,12 +16,10 @@ import torch
 from torch import Tensor
 
 from stillhouse.corpus.examples import Example
-from stillhouse.engine.host_memory import reusing_blocks
 from stillhouse.engine.meters import unless_out_of_memory
 from stillhouse.engine.precision import DTYPES
-from stillhouse.engine.process import USABLE, free_memory
 from stillhouse.errors import Failure
-from stillhouse.models import causal, fingerprints, frozen, isolation, loading, tower, tracing
+from stillhouse.models import causal, fingerprints, isolation, loading, tower, tracing
 from stillhouse.models.frozen_loading import Wanted
 from stillhouse.models.kernels import attention
 from stillhouse.models.kernels.head import Head
@@ -29,8 +27,8 @@ from stillhouse.models.kernels.packing import first_positions
 from stillhouse.models.modeling_stillhouse import LAST, Layer
 from stillhouse.models.widening import fp32_activations
 from stillhouse.recipe import schema
-from stillhouse.targets import room
 from stillhouse.targets.batching import Batching
+from stillhouse.targets.room import Room, batch_tokens
 from stillhouse.targets.shard import Targets
 
 if TYPE_CHECKING:
@@ -84,11 +82,8 @@ class Teacher:
         self._probe_documents = isolation.probe_documents(self.config)
 
     def _load(self) -> PreTrainedModel:
-        self.model, self._parts, self._stream = self._wanted.open(self.device)
-        self._free = free_memory(self.device)
-        self._most_weights = room.most_weights(self._free, self.spec.max_memory)
-        self.is_streamed = frozen.bytes_of(self.model, self._parts.used) > self._most_weights
-        self._stream.keep(0 if self.is_streamed else math.inf)
+        self.model, parts, stream = self._wanted.open(self.device)
+        self.room = Room(self.model, parts, stream, self.device, self.spec.max_memory)
         return self.model
 
     def _require_same_weights(self) -> None:
@@ -98,20 +93,9 @@ class Teacher:
     def _running(self, model: PreTrainedModel) -> PreTrainedModel:
         return model if self.logits else loading.tower_of(model)
 
-    def leave_room(self, size: float) -> None:
-        """A streamed teacher keeps on the device what weights fit beside so many bytes, and never more than before."""
-        if self.is_streamed:
-            self._most_weights = min(self._most_weights, USABLE * self._free - size)
-            self._stream.keep(self._most_weights)
-
-    def leave_room_to_answer(self) -> None:
-        """For the keys and values, and for the part that is passing through."""
-        passing = frozen.largest(self.model, self._parts.used)
-        self.leave_room((USABLE - room.WEIGHTS_SHARE) * self._free + passing)
-
     def batching(self) -> Batching:
         boundary = loading.length_boundary(self.config.get_text_config().to_dict())
-        tokens, tight = room.batch_tokens(self.spec.batch_tokens, self.is_streamed), not self.is_streamed
+        tokens, tight = batch_tokens(self.spec.batch_tokens, self.room.is_streamed), not self.room.is_streamed
         return Batching(tokens, self.spec.batch_size, tight, boundary=boundary, widened=self.is_widened)
 
     def inputs(self, example: Example) -> Tensor:
@@ -131,23 +115,20 @@ class Teacher:
     def _groups_that_fit(self, examples: list[Example], batching: Batching) -> list[list[int]]:
         inputs = list(map(self.inputs, examples))
         groups = batching.groups(inputs)
-        if not self.is_streamed:
+        if not self.room.is_streamed:
             return groups
         needed = max(self._bytes_needed([examples[i] for i in group], batching.packed) for group in groups)
-        if needed > USABLE * self._free and batching.tokens > max(map(len, inputs)):
+        if not self.room.holds(needed) and batching.tokens > max(map(len, inputs)):
             return self._groups_that_fit(examples, replace(batching, tokens=batching.tokens // 2))
-        self.leave_room(needed)
+        self.room.leave(needed)
         return groups
 
     def _bytes_needed(self, batch: list[Example], packed: bool) -> int:
-        """For its activations, and for the part that is passing through."""
         values = sum(map(len, map(self.inputs, batch))) * self.config.get_text_config().hidden_size
         activations = USUAL_ACTIVATIONS * values
         with suppress(Exception):  # model code that needs its tensors' values can raise anything
             activations = tracing.peak_bytes(partial(self._on_device, self._hollow, batch, packed, META))
-        activations *= room.CPU_ACTIVATION_FACTOR if self.device.type == "cpu" else 1
-        layer, embedding = (frozen.largest(self.model, names) for names in (self._parts.layers, self._parts.embeddings))
-        return max(layer + activations, embedding + values * torch.float32.itemsize)
+        return self.room.needed_for(activations, values)
 
     @cached_property
     def _hollow(self) -> PreTrainedModel:
@@ -178,10 +159,10 @@ class Teacher:
         """
         tokens = sum(len(example.ids) for example in batch)
         if len(batch) == 1 or tokens <= self._most_tokens:
-            if found := unless_out_of_memory(partial(self.forward, batch, packed), self._stream.clear_up):
+            if found := unless_out_of_memory(partial(self.forward, batch, packed), self.room.stream.clear_up):
                 return found
-            if self.is_streamed and self._most_weights > 0:
-                self.leave_room(math.inf)
+            if self.room.can_leave_more:
+                self.room.leave(math.inf)
                 return self._within_memory(batch, packed)
             if len(batch) == 1:
                 raise Failure("the teacher ran out of memory on one example; lower teacher.max_memory or data.max_len")
@@ -192,8 +173,7 @@ class Teacher:
 
     @contextmanager
     def computing(self) -> Iterator[None]:
-        memory = reusing_blocks() if self.is_streamed and self.device.type == "cpu" else nullcontext()
-        with memory, fp32_activations(self.model) if self.is_widened else nullcontext():
+        with self.room.reusing_memory(), fp32_activations(self.model) if self.is_widened else nullcontext():
             yield
 
     @torch.no_grad()
@@ -265,8 +245,7 @@ class Teacher:
     @contextmanager
     def using_head(self, beside: int = 0) -> Iterator[Head]:
         """The output head on the device, with room for so many bytes beside it."""
-        self.leave_room(frozen.bytes_of(self.model, self._parts.head) + beside)
-        with self._stream.holding(self._parts.head):
+        with self.room.holding_head(beside):
             yield causal.head_of(self.model)
 
     def head(self) -> Head:
