@@ -63,6 +63,21 @@ def test_a_teacher_larger_than_the_card_streams_without_a_retry(world, storage):
             assert (ours.y - theirs.y).float().norm() < 0.01 * theirs.y.float().norm()
 
 
+def test_a_streamed_cache_resumes_exactly_on_a_card_that_has_more_room_now(world):
+    tiny.save(Path("wide"), tiny.model(hidden_size=512, intermediate_size=16384).half())
+    teacher = ["teacher.name=wide", "teacher.max_memory=1MiB", "teacher.shard_size=40", "teacher.cache=streamed"]
+    recipe = ["cache", world.distill_logits, *teacher]
+    on_one_card("single_gpu", {"unbroken": [*recipe, "train.max_memory=160MiB"]})
+    meta = TargetCache("streamed").meta
+    assert meta["batching"]["tokens"] < 16384
+    shard = Path("streamed", meta["shards"][0])
+    stored = shard.read_bytes()
+    shard.unlink()
+    on_one_card("single_gpu", {"resumed": recipe})
+    assert shard.read_bytes() == stored
+    assert not TargetCache("streamed").meta["events"]
+
+
 def test_training_from_python_gives_the_cards_memory_back_also_after_an_interrupt(world):
     Path("script.py").write_text(
         "import sys, torch, stillhouse\n"

@@ -1,10 +1,12 @@
 from pathlib import Path
 
-from harness import launch, refusal, start
+import pytest
+
+from harness import launch, refusal, run, start
 from stillhouse.commands.doctor import checks, timing
 from stillhouse.engine.checkpoints import Checkpoint
 from stillhouse.errors import Failure
-from stillhouse.models.kernels import losses
+from stillhouse.models.kernels import compiling, losses
 
 
 def test_it_passes_under_a_launcher_and_leaves_nothing_behind():
@@ -25,3 +27,20 @@ def test_it_names_wrong_arithmetic_and_an_inexact_resume(monkeypatch):
     message = refusal("doctor", kind=Failure)
     assert "sft: the losses or the gradient differ from the CPU's" in message
     assert "sft: a resumed run ends with other weights" in message
+
+
+@pytest.mark.parametrize(
+    ("obstacle", "compiled", "advice"),
+    [
+        (None, 500, "Set train.compile=true for runs of more than 120 such steps"),
+        (None, 990, "Leave train.compile off: it gains too little here"),
+        ("it needs a C++ compiler", 500, "Leave train.compile off: it needs a C++ compiler"),
+    ],
+)
+def test_speed_says_whether_compiling_pays(obstacle, compiled, advice, monkeypatch):
+    """An eager step takes a second, and compiling a minute."""
+    monkeypatch.setattr(checks, "TASKS", ("sft",))
+    monkeypatch.setattr(timing, "TIMED_STEPS", 1)
+    monkeypatch.setattr(compiling, "obstacle", lambda device: obstacle)
+    monkeypatch.setattr(timing, "_time", lambda recipe, _: (compiled, 60_000) if recipe.train.compile else (1000, 1000))
+    assert advice in run("doctor", "--speed")

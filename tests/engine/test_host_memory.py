@@ -1,5 +1,6 @@
 """What glibc does with freed memory. Each case has a process of its own, whose heap has no free blocks yet."""
 
+import os
 import platform
 import subprocess
 import sys
@@ -16,8 +17,9 @@ def grown(): print(round((psutil.Process().memory_info().rss - start) / MIB))
 """
 
 
-def mebibytes_held(code):
-    found = subprocess.run([sys.executable, "-c", START + code], capture_output=True, text=True, check=True)
+def mebibytes_held(code, **settings):
+    command = [sys.executable, "-c", START + code]
+    found = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, check=True)
     return list(map(int, found.stdout.split()))
 
 
@@ -47,3 +49,14 @@ with reusing_blocks():
         grown()
 """
     assert mebibytes_held(code) == pytest.approx([101, 2], abs=5)
+
+
+def test_a_users_own_settings_outlast_ours():
+    code = """
+with reusing_blocks():
+    pass
+bytearray(100 * MIB)
+grown()
+"""
+    held = mebibytes_held(code, MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(2**30))
+    assert held == pytest.approx([100], abs=5)

@@ -126,12 +126,13 @@ def test_a_stopped_job_and_a_damaged_shard_are_made_whole(recipe, monkeypatch):
     assert chats(*recipe) == wanted
 
 
-def test_a_batch_that_runs_out_of_memory_is_halved(recipe, monkeypatch):
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError(), RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED")])
+def test_a_batch_that_runs_out_of_memory_is_halved(recipe, monkeypatch, error):
     wanted, batch = chats(*recipe, "cache_dir=roomy"), Answerer._batch
 
     def cramped(self, questions, note):
         if len(questions) > 2:
-            raise torch.OutOfMemoryError
+            raise error
         return batch(self, questions, note)
 
     monkeypatch.setattr(Answerer, "_batch", cramped)

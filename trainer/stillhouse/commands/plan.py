@@ -206,7 +206,7 @@ def _teacher_stage(recipe: Recipe, facts: Facts, free: float) -> StageCost:
         activations = max(activations, sampling.drawing_bytes(facts.vocabulary))
     peak, passing = weights + activations, 0
     if is_streamed:
-        console.say(f"The teacher's {console.size(weights)} do not fit, so they will be streamed through the device")
+        room.say_streamed(weights, most)
         passing = frozen.largest(model, parts.used)
         # The weights that stay on the device fill whatever room the batches leave.
         peak = min(USABLE * free, min(weights, spec.max_memory or weights) + passing + activations)

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import psutil
 import torch
 
+from stillhouse.engine import host_memory
 from stillhouse.errors import Failure
 
 T = TypeVar("T")
@@ -76,6 +77,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 def release_memory() -> None:
     gc.collect()
     torch.cuda.empty_cache()
+    host_memory.trim()
 
 
 @contextmanager

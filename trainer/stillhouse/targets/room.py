@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from stillhouse import console
 from stillhouse.engine.host_memory import reusing_blocks
 from stillhouse.engine.process import USABLE, free_memory
 from stillhouse.models.frozen import Parts, bytes_of, largest
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 WEIGHTS_SHARE = 0.7  # of free memory: a teacher that takes more is streamed
 # A streamed teacher's weights are read again for each batch, so its batches are large.
 RESIDENT_BATCH_TOKENS, STREAMED_BATCH_TOKENS = 2048, 16384
+BATCH_MARGIN = 1.2  # a planned batch fits so many times over, since other programs may take more of the card later
 CPU_ACTIVATION_FACTOR = 2  # the host's allocator leaves gaps that can be as large as the activations
 
 
@@ -33,6 +35,13 @@ def most_weights(free: float, limit: int | None) -> float:
     return WEIGHTS_SHARE * free if limit is None else limit
 
 
+def say_streamed(weights: float, most: float) -> None:
+    console.say(
+        f"The teacher is streamed from its files: it has {console.size(weights)} of weights, "
+        f"and the device may hold {console.size(most)} (teacher.max_memory)"
+    )
+
+
 class Room:
     """Decides which weights stay on the device: all if they fit, and otherwise those that the work leaves room for."""
 
@@ -43,7 +52,10 @@ class Room:
         self._is_cpu = device.type == "cpu"
         self._free = free_memory(device)
         self._most_weights = most_weights(self._free, limit)
-        self.is_streamed = bytes_of(model, parts.used) > self._most_weights
+        weights = bytes_of(model, parts.used)
+        self.is_streamed = weights > self._most_weights
+        if self.is_streamed:
+            say_streamed(weights, self._most_weights)
         stream.keep(0 if self.is_streamed else math.inf)
 
     def needed_for(self, activations: int, embedded: int) -> int:

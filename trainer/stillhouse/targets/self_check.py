@@ -8,9 +8,9 @@ from torch import Tensor
 
 from stillhouse import console
 from stillhouse.corpus.examples import Corpus, Example, Sample, read_all
-from stillhouse.targets.batching import Batching
+from stillhouse.targets.batching import MOST_SHARING_IF_LARGE, Batching
 from stillhouse.targets.cache import TargetCache
-from stillhouse.targets.room import RESIDENT_BATCH_TOKENS
+from stillhouse.targets.room import BATCH_MARGIN, RESIDENT_BATCH_TOKENS
 from stillhouse.targets.shard import Targets
 from stillhouse.targets.teacher import Teacher
 
@@ -29,10 +29,18 @@ def choose_batching(teacher: Teacher, corpus: Corpus, rows: dict[str, np.ndarray
         return replace(batching, size=1), None
     numbers = np.concatenate(list(rows.values()))
     sizes = np.fromiter((corpus.splits[split].size(row) for split, row in zip(splits, numbers, strict=True)), int)
+    by_size = sizes.argsort(kind="stable")
+
+    def read(chosen: np.ndarray) -> list[Example]:
+        return [corpus.splits[splits[i]][int(numbers[i])] for i in chosen]
+
     evenly_spaced = np.linspace(0, len(sizes) - 1, min(SAMPLE, len(sizes))).round().astype(int)
-    chosen = sizes.argsort(kind="stable")[evenly_spaced]  # from the shortest to the longest
-    sample = [corpus.splits[splits[i]][int(numbers[i])] for i in chosen]
-    return self_check(teacher, sample, int(sizes.sum()))
+    batching, difference = self_check(teacher, read(by_size[evenly_spaced]), int(sizes.sum()))
+    if teacher.room.is_streamed:  # sized here, so that a resume with other free memory has the same batches
+        longest_first = by_size[::-1]
+        in_a_batch = sizes[longest_first].cumsum().searchsorted(MOST_SHARING_IF_LARGE * batching.tokens) + 1
+        batching, _ = teacher.fitted(batching, read(longest_first[:in_a_batch]), BATCH_MARGIN)
+    return batching, difference
 
 
 def self_check(teacher: Teacher, sample: list[Example], job_tokens: int) -> tuple[Batching, float]:

@@ -112,16 +112,26 @@ class Teacher:
         by_index = dict(zip(chain(*groups), chain(*found), strict=True))
         return [by_index[i] for i in range(len(examples))]
 
-    def _groups_that_fit(self, examples: list[Example], batching: Batching) -> list[list[int]]:
+    def _groups_that_fit(self, examples: list[Example], planned: Batching) -> list[list[int]]:
+        """The planned ones, unless the device has less room now than when the cache was begun."""
         inputs = list(map(self.inputs, examples))
-        groups = batching.groups(inputs)
         if not self.room.is_streamed:
-            return groups
-        needed = max(self._bytes_needed([examples[i] for i in group], batching.packed) for group in groups)
-        if not self.room.holds(needed) and batching.tokens > max(map(len, inputs)):
-            return self._groups_that_fit(examples, replace(batching, tokens=batching.tokens // 2))
+            return planned.groups(inputs)
+        batching, needed = self.fitted(planned, examples)
         self.room.leave(needed)
+        groups = batching.groups(inputs)
+        if groups != planned.groups(inputs):
+            self.events["shards had smaller batches than planned, for lack of memory"] += 1
         return groups
+
+    def fitted(self, batching: Batching, examples: list[Example], margin: float = 1.0) -> tuple[Batching, int]:
+        """Halved until each batch of these examples fits `margin` times over. Also the bytes of the largest."""
+        inputs = list(map(self.inputs, examples))
+        batches = ([examples[i] for i in group] for group in batching.groups(inputs))
+        needed = max(self._bytes_needed(batch, batching.packed) for batch in batches)
+        if self.room.holds(margin * needed) or batching.tokens <= max(map(len, inputs)):
+            return batching, needed
+        return self.fitted(replace(batching, tokens=batching.tokens // 2), examples, margin)
 
     def _bytes_needed(self, batch: list[Example], packed: bool) -> int:
         values = sum(map(len, map(self.inputs, batch))) * self.config.get_text_config().hidden_size
