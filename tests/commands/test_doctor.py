@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -40,7 +41,8 @@ def test_it_names_wrong_arithmetic_and_an_inexact_resume(monkeypatch):
 def test_speed_says_whether_compiling_pays(obstacle, compiled, advice, monkeypatch):
     """An eager step takes a second, and compiling a minute."""
     monkeypatch.setattr(checks, "TASKS", ("sft",))
-    monkeypatch.setattr(timing, "TIMED_STEPS", 1)
+    monkeypatch.setattr(checks, "_training_on_the_cpu", lambda *_: nullcontext())
     monkeypatch.setattr(compiling, "obstacle", lambda device: obstacle)
+    monkeypatch.setattr(timing, "of_a_deep_model", lambda *_: [])
     monkeypatch.setattr(timing, "_time", lambda recipe, _: (compiled, 60_000) if recipe.train.compile else (1000, 1000))
     assert advice in run("doctor", "--speed")

@@ -125,13 +125,14 @@ class Teacher:
         return groups
 
     def fitted(self, batching: Batching, examples: list[Example], margin: float = 1.0) -> tuple[Batching, int]:
-        """Halved until each batch of these examples fits `margin` times over. Also the bytes of the largest."""
+        """Shrunk until each batch of these examples fits `margin` times over. Also the bytes of the largest."""
         inputs = list(map(self.inputs, examples))
-        batches = ([examples[i] for i in group] for group in batching.groups(inputs))
-        needed = max(self._bytes_needed(batch, batching.packed) for batch in batches)
-        if self.room.holds(margin * needed) or batching.tokens <= max(map(len, inputs)):
-            return batching, needed
-        return self.fitted(replace(batching, tokens=batching.tokens // 2), examples, margin)
+        can_shrink, needed = batching.tokens > max(map(len, inputs)), 0
+        for group in batching.groups(inputs):
+            needed = max(needed, self._bytes_needed([examples[i] for i in group], batching.packed))
+            if can_shrink and not self.room.holds(margin * needed):
+                return self.fitted(replace(batching, tokens=batching.tokens * 3 // 4), examples, margin)
+        return batching, needed
 
     def _bytes_needed(self, batch: list[Example], packed: bool) -> int:
         values = sum(map(len, map(self.inputs, batch))) * self.config.get_text_config().hidden_size
