@@ -1,4 +1,7 @@
-"""What glibc does with freed memory. Each case has a process of its own, whose heap has no free blocks yet."""
+"""What glibc does with freed memory.
+
+Each case has a process of its own. Earlier tests leave free blocks in the heap, and some make an allocation fail.
+"""
 
 import os
 import platform
@@ -6,6 +9,9 @@ import subprocess
 import sys
 
 import pytest
+
+import tiny
+from stillhouse.engine.host_memory import USERS_SETTINGS
 
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other C libraries are left as they are")
 START = """
@@ -17,9 +23,10 @@ def grown(): print(round((psutil.Process().memory_info().rss - start) / MIB))
 """
 
 
-def mebibytes_held(code, **settings):
+def numbers_printed_by(code, **settings):
     command = [sys.executable, "-c", START + code]
-    found = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, check=True)
+    environment = {name: value for name, value in os.environ.items() if name not in USERS_SETTINGS} | settings
+    found = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
     return list(map(int, found.stdout.split()))
 
 
@@ -34,7 +41,7 @@ Trimmer(-1).check()
 bytearray(300 * MIB)
 grown()
 """
-    assert mebibytes_held(code) == pytest.approx([100, 100, 100, 0], abs=5)
+    assert numbers_printed_by(code) == pytest.approx([100, 100, 100, 0], abs=5)
 
 
 def test_freed_blocks_are_given_back_once_they_pass_the_limit_even_behind_one_in_use():
@@ -48,7 +55,7 @@ with reusing_blocks():
         trimmer.check()
         grown()
 """
-    assert mebibytes_held(code) == pytest.approx([101, 2], abs=5)
+    assert numbers_printed_by(code) == pytest.approx([101, 2], abs=5)
 
 
 def test_a_users_own_settings_outlast_ours():
@@ -58,5 +65,29 @@ with reusing_blocks():
 bytearray(100 * MIB)
 grown()
 """
-    held = mebibytes_held(code, MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(2**30))
+    held = numbers_printed_by(code, MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(2**30))
     assert held == pytest.approx([100], abs=5)
+
+
+def test_a_streamed_teacher_on_a_cpu_pays_for_a_large_blocks_pages_only_once():
+    tiny.model(num_hidden_layers=4).save_pretrained("model")
+    code = """
+import contextlib, pathlib, resource, sys, torch
+from stillhouse.corpus.examples import Example
+from stillhouse.recipe import schema
+from stillhouse.targets.teacher import Teacher
+
+def faults(): return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+def take_a_large_block(*_):
+    before = faults()
+    bytearray(64 * MIB)
+    print(faults() - before)
+
+with contextlib.redirect_stdout(sys.stderr):
+    spec = schema.Teacher(name="model", max_memory=1)
+    teacher = Teacher(pathlib.Path("model"), spec, "fp32", torch.device("cpu"), None, [-1])
+for layer in teacher.model.layers:
+    layer.register_forward_pre_hook(take_a_large_block)
+teacher.targets([Example(torch.arange(3, 20), "a test", None)], teacher.batching())
+"""
+    assert min(numbers_printed_by(code)) < 32  # a new block takes that many of even the largest pages

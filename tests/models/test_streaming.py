@@ -1,6 +1,5 @@
 """A teacher that is read from its files a part at a time, against the same model as transformers loads it."""
 
-import platform
 from pathlib import Path
 
 import peft
@@ -198,21 +197,3 @@ def test_a_streamed_teachers_batches_and_weights_fill_the_memory_and_stay_within
     teacher.targets([Example((torch.arange(64) + n) % 400, "a test") for n in range(40)], teacher.batching())
     assert len(peaks) > 1
     assert 0.8 * free < max(peaks) < 0.95 * free
-
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other C libraries are left as they are")
-def test_a_streamed_teacher_on_a_cpu_pays_for_a_large_blocks_pages_only_once():
-    import resource
-
-    tiny.model(num_hidden_layers=4).save_pretrained("model")
-    teacher, faults = teacher_of([-1]), []
-
-    def take_a_large_block(*_):
-        before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
-        bytearray(2**26)
-        faults.append(resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before)
-
-    for layer in teacher.model.layers:
-        layer.register_forward_pre_hook(take_a_large_block)
-    targets_of(teacher)
-    assert min(faults) < 32  # a new block takes that many of even the largest pages

@@ -23,7 +23,10 @@ _glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 @contextmanager
 def reusing_blocks() -> Iterator[None]:
-    """Freed blocks of any size stay in the process. A `Trimmer` must keep them from piling up."""
+    """Freed blocks of any size stay in the process. A `Trimmer` must keep them from piling up.
+
+    Blocks of 64 MiB or more stay only in glibc's main arena. The main thread leaves that once an allocation fails.
+    """
     _configure(REUSING)
     try:
         yield
