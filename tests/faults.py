@@ -12,6 +12,7 @@ from unittest.mock import patch
 
 import psutil
 import torch
+from torch.overrides import TorchFunctionMode
 
 from stillhouse.corpus import store
 from stillhouse.corpus.batching import deal
@@ -20,6 +21,7 @@ from stillhouse.engine import checkpoints
 from stillhouse.engine.backends.plain import Backend
 from stillhouse.targets.teacher import Teacher
 from stillhouse.training import results
+from stillhouse.training.feeding import Feeder
 from stillhouse.training.memory import Estimate
 from stillhouse.training.step import Stepper
 
@@ -186,6 +188,27 @@ def settings_reported():
         patch.object(torch.cuda, "set_per_process_memory_fraction", lambda *given: fractions.append(1) or cap(*given))
     )
     return stack
+
+
+def uploads_reported():
+    """Prints how each tensor of a micro-batch goes to the GPU."""
+    inputs, pinned = Feeder.inputs, []
+
+    class Reporting(TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), keywords=None):
+            result = function(*arguments, **(keywords := keywords or {}))
+            if function is torch.Tensor.pin_memory:
+                pinned.append(result)
+            elif function is torch.Tensor.to and arguments[0].is_cpu and result.is_cuda:
+                memory = "pinned" if any(arguments[0] is tensor for tensor in pinned) else "pageable"
+                print(f"upload: {memory}, {'non-blocking' if keywords.get('non_blocking') else 'blocking'}")
+            return result
+
+    def watched(*given):
+        with Reporting():
+            return inputs(*given)
+
+    return patch.object(Feeder, "inputs", watched)
 
 
 def operation_without_a_deterministic_kernel():

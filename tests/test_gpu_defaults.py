@@ -36,6 +36,16 @@ def test_a_model_that_lacks_a_deterministic_kernel_trains_without_them_and_says_
     assert summary("run")["finished"]
 
 
+def test_every_tensor_of_a_micro_batch_is_uploaded_from_pinned_memory(world):
+    recipes = {task: [getattr(world, task)] for task in ("sft", "pretrain", "distill_logits", "distill_hidden")}
+    recipes["sampled"] = [world.distill_logits, "teacher.storage=sampled"]
+    recipes["lora"] = [world.distill_hidden, "model.lora.rank=4"]
+    shared = ["cache_dir=cache", "train.steps=2", {"uploads_reported": {}}]
+    outputs = on_one_card("single_gpu", {name: [*recipe, f"out={name}", *shared] for name, recipe in recipes.items()})
+    uploads = {name: set(reports(output, "upload")) for name, output in outputs.items()}
+    assert uploads == {name: {"pinned, non-blocking"} for name in recipes}
+
+
 def test_compiling_works_or_is_refused_before_the_teacher_runs(world):
     recipe = [world.distill_logits, "cache_dir=cache", "train.compile=true"]
     output = on_one_card("single_gpu", {"train": recipe})["train"]

@@ -41,6 +41,14 @@ class Operations(TorchDispatchMode):
     """Counts the operations that launch work on a device, by name, and the times that the host waits for a GPU."""
 
     FREE = ("empty", "new_empty", "resize_", "set_", "_unsafe_view", "record_stream", "_record_function")
+    READ_BACK = (
+        "_local_scalar_dense",
+        "equal",
+        "nonzero",
+        "masked_select",
+        "bincount",
+        "_unique2",
+    )  # a value or a size
 
     def __init__(self, device):
         super().__init__()
@@ -54,5 +62,17 @@ class Operations(TorchDispatchMode):
         )
         if self.device in inputs | outputs and not operation.is_view and not name.startswith(self.FREE):
             self.counts[name] += 1
-            self.waits += "cuda" in inputs and (name == "_local_scalar_dense" or "cpu" in outputs)
+            is_read = "cuda" in inputs and (name in self.READ_BACK or "cpu" in outputs)
+            self.waits += is_read or ("cuda" in outputs and blocks(name, arguments, keywords or {}))
         return result
+
+
+def blocks(name, arguments, keywords):
+    """Whether an operation whose result is on a GPU makes the host wait: a blocking upload does, and so does a mask."""
+    if name == "_to_copy":
+        return arguments[0].is_cpu and not keywords.get("non_blocking")
+    if name == "copy_":
+        return arguments[1].is_cpu and not any(arguments[2:])
+    if name in ("index", "index_put", "index_put_"):
+        return any(index is not None and (index.is_cpu or index.dtype == torch.bool) for index in arguments[1])
+    return False

@@ -83,6 +83,8 @@ class Rows:
     from_batch: Tensor  # [N]: each row's place in that batch, flattened
     visible: Tensor  # [B, L]: whether a place is attended to
 
+    ON_THE_DEVICE = ("positions", "ids", "padding", "firsts", "to_batch", "from_batch", "visible")
+
     @classmethod
     def of(cls, ids: Sequence[Tensor], positions: Sequence[Tensor], text_lengths: Sequence[int]) -> Rows:
         counts, joined = [len(own) for own in positions], torch.cat(list(positions))
@@ -111,7 +113,7 @@ class Rows:
 
     def to(self, device: torch.device, non_blocking: bool = True) -> Rows:
         fields: dict[str, Any] = vars(self).copy()
-        for name in ("positions", "ids", "padding", "firsts", "to_batch", "from_batch", "visible"):
+        for name in self.ON_THE_DEVICE:
             fields[name] = None if fields[name] is None else fields[name].to(device, non_blocking=non_blocking)
         return Rows(**fields)
 

@@ -38,6 +38,8 @@ def moved(value: Any, device: torch.device) -> Any:
         return [moved(item, device) for item in value]
     if isinstance(value, dict):
         return {name: moved(item, device) for name, item in value.items()}
+    if hasattr(value, "ON_THE_DEVICE"):  # an adapter's `Rows`, whose own `to` goes into exports and does not pin
+        return replace(value, **{name: moved(getattr(value, name), device) for name in value.ON_THE_DEVICE})
     if isinstance(value, Tensor) and value.is_cpu and device.type == "cuda":
         value = value.contiguous().pin_memory()  # only a copy from pinned memory leaves the host free
     return value.to(device, non_blocking=True) if hasattr(value, "to") else value
