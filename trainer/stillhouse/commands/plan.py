@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import psutil
 import torch
 
 from stillhouse import console
 from stillhouse.commands.swap import describe_swap
 from stillhouse.corpus.examples import Corpus
 from stillhouse.corpus.text.windows import holds_token_files
-from stillhouse.engine import launch_config, machine
+from stillhouse.engine import host_limits, launch_config, machine
 from stillhouse.engine.backends.costs import OPTIMIZER_BYTES
 from stillhouse.engine.precision import DTYPES, native_precision
 from stillhouse.engine.process import USABLE
@@ -132,7 +131,7 @@ def _stages(task: Task, facts: Facts, estimate: memory.Estimate, peak: float, fr
 
 def _warn_of_the_host(stages: list[StageCost], cache_dir: Path) -> None:
     host, disk = PROCESS + max(stage.host for stage in stages), sum(stage.disk for stage in stages)
-    if host > psutil.virtual_memory().total:
+    if host > host_limits.measure().total:
         console.warn(
             f"this machine has less than the {console.size(host)} of host memory; train a LoRA, or a smaller model"
         )

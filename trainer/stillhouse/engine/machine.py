@@ -7,6 +7,7 @@ import psutil
 import torch
 
 from stillhouse import console
+from stillhouse.engine import host_limits
 from stillhouse.engine.drivers import installed_cards
 from stillhouse.engine.launch_config import Launch
 from stillhouse.engine.ranks import Ranks
@@ -19,7 +20,7 @@ def describe() -> None:
     """It works with a card that torch cannot use, too."""
     cards = installed_cards()
     devices = _devices_of_torch() or [f"{card.name} (torch does not see it)" for card in cards]
-    memory = console.size(psutil.virtual_memory().total)
+    memory = console.size(host_limits.measure().total)
     console.say(f"Devices: {', '.join(devices) or 'no GPU'}; {psutil.cpu_count()} CPU threads, {memory} of host memory")
     build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
     console.say(f"Driver: {cards[0].driver if cards else 'none found'}; torch is built for {build}")

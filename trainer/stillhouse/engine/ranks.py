@@ -15,7 +15,7 @@ from accelerate import PartialState
 from torch import Tensor
 
 from stillhouse import console
-from stillhouse.engine import cards
+from stillhouse.engine import cards, host_limits
 from stillhouse.engine.launching import require_deepspeed
 from stillhouse.errors import Failure, UserError, first_line, is_write_error
 from stillhouse.files import storage
@@ -122,8 +122,8 @@ class Ranks:
 
 
 def host_memory_share() -> float:
-    """This rank's part of the machine's free memory."""
-    return psutil.virtual_memory().available / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    """This rank's part of the host's free memory."""
+    return host_limits.measure().free / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def default_threads() -> int:
