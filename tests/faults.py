@@ -8,6 +8,7 @@ import time
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from datetime import timedelta
+from pathlib import Path
 from unittest.mock import patch
 
 import psutil
@@ -17,8 +18,9 @@ from torch.overrides import TorchFunctionMode
 from stillhouse.corpus import store
 from stillhouse.corpus.batching import deal
 from stillhouse.corpus.sampler import Draw
-from stillhouse.engine import checkpoints
+from stillhouse.engine import checkpoints, host_limits
 from stillhouse.engine.backends.plain import Backend
+from stillhouse.models.streaming import Stream
 from stillhouse.targets.teacher import Teacher
 from stillhouse.training import results
 from stillhouse.training.feeding import Feeder
@@ -188,6 +190,21 @@ def settings_reported():
         patch.object(torch.cuda, "set_per_process_memory_fraction", lambda *given: fractions.append(1) or cap(*given))
     )
     return stack
+
+
+@contextmanager
+def in_a_container(limit):
+    """It has so many bytes of host memory free. Prints the name of each weight that is read from its file."""
+    for name, text in {"own": "0::/", "memory.max": str(limit), "memory.stat": ""}.items():
+        Path(name).write_text(text)
+    from_file = Stream._from_file
+    with (
+        patch.multiple(host_limits, OWN_GROUPS=Path("own"), MOUNT=Path()),
+        patch.object(
+            Stream, "_from_file", lambda self, name: print(f"read: {name}\n", end="") or from_file(self, name)
+        ),
+    ):
+        yield
 
 
 def uploads_reported():

@@ -88,6 +88,18 @@ def test_a_streamed_cache_resumes_exactly_on_a_card_that_has_more_room_now(world
     assert not TargetCache("streamed").meta["events"]
 
 
+def test_a_streamed_teacher_stays_on_the_host_only_where_a_containers_limit_allows(world):
+    recipe = ["cache", world.distill_logits, "teacher.max_memory=1KiB", "data.limit=4"]
+    commands = {
+        name: [*recipe, f"teacher.cache={name}", f"cache_dir={name}-stages", {"in_a_container": {"limit": limit}}]
+        for name, limit in {"roomy": 2**30, "tight": 2**10}.items()
+    }
+    outputs = on_one_card("single_gpu", commands)
+    reads = {name: reports(outputs[name], "read").count("model.layers.1.mlp.up_proj.weight") for name in commands}
+    assert reads["roomy"] == 1 < reads["tight"]
+    assert all(torch.equal(ours.y, theirs.y) for ours, theirs in zip(*map(TargetCache, commands), strict=True))
+
+
 def test_training_from_python_gives_the_cards_memory_back_also_after_an_interrupt(world):
     Path("script.py").write_text(
         "import sys, torch, stillhouse\n"
