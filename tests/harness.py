@@ -48,7 +48,11 @@ TIMINGS = ("step_ms", "tokens_per_s")
 
 
 class World:
-    """A tiny teacher, tiny students, and a recipe for each task."""
+    """A tiny teacher, tiny students, and a recipe for each task.
+
+    Tests share its `cache_dir`, whose rounding is that of the test that filled it: threads and batch sizes change it.
+    So a test that compares two caches bit for bit makes both itself.
+    """
 
     def __init__(self, folder):
         self.folder = folder

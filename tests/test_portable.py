@@ -43,7 +43,7 @@ def test_paths_with_spaces_and_chinese_work_in_recipes_and_overrides(world):
     run(*command)
     run("eval", folder / "结果")
     assert folder_from("export", folder / "结果", "--dtype", "bf16") == folder / "结果/model-bf16"
-    run(world.distill_hidden)
+    run(world.distill_hidden, "cache_dir=plain")
     assert_identical("run", folder / "结果")
     assert resolved(folder / "结果")["cache_dir"] == (folder / "缓存").as_posix()
 
