@@ -197,7 +197,7 @@ def in_one_file(world):
 def test_a_run_is_the_same_as_from_the_folder(task, world, in_one_file):
     more = ["adapter.token_embeddings=8"] if task == "distill_hidden" else []
     run(getattr(world, task), *in_one_file, *more, "out=file")
-    run(getattr(world, task), *more, "out=folder")
+    run(getattr(world, task), *more, "out=folder", "cache_dir=of_the_folder")
     assert summary("file")["val"] == summary("folder")["val"]
 
 
